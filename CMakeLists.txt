@@ -1,0 +1,27 @@
+cmake_minimum_required(VERSION 3.25)
+project(sgang VERSION 0.1.0 LANGUAGES CXX)
+
+option(SGANG_WERROR "Treat warnings as errors" OFF)
+option(SGANG_TESTS "Build the tests and benchmarks" ON)
+set(SGANG_SANITIZE "" CACHE STRING "Sanitizers to build with, as for -fsanitize")
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+
+include(cmake/Parts.cmake)
+include(cmake/Dependencies.cmake)
+
+add_subdirectory(base)
+add_subdirectory(comm)
+add_subdirectory(engine)
+add_subdirectory(launcher)
+add_subdirectory(spank-plugin)
+if(SGANG_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

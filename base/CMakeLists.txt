@@ -1,0 +1,1 @@
+sgang_part(base . USES fmt::fmt nlohmann_json::nlohmann_json Threads::Threads)

@@ -1,0 +1,171 @@
+#include "base/text.h"
+
+#include <sys/random.h>
+
+#include <algorithm>
+#include <bit>
+#include <cstdint>
+#include <cstdlib>
+
+#include "base/error.h"
+#include "base/file.h"
+
+namespace sgang {
+namespace {
+
+// Insertions, deletions, changes and swaps of neighbours each cost one.
+size_t edit_distance(std::string_view a, std::string_view b) {
+  std::vector cost(a.size() + 1, std::vector<size_t>(b.size() + 1));
+  for (size_t i = 0; i <= a.size(); ++i) {
+    for (size_t j = 0; j <= b.size(); ++j) {
+      if (i == 0 || j == 0) {
+        cost[i][j] = i + j;
+        continue;
+      }
+      cost[i][j] = std::min({cost[i - 1][j] + 1, cost[i][j - 1] + 1,
+                             cost[i - 1][j - 1] + (a[i - 1] == b[j - 1] ? 0 : 1)});
+      if (i > 1 && j > 1 && a[i - 1] == b[j - 2] && a[i - 2] == b[j - 1]) {
+        cost[i][j] = std::min(cost[i][j], cost[i - 2][j - 2] + 1);
+      }
+    }
+  }
+  return cost[a.size()][b.size()];
+}
+
+bool continues_character(char byte) { return (static_cast<uint8_t>(byte) & 0xC0) == 0x80; }
+
+}  // namespace
+
+std::string_view trim(std::string_view text) {
+  constexpr std::string_view space = " \t\r\n";
+  const size_t first = text.find_first_not_of(space);
+  if (first == std::string_view::npos) return {};
+  return text.substr(first, text.find_last_not_of(space) - first + 1);
+}
+
+std::string lower(std::string_view text) {
+  std::string result(text);
+  for (char& c : result) {
+    if (c >= 'A' && c <= 'Z') c = static_cast<char>(c - 'A' + 'a');
+  }
+  return result;
+}
+
+std::vector<std::string> split(std::string_view text, char separator) {
+  std::vector<std::string> parts;
+  for (;;) {
+    const size_t end = text.find(separator);
+    parts.emplace_back(text.substr(0, end));
+    if (end == std::string_view::npos) return parts;
+    text.remove_prefix(end + 1);
+  }
+}
+
+std::string join(const std::vector<std::string>& parts, std::string_view separator) {
+  std::string result;
+  for (size_t i = 0; i < parts.size(); ++i) {
+    if (i > 0) result += separator;
+    result += parts[i];
+  }
+  return result;
+}
+
+std::string quote(std::string_view text) {
+  constexpr size_t longest = 80;
+  std::string result = "\"";
+  for (const char c : text) {
+    if (result.size() > longest && !continues_character(c)) return result + "...\"";
+    if (c == '\n') {
+      result += "\\n";
+    } else if (static_cast<uint8_t>(c) < 0x20 || c == 0x7F) {
+      result += fmt::format("\\x{:02x}", static_cast<int>(c));
+    } else {
+      result += c;
+    }
+  }
+  return result + '"';
+}
+
+std::string counted(size_t count, std::string_view noun) {
+  return fmt::format("{} {}{}", count, noun, count == 1 ? "" : "s");
+}
+
+std::optional<std::string> nearest(std::string_view typed, const std::vector<std::string>& names) {
+  constexpr size_t longest = 100;
+  if (typed.size() > longest) return std::nullopt;
+  const std::string wanted = lower(typed);
+  std::optional<std::string> best;
+  size_t best_distance = std::max<size_t>(1, (wanted.size() + 1) / 3) + 1;
+  for (const std::string& name : names) {
+    if (const size_t distance = edit_distance(wanted, lower(name)); distance < best_distance) {
+      best = name;
+      best_distance = distance;
+    }
+  }
+  if (best || wanted.size() < 3) return best;
+  // "batch_size" for "batch", "mem" for "memory".
+  const auto related = std::ranges::find_if(names, [&](const std::string& name) {
+    return (name.size() >= 3 && wanted.find(name) != std::string::npos) || name.starts_with(wanted);
+  });
+  return related == names.end() ? std::nullopt : std::optional(*related);
+}
+
+std::string suggest(std::string_view typed, const std::vector<std::string>& names) {
+  if (const auto name = nearest(typed, names)) return fmt::format("did you mean \"{}\"?", *name);
+  return "expected one of: " + join(names, ", ");
+}
+
+bool is_utf8(std::string_view text) {
+  for (size_t i = 0; i < text.size();) {
+    const auto lead = static_cast<uint8_t>(text[i++]);
+    const int length = std::countl_one(lead);
+    if (length == 0) continue;
+    if (length == 1 || length > 4) return false;
+    uint32_t code = lead & (0x7FU >> length);
+    for (int k = 1; k < length; ++k, ++i) {
+      if (i == text.size() || !continues_character(text[i])) return false;
+      code = code << 6 | (static_cast<uint8_t>(text[i]) & 0x3FU);
+    }
+    const uint32_t least = length == 2 ? 0x80 : length == 3 ? 0x800 : 0x10000;
+    if (code < least || code > 0x10FFFF || (code >= 0xD800 && code < 0xE000)) return false;
+  }
+  return true;
+}
+
+std::string random_hex(size_t bytes) {
+  std::string raw(bytes, '\0');
+  if (::getentropy(raw.data(), raw.size()) != 0) throw_errno("cannot get random bytes");
+  return to_hex(raw);
+}
+
+std::string to_hex(std::string_view bytes) {
+  constexpr std::string_view digits = "0123456789abcdef";
+  std::string hex;
+  hex.reserve(2 * bytes.size());
+  for (const char byte : bytes) {
+    hex += digits[static_cast<uint8_t>(byte) >> 4];
+    hex += digits[static_cast<uint8_t>(byte) & 15];
+  }
+  return hex;
+}
+
+std::optional<std::string> from_hex(std::string_view hex) {
+  if (hex.size() % 2 != 0) return std::nullopt;
+  std::string bytes;
+  for (const char* at = hex.begin(); at != hex.end(); at += 2) {
+    uint8_t byte = 0;
+    if (std::from_chars(at, at + 2, byte, 16).ptr != at + 2) return std::nullopt;
+    bytes += static_cast<char>(byte);
+  }
+  return bytes;
+}
+
+std::optional<std::string> get_env(const char* name) {
+  const char* value = std::getenv(name);
+  if (value == nullptr || *value == '\0') return std::nullopt;
+  return value;
+}
+
+void log_line(std::string_view line) { write_fully(STDERR_FILENO, std::string(line) + '\n'); }
+
+}  // namespace sgang

@@ -1,0 +1,21 @@
+find_package(CLI11 REQUIRED)
+find_package(fmt REQUIRED)
+find_package(nlohmann_json REQUIRED)
+find_package(OpenMP REQUIRED)
+find_package(Threads REQUIRED)
+find_package(ZLIB REQUIRED)
+
+find_package(PkgConfig REQUIRED)
+pkg_check_modules(pmix REQUIRED IMPORTED_TARGET pmix)
+pkg_check_modules(ucx REQUIRED IMPORTED_TARGET ucx)
+pkg_check_modules(xxhash REQUIRED IMPORTED_TARGET libxxhash)
+pkg_check_modules(yaml REQUIRED IMPORTED_TARGET yaml-cpp)
+
+# oneDNN's own CMake package asks for OpenCL's headers, which the CPU path does not need.
+find_path(DNNL_INCLUDE_DIR oneapi/dnnl/dnnl.hpp REQUIRED)
+find_library(DNNL_LIBRARY dnnl REQUIRED)
+add_library(onednn UNKNOWN IMPORTED)
+set_target_properties(onednn PROPERTIES
+  IMPORTED_LOCATION "${DNNL_LIBRARY}" INTERFACE_INCLUDE_DIRECTORIES "${DNNL_INCLUDE_DIR}")
+
+find_path(SLURM_INCLUDE_DIR slurm/spank.h REQUIRED)

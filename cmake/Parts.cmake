@@ -1,0 +1,49 @@
+# Compiler settings, and the functions that declare a part of sgang.
+
+# -O2 builds faster, and the few hot loops ask for more through sgang_kernels().
+string(REPLACE "-O3" "-O2" CMAKE_CXX_FLAGS_RELEASE "${CMAKE_CXX_FLAGS_RELEASE}")
+add_compile_options(-Wall -Wextra -Wshadow -Wno-missing-field-initializers)
+if(SGANG_WERROR)
+  add_compile_options(-Werror)
+endif()
+if(SGANG_SANITIZE)
+  add_compile_options(-fsanitize=${SGANG_SANITIZE} -fno-sanitize-recover=all)
+  add_compile_definitions(SGANG_SANITIZED _GLIBCXX_ASSERTIONS)
+  add_link_options(-fsanitize=${SGANG_SANITIZE})
+endif()
+
+# sgang_part(NAME DIRECTORY [USES targets...] [PRIVATE targets...])
+#
+# Makes the library sgang_NAME from the sources in DIRECTORY. Its include path holds a link to that
+# directory alone, so including a header of a part that is not named in USES fails to compile.
+function(sgang_part name directory)
+  cmake_parse_arguments(PARSE_ARGV 2 part "" "" "USES;PRIVATE")
+  cmake_path(ABSOLUTE_PATH directory NORMALIZE)
+  string(REGEX REPLACE "/$" "" directory "${directory}")
+  file(GLOB sources CONFIGURE_DEPENDS "${directory}/*.cpp")
+  add_library(sgang_${name} STATIC ${sources})
+
+  file(RELATIVE_PATH relative "${PROJECT_SOURCE_DIR}" "${directory}")
+  set(root "${PROJECT_BINARY_DIR}/parts/${name}")
+  cmake_path(GET relative PARENT_PATH parent)
+  file(MAKE_DIRECTORY "${root}/${parent}")
+  file(CREATE_LINK "${directory}" "${root}/${relative}" SYMBOLIC)
+  target_include_directories(sgang_${name} PUBLIC "${root}")
+  target_link_libraries(sgang_${name} PUBLIC ${part_USES} PRIVATE ${part_PRIVATE})
+endfunction()
+
+# Marks sources that hold vector loops. Fused multiply-add stays off so that replicas on processors
+# with and without it make the same update, bit for bit.
+function(sgang_kernels)
+  set_source_files_properties(${ARGN} PROPERTIES
+    COMPILE_OPTIONS "-O3;-fno-math-errno;-fno-trapping-math;-ffp-contract=off;-fopenmp-simd"
+    SKIP_UNITY_BUILD_INCLUSION ON)
+endfunction()
+
+# The build tree has the layout of an installation, so programs find each other the same way in both.
+function(sgang_place target directory)
+  set_target_properties(${target} PROPERTIES
+    RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/${directory}"
+    LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/${directory}")
+  install(TARGETS ${target} DESTINATION "${directory}")
+endfunction()
