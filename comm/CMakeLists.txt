@@ -1,0 +1,5 @@
+sgang_part(comm core USES sgang_base)
+sgang_kernels(core/reduce.cpp)
+sgang_part(ucx ucx USES sgang_comm PRIVATE PkgConfig::ucx)
+sgang_part(protocol protocol USES sgang_comm)
+sgang_part(bootstrap bootstrap USES sgang_protocol PRIVATE PkgConfig::pmix)

@@ -1,0 +1,51 @@
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "comm/core/communicator.h"
+#include "comm/protocol/messages.h"
+
+namespace sgang::comm {
+
+// One process's place in a job: the generations that it passes through, and its line to whoever
+// runs the job.
+class Membership {
+ public:
+  virtual ~Membership() = default;
+
+  // Leaves the present generation, if there is one, and waits for the next. `cause` is the error
+  // that ended it, or empty. Null if this process is no longer needed. The communicator lasts until
+  // the next call.
+  virtual Communicator* join(const std::string& cause) = 0;
+  // Destroys the communicator, after which the buffers that it was given may go.
+  virtual void leave() = 0;
+  // Whether anyone will issue another generation.
+  virtual bool supervised() const = 0;
+
+  // Requests reach ranks at different times, so the ranks must agree on a step to act at.
+  virtual bool stop_requested() const = 0;
+  virtual bool regroup_requested() const = 0;
+
+  virtual void report(const protocol::Message& message) = 0;
+};
+
+struct Identity {
+  MemberId id = 1;
+  std::string name = "rank-0";
+  // The generation to form through PMIx, or 0 for none.
+  uint64_t pmix_generation = 0;
+  // The socket to the rank agent, or -1. The membership takes it over.
+  int agent = -1;
+
+  // As a rank agent, srun or mpirun left it. With none of them the process is alone.
+  static Identity from_environment();
+};
+
+std::unique_ptr<Membership> make_membership(std::unique_ptr<Backend> backend, Identity identity);
+
+// Asks the supervisor to stop this rank, or with none, makes stop_requested() true. Safe in a
+// signal handler.
+void request_stop();
+
+}  // namespace sgang::comm

@@ -1,0 +1,51 @@
+#pragma once
+
+#include <functional>
+#include <vector>
+
+#include "base/memory.h"
+#include "comm/core/communicator.h"
+
+namespace sgang::comm {
+
+// Sums `leaves` arrays of floats, spread over the ranks, in one fixed binary tree, so that the
+// result has the same bits however many ranks there are. Rank r holds share_of(leaves, size, r).
+//
+// Each rank adds up the subtrees that lie wholly with it. Rank r then receives part r of all the
+// others, finishes the tree for that part, and the parts are gathered.
+class TreeSum {
+ public:
+  TreeSum(size_t leaves, size_t count) : leaves_(leaves), count_(count) {}
+
+  // Returns this rank's leaves.
+  Share begin(Communicator& communicator);
+  // Where to write the next of them. Then call push().
+  float* next();
+  void push();
+  // After all of this rank's leaves. The sum holds until the next begin().
+  const float* finish();
+
+ private:
+  // The sum of leaves [first, end).
+  struct Node {
+    size_t first = 0;
+    size_t end = 0;
+    float* values = nullptr;
+  };
+
+  bool is_subtree(size_t first, size_t end) const;
+  // Pushes a node, and adds up the top two for as long as they are siblings.
+  void fold(std::vector<Node>& stack, Node node, size_t count) const;
+  std::vector<Node> subtrees_of(int rank) const;
+
+  size_t leaves_;
+  size_t count_;
+  Communicator* communicator_ = nullptr;
+  size_t next_leaf_ = 0;
+  std::vector<Node> stack_;
+  std::vector<Floats> levels_;  // the storage of stack_[i]
+  Floats received_;
+  Floats result_;
+};
+
+}  // namespace sgang::comm

@@ -1,0 +1,45 @@
+#pragma once
+
+#include <poll.h>
+
+#include <string>
+#include <vector>
+
+#include "base/fd.h"
+#include "comm/protocol/messages.h"
+
+namespace sgang::protocol {
+
+// Messages over a stream socket, one line of JSON each. No call blocks. A peer that sends garbage
+// or stops reading closes the channel, and costs bounded memory.
+class Channel {
+ public:
+  static constexpr size_t largest_message = size_t{64} << 20;
+
+  Channel() = default;
+  explicit Channel(Fd socket, size_t limit = largest_message)
+      : socket_(std::move(socket)), limit_(limit) {}
+
+  bool open() const { return static_cast<bool>(socket_); }
+  void close() { socket_.reset(); }
+  // The longest message that will be accepted.
+  void set_limit(size_t bytes) { limit_ = bytes; }
+
+  void send(const Message& message);
+  // Writes what is queued, and returns the messages that have arrived whole.
+  std::vector<Message> pump();
+  // Waits up to a second for the queue to be written: for the last words before an exit.
+  void drain();
+  // What to poll for before the next pump().
+  pollfd interest() const;
+
+ private:
+  void flush();
+
+  Fd socket_;
+  size_t limit_ = largest_message;
+  std::string inbox_;
+  std::string outbox_;
+};
+
+}  // namespace sgang::protocol

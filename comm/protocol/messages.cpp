@@ -1,0 +1,95 @@
+#include "comm/protocol/messages.h"
+
+#include <algorithm>
+#include <array>
+
+#include "base/error.h"
+#include "base/json.h"
+#include "base/text.h"
+
+namespace sgang::comm {
+
+static std::string read_address(const Json& json) {
+  const auto bytes = from_hex(json.at("address").get<std::string>());
+  if (!bytes) throw Error("an address is not hexadecimal");
+  return *bytes;
+}
+
+static void to_json(Json& json, const Member& member) {
+  json = {{"id", member.id}, {"name", member.name}, {"address", to_hex(member.address)}};
+}
+static void from_json(const Json& json, Member& member) {
+  member = {json.at("id").get<MemberId>(), json.at("name").get<std::string>(), read_address(json)};
+}
+SGANG_JSON_FIELDS(Generation, number, members, nccl_id)
+
+}  // namespace sgang::comm
+
+namespace sgang::protocol {
+
+SGANG_JSON_FIELDS(Hello, protocol, secret, launch, task, node, member, generation)
+SGANG_JSON_FIELDS(Started, member, pid)
+SGANG_JSON_FIELDS(Exited, member, code, signal, frozen, last_lines)
+SGANG_JSON_FIELDS(Start, member, rank, size, restarts, pmix_generation, echo, record, job)
+SGANG_JSON_FIELDS(Signal, number)
+SGANG_JSON_FIELDS(Joined, generation, step, transport)
+SGANG_JSON_FIELDS(Resumed, step)
+SGANG_JSON_FIELDS(Stepped, step, total, loss, samples_per_second)
+SGANG_JSON_FIELDS(Evaluated, step, loss, accuracy)
+SGANG_JSON_FIELDS(Saved, step)
+SGANG_JSON_FIELDS(Failed, reason)
+SGANG_JSON_FIELDS(Issue, generation)
+SGANG_JSON_FIELDS(Abort, generation, lost, reason)
+SGANG_JSON_FIELDS(Regroup, generation)
+
+static void to_json(Json& json, const Ready& ready) {
+  json = {{"address", to_hex(ready.address)}, {"cause", ready.cause}};
+}
+static void from_json(const Json& json, Ready& ready) {
+  ready = {comm::read_address(json), json.at("cause").get<std::string>()};
+}
+
+namespace {
+
+// In the order of Message's alternatives.
+constexpr auto type_names = std::to_array<std::string_view>(
+    {"beat",    "hello", "started", "exited",  "warned",  "start",     "signal",
+     "release", "ready", "joined",  "resumed", "stepped", "evaluated", "saved",
+     "failed",  "issue", "abort",   "regroup", "stop",    "dismiss"});
+static_assert(type_names.size() == std::variant_size_v<Message>);
+
+template <size_t Index = 0>
+Message read_message(std::string_view type, const Json& json) {
+  if constexpr (Index == type_names.size()) {
+    throw Error("unknown message {}", quote(type));
+  } else {
+    if (type != type_names[Index]) return read_message<Index + 1>(type, json);
+    std::variant_alternative_t<Index, Message> message;
+    if constexpr (!std::is_empty_v<decltype(message)>) json.get_to(message);
+    return message;
+  }
+}
+
+}  // namespace
+
+std::string encode(const Message& message) {
+  Json json;
+  std::visit(
+      [&]<typename T>(const T& value) {
+        if constexpr (!std::is_empty_v<T>) json = value;
+      },
+      message);
+  json["type"] = type_names[message.index()];
+  return dump_json(json);
+}
+
+Message decode(std::string_view text) {
+  try {
+    const Json json = parse_json(text);
+    return read_message(json.at("type").get<std::string>(), json);
+  } catch (const Json::exception& error) {
+    throw Error("malformed message: {}", error.what());
+  }
+}
+
+}  // namespace sgang::protocol

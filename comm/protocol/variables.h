@@ -1,0 +1,17 @@
+#pragma once
+
+namespace sgang::protocol::variables {
+
+// From the supervisor to a rank agent. The agent passes none of them on.
+inline constexpr const char* port = "SGANG_SUPERVISOR_PORT";
+inline constexpr const char* secret = "SGANG_SECRET";
+inline constexpr const char* launch = "SGANG_LAUNCH";
+
+// From a rank agent to the engine.
+inline constexpr const char* agent_fd = "SGANG_AGENT_FD";
+inline constexpr const char* member = "SGANG_MEMBER";
+inline constexpr const char* pmix_generation = "SGANG_PMIX_GENERATION";
+inline constexpr const char* role = "SGANG_ROLE";
+inline constexpr const char* role_index = "SGANG_ROLE_INDEX";
+
+}  // namespace sgang::protocol::variables

@@ -1,0 +1,193 @@
+#include "comm/ucx/backend.h"
+
+#include <sched.h>
+
+#include <algorithm>
+#include <atomic>
+#include <condition_variable>
+#include <mutex>
+#include <thread>
+
+#include "comm/ucx/executor.h"
+
+namespace sgang::comm {
+namespace {
+
+// A wait spins, then offers its core to other ranks, then sleeps.
+constexpr auto spin_time = 20us;
+constexpr auto yield_time = 1ms;
+// Bounds how late a deadline or UCX's keepalive is looked at.
+constexpr Duration longest_sleep = 20ms;
+
+int rank_of(const Generation& generation, MemberId self) {
+  const auto found = std::ranges::find(generation.members, self, &Member::id);
+  if (found == generation.members.end()) {
+    throw Error("member {} is not in generation {}", self, generation.number);
+  }
+  return static_cast<int>(found - generation.members.begin());
+}
+
+// Decides which thread drives the executor: the caller while it is in a call, and otherwise the
+// background thread, if there is one.
+class UcxCommunicator final : public Communicator {
+ public:
+  UcxCommunicator(std::unique_ptr<ucx::Worker> worker, Generation generation, MemberId self,
+                  const UcxOptions& options)
+      : generation_(std::move(generation)),
+        rank_(rank_of(generation_, self)),
+        worker_(std::move(worker)),
+        executor_(*worker_, generation_, rank_) {
+    worker_->set_peers(generation_.members);
+    if (options.background_progress && size() > 1) background_ = std::thread([this] { drive(); });
+  }
+
+  ~UcxCommunicator() override {
+    if (!background_.joinable()) return;
+    {
+      const Turn turn(*this);
+      closing_ = true;
+    }
+    background_.join();
+  }
+
+  const Generation& generation() const override { return generation_; }
+  int rank() const override { return rank_; }
+
+  Ticket start(const Operation& operation) override {
+    const Turn turn(*this);
+    throw_if_failed();
+    return executor_.start(operation);
+  }
+
+  void wait(Ticket ticket) override {
+    const Turn turn(*this);
+    for (auto last_event = Clock::now(); !executor_.finished(ticket);) {
+      throw_if_failed();
+      if (executor_.advance()) {
+        last_event = Clock::now();
+      } else if (const auto quiet = Clock::now() - last_event; quiet > yield_time) {
+        worker_->sleep(longest_sleep);
+      } else if (quiet > spin_time) {
+        ::sched_yield();
+      }
+    }
+  }
+
+  void poll() override {
+    if (background_.joinable()) return;
+    while (!executor_.idle() && executor_.advance()) {
+    }
+  }
+
+  void interrupt(const Broken& cause) override {
+    std::call_once(interrupt_once_, [&] {
+      interruption_ = cause;
+      interrupted_ = true;
+      worker_->wake();
+    });
+  }
+
+  std::string transport(int peer) override {
+    const Turn turn(*this);
+    return worker_->transport(peer);
+  }
+
+ private:
+  // Takes the executor from the background thread for the length of a call.
+  class Turn {
+   public:
+    explicit Turn(UcxCommunicator& owner) : owner_(owner) {
+      owner_.wanted_ = true;
+      if (!owner_.mutex_.try_lock()) {
+        owner_.worker_->wake();
+        owner_.mutex_.lock();
+      }
+    }
+    Turn(const Turn&) = delete;
+    Turn& operator=(const Turn&) = delete;
+    ~Turn() {
+      owner_.wanted_ = false;
+      const bool needed = owner_.background_has_work();
+      owner_.mutex_.unlock();
+      if (needed) owner_.work_.notify_one();
+    }
+
+   private:
+    UcxCommunicator& owner_;
+  };
+
+  bool background_has_work() const {
+    return closing_ || (!wanted_ && !executor_.idle() && !executor_.failure() && !error_);
+  }
+
+  void drive() {
+    std::unique_lock lock(mutex_);
+    for (;;) {
+      work_.wait(lock, [this] { return background_has_work(); });
+      if (closing_) return;
+      try {
+        if (!executor_.advance()) worker_->sleep(longest_sleep);
+      } catch (const Error&) {
+        error_ = std::current_exception();
+      }
+    }
+  }
+
+  void throw_if_failed() {
+    if (error_) std::rethrow_exception(error_);
+    if (interrupted_ && interruption_) executor_.fail(*interruption_);
+    if (const auto& failure = executor_.failure()) throw Broken(*failure);
+  }
+
+  Generation generation_;
+  int rank_;
+  std::unique_ptr<ucx::Worker> worker_;
+  ucx::Executor executor_;
+
+  std::once_flag interrupt_once_;
+  std::optional<Broken> interruption_;
+  std::atomic<bool> interrupted_ = false;
+
+  std::mutex mutex_;
+  std::condition_variable work_;
+  std::atomic<bool> wanted_ = false;
+  bool closing_ = false;
+  std::exception_ptr error_;
+  std::thread background_;
+};
+
+class UcxEndpoint final : public Endpoint {
+ public:
+  UcxEndpoint(const ucx::Context& context, const UcxOptions& options)
+      : worker_(std::make_unique<ucx::Worker>(context)), options_(options) {}
+
+  std::string address() const override { return worker_->address(); }
+  std::unique_ptr<Communicator> connect(Generation generation, MemberId self) override {
+    return std::make_unique<UcxCommunicator>(std::move(worker_), std::move(generation), self,
+                                             options_);
+  }
+
+ private:
+  std::unique_ptr<ucx::Worker> worker_;
+  UcxOptions options_;
+};
+
+class UcxBackend final : public Backend {
+ public:
+  explicit UcxBackend(const UcxOptions& options) : options_(options) {}
+  std::unique_ptr<Endpoint> open() override {
+    return std::make_unique<UcxEndpoint>(context_, options_);
+  }
+
+ private:
+  ucx::Context context_ = ucx::make_context();
+  UcxOptions options_;
+};
+
+}  // namespace
+
+std::unique_ptr<Backend> make_ucx_backend(const UcxOptions& options) {
+  return std::make_unique<UcxBackend>(options);
+}
+
+}  // namespace sgang::comm

@@ -1,0 +1,194 @@
+#include "comm/ucx/worker.h"
+
+#include <poll.h>
+#include <sched.h>
+#include <sys/eventfd.h>
+
+#include <algorithm>
+#include <array>
+#include <cstdio>
+#include <cstdlib>
+
+#include "base/error.h"
+#include "base/text.h"
+
+namespace sgang::comm::ucx {
+namespace {
+
+void check(ucs_status_t status, const char* action) {
+  if (status != UCS_OK) throw Error("UCX cannot {}: {}", action, ucs_status_string(status));
+}
+
+void set_default(const char* name, const char* value) { ::setenv(name, value, 0); }
+
+}  // namespace
+
+Context make_context() {
+  // Without this, asking to hear of dead peers makes UCX give up shared memory in silence.
+  set_default("UCX_MM_ERROR_HANDLING", "y");
+  // A dead peer on shared memory is found only by the keepalive, by default after 20 s.
+  set_default("UCX_KEEPALIVE_INTERVAL", "1s");
+  // Receivers fetch large messages, so a rank that was given up for dead cannot write to ours.
+  set_default("UCX_RNDV_SCHEME", "get_zcopy");
+
+  ucp_config_t* config = nullptr;
+  check(ucp_config_read(nullptr, nullptr, &config), "read its configuration");
+  ucp_params_t params{};
+  params.field_mask = UCP_PARAM_FIELD_FEATURES | UCP_PARAM_FIELD_MT_WORKERS_SHARED;
+  params.features = UCP_FEATURE_TAG | UCP_FEATURE_WAKEUP;
+  params.mt_workers_shared = 1;
+  ucp_context_h context = nullptr;
+  const ucs_status_t status = ucp_init(&params, config, &context);
+  ucp_config_release(config);
+  check(status, "start");
+  return {context, ucp_cleanup};
+}
+
+Request::Request(ucp_worker_h worker, ucs_status_ptr_t handle) : worker_(worker) {
+  if (UCS_PTR_IS_PTR(handle)) {
+    handle_ = handle;
+  } else {
+    immediate_ = UCS_PTR_RAW_STATUS(handle);
+  }
+}
+
+Request& Request::operator=(Request&& other) noexcept {
+  std::swap(worker_, other.worker_);
+  std::swap(handle_, other.handle_);
+  std::swap(immediate_, other.immediate_);
+  return *this;
+}
+
+Request::~Request() {
+  if (handle_ == nullptr) return;
+  if (status() == UCS_INPROGRESS) ucp_request_cancel(worker_, handle_);
+  ucp_request_free(handle_);
+}
+
+ucs_status_t Request::status() const {
+  return handle_ != nullptr ? ucp_request_check_status(handle_) : immediate_;
+}
+
+Worker::Worker(Context context)
+    : context_(std::move(context)), wake_(::eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) {
+  if (!wake_) throw_errno("cannot create an eventfd");
+  ucp_worker_params_t params{};
+  params.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE;
+  params.thread_mode = UCS_THREAD_MODE_SERIALIZED;
+  check(ucp_worker_create(context_.get(), &params, &worker_), "create a worker");
+  check(ucp_worker_get_efd(worker_, &events_), "give a worker's event descriptor");
+}
+
+Worker::~Worker() {
+  {
+    // By force: a gentle close would wait for a peer that may be dead or frozen.
+    ucp_request_param_t params{};
+    params.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS;
+    params.flags = UCP_EP_CLOSE_FLAG_FORCE;
+    std::vector<Request> closing;
+    for (const Peer& peer : peers_) {
+      if (peer.endpoint != nullptr) {
+        closing.emplace_back(worker_, ucp_ep_close_nbx(peer.endpoint, &params));
+      }
+    }
+    const auto deadline = Clock::now() + 1s;
+    for (const Request& request : closing) {
+      while (request.status() == UCS_INPROGRESS && Clock::now() < deadline) progress();
+    }
+  }
+  ucp_worker_destroy(worker_);
+}
+
+std::string Worker::address() const {
+  ucp_address_t* address = nullptr;
+  size_t length = 0;
+  check(ucp_worker_get_address(worker_, &address, &length), "give a worker's address");
+  std::string bytes(reinterpret_cast<const char*>(address), length);
+  ucp_worker_release_address(worker_, address);
+  return bytes;
+}
+
+void Worker::set_peers(const std::vector<Member>& members) {
+  for (const Member& member : members) peers_.push_back({.address = member.address});
+}
+
+void Worker::connect(int peer) {
+  Peer& target = peers_[peer];
+  if (target.endpoint != nullptr || target.health != UCS_OK) return;
+  ucp_ep_params_t params{};
+  params.field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE |
+                      UCP_EP_PARAM_FIELD_ERR_HANDLER;
+  params.address = reinterpret_cast<const ucp_address_t*>(target.address.data());
+  params.err_mode = UCP_ERR_HANDLING_MODE_PEER;
+  params.err_handler.arg = &target;
+  params.err_handler.cb = [](void* failed, ucp_ep_h, ucs_status_t status) {
+    static_cast<Peer*>(failed)->health = status;
+  };
+  if (const ucs_status_t status = ucp_ep_create(worker_, &params, &target.endpoint);
+      status != UCS_OK) {
+    target.endpoint = nullptr;
+    target.health = status;
+  }
+}
+
+// UCX before 1.14 tells which transport it chose only in a report for people, with lines such as
+// "#  lane[0]:  2:posix/memory.0 md[2]  -> md[2]/posix/sysdev[255] am am_bw#0".
+std::string Worker::transport(int peer) {
+  connect(peer);
+  if (health(peer) != UCS_OK) return "none";
+  char* text = nullptr;
+  size_t length = 0;
+  FILE* stream = ::open_memstream(&text, &length);
+  if (stream == nullptr) throw_errno("cannot open a memory stream");
+  ucp_ep_print_info(peers_[peer].endpoint, stream);
+  std::fclose(stream);
+  const std::vector<std::string> lines = split({text, length}, '\n');
+  std::free(text);
+
+  for (const std::string& line : lines) {
+    const std::vector<std::string> words = split(line, ' ');
+    if (line.find("lane[") == std::string::npos || std::ranges::count(words, "am") == 0) continue;
+    const size_t end = line.find('/');
+    const size_t begin = line.rfind(':', end) + 1;
+    std::string name = line.substr(begin, end - begin);
+    if (name == "posix" || name == "sysv" || name == "xpmem") return "shm";
+    if (name.starts_with("rc_") || name.starts_with("dc_") || name.starts_with("ud_")) {
+      return "infiniband";
+    }
+    return name;
+  }
+  return "unknown";
+}
+
+Request Worker::send(int peer, ucp_tag_t tag, const void* data, size_t bytes) {
+  connect(peer);
+  if (health(peer) != UCS_OK) return {worker_, UCS_STATUS_PTR(health(peer))};
+  const ucp_request_param_t params{};
+  return {worker_, ucp_tag_send_nbx(peers_[peer].endpoint, data, bytes, tag, &params)};
+}
+
+Request Worker::receive(ucp_tag_t tag, void* data, size_t bytes) {
+  const ucp_request_param_t params{};
+  return {worker_, ucp_tag_recv_nbx(worker_, data, bytes, tag, ~ucp_tag_t{0}, &params)};
+}
+
+Request Worker::flush() {
+  const ucp_request_param_t params{};
+  return {worker_, ucp_worker_flush_nbx(worker_, &params)};
+}
+
+void Worker::sleep(Duration longest) {
+  // UCX will not arm while it has work, such as a send that waits for room in a peer's queue.
+  if (ucp_worker_arm(worker_) != UCS_OK) {
+    ::sched_yield();
+    return;
+  }
+  std::array<pollfd, 2> fds{{{events_, POLLIN, 0}, {wake_.get(), POLLIN, 0}}};
+  ::poll(fds.data(), fds.size(), static_cast<int>(longest.count()));
+  eventfd_t ignored = 0;
+  if (fds[1].revents != 0) ::eventfd_read(wake_.get(), &ignored);
+}
+
+void Worker::wake() { ::eventfd_write(wake_.get(), 1); }
+
+}  // namespace sgang::comm::ucx

@@ -1,0 +1,79 @@
+#pragma once
+
+#include <ucp/api/ucp.h>
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "base/clock.h"
+#include "base/fd.h"
+#include "comm/core/generation.h"
+
+namespace sgang::comm::ucx {
+
+using Context = std::shared_ptr<ucp_context>;
+Context make_context();
+
+// A send or receive in flight. An empty one has finished.
+class Request {
+ public:
+  Request() = default;
+  Request(ucp_worker_h worker, ucs_status_ptr_t handle);
+  Request(Request&& other) noexcept { *this = std::move(other); }
+  Request& operator=(Request&& other) noexcept;
+  ~Request();
+
+  // UCS_INPROGRESS, UCS_OK or the error.
+  ucs_status_t status() const;
+
+ private:
+  ucp_worker_h worker_ = nullptr;
+  void* handle_ = nullptr;
+  ucs_status_t immediate_ = UCS_OK;
+};
+
+// One UCX worker and its connections, which are made on first use. Not thread-safe, but for wake().
+class Worker {
+ public:
+  explicit Worker(Context context);
+  Worker(const Worker&) = delete;
+  Worker& operator=(const Worker&) = delete;
+  ~Worker();
+
+  std::string address() const;
+  void set_peers(const std::vector<Member>& members);
+
+  // Connecting is also what makes UCX watch a peer.
+  void connect(int peer);
+  bool connected(int peer) const { return peers_[peer].endpoint != nullptr; }
+  // UCS_OK until the connection has failed.
+  ucs_status_t health(int peer) const { return peers_[peer].health; }
+  std::string transport(int peer);
+
+  Request send(int peer, ucp_tag_t tag, const void* data, size_t bytes);
+  Request receive(ucp_tag_t tag, void* data, size_t bytes);
+  // Finishes when all that was sent has left.
+  Request flush();
+
+  // True if anything happened.
+  bool progress() { return ucp_worker_progress(worker_) != 0; }
+  // Returns when there may be something to progress, after wake(), or after `longest`.
+  void sleep(Duration longest);
+  void wake();
+
+ private:
+  struct Peer {
+    std::string address;
+    ucp_ep_h endpoint = nullptr;
+    ucs_status_t health = UCS_OK;
+  };
+
+  Context context_;
+  Fd wake_;
+  ucp_worker_h worker_ = nullptr;
+  int events_ = -1;
+  std::vector<Peer> peers_;
+};
+
+}  // namespace sgang::comm::ucx
