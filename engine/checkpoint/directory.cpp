@@ -1,0 +1,158 @@
+#include "engine/checkpoint/directory.h"
+
+#include <fcntl.h>
+
+#include <algorithm>
+#include <ranges>
+
+#include "base/clock.h"
+#include "base/json.h"
+#include "base/fault.h"
+#include "base/text.h"
+
+namespace sgang::checkpoint {
+namespace {
+
+constexpr const char* manifest_name = "manifest.json";
+
+struct Claim {
+  int version = format_version;
+  uint64_t incarnation = 0;
+  std::string owner;
+  uint64_t generation = 0;
+  // The checkpoints that were committed when it was made. Any other of an older incarnation is
+  // late.
+  std::vector<std::string> inherits;
+};
+SGANG_JSON_FIELDS(Claim, version, incarnation, owner, generation, inherits)
+
+fs::path claim_path(const fs::path& directory, uint64_t incarnation) {
+  return directory / "claims" / fmt::format("{:09}", incarnation);
+}
+
+std::vector<uint64_t> claim_numbers(const fs::path& directory) {
+  std::vector<uint64_t> numbers;
+  for (const std::string& name : list_directory(directory / "claims")) {
+    if (const auto number = to_number<uint64_t>(name)) numbers.push_back(*number);
+  }
+  return numbers;
+}
+
+// A claim is empty between its creation and its filling in, and stays so if its maker died then.
+Claim latest_claim(const fs::path& directory) {
+  const std::vector<uint64_t> numbers = claim_numbers(directory);
+  for (const uint64_t number : std::views::reverse(numbers)) {
+    const std::string text = read_file(claim_path(directory, number));
+    try {
+      return parse_json(text).get<Claim>();
+    } catch (const std::exception&) {
+      continue;
+    }
+  }
+  return {};
+}
+
+// The manifest goes first, so that a crash leaves an unfinished checkpoint and not a damaged one.
+void remove_checkpoint(const fs::path& checkpoint) {
+  std::error_code error;
+  fs::remove(checkpoint / manifest_name, error);
+  fault_point("checkpoint.removing");
+  if (!error) fs::remove_all(checkpoint, error);
+}
+
+}  // namespace
+
+bool is_committed(const fs::path& checkpoint) {
+  // By listing: NFS may remember for a minute that a name did not exist.
+  return std::ranges::count(list_directory(checkpoint), manifest_name) > 0;
+}
+
+Manifest read_manifest(const fs::path& checkpoint) {
+  return decode_manifest(read_file(checkpoint / manifest_name));
+}
+
+std::vector<Entry> Directory::entries() const {
+  const Claim latest = latest_claim(path_);
+  std::vector<Entry> found;
+  for (const std::string& name : list_directory(path_)) {
+    const std::optional<Id> id = Id::parse(name);
+    if (!id) continue;
+    Entry& entry = found.emplace_back(Entry{*id, path_ / name});
+    if (!is_committed(entry.path)) continue;
+    const bool late =
+        id->incarnation < latest.incarnation && std::ranges::count(latest.inherits, name) == 0;
+    entry.standing = late ? Standing::late : Standing::committed;
+  }
+  std::ranges::sort(found, {}, &Entry::id);
+  return found;
+}
+
+std::vector<Entry> Directory::committed() const {
+  std::vector<Entry> found = entries();
+  std::erase_if(found, [](const Entry& entry) { return entry.standing != Standing::committed; });
+  return found;
+}
+
+uint64_t Directory::claim(const std::string& owner, uint64_t generation) const {
+  make_directories(path_ / "claims");
+  if (const Claim latest = latest_claim(path_);
+      !owner.empty() && latest.owner == owner && latest.generation > generation) {
+    throw Error("generation {} has been replaced by {}", generation, latest.generation);
+  }
+  Claim mine{.owner = owner, .generation = generation};
+  // Checkpoints count too, for they may have been copied here without their claims.
+  for (const uint64_t number : claim_numbers(path_)) mine.incarnation = number;
+  for (const Entry& entry : entries()) {
+    mine.incarnation = std::max(mine.incarnation, entry.id.incarnation);
+  }
+  while (!Fd(::open(claim_path(path_, ++mine.incarnation).c_str(),
+                    O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666))) {
+    if (errno != EEXIST) throw_errno("cannot claim the checkpoint directory {}", path_.native());
+  }
+  fault_point("checkpoint.claiming");
+  for (const Entry& entry : committed()) mine.inherits.push_back(entry.id.name());
+  replace_file(claim_path(path_, mine.incarnation), dump_json(mine) + '\n', Durability::synced);
+  return mine.incarnation;
+}
+
+std::string Directory::owner() const { return latest_claim(path_).owner; }
+
+void Directory::commit(const Id& id, const Manifest& manifest) const {
+  if (const Claim latest = latest_claim(path_); latest.incarnation > id.incarnation) {
+    throw InputError("another job ({}) has taken over the checkpoint directory {}", latest.owner,
+                     path_.native());
+  }
+  fault_point("checkpoint.committing");
+  replace_file(path_of(id) / manifest_name, encode_manifest(manifest), Durability::synced);
+  sync_directory(path_);
+}
+
+void Directory::abandon_before(const Id& id) const {
+  for (const Entry& entry : entries()) {
+    if (entry.standing != Standing::unfinished || entry.id >= id) continue;
+    remove_checkpoint(entry.path);
+  }
+}
+
+void Directory::prune(size_t keep) const {
+  const std::vector<Entry> all = committed();
+  for (size_t i = 0; i + keep < all.size(); ++i) remove_checkpoint(all[i].path);
+}
+
+std::optional<fs::path> Directory::move_aside() const {
+  const std::vector<Entry> all = entries();
+  if (all.empty()) return std::nullopt;
+  std::string stamp = format_utc(unix_ms());
+  std::erase_if(stamp, [](char c) { return c == ':' || c == '-'; });
+  const fs::path aside = path_ / ("replaced-" + stamp);
+  make_directories(aside);
+  for (const Entry& entry : all) {
+    if (::rename(entry.path.c_str(), (aside / entry.id.name()).c_str()) != 0) {
+      throw_errno("cannot move {} aside", entry.path.native());
+    }
+  }
+  sync_directory(path_);
+  return aside;
+}
+
+}  // namespace sgang::checkpoint

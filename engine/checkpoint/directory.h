@@ -1,0 +1,56 @@
+#pragma once
+
+// A job's checkpoint directory: what is in it, who may write to it, and what may be removed.
+
+#include "base/file.h"
+#include "engine/checkpoint/manifest.h"
+
+namespace sgang::checkpoint {
+
+enum class Standing : uint8_t {
+  committed,
+  unfinished,  // it has no manifest
+  late,        // committed by an incarnation that had been replaced; readers pass over it
+};
+
+struct Entry {
+  Id id;
+  fs::path path;
+  Standing standing = Standing::unfinished;
+};
+
+class Directory {
+ public:
+  explicit Directory(fs::path path) : path_(std::move(path)) {}
+
+  const fs::path& path() const { return path_; }
+  fs::path path_of(const Id& id) const { return path_ / id.name(); }
+
+  // Oldest first.
+  std::vector<Entry> entries() const;
+  std::vector<Entry> committed() const;
+
+  // Begins a new incarnation, which replaces all earlier ones, and returns its number. A rank that
+  // thaws after its owner has moved on to a later generation is refused.
+  uint64_t claim(const std::string& owner, uint64_t generation) const;
+  // The owner named in the latest claim, or empty.
+  std::string owner() const;
+
+  // Publishes a checkpoint whose shards are all synced. Throws InputError if its incarnation has
+  // been replaced.
+  void commit(const Id& id, const Manifest& manifest) const;
+  // Removes unfinished checkpoints older than `id`, which also stops a stalled writer committing.
+  void abandon_before(const Id& id) const;
+  // Removes all but the newest `keep` committed checkpoints.
+  void prune(size_t keep) const;
+  // Moves every checkpoint into a new subdirectory, and returns it. Nothing, if there were none.
+  std::optional<fs::path> move_aside() const;
+
+ private:
+  fs::path path_;
+};
+
+Manifest read_manifest(const fs::path& checkpoint);
+bool is_committed(const fs::path& checkpoint);
+
+}  // namespace sgang::checkpoint

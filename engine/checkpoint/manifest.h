@@ -1,0 +1,79 @@
+#pragma once
+
+#include <compare>
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/error.h"
+
+namespace sgang::checkpoint {
+
+inline constexpr int format_version = 1;
+// Tensors of the model are named "weights/NAME"; the optimizer's are "SLOT/NAME".
+inline constexpr std::string_view weights_prefix = "weights/";
+
+// What was stored is not what was written.
+class Damaged : public Error {
+ public:
+  using Error::Error;
+};
+
+// Orders checkpoints from oldest to newest.
+struct Id {
+  uint64_t incarnation = 0;
+  uint64_t generation = 0;
+  uint64_t step = 0;
+
+  auto operator<=>(const Id&) const = default;
+  // The name of its directory.
+  std::string name() const;
+  static std::optional<Id> parse(std::string_view name);
+};
+
+// Everything but tensors that a step changes.
+struct Progress {
+  uint64_t step = 0;
+  uint64_t epoch = 0;
+  uint64_t offset = 0;   // samples of this epoch already used
+  uint64_t updates = 0;  // made by the present optimizer
+  double loss_scale = 1;
+
+  bool operator==(const Progress&) const = default;
+};
+
+struct Tensor {
+  std::string name;
+  std::vector<uint64_t> shape;
+
+  uint64_t count() const;
+  bool operator==(const Tensor&) const = default;
+};
+
+struct Shard {
+  uint64_t bytes = 0;
+  uint64_t checksum = 0;  // XXH3-64 of the file
+
+  static std::string file_name(size_t index);
+  bool operator==(const Shard&) const = default;
+};
+
+using Settings = std::map<std::string, std::string>;
+
+struct Manifest {
+  int64_t created_ms = 0;
+  Progress progress;
+  Settings settings;
+  std::vector<Tensor> tensors;  // all fp32
+  std::vector<Shard> shards;
+
+  bool operator==(const Manifest&) const = default;
+};
+
+std::string encode_manifest(const Manifest& manifest);
+// Throws Damaged, or InputError for the format of a later release.
+Manifest decode_manifest(std::string_view text);
+
+}  // namespace sgang::checkpoint

@@ -1,0 +1,137 @@
+#include "engine/checkpoint/reader.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <ranges>
+
+#include "base/text.h"
+
+namespace sgang::checkpoint {
+namespace {
+
+// What differs between two maps of names to descriptions.
+std::vector<std::string> differences(const Settings& stored, const Settings& wanted,
+                                     bool absence_counts) {
+  std::vector<std::string> lines;
+  for (const auto& [name, value] : wanted) {
+    const auto old = stored.find(name);
+    if (old == stored.end()) {
+      if (absence_counts) lines.push_back(name + " is not in the checkpoint");
+    } else if (old->second != value) {
+      lines.push_back(fmt::format("{} was {}, and is now {}", name, old->second, value));
+    }
+  }
+  for (const auto& [name, value] : stored) {
+    if (absence_counts && !wanted.contains(name)) lines.push_back(name + " is not in the model");
+  }
+  return lines;
+}
+
+Settings weight_shapes(const std::vector<Tensor>& tensors) {
+  Settings shapes;
+  for (const Tensor& tensor : tensors) {
+    if (!tensor.name.starts_with(weights_prefix)) continue;
+    shapes[tensor.name.substr(weights_prefix.size())] =
+        fmt::format("[{}]", fmt::join(tensor.shape, ", "));
+  }
+  return shapes;
+}
+
+}  // namespace
+
+void read_tensors(const fs::path& checkpoint, const Manifest& manifest,
+                  std::span<const Slice> targets) {
+  struct Coverage {
+    uint64_t count = 0;
+    float* target = nullptr;
+    std::vector<std::pair<uint64_t, uint64_t>> runs;
+  };
+  std::map<std::string, Coverage> tensors;
+  for (const Tensor& tensor : manifest.tensors) tensors[tensor.name].count = tensor.count();
+  for (const Slice& target : targets) {
+    const auto stored = tensors.find(target.tensor.name);
+    if (stored == tensors.end()) continue;
+    if (stored->second.count != target.values.size()) {
+      throw Damaged("{} has the wrong size", target.tensor.name);
+    }
+    stored->second.target = target.values.data();
+  }
+
+  const Placer place = [&](const std::string& name, uint64_t first, uint64_t count) {
+    const auto it = tensors.find(name);
+    if (it == tensors.end() || first > it->second.count || count > it->second.count - first) {
+      throw Damaged("a shard holds values of {} that the manifest does not list", quote(name));
+    }
+    it->second.runs.emplace_back(first, count);
+    return it->second.target != nullptr ? it->second.target + first : nullptr;
+  };
+  for (size_t i = 0; i < manifest.shards.size(); ++i) {
+    read_shard(checkpoint / Shard::file_name(i), manifest.shards[i], place);
+  }
+
+  for (auto& [name, coverage] : tensors) {
+    std::ranges::sort(coverage.runs);
+    uint64_t covered = 0;
+    for (const auto& [first, count] : coverage.runs) {
+      if (first != covered) throw Damaged("the shards hold {} with gaps or overlaps", name);
+      covered += count;
+    }
+    if (covered != coverage.count) throw Damaged("the shards lack part of {}", name);
+  }
+}
+
+bool use_newest(const std::vector<Entry>& entries,
+                const std::function<void(const Entry&, const Manifest&)>& use) {
+  for (const Entry& entry : std::views::reverse(entries)) {
+    try {
+      use(entry, read_manifest(entry.path));
+      return true;
+    } catch (const Damaged& damage) {
+      log_line(fmt::format("warning: passing over the damaged checkpoint {}: {}",
+                           entry.path.native(), damage.what()));
+    }
+  }
+  if (entries.empty()) return false;
+  throw InputError("every checkpoint in {} is damaged; --fresh moves them aside and starts again",
+                   entries.front().path.parent_path().native());
+}
+
+// A setting that only one side knows is one that a later release added, or that another setting
+// makes irrelevant, and that other is then named.
+void require_same_settings(const fs::path& checkpoint, const Settings& stored,
+                           const Settings& wanted) {
+  const std::vector<std::string> lines = differences(stored, wanted, false);
+  if (lines.empty()) return;
+  throw InputError(
+      "settings that affect the result differ from those of the checkpoint {}:\n  {}\n"
+      "Pass --resume to continue from it all the same, or --fresh to move the old checkpoints "
+      "aside and start again.",
+      checkpoint.native(), join(lines, "\n  "));
+}
+
+void require_same_weights(const fs::path& checkpoint, const std::vector<Tensor>& stored,
+                          const std::vector<Tensor>& wanted) {
+  const auto lines = differences(weight_shapes(stored), weight_shapes(wanted), true);
+  if (lines.empty()) return;
+  throw InputError(
+      "the model does not fit the checkpoint {}:\n  {}\n"
+      "Pass --fresh to move the old checkpoints aside and start again, or change checkpoint.dir.",
+      checkpoint.native(), join(lines, "\n  "));
+}
+
+void export_weights(const fs::path& checkpoint, const Manifest& manifest, const fs::path& out) {
+  // Before memory is set aside on the manifest's word.
+  read_tensors(checkpoint, manifest, {});
+  std::vector<std::vector<float>> storage;
+  std::vector<Slice> weights;
+  for (const Tensor& tensor : manifest.tensors) {
+    if (!tensor.name.starts_with(weights_prefix)) continue;
+    weights.push_back({.tensor = tensor, .values = storage.emplace_back(tensor.count())});
+  }
+  read_tensors(checkpoint, manifest, weights);
+  for (Slice& slice : weights) slice.tensor.name.erase(0, weights_prefix.size());
+  write_safetensors(out, weights);
+}
+
+}  // namespace sgang::checkpoint

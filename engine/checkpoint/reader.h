@@ -1,0 +1,27 @@
+#pragma once
+
+#include "engine/checkpoint/directory.h"
+#include "engine/checkpoint/shard.h"
+
+namespace sgang::checkpoint {
+
+// Reads every shard, and fills those of `targets`, each a whole tensor, that the checkpoint has.
+// Throws Damaged unless the shards are intact and hold each value of each tensor exactly once.
+void read_tensors(const fs::path& checkpoint, const Manifest& manifest,
+                  std::span<const Slice> targets);
+
+// Calls `use` on the last of these checkpoints, and on older ones for as long as it throws
+// Damaged, with a warning for each. False if there are none; InputError if all are damaged.
+bool use_newest(const std::vector<Entry>& entries,
+                const std::function<void(const Entry&, const Manifest&)>& use);
+
+// Throw InputError, naming each difference.
+void require_same_settings(const fs::path& checkpoint, const Settings& stored,
+                           const Settings& wanted);
+void require_same_weights(const fs::path& checkpoint, const std::vector<Tensor>& stored,
+                          const std::vector<Tensor>& wanted);
+
+// Writes only the weights, under the model's names. Equal weights give equal bytes.
+void export_weights(const fs::path& checkpoint, const Manifest& manifest, const fs::path& out);
+
+}  // namespace sgang::checkpoint

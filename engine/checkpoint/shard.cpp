@@ -1,0 +1,140 @@
+#include "engine/checkpoint/shard.h"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <xxhash.h>
+
+#include <bit>
+#include <memory>
+
+#include "base/json.h"
+#include "base/text.h"
+
+namespace sgang::checkpoint {
+namespace {
+
+static_assert(std::endian::native == std::endian::little, "safetensors is little-endian");
+
+constexpr uint64_t largest_header = 100'000'000;  // as the format has it
+constexpr size_t block_bytes = size_t{1} << 20;   // hashed while it is still in the cache
+
+class Checksum {
+ public:
+  Checksum() { XXH3_64bits_reset(state_.get()); }
+  void add(const void* data, size_t size) { XXH3_64bits_update(state_.get(), data, size); }
+  uint64_t value() const { return XXH3_64bits_digest(state_.get()); }
+
+ private:
+  std::unique_ptr<XXH3_state_t, decltype(&XXH3_freeState)> state_{XXH3_createState(),
+                                                                  XXH3_freeState};
+};
+
+std::string make_header(std::span<const Slice> slices) {
+  Json header{{"__metadata__", {{"format", "pt"}}}};
+  uint64_t at = 0;
+  for (const auto& [tensor, first, values] : slices) {
+    const bool whole = values.size() == tensor.count();
+    if (!whole) header["__metadata__"][tensor.name] = std::to_string(first);
+    header[tensor.name] = {{"dtype", "F32"},
+                           {"shape", whole ? tensor.shape : std::vector<uint64_t>{values.size()}},
+                           {"data_offsets", {at, at + values.size_bytes()}}};
+    at += values.size_bytes();
+  }
+  std::string text = dump_json(header);
+  text.resize((text.size() + 7) / 8 * 8, ' ');
+  return text;
+}
+
+struct Run {
+  std::string tensor;
+  uint64_t first = 0;
+  uint64_t count = 0;
+};
+
+// The runs in the order stored. They must fill `data_bytes` exactly.
+std::vector<Run> parse_header(std::string_view text, uint64_t data_bytes) {
+  const Json header = parse_json(text);
+  const Json& metadata = header.at("__metadata__");
+  std::vector<Run> runs;
+  uint64_t at = 0;
+  for (const auto& [name, entry] : header.items()) {
+    if (name == "__metadata__") continue;
+    const auto [begin, end] = entry.at("data_offsets").get<std::array<uint64_t, 2>>();
+    const auto first = to_number<uint64_t>(metadata.value(name, "0"));
+    if (entry.at("dtype") != "F32" || !first || begin != at || end < begin ||
+        end % sizeof(float) != 0) {
+      throw Error("bad entry {}", quote(name));
+    }
+    runs.push_back({name, *first, (end - begin) / sizeof(float)});
+    at = end;
+  }
+  if (at != data_bytes) throw Error("its entries do not add up to its size");
+  return runs;
+}
+
+}  // namespace
+
+Shard write_safetensors(const fs::path& path, std::span<const Slice> slices) {
+  AtomicFile file(path);
+  Checksum checksum;
+  uint64_t bytes = 0;
+  const auto write = [&](const void* data, size_t size) {
+    const std::string_view all(static_cast<const char*>(data), size);
+    for (size_t at = 0; at < size; at += block_bytes) {
+      const std::string_view block = all.substr(at, block_bytes);
+      checksum.add(block.data(), block.size());
+      file.write(block);
+    }
+    bytes += size;
+  };
+  const std::string header = make_header(slices);
+  const uint64_t length = header.size();
+  write(&length, sizeof length);
+  write(header.data(), header.size());
+  for (const Slice& slice : slices) write(slice.values.data(), slice.values.size_bytes());
+  file.commit(Durability::synced);
+  return {bytes, checksum.value()};
+}
+
+void read_shard(const fs::path& path, const Shard& expected, const Placer& place) {
+  const std::string name = path.filename();
+  const Fd file(::open(path.c_str(), O_RDONLY | O_CLOEXEC));
+  if (!file && errno == ENOENT) throw Damaged("{} is missing", name);
+  struct stat status{};
+  if (!file || ::fstat(file.get(), &status) != 0) throw_errno("cannot open {}", path.native());
+  if (!std::cmp_equal(status.st_size, expected.bytes)) {
+    throw Damaged("{} has {} bytes, not {}", name, status.st_size, expected.bytes);
+  }
+
+  Checksum checksum;
+  std::vector<char> discarded(block_bytes);
+  const auto read = [&](void* into, uint64_t size) {
+    for (uint64_t at = 0; at < size; at += block_bytes) {
+      const size_t block = std::min<uint64_t>(block_bytes, size - at);
+      char* const target = into != nullptr ? static_cast<char*>(into) + at : discarded.data();
+      if (read_fully(file.get(), target, block, path) != block)
+        throw Damaged("{} ends early", name);
+      checksum.add(target, block);
+    }
+  };
+
+  uint64_t length = 0;
+  read(&length, sizeof length);
+  if (length > std::min(largest_header, expected.bytes - sizeof length)) {
+    throw Damaged("{} has a header of impossible length", name);
+  }
+  std::string header(length, '\0');
+  read(header.data(), length);
+  std::vector<Run> runs;
+  try {
+    runs = parse_header(header, expected.bytes - sizeof length - length);
+  } catch (const std::exception& error) {
+    throw Damaged("{} has a malformed header: {}", name, error.what());
+  }
+  for (const Run& run : runs) {
+    read(place(run.tensor, run.first, run.count), run.count * sizeof(float));
+  }
+  if (checksum.value() != expected.checksum) throw Damaged("{} does not match its checksum", name);
+}
+
+}  // namespace sgang::checkpoint

@@ -1,0 +1,29 @@
+#pragma once
+
+#include <functional>
+#include <span>
+
+#include "base/file.h"
+#include "engine/checkpoint/manifest.h"
+
+namespace sgang::checkpoint {
+
+// A run of a tensor's values, in row-major order, starting at element `first`.
+struct Slice {
+  Tensor tensor;
+  uint64_t first = 0;
+  std::span<float> values;
+};
+
+// Writes a safetensors file and syncs it. A whole tensor keeps its shape. A part of one is flat,
+// and the metadata gives its first element under the tensor's name.
+Shard write_safetensors(const fs::path& path, std::span<const Slice> slices);
+
+// Told of each run in a shard, before its values are read. It returns where they go, or null.
+using Placer = std::function<float*(const std::string& tensor, uint64_t first, uint64_t count)>;
+
+// Throws Damaged unless the file is what `expected` says, by which time values may have been
+// placed.
+void read_shard(const fs::path& path, const Shard& expected, const Placer& place);
+
+}  // namespace sgang::checkpoint

@@ -1,0 +1,90 @@
+// sgang-engine: one rank of the built-in engine. `sgang` starts it with a Config in the
+// environment. With --check it only says whether that job could start.
+
+#include <csignal>
+
+#include "base/text.h"
+#include "comm/ucx/backend.h"
+#include "engine/checkpoint/reader.h"
+#include "engine/model/threads.h"
+#include "engine/train/trainer.h"
+#include "engine/zoo/zoo.h"
+
+namespace sgang::engine {
+namespace {
+
+struct Job {
+  explicit Job(Config given)
+      : config(std::move(given)),
+        data(load_idx(config.train.data, config.train.classes)),
+        model(zoo::make_model(config.train, data.train->shape())),
+        strategy(make_strategy(config.train, model->units())) {
+    config.settings["train.data"] = data.train->fingerprint();
+  }
+
+  Config config;
+  Data data;
+  std::unique_ptr<Model> model;
+  std::unique_ptr<Strategy> strategy;
+};
+
+// A refusal goes to standard output: the job file's key that is at fault, and then the cause.
+int check(Config config) {
+  const char* key = "train.data";
+  try {
+    const Job job(std::move(config));
+    if (!job.data.test) {
+      log_line(fmt::format("warning: {} has no t10k-* files, so nothing will be evaluated",
+                           job.config.train.data));
+    }
+    if (job.config.checkpoint.dir.empty()) return 0;
+    key = "train";
+    checkpoint::use_newest(
+        checkpoint::Directory(job.config.checkpoint.dir).committed(),
+        [&](const checkpoint::Entry& entry, const checkpoint::Manifest& manifest) {
+          require_resumable(job.config, *job.strategy, entry.path, manifest);
+        });
+    return 0;
+  } catch (const InputError& error) {
+    fmt::print("{}\n{}\n", key, error.what());
+    return exit_bad_input;
+  }
+}
+
+int train(Config config) {
+  // Only a flag is set. The ranks then agree on a step to save at.
+  for (const int number : {SIGTERM, SIGINT}) {
+    std::signal(number, [](int) { comm::request_stop(); });
+  }
+  const auto membership =
+      comm::make_membership(comm::make_ucx_backend({.background_progress = config.threads > 1}),
+                            comm::Identity::from_environment());
+  try {
+    use_threads(config.threads);
+    const Job job(std::move(config));
+    Trainer trainer(job.config, job.data, *job.model, *job.strategy, *membership);
+    return trainer.run() == Outcome::stopped ? exit_resumable : 0;
+  } catch (const InputError& error) {
+    membership->report(protocol::Failed{error.what()});
+    throw;
+  }
+}
+
+}  // namespace
+}  // namespace sgang::engine
+
+int main(int argc, char** argv) {
+  using namespace sgang;
+  try {
+    const auto text = get_env(engine::config_variable);
+    if (!text) throw InputError("this program is started by sgang; see `sgang engine --help`");
+    const bool only_check = argc > 1 && std::string_view(argv[1]) == "--check";
+    return (only_check ? engine::check : engine::train)(engine::decode_config(*text));
+  } catch (const InputError& error) {
+    log_line(error.what());
+    return exit_bad_input;
+  } catch (const std::exception& error) {
+    log_line(error.what());
+    return exit_failure;
+  }
+}

@@ -1,0 +1,114 @@
+#include "engine/train/saver.h"
+
+#include <algorithm>
+
+#include "base/text.h"
+
+namespace sgang::engine {
+namespace {
+
+void warn(uint64_t step, const Error& error) {
+  log_line(fmt::format("warning: the checkpoint of step {} was not saved: {}", step, error.what()));
+}
+
+}  // namespace
+
+Saver::Saver(const Config& config, comm::Membership& membership)
+    : config_(config), membership_(membership), directory_(config.checkpoint.dir) {}
+
+checkpoint::Id Saver::id_at(uint64_t step) const {
+  return {incarnation_, communicator_->generation().number, step};
+}
+
+void Saver::queue(std::function<bool()> job) {
+  housekeeping_ = std::async(std::launch::async,
+                             [earlier = std::move(housekeeping_), job = std::move(job)]() mutable {
+                               if (earlier.valid()) earlier.get();
+                               return job();
+                             });
+}
+
+void Saver::begin_generation(comm::Communicator& communicator, uint64_t incarnation) {
+  communicator_ = &communicator;
+  incarnation_ = incarnation;
+  manifest_.reset();
+  if (communicator.rank() != 0) return;
+  queue([this, first = id_at(0)] {
+    directory_.abandon_before(first);
+    return true;
+  });
+}
+
+void Saver::start(Strategy& strategy, const checkpoint::Progress& progress) {
+  // An abandoned write may still be reading the snapshot.
+  if (shard_.valid()) shard_.wait();
+  const int rank = communicator_->rank();
+  std::vector<checkpoint::Slice> slices = strategy.slices(rank, communicator_->size());
+  size_t total = 0;
+  for (const checkpoint::Slice& slice : slices) total += slice.values.size();
+  snapshot_.reserve(total);
+  float* copy = snapshot_.data();
+  for (checkpoint::Slice& slice : slices) {
+    std::ranges::copy(slice.values, copy);
+    slice.values = {std::exchange(copy, copy + slice.values.size()), slice.values.size()};
+  }
+
+  manifest_ = {unix_ms(), progress, config_.settings, strategy.tensors()};
+  shard_ = std::async(std::launch::async, [path = directory_.path_of(id_at(progress.step)), rank,
+                                           slices = std::move(slices)] {
+    make_directories(path);
+    return checkpoint::write_safetensors(path / checkpoint::Shard::file_name(rank), slices);
+  });
+}
+
+std::optional<uint64_t> Saver::pending() const {
+  return manifest_ ? std::optional(manifest_->progress.step) : std::nullopt;
+}
+
+bool Saver::writing() const {
+  return shard_.valid() && shard_.wait_for(0s) != std::future_status::ready;
+}
+
+bool Saver::finish() {
+  if (!manifest_) return true;
+  const checkpoint::Id id = id_at(manifest_->progress.step);
+  written_.assign(communicator_->size(), {});
+  try {
+    written_[communicator_->rank()] = {shard_.get(), true};
+  } catch (const Error& error) {
+    warn(id.step, error);
+  }
+  communicator_->run(
+      {.verb = comm::Verb::allgather, .buffer = comm::Buffer::of(std::span(written_))});
+
+  checkpoint::Manifest manifest = *std::move(manifest_);
+  manifest_.reset();
+  for (const Written& written : written_) manifest.shards.push_back(written.shard);
+  const bool whole = std::ranges::all_of(written_, &Written::ok);
+  if (communicator_->rank() != 0) return whole;
+
+  published();
+  queue([this, id, whole, manifest = std::move(manifest)] {
+    bool saved = false;
+    try {
+      if (whole) {
+        directory_.commit(id, manifest);
+        saved = true;
+        membership_.report(protocol::Saved{id.step});
+        directory_.prune(config_.checkpoint.keep);
+      }
+    } catch (const InputError&) {
+      throw;
+    } catch (const Error& error) {
+      if (!saved) warn(id.step, error);
+    }
+    // What a failed attempt wrote would only fill the disk further.
+    directory_.abandon_before({id.incarnation, id.generation, id.step + 1});
+    return saved;
+  });
+  return whole;
+}
+
+bool Saver::published() { return !housekeeping_.valid() || housekeeping_.get(); }
+
+}  // namespace sgang::engine

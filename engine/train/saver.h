@@ -1,0 +1,54 @@
+#pragma once
+
+#include <future>
+
+#include "comm/bootstrap/membership.h"
+#include "engine/checkpoint/directory.h"
+#include "engine/strategy/strategy.h"
+
+namespace sgang::engine {
+
+// Writes checkpoints while training goes on. Each rank copies its share of the state and writes it
+// in the background; when all have, rank 0 publishes the manifest, in the background too.
+class Saver {
+ public:
+  Saver(const Config& config, comm::Membership& membership);
+
+  // Gives up a checkpoint that the last generation left unfinished.
+  void begin_generation(comm::Communicator& communicator, uint64_t incarnation);
+
+  // Needs no other rank. No checkpoint may be pending.
+  void start(Strategy& strategy, const checkpoint::Progress& progress);
+  // The step of the checkpoint that has been started and not yet finished.
+  std::optional<uint64_t> pending() const;
+  // Whether finish() would have to wait for this rank.
+  bool writing() const;
+  // A collective. False if some rank could not write its shard.
+  bool finish();
+  // Waits until rank 0 has published. False if it could not.
+  bool published();
+
+ private:
+  struct Written {
+    checkpoint::Shard shard;
+    bool ok = false;
+  };
+
+  checkpoint::Id id_at(uint64_t step) const;
+  // Runs `job` after the jobs queued before it.
+  void queue(std::function<bool()> job);
+
+  const Config& config_;
+  comm::Membership& membership_;
+  checkpoint::Directory directory_;
+  comm::Communicator* communicator_ = nullptr;
+  uint64_t incarnation_ = 0;
+
+  std::optional<checkpoint::Manifest> manifest_;
+  std::vector<Written> written_;
+  Floats snapshot_;
+  std::future<checkpoint::Shard> shard_;
+  std::future<bool> housekeeping_;
+};
+
+}  // namespace sgang::engine

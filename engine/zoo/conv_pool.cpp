@@ -1,0 +1,174 @@
+#include <algorithm>
+#include <bit>
+#include <map>
+
+#include "engine/model/threads.h"
+#include "engine/zoo/kernels.h"
+#include "engine/zoo/onednn.h"
+
+namespace sgang::engine::zoo {
+namespace {
+
+using onednn::Call;
+using onednn::describe;
+using onednn::Tag;
+
+// The unpooled images are four times the size of the output, and are never kept. The batch goes
+// through in groups small enough for them to stay in a core's cache.
+constexpr size_t group_bytes = size_t{384} << 10;
+
+// oneDNN's three convolutions for one size of group. Each wants the weights in a layout of its own.
+struct Convolutions {
+  struct Pass {
+    Call convolve;
+    Call repack;
+    Floats weights;
+  };
+
+  Convolutions(size_t images, ImageShape input, size_t channels) {
+    const auto x = describe({images, input.channels, input.height, input.width}, Tag::nhwc);
+    const auto y = describe({images, channels, input.height - 2, input.width - 2}, Tag::nhwc);
+    const auto plain = describe({channels, input.channels, 3, 3}, Tag::oihw);
+    const auto any = describe({channels, input.channels, 3, 3}, Tag::any);
+    const auto direct = dnnl::algorithm::convolution_direct;
+    const dnnl::memory::dims stride{1, 1};
+    const dnnl::memory::dims none{0, 0};
+    const auto room = [](const dnnl::memory::desc& layout) {
+      return Floats(layout.get_size() / sizeof(float));
+    };
+
+    const dnnl::convolution_forward::primitive_desc ahead(
+        {dnnl::prop_kind::forward_training, direct, x, any, y, stride, none, none}, onednn::cpu());
+    auto packed = ahead.weights_desc();
+    forward = {{dnnl::convolution_forward(ahead),
+                {{DNNL_ARG_SRC, x}, {DNNL_ARG_WEIGHTS, packed}, {DNNL_ARG_DST, y}}},
+               onednn::reorder(plain, packed),
+               room(packed)};
+
+    const dnnl::convolution_backward_data::primitive_desc back(
+        {direct, x, any, y, stride, none, none}, onednn::cpu(), ahead);
+    packed = back.weights_desc();
+    to_input = {{dnnl::convolution_backward_data(back),
+                 {{DNNL_ARG_DIFF_DST, y}, {DNNL_ARG_WEIGHTS, packed}, {DNNL_ARG_DIFF_SRC, x}}},
+                onednn::reorder(plain, packed),
+                room(packed)};
+
+    const dnnl::convolution_backward_weights::primitive_desc learn(
+        {direct, x, any, y, stride, none, none}, onednn::cpu(), ahead);
+    packed = learn.diff_weights_desc();
+    to_weights = {{dnnl::convolution_backward_weights(learn),
+                   {{DNNL_ARG_SRC, x}, {DNNL_ARG_DIFF_DST, y}, {DNNL_ARG_DIFF_WEIGHTS, packed}}},
+                  onednn::reorder(packed, plain),
+                  room(packed)};
+    sum = room(packed);
+  }
+
+  Pass forward;
+  Pass to_input;
+  Pass to_weights;
+  Floats sum;  // of to_weights.weights over the groups
+};
+
+class ConvPool final : public Layer {
+ public:
+  ConvPool(std::string name, ImageShape input, size_t channels)
+      : name_(std::move(name)),
+        input_(input),
+        pooled_{(input.height - 2) / 2, (input.width - 2) / 2, channels},
+        gradient_(channels * input.channels * 9) {}
+
+  Unit unit() const override {
+    return weight_and_bias(name_, {pooled_.channels, input_.channels, 3, 3});
+  }
+  size_t outputs() const override { return pooled_.size(); }
+
+  void forward(size_t samples, std::span<const TensorView> tensors, const float* x,
+               float* y) override {
+    choice_.resize(std::max(choice_.size(), samples * outputs()));
+    for (const Run& run : cut(samples)) {
+      Convolutions::Pass& pass = convolutions_for(run.images).forward;
+      pass.repack({tensors[0].value, pass.weights.data()});
+      for (size_t first = run.first; first < run.end; first += run.images) {
+        pass.convolve({x + first * input_.size(), pass.weights.data(), full_.data()});
+        parallel_for(run.images, 1, [&](Share part) {
+          const size_t at = (first + part.first) * outputs();
+          pool(part.count, pooled_, full_image(part.first), tensors[1].value, y + at, &choice_[at]);
+        });
+      }
+    }
+  }
+
+  void backward(size_t samples, std::span<const TensorView> tensors, const float* x,
+                const float* /*y*/, float* dy, float* dx) override {
+    std::fill_n(tensors[0].gradient, gradient_.size(), 0.0F);
+    std::fill_n(tensors[1].gradient, pooled_.channels, 0.0F);
+    for (const Run& run : cut(samples)) {
+      auto& [ahead, to_input, to_weights, sum] = convolutions_for(run.images);
+      if (dx != nullptr) to_input.repack({tensors[0].value, to_input.weights.data()});
+      std::ranges::fill(sum.span(), 0.0F);
+      for (size_t first = run.first; first < run.end; first += run.images) {
+        spread(first, run.images, dy, tensors[1].gradient);
+        const size_t at = first * input_.size();
+        to_weights.convolve({x + at, full_.data(), to_weights.weights.data()});
+        add(to_weights.weights.data(), sum.size(), sum.data());
+        if (dx != nullptr) to_input.convolve({full_.data(), to_input.weights.data(), dx + at});
+      }
+      to_weights.repack({sum.data(), gradient_.data()});
+      add(gradient_.data(), gradient_.size(), tensors[0].gradient);
+    }
+  }
+
+ private:
+  // Samples from `first` to `end`, in groups of `images`.
+  struct Run {
+    size_t first;
+    size_t end;
+    size_t images;
+  };
+
+  std::vector<Run> cut(size_t samples) {
+    const size_t fit = std::max<size_t>(1, group_bytes / (4 * outputs() * sizeof(float)));
+    const size_t images = std::min(samples, std::bit_floor(fit) * thread_count());
+    full_.reserve(images * 4 * outputs());
+    bias_parts_.reserve(images * pooled_.channels);
+    const size_t even = samples / images * images;
+    std::vector<Run> runs{{0, even, images}};
+    if (even < samples) runs.push_back({even, samples, samples - even});
+    return runs;
+  }
+
+  // Unpools one group into full_. Each thread sums the bias's gradient in a row of its own.
+  void spread(size_t first, size_t images, const float* dy, float* dbias) {
+    const size_t channels = pooled_.channels;
+    std::fill_n(bias_parts_.data(), images * channels, 0.0F);
+    parallel_for(images, 1, [&](Share part) {
+      const size_t at = (first + part.first) * outputs();
+      unpool(part.count, pooled_, dy + at, &choice_[at], full_image(part.first),
+             bias_parts_.data() + part.first * channels);
+    });
+    for (size_t i = 0; i < images; ++i) add(bias_parts_.data() + i * channels, channels, dbias);
+  }
+
+  float* full_image(size_t index) const { return full_.data() + index * 4 * outputs(); }
+
+  Convolutions& convolutions_for(size_t images) {
+    return convolutions_.try_emplace(images, images, input_, pooled_.channels).first->second;
+  }
+
+  std::string name_;
+  ImageShape input_;
+  ImageShape pooled_;
+  std::map<size_t, Convolutions> convolutions_;
+  std::vector<int32_t> choice_;
+  Floats full_;
+  Floats bias_parts_;
+  Floats gradient_;
+};
+
+}  // namespace
+
+std::unique_ptr<Layer> conv_pool(std::string name, ImageShape input, size_t channels) {
+  return std::make_unique<ConvPool>(std::move(name), input, channels);
+}
+
+}  // namespace sgang::engine::zoo

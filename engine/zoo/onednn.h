@@ -1,0 +1,51 @@
+#pragma once
+
+#include <oneapi/dnnl/dnnl.hpp>
+#include <unordered_map>
+
+namespace sgang::engine::zoo::onednn {
+
+using Tag = dnnl::memory::format_tag;
+
+inline const dnnl::engine& cpu() {
+  static const dnnl::engine engine(dnnl::engine::kind::cpu, 0);
+  return engine;
+}
+
+inline dnnl::memory::desc describe(std::initializer_list<size_t> shape, Tag tag) {
+  return {dnnl::memory::dims(shape.begin(), shape.end()), dnnl::memory::data_type::f32, tag};
+}
+
+// A primitive with its argument objects, which are made once and pointed at new data each call.
+class Call {
+ public:
+  Call() = default;
+  Call(dnnl::primitive primitive,
+       std::initializer_list<std::pair<int, dnnl::memory::desc>> arguments)
+      : primitive_(std::move(primitive)), stream_(cpu()) {
+    for (const auto& [name, layout] : arguments) {
+      order_.push_back(arguments_[name] = dnnl::memory(layout, cpu(), DNNL_MEMORY_NONE));
+    }
+  }
+
+  // The data of each argument, in the order declared.
+  void operator()(std::initializer_list<const float*> data) {
+    auto argument = order_.begin();
+    for (const float* pointer : data) argument++->set_data_handle(const_cast<float*>(pointer));
+    primitive_.execute(stream_, arguments_);
+    stream_.wait();
+  }
+
+ private:
+  dnnl::primitive primitive_;
+  dnnl::stream stream_;
+  std::unordered_map<int, dnnl::memory> arguments_;
+  std::vector<dnnl::memory> order_;
+};
+
+inline Call reorder(const dnnl::memory::desc& from, const dnnl::memory::desc& to) {
+  return {dnnl::reorder(dnnl::reorder::primitive_desc(cpu(), from, cpu(), to)),
+          {{DNNL_ARG_FROM, from}, {DNNL_ARG_TO, to}}};
+}
+
+}  // namespace sgang::engine::zoo::onednn
