@@ -1,0 +1,232 @@
+// The command line of `sgang`. CLI11 is slow to compile, so no other file includes it.
+
+#include <CLI/CLI.hpp>
+#include <algorithm>
+
+#include "base/error.h"
+#include "base/text.h"
+#include "launcher/cli/commands.h"
+#include "launcher/plan/task.h"
+#include "launcher/rank/agent.h"
+#include "launcher/supervisor/supervisor.h"
+
+namespace sgang::cli {
+namespace {
+
+class Parser {
+ public:
+  explicit Parser(std::vector<std::string> after_dashes) : after_dashes_(std::move(after_dashes)) {
+    app_.set_version_flag("--version", "sgang " SGANG_VERSION);
+    app_.require_subcommand(1);
+    app_.footer("Try it without a cluster:\n  sgang sandbox -- sgang submit --wait job.yaml");
+    add_job_commands();
+    add_record_commands();
+    add_checkpoint_commands();
+    add_sandbox_command();
+    add_internal_commands();
+  }
+
+  int run(std::vector<std::string> arguments) {
+    std::vector<std::string> names;
+    for (const CLI::App* command : std::as_const(app_).get_subcommands({})) {
+      if (!command->get_group().empty()) names.push_back(command->get_name());
+    }
+    if (arguments.empty()) arguments.emplace_back("--help");
+    if (const std::string& first = arguments[0]; !first.starts_with('-') && !known(first)) {
+      throw InputError("sgang has no command {}; {}", quote(first), suggest(first, names));
+    }
+    try {
+      std::ranges::reverse(arguments);
+      app_.parse(arguments);
+    } catch (const CLI::ParseError& error) {
+      return app_.exit(error) == 0 ? 0 : exit_bad_input;
+    }
+    return action_();
+  }
+
+ private:
+  bool known(const std::string& name) const {
+    return !app_.get_subcommands([&](const CLI::App* c) { return c->get_name() == name; }).empty();
+  }
+
+  CLI::App& add(CLI::App& parent, const char* name, const char* help, std::function<int()> action) {
+    CLI::App& command = *parent.add_subcommand(name, help);
+    command.footer("");
+    command.callback([this, action = std::move(action)] { action_ = action; });
+    return command;
+  }
+
+  CLI::Option* with_job(CLI::App& command, bool starts) {
+    command.add_option("--set", job_.overrides, "Override a key, as in train.epochs=5")
+        ->type_name("KEY=VALUE")
+        ->allow_extra_args(false);
+    if (starts) {
+      auto* const resume = command.add_flag(
+          "--resume", job_.resume, "Continue from the checkpoint although settings changed");
+      command.add_flag("--fresh", job_.fresh, "Move old checkpoints aside and start again")
+          ->excludes(resume);
+    }
+    return command.add_option("FILE", job_.files, "Job file, in YAML or JSON")->required();
+  }
+
+  CLI::App& with_name(CLI::App& command) {
+    command.add_option("NAME", name_, "The job's name")->required();
+    return command;
+  }
+
+  void add_job_commands() {
+    with_job(
+        add(app_, "validate", "Check job files; needs no Slurm", [this] { return validate(job_); }),
+        false);
+
+    auto& rendering = add(app_, "render", "Print the batch script; needs no Slurm",
+                          [this] { return render(job_, json_); });
+    rendering.add_flag("--json", json_, "Also give the job, with its defaults filled in");
+    with_job(rendering, false);
+
+    auto& submitting = add(app_, "submit", "Queue jobs", [this] { return submit(job_, flag_); });
+    submitting.add_flag("--wait", flag_, "Show the log, and exit with the job's status");
+    with_job(submitting, true);
+
+    with_job(add(app_, "run", "Run a job in the foreground, in this allocation or a new one",
+                 [this] { return cli::run(job_); }),
+             true)
+        ->expected(1);
+    with_job(add(app_, "engine", "Be one rank of a train job: alone, or under srun or mpirun",
+                 [this] { return engine(job_); }),
+             true)
+        ->expected(1)
+        ->required(false);
+    add(app_, "keys", "List the keys of a job file", keys);
+  }
+
+  void add_record_commands() {
+    with_name(add(app_, "get", "Show a job's state, ranks and story", [this] {
+      return get(name_, json_);
+    })).add_flag("--json", json_, "For programs");
+    with_name(add(app_, "logs", "Print what a job's ranks have printed", [this] {
+      return logs(name_, flag_);
+    })).add_flag("-f,--follow", flag_, "Go on until the job ends");
+    with_name(
+        add(app_, "cancel", "End a job; train saves first", [this] { return cancel(name_); }));
+    with_name(
+        add(app_, "suspend", "Save a job and free its nodes", [this] { return suspend(name_); }));
+    with_name(add(app_, "resume", "Queue a suspended job again", [this] { return resume(name_); }));
+    auto& scaling = with_name(add(app_, "scale", "Change an elastic job's number of replicas",
+                                  [this] { return scale(name_, count_, text_); }));
+    scaling.add_option("N", count_, "Between the job's min and max")->required();
+    scaling.add_option("--partition", text_, "Where the added replicas run");
+  }
+
+  void add_checkpoint_commands() {
+    CLI::App& group = *app_.add_subcommand("checkpoint", "List, verify and export checkpoints");
+    group.require_subcommand(1)->footer("");
+    const auto with_directory = [this](CLI::App& command) -> CLI::App& {
+      command.add_option("DIR", name_, "A job's checkpoint.dir")->required();
+      return command;
+    };
+    with_directory(add(group, "list", "Oldest first", [this] {
+      return list_checkpoints(name_, json_);
+    })).add_flag("--json", json_, "For programs");
+    with_directory(add(group, "verify", "Read them all, and fail if any is damaged",
+                       [this] { return verify_checkpoints(name_); }));
+    auto& exporting =
+        with_directory(add(group, "export", "Write the newest weights as safetensors",
+                           [this] { return export_checkpoint(name_, text_, step_); }));
+    exporting.add_option("OUT", text_, "The file to write")->required();
+    exporting.add_option("--step", step_, "Take this step in place of the newest");
+  }
+
+  void add_sandbox_command() {
+    auto& command = add(app_, "sandbox", "Run a shell, or -- COMMAND, in a private Slurm cluster",
+                        [this] { return run_sandbox(); });
+    command.add_option("--nodes", sandbox_.nodes, "How many nodes")
+        ->check(CLI::Range(1, sandbox::most_nodes))
+        ->capture_default_str();
+    command.add_option("--cpus", sandbox_.cpus, "CPUs that Slurm may hand out on each")
+        ->check(CLI::Range(1, 1024))
+        ->capture_default_str();
+    command.add_option("--conf", sandbox_.conf, "A line to add to slurm.conf")
+        ->allow_extra_args(false);
+    command.add_option("--share", shared_, "A directory under /tmp that all nodes should see")
+        ->check(CLI::ExistingDirectory)
+        ->allow_extra_args(false);
+    for (const auto& [action, help] : {std::pair("kill", "Cut a node's power"),
+                                       {"start", "Boot a node that was killed"},
+                                       {"cut", "Pull a node's cable"},
+                                       {"mend", "Put its cable back"}}) {
+      command.add_option(fmt::format("--{}-node", action), node_orders_[action], help)
+          ->type_name("NODE")
+          ->group("From inside a sandbox");
+    }
+  }
+
+  int run_sandbox() {
+    std::erase_if(node_orders_, [](const auto& order) { return order.second.empty(); });
+    for (const auto& [action, node] : node_orders_) sandbox::control(action, node);
+    if (!node_orders_.empty()) return 0;
+    make_directories(store::home());
+    sandbox_.shared.assign(shared_.begin(), shared_.end());
+    sandbox_.shared.push_back(store::home());
+    sandbox_.command = {after_dashes_, plan::outside_any_job(process::current_environment())};
+    return sandbox::run(sandbox_);
+  }
+
+  // For batch scripts, srun and the SPANK plugin. A queued script outlives an upgrade, so these
+  // too must keep working.
+  void add_internal_commands() {
+    const auto hidden = [this](const char* name, std::function<int()> action) -> CLI::App& {
+      return *add(app_, name, "", std::move(action)).group("");
+    };
+    auto& keeper = hidden("batch", [this] { return batch(name_, text_); });
+    keeper.add_option("--record", name_);
+    keeper.add_option("--foreground", text_);
+
+    auto& supervising =
+        hidden("supervise", [this] { return supervisor::supervise(store::Record(name_), flag_); });
+    supervising.add_option("RECORD", name_)->required();
+    supervising.add_flag("--take-over", flag_);
+
+    hidden("agent", [this] {
+      return rank::run_agent(name_.empty() ? std::nullopt : std::optional(store::Record(name_)));
+    }).add_option("--join", name_);
+
+    auto& checking =
+        hidden("plugin-check", [this] { return plugin_check(name_, flag_, after_dashes_); });
+    checking.add_option("--job", name_)->required();
+    checking.add_flag("--allocates", flag_);
+    auto& fitting = hidden("plugin-fit", [this] { return plugin_fit(count_, sandbox_.nodes); });
+    fitting.add_option("TASKS", count_)->required();
+    fitting.add_option("NODES", sandbox_.nodes)->required();
+    hidden("plugin-task", plugin_task);
+  }
+
+  CLI::App app_{"Distributed training for Slurm clusters.", "sgang"};
+  std::function<int()> action_;
+
+  std::vector<std::string> after_dashes_;
+  JobArguments job_;
+  sandbox::Options sandbox_;
+  std::vector<std::string> shared_;
+  std::map<std::string, std::string> node_orders_;
+  std::string name_;
+  std::string text_;
+  std::optional<uint64_t> step_;
+  int count_ = 0;
+  bool json_ = false;
+  bool flag_ = false;
+};
+
+}  // namespace
+
+int main(std::vector<std::string> arguments) {
+  std::vector<std::string> command;
+  const auto dashes = std::ranges::find(arguments, "--");
+  if (dashes != arguments.end() && (arguments[0] == "sandbox" || arguments[0] == "plugin-check")) {
+    command.assign(dashes + 1, arguments.end());
+    arguments.erase(dashes, arguments.end());
+  }
+  return Parser(std::move(command)).run(std::move(arguments));
+}
+
+}  // namespace sgang::cli

@@ -1,0 +1,99 @@
+#include <algorithm>
+
+#include "base/json.h"
+#include "base/text.h"
+#include "engine/checkpoint/reader.h"
+#include "launcher/cli/commands.h"
+#include "launcher/cli/table.h"
+
+namespace sgang::cli {
+namespace {
+
+using checkpoint::Entry;
+using checkpoint::Standing;
+
+// DIR is a job's checkpoint directory, or one checkpoint in it.
+std::vector<Entry> entries_in(const std::string& directory) {
+  if (!fs::is_directory(directory)) throw InputError("{} is not a directory", directory);
+  if (const auto id = checkpoint::Id::parse(fs::canonical(directory).filename().native())) {
+    return {{*id, directory,
+             checkpoint::is_committed(directory) ? Standing::committed : Standing::unfinished}};
+  }
+  return checkpoint::Directory(directory).entries();
+}
+
+std::vector<Entry> committed_in(const std::string& directory) {
+  std::vector<Entry> entries = entries_in(directory);
+  std::erase_if(entries, [](const Entry& entry) { return entry.standing != Standing::committed; });
+  if (entries.empty()) throw Error("there is no checkpoint in {}", directory);
+  return entries;
+}
+
+}  // namespace
+
+int list_checkpoints(const std::string& directory, bool json) {
+  Json list = Json::array();
+  Table table{{"STEP", "STATE", "SAVED (UTC)", "MB", "SHARDS", "PATH"}};
+  for (const Entry& entry : entries_in(directory)) {
+    if (entry.standing == Standing::unfinished) continue;
+    const char* state = entry.standing == Standing::late ? "superseded" : "committed";
+    checkpoint::Manifest manifest;
+    try {
+      manifest = checkpoint::read_manifest(entry.path);
+    } catch (const Error&) {
+      if (!checkpoint::is_committed(entry.path)) continue;  // A running job has just removed it.
+      state = "unreadable";
+    }
+    uint64_t bytes = 0;
+    for (const checkpoint::Shard& shard : manifest.shards) bytes += shard.bytes;
+    const bool dated = manifest.created_ms != 0;
+    list.push_back({{"step", entry.id.step},
+                    {"state", state},
+                    {"saved", dated ? Json(format_utc(manifest.created_ms)) : Json()},
+                    {"bytes", bytes},
+                    {"shards", manifest.shards.size()},
+                    {"path", entry.path.native()}});
+    table.push_back({std::to_string(entry.id.step), state,
+                     dated ? short_time(manifest.created_ms) : "-",
+                     fmt::format("{:.1f}", static_cast<double>(bytes) / 1e6),
+                     std::to_string(manifest.shards.size()), entry.path});
+  }
+  if (json) {
+    fmt::print("{}\n", dump_json(list, 2));
+  } else {
+    print_table(table);
+  }
+  return 0;
+}
+
+int verify_checkpoints(const std::string& directory) {
+  int status = 0;
+  for (const Entry& entry : committed_in(directory)) {
+    try {
+      checkpoint::read_tensors(entry.path, checkpoint::read_manifest(entry.path), {});
+      fmt::print("{}: ok\n", entry.path.native());
+    } catch (const Error& error) {
+      if (!checkpoint::is_committed(entry.path)) continue;  // A running job has just removed it.
+      const bool damaged = dynamic_cast<const checkpoint::Damaged*>(&error) != nullptr;
+      fmt::print("{}: {}: {}\n", entry.path.native(), damaged ? "damaged" : "unreadable",
+                 error.what());
+      status = exit_failure;
+    }
+  }
+  return status;
+}
+
+int export_checkpoint(const std::string& directory, const std::string& out,
+                      std::optional<uint64_t> step) {
+  std::vector<Entry> entries = committed_in(directory);
+  if (step) std::erase_if(entries, [&](const Entry& entry) { return entry.id.step != *step; });
+  if (entries.empty())
+    throw InputError("{} has no checkpoint of step {}", directory, step.value_or(0));
+  checkpoint::use_newest(entries, [&](const Entry& entry, const checkpoint::Manifest& manifest) {
+    checkpoint::export_weights(entry.path, manifest, out);
+    fmt::print("exported the weights of step {} to {}\n", entry.id.step, out);
+  });
+  return 0;
+}
+
+}  // namespace sgang::cli

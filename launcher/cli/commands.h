@@ -1,0 +1,55 @@
+#pragma once
+
+// The subcommands of `sgang`, with their arguments parsed. Each returns the exit status.
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "launcher/sandbox/sandbox.h"
+
+namespace sgang::cli {
+
+struct JobArguments {
+  std::vector<std::string> files;
+  std::vector<std::string> overrides;
+  bool resume = false;
+  bool fresh = false;
+};
+
+// job_files.cpp
+int validate(const JobArguments& arguments);
+int render(const JobArguments& arguments, bool json);
+int keys();
+
+// start.cpp
+int submit(const JobArguments& arguments, bool wait);
+int run(const JobArguments& arguments);
+int engine(const JobArguments& arguments);
+// Without a record, it makes one for the job in `foreground_job`, or else on standard input.
+int batch(const std::string& record, const std::string& foreground_job);
+
+// inspect.cpp
+int get(const std::string& name, bool json);
+int logs(const std::string& name, bool follow);
+
+// steer.cpp
+int cancel(const std::string& name);
+int suspend(const std::string& name);
+int resume(const std::string& name);
+int scale(const std::string& name, int replicas, const std::string& partition);
+
+// checkpoints.cpp
+int list_checkpoints(const std::string& directory, bool json);
+int verify_checkpoints(const std::string& directory);
+int export_checkpoint(const std::string& directory, const std::string& out,
+                      std::optional<uint64_t> step);
+
+// plugin.cpp: what the SPANK plugin asks.
+int plugin_check(const std::string& file, bool allocates, const std::vector<std::string>& command);
+int plugin_fit(int tasks, int nodes);
+int plugin_task();
+
+int main(std::vector<std::string> arguments);
+
+}  // namespace sgang::cli

@@ -1,0 +1,23 @@
+#pragma once
+
+#include <functional>
+
+#include "launcher/store/record.h"
+
+namespace sgang::cli {
+
+// It will not run again unless someone acts.
+inline bool at_rest(const store::Status& status) {
+  return store::has_ended(status.state) || status.state == store::State::Suspended;
+}
+
+// Watches the record until the job is at rest, or `enough` is true of it, and returns that status.
+// It asks Slurm only while no supervisor runs, and at most twice a minute.
+store::Status watch(const store::Record& record,
+                    const std::function<bool(const store::Status&)>& enough);
+
+// The same, printing the job's log as it grows.
+store::Status follow(const store::Record& record);
+void print_log(const store::Record& record);
+
+}  // namespace sgang::cli

@@ -1,0 +1,50 @@
+#include "launcher/cli/job_files.h"
+
+#include "base/json.h"
+#include "base/text.h"
+#include "launcher/plan/plan.h"
+#include "launcher/store/record.h"
+
+namespace sgang::cli {
+
+std::vector<spec::JobFile> read_job_files(const JobArguments& arguments) {
+  const spec::ReadOptions options{arguments.overrides, store::home() / "checkpoints"};
+  std::vector<spec::JobFile> files;
+  std::vector<std::string> errors;
+  for (const std::string& path : arguments.files) {
+    try {
+      files.push_back(spec::read_job_file(path, options));
+    } catch (const InputError& error) {
+      errors.emplace_back(error.what());
+    }
+  }
+  if (!errors.empty()) throw InputError("{}", join(errors, "\n"));
+  return files;
+}
+
+int validate(const JobArguments& arguments) {
+  for (const spec::JobFile& file : read_job_files(arguments)) {
+    fmt::print("{}: valid\n", *file.root.location.source);
+  }
+  return 0;
+}
+
+int render(const JobArguments& arguments, bool json) {
+  for (const spec::JobFile& file : read_job_files(arguments)) {
+    const std::string script = plan::batch_script({file.job}, process::sgang_program());
+    if (json) {
+      const Json both{{"job", parse_json(spec::canonical_job(file.job))}, {"script", script}};
+      fmt::print("{}\n", dump_json(both, 2));
+    } else {
+      fmt::print("{}", script);
+    }
+  }
+  return 0;
+}
+
+int keys() {
+  fmt::print("{}", spec::key_reference());
+  return 0;
+}
+
+}  // namespace sgang::cli

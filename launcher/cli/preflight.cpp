@@ -1,0 +1,73 @@
+#include "base/text.h"
+#include "launcher/cli/job_files.h"
+#include "launcher/plan/task.h"
+
+namespace sgang::cli {
+namespace {
+
+// Variables expand on the nodes, so a path that has any may mean nothing here.
+std::optional<std::string> local_path(const spec::JobSpec& job, const std::string& path) {
+  try {
+    std::string resolved = plan::resolve_path(job, path, process::current_environment());
+    std::error_code ignored;
+    if (!spec::uses_variables(path) || fs::exists(resolved, ignored)) return resolved;
+  } catch (const InputError&) {
+    return std::nullopt;
+  }
+  return std::nullopt;
+}
+
+void require_writable(const spec::JobFile& file, const fs::path& directory) {
+  fs::path existing = directory;
+  std::error_code ignored;
+  while (!fs::exists(existing, ignored) && existing.has_relative_path()) {
+    existing = existing.parent_path();
+  }
+  const bool is_directory = fs::is_directory(existing, ignored);
+  if (is_directory && ::access(existing.c_str(), W_OK | X_OK) == 0) return;
+  const std::string cause = errno_text(is_directory ? errno : ENOTDIR);
+  file.where("checkpoint.dir")
+      .refuse("cannot write checkpoints in {}: {}", existing.native(), cause);
+}
+
+void check_with_engine(const spec::JobFile& file, spec::Submission submission,
+                       const std::string& data, const std::string& checkpoints) {
+  submission.job.train.value().data = spec::escape_variables(data);
+  process::Command check{{process::engine_program(), "--check"}};
+  check.environment[engine::config_variable] = engine::encode_config(
+      plan::engine_config(submission, {{"SGANG_CHECKPOINT_DIR", checkpoints}}));
+  const process::Captured result = process::capture(check);
+  write_fully(STDERR_FILENO, result.err);
+  if (result.exit.ok()) return;
+  // The key at fault, and on the next lines the cause.
+  const size_t end = result.out.find('\n');
+  if (end == std::string::npos) throw Error("the engine's check {}", result.exit.text());
+  file.where(result.out.substr(0, end)).refuse("{}", trim(result.out.substr(end)));
+}
+
+}  // namespace
+
+void preflight(const spec::JobFile& file, const spec::Submission& submission) {
+  const spec::JobSpec& job = file.job;
+  if (const auto workdir = local_path(job, job.workdir); workdir && !fs::is_directory(*workdir)) {
+    file.where("workdir").refuse("workdir {} is not a directory", *workdir);
+  }
+  if (!job.train) {
+    if (submission.fresh || submission.resume) {
+      throw InputError(
+          "--fresh and --resume are for train; a command looks after its own checkpoints");
+    }
+    return;
+  }
+  if (const spec::Role& role = job.roles.front(); role.gpus.count > 0) {
+    file.where("roles." + role.name + ".gpus")
+        .refuse("the engine trains on CPUs only; set gpus to 0");
+  }
+  const auto checkpoints = local_path(job, job.checkpoint.dir);
+  if (checkpoints) require_writable(file, *checkpoints);
+  if (const auto data = local_path(job, job.train->data)) {
+    check_with_engine(file, submission, *data, submission.fresh ? "" : checkpoints.value_or(""));
+  }
+}
+
+}  // namespace sgang::cli

@@ -1,0 +1,27 @@
+#include <cstdio>
+
+#include "base/error.h"
+#include "base/text.h"
+#include "launcher/cli/commands.h"
+#include "launcher/slurm/client.h"
+
+int main(int argc, char** argv) {
+  using namespace sgang;
+  const auto fail = [](const std::string& message, int status) {
+    std::fflush(stdout);
+    log_line(message);
+    return status;
+  };
+  try {
+    process::sgang_program();
+    const int status = cli::main({argv + 1, argv + argc});
+    if (std::fflush(stdout) != 0) throw_errno("cannot write the output");
+    return status;
+  } catch (const InputError& error) {
+    return fail(error.what(), exit_bad_input);
+  } catch (const slurm::Refusal& error) {
+    return fail(error.what(), exit_failure);
+  } catch (const std::exception& error) {
+    return fail(fmt::format("sgang: {}", error.what()), exit_failure);
+  }
+}

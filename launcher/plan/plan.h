@@ -1,0 +1,45 @@
+#pragma once
+
+// What to ask of Slurm for a job. Pure: nothing here runs a command or reads a file.
+
+#include "launcher/spec/encode.h"
+
+namespace sgang::plan {
+
+using Options = std::vector<spec::SlurmOption>;
+
+// "--name" or "--name=value" for each.
+std::vector<std::string> as_arguments(const Options& options);
+
+Options sbatch_options(const spec::JobSpec& job);
+Options salloc_options(const spec::JobSpec& job);
+// For an array of `count` jobs, each of which adds one replica to the running job.
+Options joiner_options(const spec::JobSpec& job, int count, const std::string& partition);
+
+// Runs as it is under sbatch. `sgang` is the absolute path of the command.
+std::string batch_script(const spec::Submission& submission, const std::string& sgang);
+std::string joiner_script(const std::string& sgang);
+
+struct Step {
+  int tasks = 1;
+  std::string node;  // where a replacement goes; empty for the whole allocation
+  std::string mpi;   // empty for the site's default
+};
+Options srun_options(const spec::JobSpec& job, const Step& step);
+
+// How many ranks to start in an allocation of so many nodes and tasks. 0 means not known.
+int ranks_in(const spec::JobSpec& job, int nodes, int tasks);
+
+// What a step or allocation has, as far as it is known.
+struct Shape {
+  std::optional<int> tasks;
+  std::optional<int> nodes;
+  std::optional<int> per_node;
+  std::optional<int> cpus;
+};
+// These throw InputError, saying what to ask for. An allocation must have room for the job; a step
+// must be its shape exactly.
+void require_room(const spec::JobSpec& job, const Shape& shape);
+void require_fit(const spec::JobSpec& job, const Shape& shape);
+
+}  // namespace sgang::plan

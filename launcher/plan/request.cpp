@@ -1,0 +1,89 @@
+#include "launcher/plan/request.h"
+
+#include <algorithm>
+#include <map>
+#include <sstream>
+
+#include "base/file.h"
+#include "base/text.h"
+#include "launcher/spec/slurm_options.h"
+
+namespace sgang::plan {
+namespace {
+
+using Given = std::map<std::string, std::string>;
+
+// Reads options up to the first word that is not one, and returns that word's position.
+size_t read_options(const std::vector<std::string>& words, size_t at, Given& given) {
+  const std::map<char, std::string> letters{{'n', "ntasks"},        {'N', "nodes"},
+                                            {'c', "cpus-per-task"}, {'G', "gpus"},
+                                            {'w', "nodelist"},      {'F', "nodefile"}};
+  for (; at < words.size() && words[at].size() > 1 && words[at][0] == '-' && words[at] != "--";
+       ++at) {
+    const std::string& word = words[at];
+    const auto next = [&] { return at + 1 < words.size() ? words[++at] : ""; };
+    if (word[1] != '-') {
+      if (std::string_view("aAbBcCdDeFGiJLmMnNopqStwx").find(word[1]) == std::string::npos)
+        continue;
+      const std::string value = word.size() > 2 ? word.substr(2) : next();
+      if (letters.contains(word[1])) given[letters.at(word[1])] = value;
+    } else if (const size_t equals = word.find('='); equals != std::string::npos) {
+      given[word.substr(2, equals - 2)] = word.substr(equals + 1);
+    } else {
+      const std::string name = word.substr(2);
+      given[name] = spec::takes_value(name) || name == "sgang-job" || name == "wrap" ? next() : "";
+    }
+  }
+  return at;
+}
+
+Given read_directives(const std::string& script) {
+  std::vector<std::string> words;
+  for (const std::string& line : split(script, '\n')) {
+    if (!trim(line).empty() && !trim(line).starts_with('#')) break;
+    if (!line.starts_with("#SBATCH")) continue;
+    std::istringstream stream(line.substr(7));
+    for (std::string word; stream >> word && word[0] != '#';) words.push_back(word);
+  }
+  Given given;
+  // A quoted value with spaces falls into several words, which are passed over.
+  for (size_t at = 0; at < words.size(); ++at) at = read_options(words, at, given);
+  if (std::ranges::count(words, "hetjob") > 0) given[":"];
+  return given;
+}
+
+}  // namespace
+
+Shape requested_shape(const std::vector<std::string>& command, const ScriptReader& read_script) {
+  const std::string program = command.empty() ? "" : fs::path(command[0]).filename().native();
+  Given given;
+  const size_t end = read_options(command, 1, given);
+  // srun takes what it is not told from the allocation around it.
+  bool complete = program == "salloc" && end == command.size();
+  if (program == "sbatch") {
+    const auto script = end < command.size() ? read_script(command[end]) : std::nullopt;
+    if (script) given.merge(read_directives(*script));
+    complete = script || (given.contains("wrap") && end == command.size());
+  }
+  if (given.contains(":") || std::ranges::count(command, ":") > 0) return {};
+
+  const auto number = [&](const char* name) {
+    return given.contains(name) ? to_number<int>(given[name]) : std::nullopt;
+  };
+  Shape shape{number("ntasks"), number("nodes"), number("ntasks-per-node"),
+              number("cpus-per-task")};
+  if (!shape.tasks && shape.nodes && shape.per_node) shape.tasks = *shape.nodes * *shape.per_node;
+  // Slurm's default is one task a node, unless some other option brings more room.
+  const bool only_defaults = std::ranges::none_of(given, [&](const auto& option) {
+    const std::string& name = option.first;
+    const auto parts = {"task",      "cpu",        "gpu",      "core",
+                        "exclusive", "overcommit", "nodelist", "nodefile"};
+    return (name == "nodes" && !shape.nodes) || std::ranges::any_of(parts, [&](const char* part) {
+             return name.find(part) != std::string::npos;
+           });
+  });
+  if (complete && only_defaults) shape.tasks = shape.nodes.value_or(1);
+  return shape;
+}
+
+}  // namespace sgang::plan

@@ -1,0 +1,72 @@
+#pragma once
+
+#include <sys/types.h>
+
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/file.h"
+
+namespace sgang::process {
+
+using Environment = std::map<std::string, std::string>;
+Environment current_environment();
+
+struct Exit {
+  int code = 0;
+  int signal = 0;
+
+  static Exit from_wait(int status);
+  bool ok() const { return code == 0 && signal == 0; }
+  // As a shell gives it: 128 + n for a signal.
+  int status() const { return signal != 0 ? 128 + signal : code; }
+  // "exited with status 1", "was killed by SIGKILL"
+  std::string text() const;
+};
+
+// A program to execute directly: no shell sees the arguments.
+struct Command {
+  std::vector<std::string> arguments;
+  Environment environment = current_environment();
+  std::string directory;
+  std::map<int, int> descriptors;  // the child's number, and the parent's descriptor for it
+  bool own_group = false;          // out of reach of the terminal's and the caller's group signals
+  int death_signal = 0;            // what it gets when the thread that started it ends
+};
+
+// Searches a PATH. A name with a slash is returned as it is.
+std::optional<fs::path> find_program(const std::string& name, const std::string& path);
+
+// These throw Error if the program cannot be executed.
+pid_t spawn(const Command& command);
+[[noreturn]] void replace_with(const Command& command);
+
+Exit wait_for(pid_t child);
+std::optional<Exit> try_wait(pid_t child);
+
+struct Captured {
+  Exit exit;
+  std::string out;
+  std::string err;
+};
+// Runs a command to its end, with no input unless `descriptors` gives it one.
+Captured capture(Command command);
+
+struct Pipe {
+  Pipe();
+  Fd read;
+  Fd write;
+};
+// A descriptor from which `content` can be read.
+Fd memory_file(std::string_view content);
+
+// The files of the installation that this program belongs to.
+fs::path sgang_program();
+fs::path engine_program();
+fs::path spank_plugin();
+
+std::string host_name();
+
+}  // namespace sgang::process

@@ -1,0 +1,206 @@
+#include "launcher/rank/agent.h"
+
+#include <netdb.h>
+#include <netinet/in.h>
+#include <netinet/tcp.h>
+#include <sys/prctl.h>
+#include <sys/socket.h>
+
+#include <csignal>
+#include <memory>
+
+#include "base/text.h"
+#include "comm/protocol/variables.h"
+#include "launcher/process/signals.h"
+#include "launcher/process/stopwatch.h"
+#include "launcher/rank/program.h"
+#include "launcher/slurm/client.h"
+
+namespace sgang::rank {
+namespace {
+
+constexpr Duration tick_interval = 100ms;
+
+// The socket may still be connecting. If that fails, the channel closes.
+protocol::Channel dial(const store::Contact& contact) {
+  const addrinfo hints{.ai_flags = AI_NUMERICHOST | AI_NUMERICSERV, .ai_socktype = SOCK_STREAM};
+  addrinfo* found = nullptr;
+  if (::getaddrinfo(contact.address.c_str(), std::to_string(contact.port).c_str(), &hints,
+                    &found) != 0) {
+    throw Error("the supervisor's address {} is not one", quote(contact.address));
+  }
+  const std::unique_ptr<addrinfo, decltype(&::freeaddrinfo)> address(found, ::freeaddrinfo);
+  Fd socket(::socket(address->ai_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
+  const int on = 1;
+  ::setsockopt(socket.get(), IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
+  if (::connect(socket.get(), address->ai_addr, address->ai_addrlen) != 0 && errno != EINPROGRESS) {
+    return {};
+  }
+  return protocol::Channel(std::move(socket));
+}
+
+std::string take_variable(const char* name) {
+  const auto value = get_env(name);
+  if (!value) throw InputError("`sgang agent` is started by a supervisor, which sets {}", name);
+  ::unsetenv(name);
+  return *value;
+}
+
+class Agent {
+ public:
+  Agent(store::Contact contact, uint64_t launch, uint64_t task)
+      : contact_(std::move(contact)),
+        hello_{.secret = contact_.secret,
+               .launch = launch,
+               .task = task,
+               .node = get_env("SLURMD_NODENAME").value_or(process::host_name())} {}
+
+  int run() {
+    ::prctl(PR_SET_CHILD_SUBREAPER, 1);
+    while (!leaving_ || program_) turn();
+    if (!lapsed_) return 0;
+    log_line(fmt::format("sgang: the agent on {} has lost its supervisor at {} port {}",
+                         hello_.node, contact_.address, contact_.port));
+    if (record_ && hello_.launch != 0 && !warned_) rescue(*record_, submission_.job);
+    return exit_failure;
+  }
+
+ private:
+  void turn() {
+    if (!supervisor_.open() && !leaving_ && now_ >= next_call_) call();
+    std::array<pollfd, 3> fds{signals_.interest(), supervisor_.interest(),
+                              program_ ? program_->channel().interest() : pollfd{-1, 0, 0}};
+    ::poll(fds.data(), fds.size(), static_cast<int>(tick_interval.count()));
+    now_ = stopwatch_.now();
+
+    for (const auto& signal : signals_.take()) {
+      if (signal.number == SIGTERM && !std::exchange(warned_, true)) tell(protocol::Warned{});
+    }
+    for (const protocol::Message& message : supervisor_.pump()) {
+      heard_ = now_;
+      obey(message);
+    }
+    if (program_) tend();
+
+    const spec::Restart& restart = submission_.job.restart;
+    if (now_ >= next_beat_) {
+      next_beat_ = now_ + restart.beat_interval();
+      supervisor_.send(protocol::Beat{});
+    }
+    // Longer than the supervisor waits for us, so that it has always evicted a rank that gives up.
+    if (!leaving_ && now_ - heard_ > restart.silence + 2 * restart.beat_interval()) {
+      lapsed_ = leaving_ = true;
+      supervisor_.close();
+    }
+  }
+
+  // Also calls a supervisor that has taken over, which must be told what it missed.
+  void call() {
+    next_call_ = now_ + tick_interval;
+    supervisor_ = dial(contact_);
+    supervisor_.send(hello_);
+    for (const auto& [kind, message] : standing_) supervisor_.send(message);
+  }
+
+  // Sends what stays true until it is answered or replaced.
+  void tell(const protocol::Message& message) {
+    standing_[message.index()] = message;
+    supervisor_.send(message);
+  }
+
+  void obey(const protocol::Message& message) {
+    std::visit(protocol::Overloaded{
+                   [&](const protocol::Beat&) {},
+                   [&](const protocol::Start& order) { start(order); },
+                   [&](const protocol::Signal& signal) {
+                     if (program_) program_->warn(signal.number);
+                   },
+                   [&](const protocol::Release&) { leaving_ = true; },
+                   [&](const auto&) {
+                     if (const auto* issue = std::get_if<protocol::Issue>(&message)) {
+                       hello_.generation = issue->generation.number;
+                       standing_.erase(protocol::Message(protocol::Ready{}).index());
+                     }
+                     if (program_) program_->channel().send(message);
+                   },
+               },
+               message);
+  }
+
+  void start(const protocol::Start& order) {
+    standing_.clear();
+    hello_.member = order.member;
+    hello_.generation = order.pmix_generation;
+    record_.emplace(order.record);
+    try {
+      submission_ = spec::decode_submission(order.job);
+      program_.reset();
+      program_ = std::make_unique<Program>(order, submission_);
+      tell(protocol::Started{order.member, program_->pid()});
+    } catch (const Error& error) {
+      const bool bad_input = dynamic_cast<const InputError*>(&error) != nullptr;
+      tell(protocol::Failed{error.what()});
+      tell(protocol::Exited{.member = order.member, .code = bad_input ? exit_bad_input : 127});
+    }
+  }
+
+  void tend() {
+    if (leaving_) program_->terminate(now_);
+    relay();
+    const auto exit = program_->check(now_);
+    if (!exit) return;
+    relay();
+    standing_.erase(protocol::Message(protocol::Ready{}).index());
+    tell(*exit);
+    program_.reset();
+  }
+
+  void relay() {
+    for (const protocol::Message& message : program_->channel().pump()) {
+      program_->heard(now_);
+      if (std::holds_alternative<protocol::Ready>(message)) {
+        tell(message);
+      } else if (!std::holds_alternative<protocol::Beat>(message)) {
+        supervisor_.send(message);
+      }
+    }
+  }
+
+  // What `scancel --signal` sends is for the program, which gets it from Slurm too.
+  process::Signals signals_{SIGCHLD, SIGTERM, SIGINT, SIGHUP, SIGUSR1, SIGUSR2};
+  store::Contact contact_;
+  protocol::Hello hello_;
+  protocol::Channel supervisor_;
+  std::map<size_t, protocol::Message> standing_;  // by kind
+
+  spec::Submission submission_;
+  std::optional<store::Record> record_;
+  std::unique_ptr<Program> program_;
+
+  process::Stopwatch stopwatch_;
+  Clock::time_point now_ = stopwatch_.now();
+  Clock::time_point heard_ = now_;
+  Clock::time_point next_beat_;
+  Clock::time_point next_call_;
+  bool warned_ = false;
+  bool leaving_ = false;
+  bool lapsed_ = false;
+};
+
+}  // namespace
+
+int run_agent(const std::optional<store::Record>& joining) {
+  if (joining) return Agent(joining->contact(), 0, slurm::current_job().value_or(0)).run();
+
+  namespace variables = protocol::variables;
+  // Slurm's own tasks reach srun at this address, and the supervisor is on the same host.
+  store::Contact contact{.address = get_env("SLURM_LAUNCH_NODE_IPADDR").value_or(""),
+                         .port = to_number<int>(take_variable(variables::port)).value_or(0),
+                         .secret = take_variable(variables::secret)};
+  const uint64_t launch = to_number<uint64_t>(take_variable(variables::launch)).value_or(0);
+  return Agent(std::move(contact), launch,
+               plan::Place::from_slurm(process::current_environment()).rank)
+      .run();
+}
+
+}  // namespace sgang::rank

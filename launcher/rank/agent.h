@@ -1,0 +1,17 @@
+#pragma once
+
+#include <optional>
+
+#include "launcher/store/record.h"
+
+namespace sgang::rank {
+
+// A Slurm task of a job: starts the rank's program when the supervisor says so, stays its parent,
+// and passes messages between the two. `joining` is the record of the job that a joining job is
+// for.
+int run_agent(const std::optional<store::Record>& joining);
+
+// After the supervisor's lease has lapsed: if it is really gone, moves the job to a new batch job.
+void rescue(const store::Record& record, const spec::JobSpec& job);
+
+}  // namespace sgang::rank

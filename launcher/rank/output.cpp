@@ -1,0 +1,96 @@
+#include "launcher/rank/output.h"
+
+#include <fcntl.h>
+#include <poll.h>
+
+#include "base/clock.h"
+#include "base/error.h"
+#include "base/text.h"
+#include "launcher/store/logs.h"
+
+namespace sgang::rank {
+namespace {
+
+constexpr size_t lines_kept = 10;
+constexpr size_t longest_kept = 400;
+constexpr size_t longest_line = size_t{64} << 10;
+
+}  // namespace
+
+Output::Output(fs::path log, bool echo)
+    : log_(std::move(log)), echo_(echo), thread_([this] { carry(); }) {}
+
+Output::~Output() {
+  handed_over();
+  {
+    const std::scoped_lock lock(mutex_);
+    closing_ = true;
+  }
+  thread_.join();
+}
+
+std::map<int, int> Output::descriptors() const {
+  return {{STDOUT_FILENO, pipes_[0].write.get()}, {STDERR_FILENO, pipes_[1].write.get()}};
+}
+
+void Output::handed_over() {
+  for (process::Pipe& pipe : pipes_) pipe.write.reset();
+}
+
+std::vector<std::string> Output::last_lines() {
+  std::unique_lock lock(mutex_);
+  ended_.wait_for(lock, 200ms, [this] { return at_end_; });
+  return {last_lines_.begin(), last_lines_.end()};
+}
+
+std::string Output::take_lines(std::string& pending, bool at_end) {
+  std::string stamped;
+  std::string_view rest = pending;
+  const std::scoped_lock lock(mutex_);
+  while (!rest.empty()) {
+    const size_t end = rest.find('\n');
+    if (end == std::string::npos && !at_end && rest.size() < longest_line) break;
+    const std::string_view line = rest.substr(0, end);
+    stamped += store::stamp_line(line);
+    if (last_lines_.size() == lines_kept) last_lines_.pop_front();
+    last_lines_.emplace_back(line.substr(0, longest_kept));
+    rest.remove_prefix(std::min(line.size() + 1, rest.size()));
+  }
+  pending.erase(0, pending.size() - rest.size());
+  return stamped;
+}
+
+void Output::carry() {
+  std::array<pollfd, 2> fds{{{pipes_[0].read.get(), POLLIN, 0}, {pipes_[1].read.get(), POLLIN, 0}}};
+  std::array<std::string, 2> pending;
+  std::vector<char> block(longest_line);
+  bool warned = false;
+  while (fds[0].fd >= 0 || fds[1].fd >= 0) {
+    if (::poll(fds.data(), fds.size(), 200) <= 0) {
+      // Something that could not be killed may hold the pipes open.
+      const std::scoped_lock lock(mutex_);
+      if (closing_) break;
+      continue;
+    }
+    std::string lines;
+    for (size_t i = 0; i < fds.size(); ++i) {
+      if (fds[i].revents == 0) continue;
+      const ssize_t got = ::read(fds[i].fd, block.data(), block.size());
+      const std::string_view bytes(block.data(), static_cast<size_t>(std::max<ssize_t>(got, 0)));
+      if (echo_) write_fully(static_cast<int>(i) + 1, bytes);
+      if (bytes.empty()) fds[i].fd = -1;
+      lines += take_lines(pending[i] += bytes, bytes.empty());
+    }
+    if (lines.empty()) continue;
+    // Closed each time, since that is when NFS shows the lines to other hosts.
+    const Fd log(::open(log_.c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666));
+    if ((!log || !write_fully(log.get(), lines)) && !std::exchange(warned, true)) {
+      log_line(fmt::format("sgang: warning: cannot write {}: {}", log_.native(), errno_text()));
+    }
+  }
+  const std::scoped_lock lock(mutex_);
+  at_end_ = true;
+  ended_.notify_all();
+}
+
+}  // namespace sgang::rank

@@ -1,0 +1,112 @@
+#include "launcher/rank/program.h"
+
+#include <sys/socket.h>
+#include <sys/wait.h>
+
+#include <csignal>
+
+#include "base/error.h"
+#include "comm/protocol/variables.h"
+#include "launcher/rank/family.h"
+#include "launcher/store/logs.h"
+
+namespace sgang::rank {
+namespace {
+
+constexpr int channel_fd = 3;
+constexpr Duration time_to_terminate = 3s;
+
+}  // namespace
+
+process::Command rank_command(const spec::Submission& submission, const plan::Place& place) {
+  const spec::JobSpec& job = submission.job;
+  process::Command command;
+  command.environment = plan::task_environment(job, place, std::move(command.environment));
+  command.directory = plan::resolve_path(job, job.workdir, command.environment);
+  command.environment["PWD"] = command.directory;
+  if (job.train) {
+    command.arguments = {process::engine_program()};
+    command.environment[engine::config_variable] =
+        engine::encode_config(plan::engine_config(submission, command.environment));
+  } else {
+    command.arguments =
+        plan::command_line(job, *plan::replica_at(job, place.rank).role, command.environment);
+  }
+  return command;
+}
+
+Program::Program(const protocol::Start& start, const spec::Submission& submission)
+    : member_(start.member),
+      engine_(submission.job.train.has_value()),
+      silence_(submission.job.restart.silence),
+      output_(store::log_path(store::Record(start.record),
+                              plan::replica_at(submission.job, start.rank).name(), start.member),
+              start.echo) {
+  plan::Place place = plan::Place::from_slurm(process::current_environment());
+  place.rank = start.rank;
+  place.size = start.size;
+  place.restarts = start.restarts;
+  process::Command command = rank_command(submission, place);
+  command.descriptors = output_.descriptors();
+  command.death_signal = SIGKILL;
+
+  Fd theirs;
+  if (engine_) {
+    std::array<int, 2> ends{};
+    if (::socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) != 0) {
+      throw_errno("cannot create a socket pair");
+    }
+    channel_ = protocol::Channel(Fd(ends[0]));
+    theirs.reset(ends[1]);
+    command.descriptors[channel_fd] = theirs.get();
+    namespace variables = protocol::variables;
+    command.environment[variables::agent_fd] = std::to_string(channel_fd);
+    command.environment[variables::member] = std::to_string(start.member);
+    command.environment[variables::pmix_generation] = std::to_string(start.pmix_generation);
+  }
+  pid_ = process::spawn(command);
+  output_.handed_over();
+}
+
+Program::~Program() {
+  if (!exit_) kill_family();
+}
+
+void Program::warn(int signal) {
+  warned_ = true;
+  warn_family(signal);
+}
+
+void Program::terminate(Clock::time_point now) {
+  if (kill_at_) return;
+  kill_at_ = engine_ ? now : now + time_to_terminate;
+  if (!engine_) warn(SIGTERM);
+}
+
+bool Program::reap(Clock::time_point now) {
+  for (;;) {
+    int status = 0;
+    const pid_t child = ::waitpid(-1, &status, WNOHANG | WUNTRACED | WCONTINUED);
+    if (child <= 0) return child == 0;
+    if (child != pid_) continue;
+    stopped_ = WIFSTOPPED(status) ? std::optional(now) : std::nullopt;
+    if (WIFEXITED(status) || WIFSIGNALED(status)) exit_ = process::Exit::from_wait(status);
+  }
+}
+
+std::optional<protocol::Exited> Program::check(Clock::time_point now) {
+  const bool family_left = reap(now);
+  // The engine beats from a thread of its own, so a rank that is only slow is not taken for frozen.
+  const auto too_long = [&](const auto& since) { return since && now - *since > silence_; };
+  if (!exit_ && (too_long(stopped_) || too_long(heard_))) frozen_ = true;
+  if (family_left && (frozen_ || (kill_at_ && now >= kill_at_) || (exit_ && !warned_)))
+    kill_family();
+  if (!exit_ && frozen_) {
+    // A process that is stuck in the kernel may take any time to die, and the others are waiting.
+    exit_ = process::Exit{.signal = SIGKILL};
+  }
+  if (!exit_ || (family_left && warned_ && !frozen_)) return std::nullopt;
+  return protocol::Exited{member_, exit_->code, exit_->signal, frozen_, output_.last_lines()};
+}
+
+}  // namespace sgang::rank

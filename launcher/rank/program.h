@@ -1,0 +1,54 @@
+#pragma once
+
+#include "base/clock.h"
+#include "comm/protocol/channel.h"
+#include "launcher/plan/task.h"
+#include "launcher/rank/output.h"
+
+namespace sgang::rank {
+
+// What a rank runs: the engine, or the user's program, in the task's environment.
+process::Command rank_command(const spec::Submission& submission, const plan::Place& place);
+
+// One run of a rank's program, as its agent's child.
+class Program {
+ public:
+  // Throws Error if it cannot be started.
+  Program(const protocol::Start& start, const spec::Submission& submission);
+  Program(const Program&) = delete;
+  Program& operator=(const Program&) = delete;
+  ~Program();
+
+  pid_t pid() const { return pid_; }
+  // To the engine. Closed for any other program.
+  protocol::Channel& channel() { return channel_; }
+  void heard(Clock::time_point now) { heard_ = now; }
+
+  // After a warning, what the program started may outlive it to finish saving.
+  void warn(int signal);
+  // Ends it soon, politely if it is not the engine.
+  void terminate(Clock::time_point now);
+
+  // Reaps, and kills a program that has been frozen for too long. Gives its end once it has one.
+  std::optional<protocol::Exited> check(Clock::time_point now);
+
+ private:
+  // False when no child is left.
+  bool reap(Clock::time_point now);
+
+  comm::MemberId member_;
+  bool engine_;
+  Duration silence_;
+  Output output_;
+  protocol::Channel channel_;
+  pid_t pid_ = 0;
+
+  std::optional<process::Exit> exit_;
+  std::optional<Clock::time_point> heard_;
+  std::optional<Clock::time_point> stopped_;
+  std::optional<Clock::time_point> kill_at_;
+  bool warned_ = false;
+  bool frozen_ = false;
+};
+
+}  // namespace sgang::rank

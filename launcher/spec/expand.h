@@ -1,0 +1,21 @@
+#pragma once
+
+#include <map>
+#include <string>
+#include <string_view>
+
+namespace sgang::spec {
+
+using Environment = std::map<std::string, std::string>;
+
+bool is_variable_name(std::string_view name);
+
+// Replaces ${VAR} and ${VAR:-default}, and turns $${ into ${. Nothing else is special, and what a
+// variable holds is not looked into. Throws InputError for bad syntax or an unset variable.
+std::string expand(std::string_view text, const Environment& environment);
+// Checks the syntax alone, and says whether the result depends on the environment.
+bool uses_variables(std::string_view text);
+// What expands to `text`.
+std::string escape_variables(std::string_view text);
+
+}  // namespace sgang::spec

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <map>
+
+#include "base/file.h"
+#include "launcher/spec/job_spec.h"
+#include "launcher/yaml/node.h"
+
+namespace sgang::spec {
+
+// A job with the text that it came from, so that a later check can still name a line.
+struct JobFile {
+  JobSpec job;
+  yaml::Node root;
+
+  // Where a key such as "train.data" is, or else the nearest section above it.
+  yaml::Location where(std::string_view path) const;
+};
+
+struct ReadOptions {
+  std::vector<std::string> overrides;  // KEY=VALUE
+  fs::path checkpoint_root;            // the default checkpoint.dir is NAME in here
+};
+
+// These throw InputError, as "file:line:column: cause".
+JobFile read_job_file(const fs::path& path, const ReadOptions& options);
+JobFile parse_job(std::string_view text, const std::string& source, const fs::path& directory,
+                  const ReadOptions& options);
+JobFile read_job(yaml::Node root, const fs::path& directory, const fs::path& checkpoint_root);
+
+}  // namespace sgang::spec

@@ -1,0 +1,301 @@
+#include "launcher/spec/keys.h"
+
+#include <algorithm>
+#include <csignal>
+
+#include "base/text.h"
+#include "launcher/spec/expand.h"
+#include "launcher/spec/slurm_options.h"
+
+namespace sgang::spec {
+namespace {
+
+using Kind = yaml::Node::Kind;
+
+constexpr int most_replicas = 100'000;
+constexpr uint64_t most_steps = 1'000'000'000'000;
+
+template <typename T>
+Json when(bool applies, const T& value) {
+  return applies ? Json(value) : Json();
+}
+
+double real_in(const Field& field, bool (*valid)(double), std::string_view wanted) {
+  const double value = field.real();
+  if (!valid(value)) field.expected(wanted);
+  return value;
+}
+double positive(const Field& field) {
+  return real_in(field, [](double v) { return v >= 1e-30 && v <= 1e30; }, "a number above 0");
+}
+double fraction(const Field& field) {
+  return real_in(field, [](double v) { return v >= 0 && v < 1; }, "at least 0 and below 1");
+}
+
+// `later` are values that a job file may well hold, but that this release cannot honour.
+std::string supported(const Field& field, const std::vector<std::string>& names,
+                      const std::vector<std::string>& later) {
+  if (field.is(Kind::scalar) && std::ranges::count(later, lower(field.node().text)) > 0) {
+    field.node().location.refuse("{} {} is not supported; expected one of: {}", field.path(),
+                                 quote(field.text()), join(names, ", "));
+  }
+  return field.choice(names);
+}
+
+Command read_command(const Field& field) {
+  if (field.is(Kind::scalar) && !trim(field.node().text).empty()) return {.script = field.text()};
+  if (!field.is(Kind::list) || field.node().children.empty()) {
+    field.expected("a list of at least one argument, or a line for bash");
+  }
+  Command command;
+  for (const Field& item : field.items()) command.arguments.push_back(item.expandable());
+  return command;
+}
+Json write_command(const Command& command) {
+  return command.script.empty() ? when(!command.empty(), command.arguments) : Json(command.script);
+}
+
+void read_replicas(const Field& field, Target t) {
+  if (!field.is(Kind::map)) {
+    t.role.min_replicas = t.role.max_replicas = field.count(1, most_replicas);
+    return;
+  }
+  t.role.max_replicas = 0;
+  for (const Field& entry : field.entries()) {
+    const std::string& key = entry.node().key;
+    if (key != "min" && key != "max") entry.unknown({"min", "max"});
+    (key == "min" ? t.role.min_replicas : t.role.max_replicas) = entry.count(1, most_replicas);
+  }
+  if (t.role.max_replicas < t.role.min_replicas) {
+    field.node().key_location.refuse("{} needs a max that is at least its min", field.path());
+  }
+}
+Json write_replicas(Target t) {
+  if (t.role.min_replicas == t.role.max_replicas) return t.role.max_replicas;
+  return {{"min", t.role.min_replicas}, {"max", t.role.max_replicas}};
+}
+
+void read_signal(const Field& field, Target t) {
+  std::string name = lower(trim(field.text()));
+  if (name.starts_with("sig")) name.erase(0, 3);
+  std::vector<std::string> names;
+  for (const auto& [known, number] : warning_signals()) {
+    if (lower(known) == name) return void(t.job.restart.signal = known);
+    names.push_back(known);
+  }
+  field.expected("one of " + join(names, ", "));
+}
+
+void read_exit_codes(const Field& field, Target t) {
+  for (const Field& item : field.items())
+    t.job.restart.requeue_on_exit.push_back(item.count(1, 255));
+}
+
+void read_gpus(const Field& field, Target t) {
+  const std::string text = field.text();
+  const size_t colon = text.rfind(':');
+  const auto count = parse_whole(text.substr(colon + 1));
+  t.role.gpus.type = colon == std::string::npos ? "" : text.substr(0, colon);
+  if (!count || *count > 64 || colon == 0 ||
+      t.role.gpus.type.find_first_of(" \t\r\n,:") != std::string::npos) {
+    field.expected("a count from 0 to 64, or a type and a count such as \"a100:1\"");
+  }
+  t.role.gpus.count = static_cast<int>(*count);
+}
+Json write_gpus(Target t) {
+  const auto& [count, type] = t.role.gpus;
+  return type.empty() ? Json(count) : Json(fmt::format("{}:{}", type, count));
+}
+
+void read_memory(const Field& field, Target t) {
+  const bool all = field.is(Kind::scalar) && lower(field.text()) == "all";
+  t.role.memory = all ? Mebibytes{0} : field.memory();
+}
+Json write_memory(Target t) {
+  if (!t.role.memory) return {};
+  return *t.role.memory == Mebibytes{0} ? "all" : format_memory(*t.role.memory);
+}
+
+void read_hidden(const Field& field, Target t) {
+  t.train().hidden.clear();
+  for (const Field& item : field.items()) t.train().hidden.push_back(item.whole(1, 1 << 20));
+}
+
+void read_every(const Field& field, Target t) {
+  if (field.is(Kind::scalar) && parse_real(field.text())) {
+    t.job.checkpoint.every_steps = field.whole(1, most_steps);
+  } else {
+    t.job.checkpoint.every_seconds = static_cast<uint64_t>(field.duration().count());
+  }
+}
+Json write_every(Target t) {
+  const engine::CheckpointConfig& checkpoint = t.job.checkpoint;
+  if (!t.job.train) return {};
+  if (checkpoint.every_steps != 0) return checkpoint.every_steps;
+  return format_duration(Seconds(checkpoint.every_seconds));
+}
+
+void read_env(const Field& field, Target t) {
+  for (const Field& entry : field.entries()) {
+    const std::string& name = entry.node().key;
+    if (!is_variable_name(name)) {
+      entry.node().key_location.refuse("{} cannot be the name of a variable", quote(name));
+    }
+    t.job.env.emplace_back(name,
+                           entry.is(Kind::null) ? std::nullopt : std::optional(entry.expandable()));
+  }
+}
+Json write_env(Target t) {
+  Json json;
+  for (const auto& [name, value] : t.job.env) json[name] = value;
+  return json;
+}
+
+Json write_slurm(Target t) {
+  Json json;
+  for (const auto& [name, value] : t.job.slurm) {
+    json[is_sbatch_option(name) ? name : "--" + name] = value ? Json(*value) : Json(true);
+  }
+  return json;
+}
+
+bool adam(Target t) { return t.optimizer().type == "adam"; }
+
+}  // namespace
+
+const std::map<std::string, int>& warning_signals() {
+  static const std::map<std::string, int> signals{{"HUP", SIGHUP},   {"INT", SIGINT},
+                                                  {"TERM", SIGTERM}, {"URG", SIGURG},
+                                                  {"USR1", SIGUSR1}, {"USR2", SIGUSR2}};
+  return signals;
+}
+
+// clang-format off
+const std::vector<Key>& keys() {
+  using F = const Field&;
+  static const std::vector<Key> table{
+    {"name", "Names the job and its records. Up to 64 letters, digits, `.`, `_` and `-`. Required.",
+     [](F f, Target t) { t.job.name = f.text(); },
+     [](Target t) { return when(!t.job.name.empty(), t.job.name); }},
+    {"slurm", "sbatch's long options, such as `{partition: gpu, time: 2h}`.",
+     [](F, Target) { /* read last, to be checked against the roles */ }, write_slurm},
+
+    {"roles.*.replicas", "How many processes. For `train`, `{min: 2, max: 8}` makes it elastic.",
+     read_replicas, write_replicas},
+    {"roles.*.nodes", "How many nodes. Without it and `per_node`, Slurm places the replicas.",
+     [](F f, Target t) { t.role.nodes = f.count(1, most_replicas); },
+     [](Target t) { return when(t.role.nodes != 0, t.role.nodes); }},
+    {"roles.*.per_node", "Replicas on each node.",
+     [](F f, Target t) { t.role.per_node = f.count(1, 4096); },
+     [](Target t) { return when(t.role.per_node != 0, t.role.per_node); }},
+    {"roles.*.cpus", "CPUs for each replica. The engine runs a thread on each.",
+     [](F f, Target t) { t.role.cpus = f.count(1, 4096); },
+     [](Target t) { return Json(t.role.cpus); }},
+    {"roles.*.gpus", "GPUs for each replica of a `command`. `\"a100:1\"` names a type.",
+     read_gpus, write_gpus},
+    {"roles.*.memory", "Memory for each replica, or `all` of each node.", read_memory, write_memory},
+    {"roles.*.command", "This role's own `command`.",
+     [](F f, Target t) { t.role.command = read_command(f); },
+     [](Target t) { return write_command(t.role.command); }},
+
+    {"train.model", "`mlp` or `cnn`.",
+     [](F f, Target t) { t.train().model = supported(f, {"mlp", "cnn"}, {"bert"}); },
+     [](Target t) { return Json(t.train().model); }, true},
+    {"train.hidden", "The widths of the `mlp`'s hidden layers: a number or a list.",
+     read_hidden, [](Target t) { return when(t.train().model == "mlp", t.train().hidden); }, true},
+    {"train.classes", "How many classes. Labels run from 0.",
+     [](F f, Target t) { t.train().classes = f.whole(2, 256); },
+     [](Target t) { return Json(t.train().classes); }, true},
+    {"train.data", "A directory of IDX files. Required.",
+     [](F f, Target t) { t.train().data = f.file_path(t.job.directory); },
+     [](Target t) { return when(!t.train().data.empty(), t.train().data); }},
+    {"train.epochs", "Passes over the data.",
+     [](F f, Target t) { t.train().epochs = f.whole(1, 1'000'000); },
+     [](Target t) { return when(t.train().steps == 0, t.train().epochs); }},
+    {"train.steps", "The step to stop at, in place of `epochs`.",
+     [](F f, Target t) { t.train().steps = f.whole(1, most_steps); },
+     [](Target t) { return when(t.train().steps != 0, t.train().steps); }},
+    {"train.batch", "Samples in a step, over all ranks together.",
+     [](F f, Target t) { t.train().batch = f.whole(1, 1 << 24); },
+     [](Target t) { return Json(t.train().batch); }, true},
+    {"train.optimizer.type", "`adam` or `sgd`. `optimizer: sgd` is short for this.",
+     [](F f, Target t) { t.optimizer().type = supported(f, {"adam", "sgd"}, {"adamw"}); },
+     [](Target t) { return Json(t.optimizer().type); }, true},
+    {"train.optimizer.lr", "The learning rate.",
+     [](F f, Target t) { t.optimizer().lr = positive(f); },
+     [](Target t) { return Json(t.optimizer().lr); }, true},
+    {"train.optimizer.momentum", "For `sgd`, which has none unless it is given.",
+     [](F f, Target t) { t.optimizer().momentum = fraction(f); },
+     [](Target t) { return when(!adam(t), t.optimizer().momentum); }, true},
+    {"train.optimizer.beta1", "For `adam`: the decay of the mean.",
+     [](F f, Target t) { t.optimizer().beta1 = fraction(f); },
+     [](Target t) { return when(adam(t), t.optimizer().beta1); }, true},
+    {"train.optimizer.beta2", "For `adam`: the decay of the square.",
+     [](F f, Target t) { t.optimizer().beta2 = fraction(f); },
+     [](Target t) { return when(adam(t), t.optimizer().beta2); }, true},
+    {"train.optimizer.eps", "For `adam`: added to the denominator.",
+     [](F f, Target t) { t.optimizer().eps = positive(f); },
+     [](Target t) { return when(adam(t), t.optimizer().eps); }, true},
+    {"train.optimizer.weight_decay", "This times the weight is added to its gradient.",
+     [](F f, Target t) { t.optimizer().weight_decay = fraction(f); },
+     [](Target t) { return Json(t.optimizer().weight_decay); }, true},
+    {"train.strategy", "`allreduce`: every rank holds the whole model.",
+     [](F f, Target t) {
+       t.train().strategy = supported(f, {"allreduce"}, {"ps", "zero1", "zero2", "zero3"});
+     },
+     [](Target t) { return Json(t.train().strategy); }},
+    {"train.seed", "Decides the initial weights and the order of the samples.",
+     [](F f, Target t) { t.train().seed = f.whole(0, UINT64_MAX); },
+     [](Target t) { return Json(t.train().seed); }, true},
+    {"train.reproducible", "The same weights, bit for bit, on any number of ranks.",
+     [](F f, Target t) { t.train().reproducible = f.boolean(); },
+     [](Target t) { return Json(t.train().reproducible); }, true},
+    {"train.shards", "With `reproducible`: the parts of a batch, and so the most ranks. 8 by default.",
+     [](F f, Target t) { t.train().shards = f.whole(1, 4096); },
+     [](Target t) { return when(t.train().reproducible, t.train().shards); }, true},
+    {"train.evaluate_every", "Steps between evaluations. By default, each epoch. Always at the end.",
+     [](F f, Target t) { t.train().evaluate_every = f.whole(1, most_steps); },
+     [](Target t) { return when(t.train().evaluate_every != 0, t.train().evaluate_every); }},
+
+    {"checkpoint.dir", "Where checkpoints go. By default `checkpoints/NAME` in `$SGANG_HOME`.",
+     [](F f, Target t) { t.job.checkpoint.dir = f.file_path(t.job.directory); },
+     [](Target t) { return when(!t.job.checkpoint.dir.empty(), t.job.checkpoint.dir); }},
+    {"checkpoint.every", "A number of steps, or a time.", read_every, write_every},
+    {"checkpoint.keep", "How many of the newest to keep.",
+     [](F f, Target t) { t.job.checkpoint.keep = f.whole(1, 1'000'000); },
+     [](Target t) { return when(t.job.train.has_value(), t.job.checkpoint.keep); }},
+
+    {"command", "Your own program, in place of `train`: a list of arguments, or a line for bash.",
+     [](F f, Target t) { t.job.command = read_command(f); },
+     [](Target t) { return write_command(t.job.command); }},
+    {"env", "Variables for every rank. `null` unsets one.", read_env, write_env},
+    {"workdir", "Where the ranks start. By default, beside the job file.",
+     [](F f, Target t) { t.job.workdir = f.file_path(t.job.directory); },
+     [](Target t) { return when(!t.job.workdir.empty(), t.job.workdir); }},
+
+    {"restart.policy", "`on-failure` or `never`.",
+     [](F f, Target t) { t.job.restart.policy = f.choice({"on-failure", "never"}); },
+     [](Target t) { return Json(t.job.restart.policy); }},
+    {"restart.max", "Restarts before the job fails. For `train`, progress resets the count.",
+     [](F f, Target t) { t.job.restart.max = f.count(0, 1'000'000); },
+     [](Target t) { return Json(t.job.restart.max); }},
+    {"restart.requeue", "Most requeues at the time limit. By default none for a `command`, and no cap for `train`.",
+     [](F f, Target t) { t.job.restart.requeue = f.count(0, 1'000'000); },
+     [](Target t) { return Json(t.job.restart.requeue); }},
+    {"restart.signal", "What tells a `command` to save and exit.",
+     read_signal, [](Target t) { return Json(t.job.restart.signal); }},
+    {"restart.grace", "How long the ranks get to save and exit.",
+     [](F f, Target t) { t.job.restart.grace = f.duration(); },
+     [](Target t) { return Json(format_duration(t.job.restart.grace)); }},
+    {"restart.requeue_on_exit", "Exit codes by which a `command` asks to be requeued.",
+     read_exit_codes,
+     [](Target t) { return when(!t.job.restart.requeue_on_exit.empty(), t.job.restart.requeue_on_exit); }},
+    {"restart.silence", "How long a rank may be frozen or out of reach before it is evicted.",
+     [](F f, Target t) { t.job.restart.silence = f.duration(); },
+     [](Target t) { return Json(format_duration(t.job.restart.silence)); }},
+  };
+  return table;
+}
+// clang-format on
+
+}  // namespace sgang::spec

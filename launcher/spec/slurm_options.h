@@ -1,0 +1,16 @@
+#pragma once
+
+#include "launcher/spec/field.h"
+#include "launcher/spec/job_spec.h"
+
+namespace sgang::spec {
+
+// Reads the `slurm` section into `job`, whose roles are complete. An option that repeats what the
+// roles say is dropped, and one that contradicts them is refused.
+void read_slurm_options(const Field& section, JobSpec& job);
+
+// Whether it is one of sbatch's own, as opposed to one that a site's plugin adds.
+bool is_sbatch_option(std::string_view name);
+bool takes_value(std::string_view name);
+
+}  // namespace sgang::spec

@@ -1,0 +1,134 @@
+#include "launcher/store/queue.h"
+
+#include <fcntl.h>
+
+#include <algorithm>
+#include <csignal>
+
+#include "base/clock.h"
+#include "base/text.h"
+#include "launcher/plan/plan.h"
+#include "launcher/plan/task.h"
+
+namespace sgang::store {
+namespace {
+
+// Between making a record and handing it over: sbatch may be slow to answer.
+constexpr int64_t handover_ms = 60'000;
+
+// In the name of an output file % starts a pattern, unless the name has a backslash anywhere.
+std::string literal_output(const std::string& path) {
+  const bool patterns = path.find('\\') == std::string::npos;
+  return patterns ? join(split(path, '%'), "%%") : join(split(path, '\\'), "\\\\");
+}
+
+void settle_without_supervisor(Status& status, const std::optional<slurm::JobInfo>& job,
+                               const Origin& origin, bool cancelled) {
+  if (cancelled || (job && job->state == "CANCELLED")) {
+    status.settle(State::Cancelled, "cancelled", 128 + SIGTERM);
+  } else if (job) {
+    status.settle(State::Failed, "Slurm ended the job as " + job->state, exit_failure);
+  } else if (origin.sandbox != sandbox_id() && !origin.sandbox.empty()) {
+    status.settle(State::Failed, "its sandbox ended before it did", exit_failure);
+  } else {
+    status.settle(State::Failed, "it was killed before it could say why", exit_failure);
+  }
+}
+
+}  // namespace
+
+slurm::JobId enqueue(const Record& record, const std::vector<std::string>& excluded_nodes) {
+  spec::Submission submission = record.submission();
+  spec::JobSpec& job = submission.job;
+  const bool again = record.origin().slurm_job.has_value();
+  std::vector<std::string> excluded = excluded_nodes;
+  if (const auto* given = job.slurm_option("exclude"))
+    excluded.push_back(given->value.value_or(""));
+  std::erase_if(job.slurm, [&](const spec::SlurmOption& option) {
+    return option.name == "exclude" ||
+           (again &&
+            (option.name == "begin" || option.name == "dependency" || option.name == "hold"));
+  });
+  if (!excluded.empty()) job.slurm.push_back({"exclude", join(excluded, ",")});
+  if (job.slurm_option("output") == nullptr) {
+    job.slurm.push_back({"output", literal_output(record.slurm_output())});
+  }
+
+  replace_file(record.script(), plan::batch_script(submission, process::sgang_program()),
+               Durability::cached);
+  process::Environment environment = plan::outside_any_job(process::current_environment());
+  environment["SGANG_HOME"] = home();
+  const slurm::JobId id = slurm::submit(plan::as_arguments(plan::sbatch_options(job)),
+                                        record.script(), {"--record", record.path()}, environment);
+  // In case the id has been given out before.
+  ::unlink(record.succession(id).c_str());
+  record.save(Origin{.slurm_job = id, .sandbox = sandbox_id()});
+  return id;
+}
+
+std::optional<slurm::JobId> succeed(const Record& record, slurm::JobId old,
+                                    const std::vector<std::string>& excluded_nodes,
+                                    const std::function<void()>& before) {
+  const fs::path mark = record.succession(old);
+  if (!Fd(::open(mark.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600))) return std::nullopt;
+  try {
+    if (before) before();
+    return enqueue(record, excluded_nodes);
+  } catch (const Error&) {
+    ::unlink(mark.c_str());
+    throw;
+  }
+}
+
+std::optional<slurm::JobInfo> queued_job(const Record& record) {
+  const Origin origin = record.origin();
+  if (!origin.slurm_job || origin.sandbox != sandbox_id()) return std::nullopt;
+  auto job = slurm::query(*origin.slurm_job);
+  // The id may have been given out again. A script that the user handed to sbatch is elsewhere,
+  // and can be known only by its id.
+  std::error_code ignored;
+  if (job && fs::exists(record.script(), ignored) &&
+      job->command.find(record.id()) == std::string::npos) {
+    return std::nullopt;
+  }
+  return job;
+}
+
+Status observe(const Record& record) {
+  const auto read = [&] {
+    Status status = record.status();
+    const auto job = record.origin().slurm_job;
+    if (job && std::ranges::count(status.slurm_jobs, *job) == 0) status.slurm_jobs.push_back(*job);
+    return status;
+  };
+  Status status = read();
+  const auto current = [&] {
+    return has_ended(status.state) || status.state == State::Suspended || record.supervised(status);
+  };
+  if (current()) return status;
+
+  const Origin origin = record.origin();
+  std::optional<slurm::JobInfo> job;
+  try {
+    job = queued_job(record);
+  } catch (const slurm::Refusal& refusal) {
+    status.reason = fmt::format("as last stored, for Slurm cannot be asked: {}", refusal.what());
+    return status;
+  }
+  // The supervisor may have started, or finished, in the meantime.
+  if (status = read(); current()) return status;
+
+  if (job && !job->ended()) {
+    if (status.state == State::Running) status.settle(State::Restarting, "", std::nullopt);
+    if (job->state == "PENDING" && job->reason != "None") status.reason = job->reason;
+    return status;
+  }
+  const bool handing_over =
+      !origin.foreground && !origin.slurm_job && unix_ms() - status.heartbeat_ms < handover_ms;
+  if (!handing_over) {
+    settle_without_supervisor(status, job, origin, record.request().value_or(Request{}).cancel);
+  }
+  return status;
+}
+
+}  // namespace sgang::store

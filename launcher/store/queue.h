@@ -1,0 +1,29 @@
+#pragma once
+
+// A record, and the batch job that stands for it in Slurm's queue.
+
+#include <functional>
+
+#include "launcher/slurm/client.h"
+#include "launcher/store/record.h"
+
+namespace sgang::store {
+
+// Submits the record's script, and makes the new batch job the record's own.
+slurm::JobId enqueue(const Record& record, const std::vector<std::string>& excluded_nodes = {});
+
+// Submits a new batch job to carry on from `old`, which the caller then ends. Unlike a requeue,
+// that does not wait for Slurm to give up on a dead node. Nothing, if someone else is doing it.
+// `before` runs once it is settled that we are.
+std::optional<slurm::JobId> succeed(const Record& record, slurm::JobId old,
+                                    const std::vector<std::string>& excluded_nodes,
+                                    const std::function<void()>& before = {});
+
+// Slurm's view of the record's batch job. Nothing if it is gone, or belongs to another cluster.
+std::optional<slurm::JobInfo> queued_job(const Record& record);
+
+// The stored status, put right by Slurm's word where no supervisor is there to keep it current.
+// Makes at most one request, and none for a job that has ended or is supervised.
+Status observe(const Record& record);
+
+}  // namespace sgang::store

@@ -1,0 +1,161 @@
+#include "launcher/store/record.h"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+
+#include <ranges>
+
+#include "base/clock.h"
+#include "base/error.h"
+#include "base/text.h"
+#include "launcher/spec/consistency.h"
+
+namespace sgang::store {
+namespace {
+
+// Generous, since it is compared between the clocks of two hosts.
+constexpr int64_t heartbeat_lapse_ms = 30'000;
+
+fs::path jobs() { return home() / "jobs"; }
+
+template <typename Decode>
+auto load(const fs::path& path, const Decode& decode_text) {
+  const std::string text = read_file(path);
+  try {
+    return decode_text(text);
+  } catch (const Error& error) {
+    throw Error("cannot read {}: {}", path.native(), error.what());
+  }
+}
+
+// In place, not by rename: another host sees new contents at its next open, but may go on for a
+// minute resolving the name to the old file.
+void overwrite(const fs::path& path, const std::string& text) {
+  Fd file = open_file(path, O_WRONLY | O_CREAT | O_TRUNC, 0600);
+  if (!write_fully(file.get(), text) || ::close(file.release()) != 0) {
+    throw_errno("cannot write {}", path.native());
+  }
+}
+
+}  // namespace
+
+fs::path home() {
+  if (const auto given = get_env("SGANG_HOME")) return fs::absolute(*given).lexically_normal();
+  if (const auto user = get_env("HOME")) return fs::path(*user) / ".sgang";
+  throw InputError("neither SGANG_HOME nor HOME is set");
+}
+
+Record Record::create(spec::Submission& submission, const Origin& origin) {
+  std::string stamp = format_utc(unix_ms());
+  std::erase_if(stamp, [](char c) { return c == ':' || c == '-'; });
+  const fs::path parent = jobs() / submission.job.name;
+  Record record(parent / (stamp + "-" + random_hex(3)));
+  submission.id = record.id();
+
+  // Filled under another name, so that no reader finds half a record.
+  const Record draft(parent / ("." + record.path_.filename().native()));
+  make_directories(draft.logs());
+  ::chmod(draft.path_.c_str(), 0700);
+  replace_file(draft.path_ / "job.json", spec::encode_submission(submission) + '\n',
+               Durability::synced);
+  Status status{.heartbeat_ms = unix_ms()};
+  status.note("submitted");
+  draft.save(status);
+  draft.save(origin);
+  draft.save(Request{});
+  open_file(draft.path_ / "lock", O_WRONLY | O_CREAT);
+  fs::rename(draft.path_, record.path_);
+  return record;
+}
+
+std::optional<Record> Record::latest(const std::string& name) {
+  if (!spec::is_name(name)) return std::nullopt;
+  const std::vector<std::string> stamps = list_directory(jobs() / name);
+  for (const std::string& stamp : std::views::reverse(stamps)) {
+    if (!stamp.starts_with('.')) return Record(jobs() / name / stamp);
+  }
+  return std::nullopt;
+}
+
+Record Record::require(const std::string& name) {
+  if (auto record = latest(name)) return *std::move(record);
+  const auto near = nearest(name, list_directory(jobs()));
+  throw InputError("there is no job named {} in {}{}", quote(name), home().native(),
+                   near ? fmt::format("; did you mean \"{}\"?", *near) : "");
+}
+
+std::optional<Record> Record::with_id(const std::string& id) {
+  std::error_code ignored;
+  if (id.empty() || !fs::exists(jobs() / id / "job.json", ignored)) return std::nullopt;
+  return Record(jobs() / id);
+}
+
+spec::Submission Record::submission() const {
+  return load(path_ / "job.json", spec::decode_submission);
+}
+Status Record::status() const {
+  // Opening the directory makes an NFS client notice that the file has been replaced.
+  open_file(path_, O_RDONLY | O_DIRECTORY);
+  return load(path_ / "status.json", decode<Status>);
+}
+Origin Record::origin() const { return load(path_ / "origin.json", decode<Origin>); }
+Contact Record::contact() const { return load(path_ / "contact", decode<Contact>); }
+
+std::optional<Request> Record::request() const {
+  try {
+    return decode<Request>(read_file(path_ / "request.json"));
+  } catch (const Error&) {
+    return std::nullopt;
+  }
+}
+
+void Record::save(const Status& status, Durability durability) const {
+  replace_file(path_ / "status.json", encode(status), durability);
+}
+void Record::save(const Origin& origin) const {
+  replace_file(path_ / "origin.json", encode(origin), Durability::synced);
+}
+void Record::save(const Contact& contact) const { overwrite(path_ / "contact", encode(contact)); }
+void Record::save(const Request& request) const {
+  overwrite(path_ / "request.json", encode(request));
+}
+void Record::forget_contact() const { ::unlink((path_ / "contact").c_str()); }
+
+void Record::remove() const {
+  std::error_code ignored;
+  fs::remove_all(path_, ignored);
+  fs::remove(path_.parent_path(), ignored);
+}
+
+fs::path Record::succession(uint64_t slurm_job) const {
+  return path_ / fmt::format("replaced-{}", slurm_job);
+}
+
+Fd Record::hold_lock() const {
+  Fd file = open_file(path_ / "lock", O_RDONLY);
+  // Shared, since the next allocation's supervisor may start before the last has gone. Where the
+  // file system has no locks, supervised() fails to test for one and goes by the heartbeat.
+  struct flock lock{.l_type = F_RDLCK};
+  ::fcntl(file.get(), F_OFD_SETLK, &lock);
+  return file;
+}
+
+// On the supervisor's own machine its lock tells at once. Elsewhere locks may not be shared.
+bool Record::supervised(const Status& status) const {
+  if (status.boot_id == boot_id()) {
+    struct flock lock{.l_type = F_WRLCK};
+    if (::fcntl(open_file(path_ / "lock", O_RDONLY).get(), F_OFD_GETLK, &lock) == 0) {
+      return lock.l_type != F_UNLCK;
+    }
+  }
+  return !status.boot_id.empty() && unix_ms() - status.heartbeat_ms < heartbeat_lapse_ms;
+}
+
+std::string boot_id() {
+  static const std::string id(trim(read_file("/proc/sys/kernel/random/boot_id")));
+  return id;
+}
+
+std::string sandbox_id() { return get_env("SGANG_SANDBOX").value_or(""); }
+
+}  // namespace sgang::store

@@ -1,0 +1,61 @@
+#pragma once
+
+#include "base/file.h"
+#include "launcher/spec/encode.h"
+#include "launcher/store/status.h"
+
+namespace sgang::store {
+
+// $SGANG_HOME, by default ~/.sgang.
+fs::path home();
+
+// The directory that holds everything about one submission of a job: jobs/NAME/STAMP in the home.
+// It is named by time and chance, because Slurm's job ids repeat.
+class Record {
+ public:
+  explicit Record(fs::path path) : path_(std::move(path)) {}
+
+  // Sets the submission's id.
+  static Record create(spec::Submission& submission, const Origin& origin);
+  static std::optional<Record> latest(const std::string& name);
+  // The latest, or InputError with the nearest name.
+  static Record require(const std::string& name);
+  static std::optional<Record> with_id(const std::string& id);
+
+  const fs::path& path() const { return path_; }
+  std::string name() const { return path_.parent_path().filename(); }
+  std::string id() const { return name() + "/" + path_.filename().native(); }
+  fs::path script() const { return path_ / "job.sbatch"; }
+  fs::path logs() const { return path_ / "logs"; }
+  // What Slurm itself prints for the job.
+  fs::path slurm_output() const { return path_ / "slurm.out"; }
+  // Exists once someone has taken on replacing that batch job with a new one.
+  fs::path succession(uint64_t slurm_job) const;
+
+  spec::Submission submission() const;
+  Status status() const;
+  Origin origin() const;
+  Contact contact() const;
+  // Nothing if it is being written just now.
+  std::optional<Request> request() const;
+
+  void save(const Status& status, Durability durability = Durability::synced) const;
+  void save(const Origin& origin) const;
+  void save(const Contact& contact) const;
+  void save(const Request& request) const;
+  void forget_contact() const;
+  void remove() const;
+
+  // Held for as long as a supervisor runs the job.
+  Fd hold_lock() const;
+  bool supervised(const Status& status) const;
+
+ private:
+  fs::path path_;
+};
+
+std::string boot_id();
+// The id of the sandbox that this process is in, or empty.
+std::string sandbox_id();
+
+}  // namespace sgang::store

@@ -1,0 +1,86 @@
+#include "launcher/store/status.h"
+
+#include <algorithm>
+#include <array>
+
+#include "base/clock.h"
+#include "base/error.h"
+#include "base/json.h"
+
+namespace sgang::store {
+namespace {
+
+constexpr auto state_names = std::to_array<std::string_view>(
+    {"Pending", "Running", "Restarting", "Suspended", "Succeeded", "Failed", "Cancelled"});
+// The log has them all.
+constexpr size_t most_events = 200;
+
+}  // namespace
+
+std::string_view name_of(State state) { return state_names.at(static_cast<size_t>(state)); }
+
+static void to_json(Json& json, State state) { json = name_of(state); }
+static void from_json(const Json& json, State& state) {
+  const auto* const found = std::ranges::find(state_names, json.get<std::string>());
+  if (found == state_names.end()) throw Error("unknown state {}", dump_json(json));
+  state = static_cast<State>(found - state_names.begin());
+}
+SGANG_JSON_FIELDS(RankStatus, role, index, node, pid, state, transport)
+SGANG_JSON_FIELDS(Event, time_ms, text)
+SGANG_JSON_FIELDS(Holder, rank, launch, task, member)
+SGANG_JSON_FIELDS(Ledger, supervisors, launches, members, generation, strikes, highest_step,
+                  capped_requeues, step_at_requeue, moved_aside, formed, stranded, holders,
+                  joiner_arrays)
+SGANG_JSON_FIELDS(Status, state, reason, exit_code, slurm_jobs, restarts, replacements, step,
+                  total_steps, resumed_from, saved_step, loss, accuracy, samples_per_second, ranks,
+                  events, heartbeat_ms, boot_id, ledger)
+SGANG_JSON_FIELDS(Origin, slurm_job, sandbox, foreground)
+SGANG_JSON_FIELDS(Request, cancel, suspend, replicas, partition)
+SGANG_JSON_FIELDS(Contact, address, port, secret)
+
+void Status::note(const std::string& text) {
+  if (events.size() == most_events) events.erase(events.begin());
+  events.push_back({unix_ms(), text});
+}
+
+void Status::settle(State final_state, const std::string& why, std::optional<int> code) {
+  state = final_state;
+  reason = why;
+  exit_code = code;
+  for (RankStatus& rank : ranks) {
+    // A rank that was stopped because another failed did not fail itself.
+    if (!has_ended(rank.state)) rank.state = state == State::Failed ? State::Cancelled : state;
+  }
+}
+
+template <typename T>
+std::string encode(const T& value) {
+  Json json{{"version", record_version}};
+  json.update(Json(value));
+  return dump_json(json) + '\n';
+}
+
+template <typename T>
+T decode(std::string_view text) {
+  try {
+    const Json json = parse_json(text);
+    if (const int version = json.at("version").get<int>(); version > record_version) {
+      throw Error("it has format {}, and this sgang reads up to {}: upgrade sgang", version,
+                  record_version);
+    }
+    return json.get<T>();
+  } catch (const Json::exception& error) {
+    throw Error("{}", error.what());
+  }
+}
+
+template std::string encode(const Status&);
+template std::string encode(const Origin&);
+template std::string encode(const Request&);
+template std::string encode(const Contact&);
+template Status decode(std::string_view);
+template Origin decode(std::string_view);
+template Request decode(std::string_view);
+template Contact decode(std::string_view);
+
+}  // namespace sgang::store

@@ -1,0 +1,121 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace sgang::store {
+
+inline constexpr int record_version = 1;
+
+enum class State : uint8_t {
+  Pending,
+  Running,
+  Restarting,
+  Suspended,
+  Succeeded,
+  Failed,
+  Cancelled
+};
+std::string_view name_of(State state);
+constexpr bool has_ended(State state) { return state >= State::Succeeded; }
+
+struct RankStatus {
+  std::string role;
+  int index = 0;
+  std::string node;
+  std::optional<int> pid;  // of the program, not of its agent
+  State state = State::Pending;
+  std::optional<std::string> transport;  // to the next rank, for the engine
+};
+
+struct Event {
+  int64_t time_ms = 0;
+  std::string text;
+};
+
+// Who held a rank, for a supervisor that takes over from a dead one.
+struct Holder {
+  int rank = 0;
+  uint64_t launch = 0;
+  uint64_t task = 0;
+  uint64_t member = 0;
+};
+
+// What the supervisor must remember across its own death and across requeues.
+struct Ledger {
+  uint64_t supervisors = 0;
+  uint64_t launches = 0;
+  uint64_t members = 0;
+  uint64_t generation = 0;
+  int strikes = 0;  // failures since the last progress
+  uint64_t highest_step = 0;
+  int capped_requeues = 0;
+  std::optional<uint64_t> step_at_requeue;
+  bool moved_aside = false;
+  bool formed = false;
+  bool stranded = false;  // it meant to move to a new batch job, and could not reach Slurm
+  std::vector<Holder> holders;
+  std::vector<uint64_t> joiner_arrays;
+};
+
+// The state of a job. The supervisor is its only writer while one runs.
+struct Status {
+  State state = State::Pending;
+  std::string reason;
+  std::optional<int> exit_code;
+  std::vector<uint64_t> slurm_jobs;
+  int restarts = 0;
+  int replacements = 0;
+
+  uint64_t step = 0;
+  std::optional<uint64_t> total_steps;
+  std::optional<uint64_t> resumed_from;
+  std::optional<uint64_t> saved_step;
+  std::optional<double> loss;
+  std::optional<double> accuracy;
+  std::optional<double> samples_per_second;
+  std::vector<RankStatus> ranks;
+  std::vector<Event> events;
+
+  int64_t heartbeat_ms = 0;
+  std::string boot_id;  // of the supervisor's machine
+  Ledger ledger;
+
+  void note(const std::string& text);
+  // Sets the job's state and that of every rank that has not ended.
+  void settle(State final_state, const std::string& why, std::optional<int> code);
+};
+
+// How the job was handed to Slurm. Its writer is whoever did that.
+struct Origin {
+  std::optional<uint64_t> slurm_job;  // the batch job; none for `sgang run`
+  std::string sandbox;                // the id of the sandbox, if it was in one
+  bool foreground = false;
+};
+
+// What the user has asked of a job since submitting it.
+struct Request {
+  bool cancel = false;
+  bool suspend = false;
+  int replicas = 0;  // 0 for as many as the job file allows
+  std::string partition;
+
+  bool operator==(const Request&) const = default;
+};
+
+// Where a joining job finds the supervisor. The one stored thing that holds the job's secret.
+struct Contact {
+  std::string address;
+  int port = 0;
+  std::string secret;
+};
+
+// JSON with the format's version, for each of Status, Origin, Request and Contact.
+template <typename T>
+std::string encode(const T& value);
+template <typename T>
+T decode(std::string_view text);
+
+}  // namespace sgang::store

@@ -1,0 +1,189 @@
+#include "launcher/supervisor/allocation.h"
+
+#include <fcntl.h>
+
+#include <csignal>
+
+#include "base/text.h"
+#include "comm/protocol/variables.h"
+#include "launcher/plan/task.h"
+
+namespace sgang::supervisor {
+namespace {
+
+// An admin may change the time limit.
+constexpr Duration query_interval = 10min;
+constexpr Duration retry_interval = 30s;
+constexpr Duration joiner_interval = 2s;
+
+template <typename T>
+bool has_answer(const std::future<T>& future) {
+  return future.valid() && future.wait_for(0s) == std::future_status::ready;
+}
+
+int number_in(const char* variable) {
+  return to_number<int>(get_env(variable).value_or("")).value_or(0);
+}
+
+}  // namespace
+
+Allocation::Allocation(const spec::JobSpec& job, Journal& journal, store::Contact contact)
+    : job_(job),
+      journal_(journal),
+      contact_(std::move(contact)),
+      id_(slurm::current_job().value_or(0)) {}
+
+Allocation::~Allocation() { end_launches(); }
+
+int Allocation::ranks() const {
+  return plan::ranks_in(job_, number_in("SLURM_JOB_NUM_NODES"), number_in("SLURM_NTASKS"));
+}
+
+bool Allocation::has_pmix() {
+  if (!has_pmix_) has_pmix_ = slurm::has_pmix();
+  return *has_pmix_;
+}
+
+uint64_t Allocation::launch(const plan::Step& step) {
+  const uint64_t number = ++journal_.ledger().launches;
+  const Fd nothing = open_file("/dev/null", O_RDONLY);
+  process::Command srun{.arguments = plan::as_arguments(plan::srun_options(job_, step)),
+                        .descriptors = {{0, nothing.get()}},
+                        .own_group = true};
+  srun.arguments.insert(srun.arguments.begin(), "srun");
+  srun.arguments.insert(srun.arguments.end(), {process::sgang_program(), "agent"});
+  // The agents set up the tasks, so the plugin must not, if the allocation had --sgang-job.
+  std::erase_if(srun.environment, [](const auto& entry) {
+    return entry.first.starts_with("_SLURM_SPANK_OPTION_sgang") ||
+           entry.first.starts_with("SLURM_SGANG");
+  });
+  srun.environment[protocol::variables::port] = std::to_string(contact_.port);
+  srun.environment[protocol::variables::secret] = contact_.secret;
+  srun.environment[protocol::variables::launch] = std::to_string(number);
+  sruns_[number] = process::spawn(srun);
+  return number;
+}
+
+std::map<uint64_t, process::Exit> Allocation::reap() {
+  std::map<uint64_t, process::Exit> ended;
+  std::erase_if(sruns_, [&](const auto& srun) {
+    const auto exit = process::try_wait(srun.second);
+    if (exit) ended[srun.first] = *exit;
+    return exit.has_value();
+  });
+  return ended;
+}
+
+// On SIGTERM srun has Slurm kill its tasks.
+void Allocation::end_launches() {
+  for (const auto& [number, pid] : std::exchange(sruns_, {})) ::kill(pid, SIGTERM);
+}
+
+void Allocation::tick() {
+  const auto now = Clock::now();
+  std::erase_if(calls_, has_answer<void>);
+  if (has_answer(info_)) {
+    try {
+      warning_at_.reset();
+      if (const auto info = info_.get(); info && info->time_left && info->time_limit) {
+        const auto lead = std::min(job_.restart.grace, *info->time_limit / 4);
+        warning_at_ = now + *info->time_left - lead;
+        // Slurm counts in whole seconds.
+        time_is_short_ = *warning_at_ <= now + 2s;
+      }
+      next_query_ = std::min(now + query_interval, warning_at_.value_or(Clock::time_point::max()));
+    } catch (const Error&) {
+      next_query_ = now + retry_interval;
+    }
+  }
+  if (!info_.valid() && !time_is_short_ && now >= next_query_) {
+    info_ = std::async(std::launch::async, slurm::query, id_);
+  }
+  // With slurmctld slow or down, go by what it said last.
+  if (warning_at_ && now > *warning_at_ + 2s) time_is_short_ = true;
+
+  if (!has_answer(joiner_array_)) return;
+  try {
+    journal_.ledger().joiner_arrays.push_back(joiner_array_.get());
+  } catch (const Error& error) {
+    journal_.note(fmt::format("cannot submit joining jobs: {}", error.what()));
+    joiners_queued_ = 0;
+    next_joiners_ = now + query_interval;
+  }
+}
+
+void Allocation::seek_joiners(int missing, const std::string& partition,
+                              const std::string& own_address) {
+  if (joiner_array_.valid()) return;
+  if (partition != std::exchange(joiner_partition_, partition) || missing < joiners_queued_) {
+    // Only those still waiting: the ones that run hold ranks.
+    for (const slurm::JobId array : journal_.ledger().joiner_arrays) {
+      if (joiners_queued_ == 0) break;
+      in_background([array] {
+        slurm::run({{"scancel", "--quiet", "--state=PENDING", std::to_string(array)}});
+      });
+    }
+    joiners_queued_ = 0;
+    next_joiners_ = Clock::now();
+  }
+  const int count = missing - joiners_queued_;
+  if (count <= 0 || own_address.empty() || Clock::now() < next_joiners_) return;
+
+  journal_.note(fmt::format("asking Slurm for {}", counted(count, "more replica")));
+  joiners_queued_ += count;
+  next_joiners_ = Clock::now() + joiner_interval;
+  contact_.address = own_address;
+  plan::Options options = plan::joiner_options(job_, count, partition);
+  options.push_back({"output", "/dev/null"});
+  joiner_array_ =
+      std::async(std::launch::async, [options, contact = contact_, record = journal_.record()] {
+        record.save(contact);
+        const fs::path script = record.path() / "join.sbatch";
+        replace_file(script, plan::joiner_script(process::sgang_program()), Durability::cached);
+        return slurm::submit(plan::as_arguments(options), script, {record.path()},
+                             plan::outside_any_job(process::current_environment()));
+      });
+}
+
+void Allocation::joiner_arrived() { joiners_queued_ = std::max(joiners_queued_ - 1, 0); }
+
+void Allocation::cancel_joiners() {
+  if (joiner_array_.valid()) {
+    joiner_array_.wait();
+    tick();
+  }
+  std::vector<std::string> command{"scancel", "--quiet"};
+  for (const slurm::JobId array : std::exchange(journal_.ledger().joiner_arrays, {})) {
+    command.push_back(std::to_string(array));
+  }
+  joiners_queued_ = 0;
+  if (command.size() > 2) in_background([command] { slurm::run({command}); });
+  calls_.clear();
+}
+
+void Allocation::keep_only(std::set<std::string> nodes) {
+  if (const auto batch_host = get_env("SLURMD_NODENAME")) nodes.insert(*batch_host);
+  const size_t held = kept_.empty() ? number_in("SLURM_JOB_NUM_NODES") : kept_.size();
+  if (nodes.empty() || nodes.size() >= held) return;
+  kept_ = nodes;
+  const std::string list = join({nodes.begin(), nodes.end()}, ",");
+  journal_.note("giving back every node but " + list);
+  in_background([id = id_, list, directory = journal_.record().path()] {
+    // scontrol leaves two scripts in its working directory.
+    slurm::run(
+        {.arguments = {"scontrol", "update", fmt::format("JobId={}", id), "NodeList=" + list},
+         .directory = directory});
+  });
+}
+
+void Allocation::in_background(std::function<void()> call) {
+  calls_.push_back(std::async(std::launch::async, [call = std::move(call)] {
+    try {
+      call();
+    } catch (const Error& error) {
+      log_line(fmt::format("sgang: warning: {}", error.what()));
+    }
+  }));
+}
+
+}  // namespace sgang::supervisor

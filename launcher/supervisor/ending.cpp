@@ -1,0 +1,87 @@
+#include "launcher/supervisor/ending.h"
+
+#include <csignal>
+
+#include "base/text.h"
+
+namespace sgang::supervisor {
+namespace {
+
+using Action = Verdict::Action;
+using Kind = Ending::Kind;
+using store::State;
+
+Verdict cancelled(const std::string& reason) { return {State::Cancelled, reason, 128 + SIGTERM}; }
+
+Verdict continued(const std::string& reason, const Circumstances& circumstances, bool lost_nodes) {
+  if (!circumstances.can_requeue) {
+    return {State::Suspended, reason + "; run it again to continue", exit_resumable};
+  }
+  return {State::Restarting, reason, exit_resumable,
+          lost_nodes || circumstances.shrunk ? Action::resubmit : Action::requeue};
+}
+
+// For the endings that would come round again and again if nothing stopped them.
+Verdict continued_within_limits(const Ending& ending, const spec::JobSpec& job,
+                                const store::Status& status, const Circumstances& circumstances) {
+  const store::Ledger& ledger = status.ledger;
+  const bool lost_nodes = ending.kind == Kind::lost_nodes;
+  Verdict verdict = continued(ending.reason, circumstances, lost_nodes);
+  if (verdict.action == Action::none) return verdict;
+  if (job.train && ledger.step_at_requeue &&
+      status.saved_step.value_or(0) <= ledger.step_at_requeue) {
+    return {State::Failed, ending.reason + ", and it has made no progress since its last requeue"};
+  }
+  if (lost_nodes) return verdict;
+  const int cap = job.restart.requeue.value_or(job.train ? INT32_MAX : 0);
+  if (ledger.capped_requeues >= cap) {
+    return {
+        State::Failed,
+        fmt::format("{}, and restart.requeue allows {}", ending.reason, counted(cap, "requeue")),
+        exit_resumable};
+  }
+  verdict.counts_toward_cap = true;
+  return verdict;
+}
+
+}  // namespace
+
+Verdict judge(Ending ending, const spec::JobSpec& job, const store::Status& status,
+              const Circumstances& circumstances) {
+  switch (ending.kind) {
+    case Kind::succeeded:
+      return {State::Succeeded, "", 0};
+    case Kind::failed:
+      return {State::Failed, ending.reason, ending.exit_code};
+    case Kind::cancelled:
+      return {State::Cancelled, ending.reason, ending.exit_code};
+    case Kind::suspended:
+      return {State::Suspended, ending.reason, exit_resumable,
+              circumstances.can_requeue && !circumstances.shrunk ? Action::hold : Action::none};
+    case Kind::time_limit:
+    case Kind::asked:
+    case Kind::lost_nodes:
+      return continued_within_limits(ending, job, status, circumstances);
+    case Kind::warned:
+      break;
+  }
+
+  // When in doubt the job stops, since scancel must never lead to a requeue.
+  if (!circumstances.slurm) {
+    return {State::Suspended, "told to stop, and Slurm cannot say why", exit_resumable};
+  }
+  const slurm::JobInfo& slurm = *circumstances.slurm;
+  if (slurm.restarts > circumstances.slurm_restarts) {
+    return {State::Restarting, "preempted or requeued by Slurm", exit_resumable};
+  }
+  if (slurm.state == "CANCELLED" || circumstances.ended_early) return cancelled("cancelled");
+  if (slurm.preempted) return continued("preempted", circumstances, false);
+  if (slurm.state == "TIMEOUT" || slurm.reason == "TimeLimit") {
+    return continued_within_limits({Kind::time_limit, "reached its time limit"}, job, status,
+                                   circumstances);
+  }
+  if (slurm.state != "RUNNING") return cancelled("cancelled");
+  return continued_within_limits(ending, job, status, circumstances);
+}
+
+}  // namespace sgang::supervisor

@@ -1,0 +1,51 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "launcher/supervisor/allocation.h"
+
+namespace sgang::supervisor {
+
+// Why the ranks stopped in this allocation.
+struct Ending {
+  enum class Kind : uint8_t {
+    succeeded,
+    failed,
+    cancelled,
+    suspended,
+    warned,  // by a signal; only Slurm knows whether it is preemption or scancel
+    time_limit,
+    asked,  // by one of restart.requeue_on_exit
+    lost_nodes,
+  };
+
+  Kind kind = Kind::failed;
+  std::string reason;
+  int exit_code = exit_failure;
+};
+
+// What becomes of the job once its ranks have stopped.
+struct Verdict {
+  enum class Action : uint8_t { none, requeue, hold, resubmit };
+
+  store::State state = store::State::Failed;
+  std::string reason;
+  int exit_code = exit_failure;
+  Action action = Action::none;
+  bool counts_toward_cap = false;
+};
+
+struct Circumstances {
+  bool can_requeue = true;
+  bool shrunk = false;       // a requeue would ask only for the nodes that were kept
+  bool ended_early = false;  // killed inside a preemption's grace time, which only scancel does
+  int slurm_restarts = 0;    // when this allocation began
+  std::optional<slurm::JobInfo> slurm;  // asked for a `warned` ending
+};
+
+// Pure.
+Verdict judge(Ending ending, const spec::JobSpec& job, const store::Status& status,
+              const Circumstances& circumstances);
+
+}  // namespace sgang::supervisor

@@ -1,0 +1,245 @@
+#include "launcher/supervisor/gang.h"
+
+#include <algorithm>
+
+#include "base/text.h"
+#include "launcher/plan/task.h"
+
+namespace sgang::supervisor {
+
+using store::State;
+
+Gang::Gang(const spec::Submission& submission, Journal& journal, Server& server,
+           Allocation& allocation, bool echo)
+    : job_(submission.job),
+      encoded_job_(spec::encode_submission(submission)),
+      journal_(journal),
+      server_(server),
+      allocation_(allocation),
+      echo_(echo),
+      roster_(journal.ledger().generation) {
+  for (int rank = 0; rank < job_.ranks(); ++rank) {
+    const plan::Replica replica = plan::replica_at(job_, rank);
+    slots_.push_back({rank, replica.name(), {replica.role->name, replica.index}});
+  }
+}
+
+int Gang::count(bool (*test)(const Slot&)) const {
+  return static_cast<int>(std::ranges::count_if(slots_, test));
+}
+
+int Gang::live() const {
+  return count([](const Slot& slot) { return slot.live(); });
+}
+
+bool Gang::has_veterans() const {
+  return std::ranges::any_of(slots_,
+                             [&](const Slot& slot) { return roster_.veteran(slot.member); });
+}
+
+void Gang::expect(Slot& slot, uint64_t launch, uint64_t task) {
+  slot = {.rank = slot.rank,
+          .name = slot.name,
+          .view = {slot.view.role, slot.view.index},
+          .phase = Phase::launching,
+          .launch = launch,
+          .task = task,
+          .home = slot.home,
+          .failures = slot.failures};
+  changed_ = true;
+}
+
+void Gang::enlist(Slot& slot) {
+  slot.member = ++ledger().members;
+  if (engine()) roster_.add(slot.member, slot.name);
+}
+
+void Gang::launch() {
+  mode_ = Mode::running;
+  size_ = allocation_.ranks();
+  const bool pmix = engine() && allocation_.has_pmix();
+  const uint64_t launch =
+      allocation_.launch({.tasks = size_, .mpi = pmix ? "pmix" : (engine() ? "none" : "")});
+  ledger().formed = false;
+  roster_ = Roster(roster_.generation());
+  roster_.set_quorum(size_);
+  for (Slot& slot : slots_) {
+    expect(slot, launch, slot.rank);
+    if (slot.rank < size_) {
+      enlist(slot);
+    } else {
+      slot.phase = Phase::vacant;
+    }
+  }
+  pmix_generation_ = pmix ? roster_.assume_generation() : 0;
+  publish();
+}
+
+void Gang::adopt() {
+  const std::vector<store::Holder> holders = ledger().holders;
+  size_ = allocation_.ranks();
+  // The ledger may be a moment out of date, and numbers must not be used twice.
+  ledger().members += slots_.size();
+  if (holders.empty() || (engine() && !ledger().formed)) {
+    ++ledger().launches;
+    return launch();
+  }
+  roster_.set_quorum(job_.least_ranks());
+  for (const store::Holder& holder : holders) {
+    Slot& slot = slots_.at(holder.rank);
+    expect(slot, holder.launch, holder.task);
+    slot.adopted = true;
+    slot.member = holder.member;
+    slot.due = now_ + job_.restart.silence;
+    for (const store::RankStatus& known : status().ranks) {
+      if (known.role == slot.view.role && known.index == slot.view.index) slot.view = known;
+    }
+    if (engine() && slot.member != 0) roster_.adopt(slot.member, slot.name, 0);
+  }
+}
+
+void Gang::start(Slot& slot) {
+  if (slot.member == 0) enlist(slot);
+  slot.phase = Phase::running;
+  slot.due.reset();
+  slot.fatal.clear();
+  server_.send(slot.client,
+               protocol::Start{.member = slot.member,
+                               .rank = slot.rank,
+                               .size = std::max(size_, live()),
+                               .restarts = status().restarts,
+                               .pmix_generation = ledger().formed ? 0 : pmix_generation_,
+                               .echo = echo_,
+                               .record = journal_.record().path(),
+                               .job = encoded_job_});
+}
+
+void Gang::release(Slot& slot, Phase next) {
+  if (slot.client != 0) {
+    server_.send(slot.client, protocol::Release{});
+    by_client_.erase(slot.client);
+    leaving_.insert(std::exchange(slot.client, 0));
+  }
+  roster_.lose(std::exchange(slot.member, 0), slot.name + " has left");
+  slot.phase = next;
+  slot.due.reset();
+  changed_ = true;
+}
+
+void Gang::stop(Ending ending) {
+  if (mode_ != Mode::running || (engine() && !ledger().formed)) {
+    // Whatever else was under way, the user's word is final.
+    const bool overrides = ending.kind == Ending::Kind::cancelled && ending_ &&
+                           ending_->kind > Ending::Kind::cancelled;
+    if (overrides) ending_ = ending;
+    if (!ending_) end(std::move(ending));
+    return;
+  }
+  journal_.note(ending.reason + "; stopping the ranks");
+  ending_ = std::move(ending);
+  mode_ = Mode::stopping;
+  deadline_ = now_ + job_.restart.grace;
+  for (Slot& slot : slots_) {
+    if (!slot.live()) continue;
+    if (!engine() && slot.phase == Phase::running) {
+      server_.send(slot.client, protocol::Signal{spec::warning_signals().at(job_.restart.signal)});
+    } else if (roster_.veteran(slot.member)) {
+      server_.send(slot.client, protocol::Stop{});
+    } else {
+      release(slot, Phase::vacant);
+    }
+  }
+  roster_.set_quorum(1);
+}
+
+void Gang::end(Ending ending) {
+  ending_ = std::move(ending);
+  if (mode_ < Mode::draining) drain();
+}
+
+void Gang::drain() {
+  mode_ = Mode::draining;
+  deadline_ = now_ + 10s;
+  roster_ = Roster(roster_.generation());
+  for (Slot& slot : slots_) {
+    if (slot.phase != Phase::vacant) release(slot, Phase::done);
+  }
+}
+
+void Gang::finish_draining() {
+  // srun has the ranks' last output to pass on, but it would wait for a dead node.
+  const bool busy = !leaving_.empty() || (allocation_.launches_running() && lost_nodes_.empty());
+  if (busy && now_ < deadline_) return;
+  allocation_.end_launches();
+  if (ending_) {
+    mode_ = Mode::over;
+    publish();
+  } else if (now_ >= relaunch_at_) {
+    ++status().restarts;
+    launch();
+  }
+}
+
+void Gang::tick() {
+  now_ = stopwatch_.now();
+  watch();
+  if (mode_ == Mode::running && engine() && ledger().formed) resize();
+  if (mode_ == Mode::running && !engine() && live() == 0) end({Ending::Kind::succeeded});
+  if (mode_ == Mode::stopping && (live() == 0 || now_ >= deadline_)) {
+    if (live() > 0) journal_.note("restart.grace has run out; killing the ranks");
+    drain();
+  }
+  if (mode_ == Mode::draining) finish_draining();
+  deliver_letters();
+
+  if (now_ >= next_beat_) {
+    next_beat_ = now_ + job_.restart.beat_interval();
+    for (const auto& [client, slot] : by_client_) server_.send(client, protocol::Beat{});
+  }
+  // A large job's status is long, and is written less often.
+  const auto least_gap = std::chrono::microseconds(250 * slots_.size());
+  const auto since = now_ - published_;
+  if (since >= least_gap && (changed_ || since >= job_.restart.beat_interval())) publish();
+}
+
+void Gang::deliver_letters() {
+  const std::vector<Roster::Letter> letters = roster_.take_letters();
+  if (letters.empty()) return;
+  std::map<MemberId, Slot*> by_member;
+  for (Slot& slot : slots_) by_member[slot.member] = &slot;
+  for (const auto& [to, message] : letters) {
+    const auto it = by_member.find(to);
+    if (it == by_member.end()) continue;
+    if (std::holds_alternative<protocol::Abort>(message)) it->second->aborted = now_;
+    server_.send(it->second->client, message);
+  }
+}
+
+void Gang::publish() {
+  status().ranks.clear();
+  ledger().holders.clear();
+  ledger().generation = roster_.generation();
+  for (const Slot& slot : slots_) {
+    if (slot.phase == Phase::vacant) continue;
+    status().ranks.push_back(slot.view);
+    if (mode_ < Mode::draining) {
+      ledger().holders.push_back({slot.rank, slot.launch, slot.task, slot.member});
+    }
+  }
+  if (!ending_) {
+    const bool all_started = std::ranges::none_of(slots_, [&](const Slot& slot) {
+      return slot.live() && !slot.view.pid && !ledger().formed;
+    });
+    if (mode_ == Mode::draining) {
+      status().state = State::Restarting;
+    } else if (all_started) {
+      status().state = State::Running;
+      status().reason.clear();
+    }
+  }
+  journal_.publish();
+  published_ = now_;
+  changed_ = false;
+}
+
+}  // namespace sgang::supervisor

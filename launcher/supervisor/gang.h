@@ -1,0 +1,138 @@
+#pragma once
+
+#include <set>
+
+#include "launcher/process/stopwatch.h"
+#include "launcher/supervisor/ending.h"
+#include "launcher/supervisor/roster.h"
+#include "launcher/supervisor/server.h"
+
+namespace sgang::supervisor {
+
+// A job's ranks in one allocation: starts them, watches them, and replaces or restarts them.
+// gang.cpp starts and stops them; gang_events.cpp takes in what their agents say; gang_recovery.cpp
+// answers their failures and changes their number.
+class Gang {
+ public:
+  // With `echo`, the ranks' output also goes to srun's streams.
+  Gang(const spec::Submission& submission, Journal& journal, Server& server, Allocation& allocation,
+       bool echo);
+
+  void launch();
+  // Takes over the ranks of a supervisor that died, or launches if there were none.
+  void adopt();
+
+  void handle(const Server::Event& event);
+  void tick();
+
+  // The ranks get restart.grace to save and exit.
+  void stop(Ending ending);
+  // The ranks are ended now.
+  void end(Ending ending);
+  const std::optional<Ending>& ending() const { return ending_; }
+  // The ending is decided and the ranks are gone.
+  bool over() const { return mode_ == Mode::over; }
+  std::vector<std::string> lost_nodes() const { return {lost_nodes_.begin(), lost_nodes_.end()}; }
+
+ private:
+  enum class Mode : uint8_t {
+    running,
+    stopping,
+    draining,  // waiting for released agents to go, before a relaunch or the end
+    over,
+  };
+  enum class Phase : uint8_t {
+    vacant,
+    launching,  // its agent has not reported yet
+    running,
+    resting,  // its program failed, and starts again at `due`
+    done,
+  };
+  struct Slot {
+    int rank = 0;
+    std::string name;
+    store::RankStatus view;
+    Phase phase = Phase::vacant;
+    uint64_t launch = 0;  // 0 for a guest, which came in a joining job
+    uint64_t task = 0;
+    Server::Client client = 0;
+    MemberId member = 0;
+    std::optional<Clock::time_point> due;  // to hear from its agent by, or to start again at
+    Clock::time_point heard;
+    std::optional<Clock::time_point> aborted;
+    std::string home;   // the node of this allocation that has room for it
+    std::string fatal;  // what its program said before failing for good
+    int failures = 0;   // in a row, without having joined
+    bool retiring = false;
+    bool adopted = false;
+
+    bool live() const { return phase != Phase::vacant && phase != Phase::done; }
+  };
+
+  bool engine() const { return job_.train.has_value(); }
+  store::Status& status() { return journal_.status(); }
+  store::Ledger& ledger() { return journal_.ledger(); }
+  int count(bool (*test)(const Slot&)) const;
+  int live() const;
+  bool has_veterans() const;
+
+  void expect(Slot& slot, uint64_t launch, uint64_t task);
+  void enlist(Slot& slot);
+  void start(Slot& slot);
+  void release(Slot& slot, Phase next);
+  void drain();
+  void finish_draining();
+  void deliver_letters();
+  void publish();
+
+  void greet(Server::Client client, const protocol::Hello& hello);
+  Slot* slot_for(const protocol::Hello& hello);
+  void hear(Slot& slot, const protocol::Message& message);
+  void joined(Slot& slot, const protocol::Joined& joined);
+  void warned(Slot& slot);
+  void exited(Slot& slot, const protocol::Exited& exit);
+
+  void program_failed(Slot& slot, const std::string& what, const std::string& detail, int code);
+  void agent_lost(Slot& slot, const std::string& what, bool with_node);
+  bool strike(const Slot& slot, const std::string& reason, int code);
+  void relaunch(const Slot& slot, const std::string& reason, int code);
+  void launch_at_home(Slot& slot);
+  void watch();
+  void resize();
+  void retire(Slot& slot);
+
+  const spec::JobSpec& job_;
+  std::string encoded_job_;
+  Journal& journal_;
+  Server& server_;
+  Allocation& allocation_;
+  bool echo_;
+
+  std::vector<Slot> slots_;  // by rank
+  std::map<Server::Client, Slot*> by_client_;
+  std::set<Server::Client> leaving_;
+  std::set<std::string> lost_nodes_;
+  Roster roster_;
+  uint64_t pmix_generation_ = 0;
+  std::string own_address_;
+  int size_ = 0;
+
+  Mode mode_ = Mode::running;
+  std::optional<Ending> ending_;
+  bool concluded_ = false;  // the engine has written its last checkpoint
+  bool give_back_ = false;
+  uint64_t joined_generation_ = 0;
+  // The newest member and generation at the last strike. Failures among no newer ones are its
+  // echoes.
+  std::pair<MemberId, uint64_t> struck_at_;
+
+  process::Stopwatch stopwatch_;
+  Clock::time_point now_ = stopwatch_.now();
+  Clock::time_point deadline_;
+  Clock::time_point relaunch_at_;
+  Clock::time_point next_beat_;
+  Clock::time_point published_;
+  bool changed_ = true;
+};
+
+}  // namespace sgang::supervisor

@@ -1,0 +1,182 @@
+#include <algorithm>
+#include <csignal>
+
+#include "base/text.h"
+#include "launcher/supervisor/gang.h"
+
+namespace sgang::supervisor {
+
+using store::State;
+
+void Gang::handle(const Server::Event& event) {
+  now_ = stopwatch_.now();
+  const auto known = by_client_.find(event.client);
+  if (known != by_client_.end()) {
+    Slot& slot = *known->second;
+    slot.heard = now_;
+    if (event.message) {
+      hear(slot, *event.message);
+    } else {
+      agent_lost(slot, "lost its agent", false);
+    }
+  } else if (!event.message) {
+    leaving_.erase(event.client);
+  } else if (const auto* hello = std::get_if<protocol::Hello>(&*event.message)) {
+    greet(event.client, *hello);
+  }
+  deliver_letters();
+}
+
+Gang::Slot* Gang::slot_for(const protocol::Hello& hello) {
+  if (mode_ >= Mode::draining) return nullptr;
+  for (Slot& slot : slots_) {
+    if (slot.phase == Phase::launching && slot.launch == hello.launch && slot.task == hello.task) {
+      return slot.adopted || hello.member == 0 ? &slot : nullptr;
+    }
+  }
+  if (hello.launch != 0 || hello.member != 0) return nullptr;
+
+  allocation_.joiner_arrived();
+  const int wanted = journal_.request().replicas;
+  const auto vacant = std::ranges::find(slots_, Phase::vacant, &Slot::phase);
+  if (mode_ != Mode::running || vacant == slots_.end() || (wanted != 0 && live() >= wanted)) {
+    return nullptr;
+  }
+  expect(*vacant, 0, hello.task);
+  status().slurm_jobs.push_back(hello.task);
+  return &*vacant;
+}
+
+void Gang::greet(Server::Client client, const protocol::Hello& hello) {
+  Slot* const found = slot_for(hello);
+  if (found == nullptr) return server_.send(client, protocol::Release{});
+  Slot& slot = *found;
+  by_client_[client] = &slot;
+  slot.client = client;
+  slot.heard = now_;
+  slot.view.node = hello.node;
+  if (slot.launch != 0) slot.home = hello.node;
+  if (own_address_.empty()) own_address_ = server_.own_address(client).value_or("");
+  // srun may wait long for its step, but once one task has begun the others should soon follow.
+  for (Slot& other : slots_) {
+    if (other.phase == Phase::launching && other.launch == slot.launch && !other.due) {
+      other.due = now_ + 3 * job_.restart.silence;
+    }
+  }
+  changed_ = true;
+  if (!slot.adopted) return start(slot);
+
+  const MemberId listed = std::exchange(slot.member, hello.member);
+  if (engine() && hello.member != 0) roster_.adopt(hello.member, slot.name, hello.generation);
+  if (listed != hello.member) roster_.lose(listed, slot.name + " has been replaced");
+  if (hello.member == 0) return start(slot);
+  slot.phase = Phase::running;
+  slot.due.reset();
+  if (mode_ == Mode::stopping) server_.send(client, protocol::Stop{});
+}
+
+void Gang::hear(Slot& slot, const protocol::Message& message) {
+  if (std::holds_alternative<protocol::Beat>(message)) return;
+  changed_ |= !std::holds_alternative<protocol::Stepped>(message);
+  std::visit(
+      protocol::Overloaded{
+          [&](const protocol::Started& started) {
+            slot.view.pid = started.pid;
+            slot.view.state = State::Running;
+          },
+          [&](const protocol::Exited& exit) { exited(slot, exit); },
+          [&](const protocol::Warned&) { warned(slot); },
+          [&](const protocol::Failed& failed) { slot.fatal = failed.reason; },
+          [&](const protocol::Ready& ready) {
+            slot.aborted.reset();
+            roster_.ready(slot.member, ready.address, ready.cause);
+          },
+          [&](const protocol::Joined& news) { joined(slot, news); },
+          [&](const protocol::Resumed& resumed) {
+            status().resumed_from = status().saved_step = status().step = resumed.step;
+            status().note(fmt::format("resumed from the checkpoint of step {}", resumed.step));
+          },
+          [&](const protocol::Stepped& stepped) {
+            status().step = stepped.step;
+            status().total_steps = stepped.total;
+            status().loss = stepped.loss;
+            status().samples_per_second = stepped.samples_per_second;
+            if (stepped.step <= ledger().highest_step) return;
+            ledger().highest_step = stepped.step;
+            ledger().strikes = 0;
+          },
+          [&](const protocol::Evaluated& result) { status().accuracy = result.accuracy; },
+          [&](const protocol::Saved& saved) {
+            status().saved_step = saved.step;
+            status().step = std::max(status().step, saved.step);
+          },
+          [](const auto&) {},
+      },
+      message);
+}
+
+void Gang::joined(Slot& slot, const protocol::Joined& joined) {
+  slot.view.transport = joined.transport;
+  slot.failures = 0;
+  if (joined.generation <= joined_generation_) return;
+  joined_generation_ = joined.generation;
+  status().step = joined.step;
+  // One rank can get this far only if all have finalized PMIx.
+  if (std::exchange(ledger().formed, true)) {
+    const auto members = std::ranges::count_if(
+        slots_, [&](const Slot& other) { return roster_.veteran(other.member); });
+    journal_.note(fmt::format("generation {}: {} from step {}", joined.generation,
+                              counted(members, "rank"), joined.step));
+  }
+  if (mode_ == Mode::running) roster_.set_quorum(job_.least_ranks());
+  roster_.confirm(joined.generation);
+}
+
+void Gang::warned(Slot& slot) {
+  if (slot.launch != 0) return stop({Ending::Kind::warned, "told to stop"});
+  if (mode_ != Mode::running || slot.retiring) return;
+  journal_.note(fmt::format("the joining job of {} is ending", slot.name));
+  retire(slot);
+}
+
+void Gang::exited(Slot& slot, const protocol::Exited& exit) {
+  if (slot.phase != Phase::running || exit.member != slot.member) return;
+  const process::Exit how{exit.code, exit.signal};
+  const bool clean = how.ok() || (engine() && how.code == exit_resumable);
+  if (engine() && slot.retiring && !roster_.veteran(slot.member))
+    return release(slot, Phase::vacant);
+
+  // A command that was told to stop may well exit with 0, or die of the signal.
+  if (concluded_ || (!engine() && (clean || mode_ == Mode::stopping))) {
+    slot.phase = Phase::done;
+    if (mode_ == Mode::running) slot.view.state = State::Succeeded;
+  } else if (clean) {
+    // No rank of the engine gets here before the last checkpoint is published.
+    concluded_ = true;
+    slot.phase = Phase::done;
+    if (how.ok()) {
+      ending_ = {Ending::Kind::succeeded};
+    } else if (!ending_) {
+      ending_ = {Ending::Kind::warned, "told to stop"};
+    }
+    mode_ = Mode::stopping;
+    deadline_ = now_ + job_.restart.silence;
+    for (Slot& other : slots_) {
+      if (other.live() && !roster_.veteran(other.member)) release(other, Phase::vacant);
+    }
+    roster_.close();
+  } else if (!engine() && std::ranges::count(job_.restart.requeue_on_exit, how.code) > 0) {
+    slot.phase = Phase::done;
+    stop({Ending::Kind::asked, fmt::format("{} {}, to be requeued", slot.name, how.text())});
+  } else {
+    std::string detail;
+    // What a program last printed says nothing about why someone killed it.
+    if (how.signal != SIGKILL) {
+      for (const std::string& line : exit.last_lines) detail += "\n  " + line;
+    }
+    program_failed(slot, exit.frozen ? "was frozen, and has been evicted" : how.text(), detail,
+                   how.status());
+  }
+}
+
+}  // namespace sgang::supervisor

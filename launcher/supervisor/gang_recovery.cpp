@@ -1,0 +1,181 @@
+#include <algorithm>
+#include <ranges>
+
+#include "base/text.h"
+#include "launcher/supervisor/gang.h"
+
+namespace sgang::supervisor {
+namespace {
+
+using store::State;
+
+// A rank answers an Abort at its next collective, however slow it is in getting there.
+constexpr Duration longest_computation = 1h;
+
+Duration back_off(int failures) {
+  return failures <= 0 ? 0ms : std::min<Duration>(250ms * (1 << std::min(failures, 10)), 60s);
+}
+
+}  // namespace
+
+// Counts a failure against restart.max. False if the job has ended for it.
+bool Gang::strike(const Slot& slot, const std::string& reason, int code) {
+  const int survivors = count([](const Slot& other) { return other.phase == Phase::running; });
+  const bool goes_on = job_.elastic() && ledger().formed && survivors >= job_.least_ranks();
+  const bool echo = slot.member <= struck_at_.first && roster_.generation() == struck_at_.second;
+  const bool harmless = goes_on && !roster_.veteran(slot.member) && has_veterans();
+  if (!echo && !harmless) {
+    ++ledger().strikes;
+    struck_at_ = {ledger().members, roster_.generation()};
+  }
+  if (job_.restart.policy != "never" && ledger().strikes <= job_.restart.max + (goes_on ? 1 : 0)) {
+    if (engine() && ledger().formed) ++(job_.elastic() ? status().replacements : status().restarts);
+    return true;
+  }
+  if (ledger().strikes > 1) {
+    journal_.note(fmt::format("giving up after {} in a row; restart.max is {}",
+                              counted(ledger().strikes, "failure"), job_.restart.max));
+  }
+  end({Ending::Kind::failed, reason, code});
+  return false;
+}
+
+void Gang::relaunch(const Slot& slot, const std::string& reason, int code) {
+  if (!strike(slot, reason, code)) return;
+  const Duration delay = back_off(ledger().strikes);
+  journal_.note(fmt::format("{}\nrestarting every rank in {:g} s", reason, to_seconds(delay)));
+  status().reason = reason;
+  relaunch_at_ = now_ + delay;
+  drain();
+}
+
+void Gang::program_failed(Slot& slot, const std::string& what, const std::string& detail,
+                          int code) {
+  const std::string reason = fmt::format("{} on {} {}", slot.name, slot.view.node, what);
+  slot.view.state = State::Failed;
+  slot.phase = Phase::done;
+  // A newcomer's trouble, such as a node that lacks the data, is no reason to end the others' work.
+  if (!slot.fatal.empty() && (roster_.veteran(slot.member) || !has_veterans())) {
+    return end({Ending::Kind::failed, fmt::format("{}: {}", slot.name, slot.fatal), code});
+  }
+  if (!engine() || !ledger().formed) return relaunch(slot, reason + detail, code);
+
+  const bool replace = mode_ == Mode::running && !slot.retiring;
+  if (replace && !strike(slot, reason + detail, code)) return;
+  journal_.note(reason + detail);
+  roster_.lose(std::exchange(slot.member, 0), fmt::format("lost {} ({})", slot.name, what));
+  if (!replace) return release(slot, Phase::vacant);
+  slot.phase = Phase::resting;
+  slot.view = {slot.view.role, slot.view.index, slot.view.node, std::nullopt, State::Restarting};
+  slot.aborted.reset();
+  slot.due = now_ + back_off(std::max(slot.failures++, ledger().strikes - 1));
+}
+
+void Gang::agent_lost(Slot& slot, const std::string& what, bool with_node) {
+  const std::string node = slot.view.node.empty() ? slot.home : slot.view.node;
+  const std::string reason =
+      fmt::format("{}{} {}", slot.name, node.empty() ? "" : " on " + node, what);
+  // If it still lives it will call again, and be released then.
+  server_.drop(slot.client);
+  by_client_.erase(std::exchange(slot.client, 0));
+  changed_ = true;
+  if (!slot.live()) return;
+  if (with_node && !node.empty()) lost_nodes_.insert(node);
+  const bool had_program = slot.phase == Phase::running;
+  slot.phase = Phase::done;
+  slot.view.state = State::Failed;
+
+  const bool restarts_whole = !engine() || !ledger().formed;
+  if (mode_ == Mode::running && restarts_whole) {
+    if (!with_node) return relaunch(slot, reason, exit_failure);
+    if (strike(slot, reason, exit_failure)) end({Ending::Kind::lost_nodes, reason});
+    return;
+  }
+  const bool replace = mode_ == Mode::running && !slot.retiring;
+  if (replace && had_program && !strike(slot, reason, exit_failure)) return;
+  journal_.note(reason);
+  roster_.lose(std::exchange(slot.member, 0), fmt::format("lost {} ({})", slot.name, what));
+  release(slot, Phase::vacant);
+}
+
+void Gang::launch_at_home(Slot& slot) {
+  expect(slot, allocation_.launch({.tasks = 1, .node = slot.home, .mpi = "none"}), 0);
+  slot.due = now_ + job_.restart.silence;
+}
+
+void Gang::watch() {
+  const std::map<uint64_t, process::Exit> ended = allocation_.reap();
+  const std::string silent =
+      fmt::format("has been silent for {}", spec::format_duration(job_.restart.silence));
+  for (Slot& slot : slots_) {
+    if (mode_ >= Mode::draining) return;
+    const auto srun = ended.find(slot.launch);
+    if (slot.phase == Phase::launching && srun != ended.end()) {
+      agent_lost(slot, "could not be started: srun " + srun->second.text(), ledger().formed);
+    } else if (slot.phase == Phase::launching && slot.due && now_ >= slot.due) {
+      agent_lost(slot, "did not report in time", true);
+    } else if (slot.client != 0 && now_ - slot.heard > job_.restart.silence) {
+      agent_lost(slot, silent, true);
+    } else if (slot.phase == Phase::running && slot.aborted &&
+               now_ - *slot.aborted > longest_computation) {
+      agent_lost(slot, "has kept the others waiting for an hour", false);
+    } else if (slot.phase == Phase::resting && now_ >= slot.due) {
+      start(slot);
+    }
+  }
+}
+
+void Gang::retire(Slot& slot) {
+  slot.retiring = true;
+  give_back_ |= slot.launch != 0;
+  if (roster_.veteran(slot.member)) {
+    roster_.retire(slot.member);
+  } else {
+    release(slot, Phase::vacant);
+  }
+}
+
+void Gang::resize() {
+  const store::Request request = journal_.request();
+  const int wanted = request.replicas == 0
+                         ? job_.ranks()
+                         : std::clamp(request.replicas, job_.least_ranks(), job_.ranks());
+  int staying = count([](const Slot& slot) { return slot.live() && !slot.retiring; });
+
+  if (staying > wanted) journal_.note(fmt::format("shrinking to {}", counted(wanted, "replica")));
+  for (const bool guests_only : {true, false}) {
+    for (Slot& slot : std::views::reverse(slots_)) {
+      if (staying <= wanted || !slot.live() || slot.retiring || (guests_only && slot.launch != 0)) {
+        continue;
+      }
+      retire(slot);
+      --staying;
+    }
+  }
+  if (give_back_ && staying == live() && leaving_.empty()) {
+    give_back_ = false;
+    std::set<std::string> used;
+    for (const Slot& slot : slots_) {
+      if (slot.live() && slot.launch != 0) used.insert(slot.home);
+    }
+    allocation_.keep_only(std::move(used));
+  }
+
+  for (Slot& slot : slots_) {
+    if (staying >= wanted || give_back_ || slot.phase != Phase::vacant || slot.home.empty() ||
+        lost_nodes_.contains(slot.home) || allocation_.gave_back(slot.home)) {
+      continue;
+    }
+    launch_at_home(slot);
+    ++staying;
+  }
+
+  if (live() < job_.least_ranks()) {
+    return stop(
+        {Ending::Kind::lost_nodes, fmt::format("{} left, and the job needs {}",
+                                               counted(live(), "replica"), job_.least_ranks())});
+  }
+  allocation_.seek_joiners(wanted - staying, request.partition, own_address_);
+}
+
+}  // namespace sgang::supervisor

@@ -1,0 +1,52 @@
+#pragma once
+
+#include <condition_variable>
+#include <mutex>
+#include <thread>
+
+#include "launcher/store/record.h"
+
+namespace sgang::supervisor {
+
+// The supervisor's side of the job's record. A thread does the reading and writing, so that a
+// stalled file server cannot delay a recovery or make the supervisor look dead.
+class Journal {
+ public:
+  // With `echo`, notes also go to standard error.
+  Journal(store::Record record, uint64_t slurm_job, bool echo);
+  Journal(const Journal&) = delete;
+  Journal& operator=(const Journal&) = delete;
+  ~Journal();
+
+  const store::Record& record() const { return record_; }
+  store::Status& status() { return status_; }
+  store::Ledger& ledger() { return status_.ledger; }
+
+  // Adds to the job's story, in its status and its log.
+  void note(const std::string& text);
+  // Has the status written soon.
+  void publish();
+  // Returns when it is written.
+  void flush();
+  store::Request request();
+
+ private:
+  void work();
+
+  store::Record record_;
+  bool echo_;
+  store::Status status_;
+  fs::path log_path_;
+  fs::path succession_;
+
+  std::mutex mutex_;  // guards all below
+  std::condition_variable changed_;
+  std::optional<store::Status> unwritten_;
+  std::string unlogged_;
+  store::Request request_;
+  bool writing_ = false;
+  bool closing_ = false;
+  std::thread thread_;
+};
+
+}  // namespace sgang::supervisor

@@ -1,0 +1,128 @@
+#include "launcher/supervisor/server.h"
+
+#include <netdb.h>
+#include <netinet/in.h>
+#include <netinet/tcp.h>
+#include <sys/socket.h>
+
+#include <algorithm>
+#include <array>
+
+#include "base/error.h"
+
+namespace sgang::supervisor {
+namespace {
+
+constexpr size_t longest_hello = 1024;
+constexpr size_t most_strangers = 256;
+constexpr size_t accepts_at_once = 64;
+constexpr Duration time_for_hello = 10s;
+
+std::pair<std::string, int> local_name(int socket) {
+  sockaddr_storage address{};
+  socklen_t length = sizeof address;
+  std::array<char, NI_MAXHOST> host{};
+  std::array<char, NI_MAXSERV> port{};
+  auto* const generic = reinterpret_cast<sockaddr*>(&address);
+  if (::getsockname(socket, generic, &length) != 0 ||
+      ::getnameinfo(generic, length, host.data(), host.size(), port.data(), port.size(),
+                    NI_NUMERICHOST | NI_NUMERICSERV) != 0) {
+    throw_errno("cannot name a socket");
+  }
+  return {host.data(), std::stoi(port.data())};
+}
+
+// Takes as long however early they differ.
+bool same_secret(std::string_view given, std::string_view wanted) {
+  unsigned difference = given.size() == wanted.size() ? 0 : 1;
+  for (size_t i = 0; i < std::min(given.size(), wanted.size()); ++i) {
+    difference |= static_cast<unsigned char>(given[i] ^ wanted[i]);
+  }
+  return difference == 0;
+}
+
+}  // namespace
+
+Fd listen_anywhere() {
+  constexpr int type = SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK;
+  Fd socket(::socket(AF_INET6, type, 0));
+  const int off = 0;
+  if (!socket || ::setsockopt(socket.get(), IPPROTO_IPV6, IPV6_V6ONLY, &off, sizeof off) != 0) {
+    socket.reset(::socket(AF_INET, type, 0));
+  }
+  // Listening on an unbound socket binds it to any address and a free port.
+  if (!socket || ::listen(socket.get(), 4096) != 0) throw_errno("cannot listen for the ranks");
+  return socket;
+}
+
+int port_of(int socket) { return local_name(socket).second; }
+
+void Server::accept() {
+  for (size_t i = 0; i < accepts_at_once; ++i) {
+    Fd socket(::accept4(listener_.get(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK));
+    if (!socket) break;
+    const int on = 1;
+    ::setsockopt(socket.get(), IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
+    clients_[++last_client_].channel = protocol::Channel(std::move(socket), longest_hello);
+  }
+}
+
+bool Server::trust(const protocol::Message& message) const {
+  const auto* hello = std::get_if<protocol::Hello>(&message);
+  return hello != nullptr && hello->protocol == protocol::version &&
+         same_secret(hello->secret, secret_);
+}
+
+std::vector<Server::Event> Server::wait(Duration timeout, pollfd also) {
+  std::vector<pollfd> fds;
+  fds.reserve(clients_.size() + 2);
+  for (const auto& [id, connection] : clients_) fds.push_back(connection.channel.interest());
+  fds.push_back(also);
+  fds.push_back({listener_.get(), POLLIN, 0});
+  ::poll(fds.data(), fds.size(), static_cast<int>(timeout.count()));
+
+  std::vector<Event> events;
+  auto strangers = static_cast<size_t>(
+      std::ranges::count_if(clients_, [](const auto& client) { return !client.second.trusted; }));
+  auto polled = fds.begin();
+  for (auto it = clients_.begin(); it != clients_.end(); ++polled) {
+    auto& [channel, trusted, opened] = it->second;
+    for (auto& message : polled->revents != 0 ? channel.pump() : std::vector<protocol::Message>{}) {
+      if (!trusted && !trust(message)) {
+        channel.close();
+        break;
+      }
+      if (!std::exchange(trusted, true)) --strangers;
+      channel.set_limit(protocol::Channel::largest_message);
+      events.push_back({it->first, std::move(message)});
+    }
+    // The oldest strangers make room, so a crowd that says nothing cannot keep an agent out.
+    if (!trusted && (strangers > most_strangers || Clock::now() - opened > time_for_hello)) {
+      channel.close();
+    }
+    if (channel.open()) {
+      ++it;
+      continue;
+    }
+    if (trusted) events.push_back({it->first, std::nullopt});
+    if (!trusted) --strangers;
+    it = clients_.erase(it);
+  }
+  if (fds.back().revents != 0) accept();
+  return events;
+}
+
+void Server::send(Client client, const protocol::Message& message) {
+  if (const auto it = clients_.find(client); it != clients_.end()) it->second.channel.send(message);
+}
+
+std::optional<std::string> Server::own_address(Client client) const {
+  const auto it = clients_.find(client);
+  if (it == clients_.end() || !it->second.channel.open()) return std::nullopt;
+  std::string address = local_name(it->second.channel.interest().fd).first;
+  if (address.starts_with("::ffff:")) address.erase(0, 7);
+  if (address.starts_with("127.") || address == "::1") return std::nullopt;
+  return address;
+}
+
+}  // namespace sgang::supervisor

@@ -1,0 +1,234 @@
+#include "launcher/supervisor/supervisor.h"
+
+#include <fcntl.h>
+#include <sys/resource.h>
+
+#include <algorithm>
+#include <csignal>
+
+#include "base/text.h"
+#include "comm/protocol/variables.h"
+#include "engine/checkpoint/directory.h"
+#include "launcher/plan/task.h"
+#include "launcher/process/signals.h"
+#include "launcher/store/queue.h"
+#include "launcher/supervisor/gang.h"
+
+namespace sgang::supervisor {
+namespace {
+
+using Kind = Ending::Kind;
+using store::State;
+
+constexpr Duration tick_interval = 50ms;
+
+// So that it reaches no command but srun, which is handed it.
+std::string take_secret() {
+  std::string secret = get_env(protocol::variables::secret).value_or("");
+  if (secret.empty()) throw InputError("`sgang supervise` is started by `sgang submit` and `run`");
+  ::unsetenv(protocol::variables::secret);
+  ::fcntl(listener_fd, F_SETFD, FD_CLOEXEC);
+  return secret;
+}
+
+// One connection a rank.
+void allow_descriptors(int ranks) {
+  rlimit limit{};
+  ::getrlimit(RLIMIT_NOFILE, &limit);
+  limit.rlim_cur = std::clamp<rlim_t>(ranks + 512, limit.rlim_cur, limit.rlim_max);
+  ::setrlimit(RLIMIT_NOFILE, &limit);
+}
+
+std::optional<slurm::JobInfo> try_query(slurm::JobId job) {
+  try {
+    return slurm::query(job);
+  } catch (const Error&) {
+    return std::nullopt;
+  }
+}
+
+// Everything that comes from outside the gang: signals, the user's requests, the clock, and in the
+// end what becomes of the job.
+class Supervisor {
+ public:
+  Supervisor(const store::Record& record, slurm::JobId id)
+      : submission_(record.submission()),
+        job_(submission_.job),
+        foreground_(record.origin().foreground),
+        server_(Fd(listener_fd), take_secret()),
+        journal_(record, id, echo()),
+        allocation_(job_, journal_, {.port = server_.port(), .secret = server_.secret()}),
+        gang_(submission_, journal_, server_, allocation_, echo()) {
+    allow_descriptors(job_.ranks());
+  }
+
+  int run(bool take_over) {
+    Ending ending;
+    try {
+      take_over ? succeed_dead_supervisor() : begin();
+      while (!gang_.over()) turn();
+      ending = gang_.ending().value_or(ending);
+    } catch (const Error& error) {
+      ending = {Kind::failed, error.what()};
+    }
+    return conclude(ending);
+  }
+
+ private:
+  bool echo() const { return foreground_ || job_.slurm_option("output") != nullptr; }
+
+  void begin() {
+    store::Status& status = journal_.status();
+    const bool again = status.ledger.launches > 0;
+    if (again) ++status.restarts;
+    if (std::ranges::count(status.slurm_jobs, allocation_.id()) == 0) {
+      status.slurm_jobs.push_back(allocation_.id());
+    }
+    status.state = again ? State::Restarting : State::Pending;
+    status.reason.clear();
+    status.exit_code.reset();
+    status.ledger.stranded = false;
+    journal_.note(fmt::format("{} in Slurm job {} on {}", again ? "started again" : "started",
+                              allocation_.id(),
+                              get_env("SLURM_JOB_NODELIST").value_or("its nodes")));
+    // The last allocation may have been killed before it could cancel them.
+    allocation_.cancel_joiners();
+    if (submission_.fresh && !std::exchange(status.ledger.moved_aside, true)) {
+      const auto environment = plan::task_environment(job_, {}, process::current_environment());
+      if (const auto aside =
+              checkpoint::Directory(environment.at("SGANG_CHECKPOINT_DIR")).move_aside()) {
+        journal_.note("moved the old checkpoints to " + aside->native());
+      }
+      journal_.flush();
+    }
+    gang_.launch();
+  }
+
+  void succeed_dead_supervisor() {
+    if (journal_.ledger().launches == 0) return begin();
+    journal_.note("the supervisor died, and another has taken over");
+    gang_.adopt();
+  }
+
+  void turn() {
+    for (const Server::Event& event : server_.wait(tick_interval, signals_.interest())) {
+      gang_.handle(event);
+    }
+    for (const auto& signal : signals_.take()) receive(signal.number);
+
+    const store::Request request = journal_.request();
+    if (request.cancel) gang_.stop({Kind::cancelled, "cancelled", 128 + SIGTERM});
+    if (request.suspend) gang_.stop({Kind::suspended, "suspended"});
+    allocation_.tick();
+    // A command that will not be requeued may use its time to the last.
+    if (allocation_.time_is_short() && (job_.train || job_.restart.requeue > 0)) {
+      gang_.stop({Kind::time_limit, "reached its time limit"});
+    }
+    gang_.tick();
+
+    const auto& ending = gang_.ending();
+    if (ending && ending->kind == Kind::warned && !terminated_at_ && !at_warning_.valid()) {
+      warned_at_ = Clock::now();
+      at_warning_ = std::async(std::launch::async, try_query, allocation_.id());
+    }
+  }
+
+  void receive(int signal) {
+    if (signal == SIGTERM && !terminated_at_) terminated_at_ = Clock::now();
+    if (signal == SIGTERM || signal == SIGUSR1) gang_.stop({Kind::warned, "told to stop"});
+    if (signal != SIGINT && signal != SIGHUP) return;
+    const Ending interrupted{Kind::cancelled, "interrupted", 128 + signal};
+    if (signal == SIGINT && std::exchange(interrupted_, true)) return gang_.end(interrupted);
+    gang_.stop(interrupted);
+  }
+
+  Circumstances circumstances(const Ending& ending) {
+    Circumstances found{
+        .can_requeue = !foreground_ && job_.slurm_option("no-requeue") == nullptr,
+        .shrunk = allocation_.shrunk(),
+        .slurm_restarts = plan::Place::from_slurm(process::current_environment()).restarts};
+    if (ending.kind != Kind::warned) return found;
+    // In a preemption's grace time only the tasks are signalled. We are when it runs out.
+    const auto earlier = at_warning_.valid() ? at_warning_.get() : std::nullopt;
+    found.slurm = try_query(allocation_.id());
+    for (const auto& signal : signals_.take()) receive(signal.number);
+    found.ended_early = terminated_at_ && earlier && earlier->state == "RUNNING" &&
+                        earlier->time_left &&
+                        *terminated_at_ + 2s < warned_at_ + *earlier->time_left;
+    return found;
+  }
+
+  int conclude(Ending ending) {
+    allocation_.cancel_joiners();
+    journal_.record().forget_contact();
+    store::Request request = journal_.record().request().value_or(store::Request{});
+    if (ending.kind > Kind::cancelled) {
+      for (const auto& signal : signals_.take()) receive(signal.number);
+      // Whatever we were stopping for, Slurm may since have been told to end the job.
+      if (terminated_at_) ending = {Kind::warned, ending.reason};
+      if (request.cancel) ending = {Kind::cancelled, "cancelled", 128 + SIGTERM};
+    }
+    if (std::exchange(request.suspend, false)) journal_.record().save(request);
+
+    store::Status& status = journal_.status();
+    const Verdict verdict = judge(ending, job_, status, circumstances(ending));
+    if (verdict.state == State::Restarting) {
+      status.ledger.step_at_requeue = status.saved_step.value_or(0);
+      if (verdict.counts_toward_cap) ++status.ledger.capped_requeues;
+    }
+    settle(verdict);
+    try {
+      carry_out(verdict.action);
+    } catch (const Error& error) {
+      status.ledger.stranded = verdict.action == Verdict::Action::resubmit;
+      settle({State::Suspended,
+              fmt::format("{}, and cannot be requeued: {}\n`sgang resume {}` continues it",
+                          verdict.reason, error.what(), job_.name),
+              exit_resumable});
+    }
+    return verdict.exit_code;
+  }
+
+  void settle(const Verdict& verdict) {
+    const bool goes_on = verdict.state == State::Restarting;
+    journal_.status().settle(verdict.state, verdict.reason,
+                             goes_on ? std::nullopt : std::optional(verdict.exit_code));
+    const std::string word = goes_on ? "requeued" : lower(store::name_of(verdict.state));
+    const bool says_more = !verdict.reason.empty() && verdict.reason != word;
+    journal_.note(says_more ? word + ": " + verdict.reason : word);
+    journal_.flush();
+  }
+
+  void carry_out(Verdict::Action action) {
+    const std::string id = std::to_string(allocation_.id());
+    if (action == Verdict::Action::requeue) slurm::control({"requeue", id});
+    if (action == Verdict::Action::hold) slurm::control({"requeuehold", id});
+    if (action == Verdict::Action::resubmit) {
+      store::succeed(journal_.record(), allocation_.id(), gang_.lost_nodes());
+    }
+  }
+
+  process::Signals signals_{SIGCHLD, SIGTERM, SIGINT, SIGHUP, SIGUSR1};
+  spec::Submission submission_;
+  const spec::JobSpec& job_;
+  bool foreground_;
+  Server server_;
+  Journal journal_;
+  Allocation allocation_;
+  Gang gang_;
+
+  bool interrupted_ = false;
+  std::optional<Clock::time_point> terminated_at_;
+  Clock::time_point warned_at_;
+  std::future<std::optional<slurm::JobInfo>> at_warning_;
+};
+
+}  // namespace
+
+int supervise(const store::Record& record, bool take_over) {
+  const auto id = slurm::current_job();
+  if (!id) throw InputError("a supervisor runs inside a Slurm allocation");
+  return Supervisor(record, *id).run(take_over);
+}
+
+}  // namespace sgang::supervisor

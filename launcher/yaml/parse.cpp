@@ -1,0 +1,222 @@
+// Builds the tree from yaml-cpp's events, because its own tree forgets duplicate keys, does not
+// merge, and has no limits.
+
+#include <yaml-cpp/depthguard.h>
+#include <yaml-cpp/eventhandler.h>
+#include <yaml-cpp/parser.h>
+
+#include <map>
+#include <sstream>
+
+#include "base/text.h"
+#include "launcher/yaml/source_text.h"
+
+namespace sgang::yaml {
+namespace {
+
+using Kind = Node::Kind;
+
+class Builder final : public YAML::EventHandler {
+ public:
+  Builder(std::string_view text, Location file) : text_(text), file_(std::move(file)) {}
+
+  Node take() { return std::move(root_); }
+  Location locate(const YAML::Mark& mark) const {
+    return {file_.source, std::max(mark.line, 0) + 1, std::max(mark.column, 0) + 1};
+  }
+  // Where the innermost unfinished list or map began.
+  const Location* open_location() const {
+    return open_.empty() ? nullptr : &open_.back().node.location;
+  }
+
+  void OnDocumentStart(const YAML::Mark& mark) override {
+    // yaml-cpp finds empty documents without end in front of a token that it cannot place.
+    if (mark.pos == std::exchange(document_start_, mark.pos)) {
+      locate(mark).refuse("unexpected {}", quote(text_.substr(static_cast<size_t>(mark.pos), 1)));
+    }
+    anchors_.clear();
+  }
+  void OnDocumentEnd() override {}
+
+  void OnNull(const YAML::Mark& mark, YAML::anchor_t anchor) override {
+    add(begin(Kind::null, mark, "?"), anchor);
+  }
+
+  void OnScalar(const YAML::Mark& mark, const std::string& tag, YAML::anchor_t anchor,
+                const std::string& value) override {
+    Node node = begin(Kind::scalar, mark, tag);
+    refuse_open_quote(text_, static_cast<size_t>(mark.pos), node.location);
+    if (!is_utf8(value)) node.location.refuse("this is not UTF-8; save the file as UTF-8");
+    if (value.find('\0') != std::string::npos) node.location.refuse("text cannot hold a NUL");
+    node.text = value;
+    charge(0, value.size(), node.location);
+    add(std::move(node), anchor);
+  }
+
+  void OnAlias(const YAML::Mark& mark, YAML::anchor_t anchor) override {
+    const auto it = anchors_.find(anchor);
+    if (it == anchors_.end()) locate(mark).refuse("this alias is inside the value that it names");
+    add(copy(it->second, open_.size(), locate(mark)), YAML::NullAnchor);
+  }
+
+  void OnSequenceStart(const YAML::Mark& mark, const std::string& tag, YAML::anchor_t anchor,
+                       YAML::EmitterStyle::value /*style*/) override {
+    open_.push_back({begin(Kind::list, mark, tag), anchor});
+  }
+  void OnMapStart(const YAML::Mark& mark, const std::string& tag, YAML::anchor_t anchor,
+                  YAML::EmitterStyle::value /*style*/) override {
+    open_.push_back({begin(Kind::map, mark, tag), anchor});
+  }
+  void OnSequenceEnd() override { close(); }
+  void OnMapEnd() override { close(); }
+
+ private:
+  struct Open {
+    Node node;
+    YAML::anchor_t anchor = YAML::NullAnchor;
+    std::optional<Node> key;
+    std::map<std::string, int> key_lines;
+    std::vector<Node> merged;
+  };
+
+  void charge(size_t values, size_t text, const Location& where) {
+    if ((values_ += values) > most_values) {
+      where.refuse("more than the limit of {} values, with aliases expanded", most_values);
+    }
+    if ((text_bytes_ += text) > most_text) {
+      where.refuse("more than the limit of {} KiB of text, with aliases expanded", most_text >> 10);
+    }
+  }
+
+  static void check_depth(size_t depth, const Location& where) {
+    if (depth > deepest_nesting)
+      where.refuse("nested deeper than the limit of {}", deepest_nesting);
+  }
+
+  Node begin(Kind kind, const YAML::Mark& mark, const std::string& tag) {
+    Node node{.kind = kind, .location = locate(mark)};
+    if (tag.size() > 1 && (!tag.starts_with("tag:yaml.org,2002:") || tag.ends_with("binary") ||
+                           tag.find('/') != std::string::npos)) {
+      node.location.refuse("the tag {} is not supported; put text that starts with ! in quotes",
+                           quote(tag));
+    }
+    check_depth(open_.size(), node.location);
+    charge(1, 0, node.location);
+    return node;
+  }
+
+  Node copy(const Node& node, size_t depth, const Location& alias) {
+    check_depth(depth, alias);
+    charge(1, node.text.size() + node.key.size(), alias);
+    Node result{node.kind, node.location, node.text, {}, node.key, node.key_location};
+    for (const Node& child : node.children)
+      result.children.push_back(copy(child, depth + 1, alias));
+    return result;
+  }
+
+  // A map's own entries win over merged ones, and earlier merges over later.
+  void close() {
+    Open done = std::move(open_.back());
+    open_.pop_back();
+    for (Node& source : done.merged) {
+      if (source.kind != Kind::map) source.location.refuse("\"<<\" merges only maps");
+      for (Node& entry : source.children) {
+        if (done.key_lines.emplace(entry.key, 0).second) {
+          done.node.children.push_back(std::move(entry));
+        }
+      }
+    }
+    add(std::move(done.node), done.anchor);
+  }
+
+  void add(Node node, YAML::anchor_t anchor) {
+    if (anchor != YAML::NullAnchor) anchors_[anchor] = node;
+    if (!open_.empty()) return add_to(open_.back(), std::move(node));
+    if (node.kind == Kind::null) return;
+    if (root_.kind != Kind::null) {
+      node.location.refuse("a second document starts here, and a job file holds one job");
+    }
+    root_ = std::move(node);
+  }
+
+  static void add_to(Open& parent, Node node) {
+    if (parent.node.kind == Kind::list) return parent.node.children.push_back(std::move(node));
+    if (!parent.key) {
+      if (node.kind != Kind::scalar) {
+        node.location.refuse("a key must be text; put a value that holds {{ or [ in quotes");
+      }
+      const auto [first, added] = parent.key_lines.emplace(node.text, node.location.line);
+      if (!added) {
+        node.location.refuse("duplicate key {}; it is first given on line {}", quote(node.text),
+                             first->second);
+      }
+      parent.key = std::move(node);
+      return;
+    }
+    node.key = std::move(parent.key->text);
+    node.key_location = parent.key->location;
+    parent.key.reset();
+    if (node.key != "<<") {
+      parent.node.children.push_back(std::move(node));
+    } else if (node.kind == Kind::list) {
+      parent.merged = std::move(node.children);
+    } else {
+      parent.merged.push_back(std::move(node));
+    }
+  }
+
+  std::string_view text_;
+  Location file_;
+  Node root_;
+  std::vector<Open> open_;
+  std::map<YAML::anchor_t, Node> anchors_;
+  size_t values_ = 0;
+  size_t text_bytes_ = 0;
+  int document_start_ = -1;
+};
+
+[[noreturn]] void refuse_syntax(const YAML::Exception& error, const Builder& builder) {
+  namespace messages = YAML::ErrorMsg;
+  const Location where = builder.locate(error.mark);
+  const Location* const open = builder.open_location();
+  if (open != nullptr && error.msg == messages::END_OF_SEQ_FLOW) {
+    open->refuse("this [ is not closed; put an item that holds {{ or [ in quotes");
+  }
+  if (open != nullptr && error.msg == messages::END_OF_MAP_FLOW) {
+    open->refuse("this {{ is not closed, or a comma is missing near line {}", where.line);
+  }
+  if (error.msg == messages::MAP_VALUE) {
+    where.refuse("unexpected \":\"; check this line's indentation, or put the value in quotes");
+  }
+  if (error.msg == messages::END_OF_MAP || error.msg == messages::END_OF_SEQ) {
+    where.refuse("this does not line up with the entries above it; check indentation and quotes");
+  }
+  where.refuse("not valid YAML: {}", error.msg);
+}
+
+}  // namespace
+
+Node parse(std::string_view bytes, const std::string& source) {
+  const Location file{std::make_shared<const std::string>(source), 1, 1};
+  if (bytes.size() > largest_file) {
+    file.refuse("the file is larger than the limit of {} KiB", largest_file >> 10);
+  }
+  const std::string text = normalize(bytes, file);
+  std::istringstream stream(text);
+  Builder builder(text, file);
+  try {
+    YAML::Parser parser(stream);
+    while (parser.HandleNextDocument(builder)) {
+    }
+  } catch (const YAML::Exception& error) {
+    refuse_slips(text, builder.locate(error.mark).line, file);
+    refuse_syntax(error, builder);
+  }
+  Node root = builder.take();
+  if (root.kind == Kind::null) root.location = file;
+  // A slip on every line leaves one long scalar, which is valid YAML.
+  if (root.kind == Kind::scalar) refuse_slips(text, root.location.line, file);
+  return root;
+}
+
+}  // namespace sgang::yaml

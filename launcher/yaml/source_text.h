@@ -1,0 +1,19 @@
+#pragma once
+
+// The text of a file as people's editors leave it, before and after the YAML parser sees it.
+
+#include "launcher/yaml/node.h"
+
+namespace sgang::yaml {
+
+// UTF-8 with LF line ends and no byte order mark, from UTF-8 or UTF-16 with any line ends.
+std::string normalize(std::string_view bytes, const Location& file);
+
+// Refuses the first line, up to `last_line`, with a slip of typing or pasting that explains a
+// syntax error better than the parser can.
+void refuse_slips(std::string_view text, int last_line, const Location& file);
+
+// Refuses a quote that opens at `offset` and is never closed, which yaml-cpp lets pass.
+void refuse_open_quote(std::string_view text, size_t offset, const Location& where);
+
+}  // namespace sgang::yaml

@@ -1,0 +1,83 @@
+// The entry points. Without --sgang-job each does nothing.
+//
+// None of the hooks that run as root on a node is here but init, which reads no file and cannot
+// fail: a failure there would drain the node.
+
+#include "plugin.h"
+
+#include <dlfcn.h>
+
+#include <filesystem>
+#include <string_view>
+
+extern "C" {
+extern const char plugin_name[] = "sgang";
+extern const char plugin_type[] = "spank";
+extern const unsigned int plugin_version = SLURM_VERSION_NUMBER;
+extern const unsigned int spank_plugin_version = 1;
+}
+
+namespace sgang::spank {
+namespace {
+
+Settings settings;
+
+// The plugin is PREFIX/lib/sgang/spank_sgang.so.
+std::string command_beside_plugin() {
+  Dl_info self{};
+  if (::dladdr(&settings, &self) == 0) return "sgang";
+  return (std::filesystem::path(self.dli_fname).parent_path() / "../../bin/sgang")
+      .lexically_normal();
+}
+
+int take_job(int /*id*/, const char* argument, int /*remote*/) noexcept {
+  settings.job = argument == nullptr || std::string_view(argument) == "none" ? "" : argument;
+  return 0;
+}
+
+// No exception may reach Slurm.
+template <typename Hook>
+int guarded(const Hook& hook) noexcept {
+  try {
+    return settings.job.empty() || hook() ? 0 : -1;
+  } catch (const std::exception& error) {
+    slurm_error("sgang: %s", error.what());
+    return -1;
+  }
+}
+
+}  // namespace
+}  // namespace sgang::spank
+
+using namespace sgang::spank;
+
+extern "C" int slurm_spank_init(spank_t spank, int count, char** arguments) {
+  settings.sgang = command_beside_plugin();
+  for (int i = 0; i < count; ++i) {
+    constexpr std::string_view key = "sgang=";
+    if (const std::string_view argument = arguments[i]; argument.starts_with(key)) {
+      settings.sgang = argument.substr(key.size());
+    } else {
+      slurm_error("sgang: ignoring the unknown argument %s in plugstack.conf", arguments[i]);
+    }
+  }
+  static std::string name = "sgang-job";
+  static std::string value = "FILE";
+  static std::string help = "Check an sgang job file, and give each task its role and environment.";
+  spank_option option{name.data(), value.data(), help.data(), 1, 0, take_job};
+  spank_option_register(spank, &option);
+  return 0;
+}
+
+extern "C" int slurm_spank_init_post_opt(spank_t /*spank*/, int /*count*/, char** /*arguments*/) {
+  if (spank_context() != S_CTX_LOCAL && spank_context() != S_CTX_ALLOCATOR) return 0;
+  return guarded([] { return check_submission(settings); });
+}
+
+extern "C" int slurm_spank_local_user_init(spank_t spank, int /*count*/, char** /*arguments*/) {
+  return guarded([&] { return check_step(settings, spank); });
+}
+
+extern "C" int slurm_spank_task_init(spank_t spank, int /*count*/, char** /*arguments*/) {
+  return guarded([&] { return set_up_task(settings, spank); });
+}

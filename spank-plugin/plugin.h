@@ -1,0 +1,38 @@
+#pragma once
+
+// It declares the hooks outside its own extern "C".
+extern "C" {
+#include <slurm/spank.h>
+}
+
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace sgang::spank {
+
+// The checked job, and the option's argument that it came from.
+inline constexpr const char* job_variable = "SLURM_SGANG_JOB";
+inline constexpr const char* argument_variable = "SLURM_SGANG_JOB_ARGUMENT";
+
+struct Settings {
+  std::string sgang;  // the command
+  std::string job;    // the argument of --sgang-job, or empty
+};
+
+// Runs sgang with these arguments and this environment, and returns its standard output. Nothing if
+// it fails, in which case it has said why on standard error.
+std::optional<std::string> ask_sgang(const Settings& settings, std::vector<std::string> arguments,
+                                     char** environment);
+
+// False for a batch script, salloc's shell and the external step.
+bool runs_ranks(spank_t spank);
+
+// In sbatch, salloc and srun.
+bool check_submission(const Settings& settings);
+// In srun, once it has its step.
+bool check_step(const Settings& settings, spank_t spank);
+// In each task, as the user.
+bool set_up_task(const Settings& settings, spank_t spank);
+
+}  // namespace sgang::spank

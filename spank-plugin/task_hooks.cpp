@@ -1,0 +1,37 @@
+#include <slurm/slurm.h>
+
+#include <sstream>
+
+#include "plugin.h"
+
+namespace sgang::spank {
+
+bool runs_ranks(spank_t spank) {
+  uint32_t step = 0;
+  return spank_get_item(spank, S_JOB_STEPID, &step) == ESPANK_SUCCESS &&
+         step <= SLURM_MAX_NORMAL_STEP_ID;
+}
+
+bool set_up_task(const Settings& settings, spank_t spank) {
+  if (!runs_ranks(spank)) return true;
+  char** environment = nullptr;
+  if (spank_get_item(spank, S_JOB_ENV, &environment) != ESPANK_SUCCESS) return false;
+  const auto changes = ask_sgang(settings, {"plugin-task"}, environment);
+  if (!changes) return false;
+
+  std::istringstream stream(*changes);
+  for (std::string change; std::getline(stream, change, '\0');) {
+    const size_t equals = change.find('=');
+    const std::string name = change.substr(0, equals);
+    const spank_err_t result = equals == std::string::npos
+                                   ? spank_unsetenv(spank, name.c_str())
+                                   : spank_setenv(spank, name.c_str(), &change[equals + 1], 1);
+    if (result != ESPANK_SUCCESS) {
+      slurm_error("sgang: cannot set %s: %s", name.c_str(), spank_strerror(result));
+      return false;
+    }
+  }
+  return true;
+}
+
+}  // namespace sgang::spank
