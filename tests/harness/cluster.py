@@ -1,0 +1,79 @@
+"""A workspace whose commands run inside a sandbox."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any, Self
+
+from harness.paths import SGANG
+from harness.workspace import Argument, Result, Workspace, wait_for
+
+ENDED = ("Succeeded", "Failed", "Cancelled")
+
+
+class Cluster(Workspace):
+    def __init__(self, path: Path, *options: Argument) -> None:
+        super().__init__(path)
+        relay = (Path(__file__).parent / "relay.py").read_text()
+        self.sandbox = subprocess.Popen(
+            [SGANG, "sandbox", *map(str, options), "--", sys.executable, "-c", relay],
+            cwd=path,
+            env=self.env,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.sandbox.kill()
+        self.sandbox.communicate()
+
+    def execute(self, argv: list[str], env: dict[str, str], stdin: str, seconds: float) -> Result:
+        assert self.sandbox.stdin
+        assert self.sandbox.stdout
+        print(json.dumps([argv, env, stdin, seconds]), file=self.sandbox.stdin, flush=True)
+        return Result(*json.loads(self.sandbox.stdout.readline()))
+
+    def start(self, command: str, name: str) -> None:
+        """Starts a line of bash in the background. finish() gives its result."""
+        script = f"set -m; {command} >{name}.out 2>{name}.err & echo $! >{name}.pid; wait $!"
+        wrapper = f'(bash -c "$0"; echo $? >{name}.tmp; mv {name}.tmp {name}.status) &>/dev/null &'
+        self.run("bash", "-c", "set -m; " + wrapper, script)
+
+    def finish(self, name: str, seconds: float = 60) -> Result:
+        wait_for((self.path / f"{name}.status").exists, name, seconds)
+        status, out, err = (
+            (self.path / f"{name}.{part}").read_text() for part in ("status", "out", "err")
+        )
+        return Result(int(status), out, err)
+
+    def kill(self, pid: Argument, signal: str = "KILL") -> None:
+        self.run("bash", "-c", f"kill -{signal} {pid}")
+
+    def parent_of(self, pid: int) -> int:
+        return int(self.run("ps", "-o", "ppid=", "-p", pid).out)
+
+    def node(self, action: str, name: str) -> None:
+        self.run("sgang", "sandbox", f"--{action}-node", name)
+
+    def training(self, ranks: int, past: int = 0, name: str = "job", seconds: float = 90) -> Any:
+        """The status once that many ranks have joined, and have taken a step beyond `past`."""
+
+        def joined(job: Any) -> bool:
+            assert job["state"] not in ENDED, job["reason"]
+            at_work = [r for r in job["ranks"] if r["state"] == "Running" and r["transport"]]
+            return job["state"] == "Running" and len(at_work) == len(job["ranks"]) == ranks
+
+        step = max(past, self.wait_until(joined, name, seconds)["step"])
+        return self.wait_until(lambda job: joined(job) and job["step"] > step, name, seconds)
+
+    def ended(self, name: str = "job", seconds: float = 90) -> Any:
+        return self.wait_until(lambda job: job["state"] in ENDED, name, seconds)
+
+    def queue(self) -> list[str]:
+        """The states of the jobs that Slurm has pending or running."""
+        return self.run("squeue", "--noheader", "--states=PD,R", "--format=%T").out.split()

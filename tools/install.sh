@@ -1,0 +1,73 @@
+# What ./dev installs, and how. Sourced from the repository's root.
+# shellcheck shell=bash disable=SC2034
+
+build_packages=(
+  g++ cmake ninja-build ccache pkg-config catch2 libcli11-dev libdnnl-dev
+  libfmt-dev libpmix-dev libslurm-dev libucx-dev libxxhash-dev libyaml-cpp-dev nlohmann-json3-dev
+  zlib1g-dev
+)
+sandbox_packages=(
+  slurmctld slurmd slurm-client slurm-wlm-basic-plugins munge iproute2 dataset-fashion-mnist
+)
+test_packages=(openmpi-bin procps util-linux)
+lint_packages=(clang-format-22 clang-tidy-22 libomp-22-dev shellcheck git)
+
+venv=$PWD/build/venv
+pytorch=${XDG_CACHE_HOME:-$HOME/.cache}/sgang/pytorch
+
+as_root() {
+  if ((EUID == 0)); then "$@"; else sudo "$@"; fi
+}
+
+install_packages() {
+  if ! command -v dpkg-query >/dev/null; then
+    echo "This is not Debian, so see to it that the equivalents of these are installed: $*" >&2
+    return
+  fi
+  local package missing=()
+  for package; do
+    [[ $(dpkg-query --show --showformat '${db:Status-Status}\n' "$package" 2>/dev/null) == installed* ]] ||
+      missing+=("$package")
+  done
+  ((${#missing[@]} > 0)) || return 0
+  echo "Installing ${missing[*]}" >&2
+  as_root apt-get update --quiet
+  # Debian starts a daemon when it installs one. Slurm's must run only inside the sandbox.
+  (
+    policy=/usr/sbin/policy-rc.d
+    if [[ ! -e $policy ]]; then
+      trap 'as_root rm -f "$policy"' EXIT
+      printf '#!/bin/sh\nexit 101\n' | as_root install --mode=755 /dev/stdin "$policy"
+    fi
+    as_root env DEBIAN_FRONTEND=noninteractive \
+      apt-get install --yes --quiet --no-install-recommends "${missing[@]}"
+  )
+  for package in "${missing[@]}"; do
+    if [[ $package =~ ^(slurmctld|slurmd|munge)$ && -d /run/systemd/system ]]; then
+      as_root systemctl disable "$package"
+    fi
+  done
+}
+
+install_python_tools() {
+  install_packages python3-venv
+  cmp --silent tests/requirements.txt "$venv/requirements.txt" && return
+  python3 -m venv "$venv"
+  "$venv/bin/pip" install --quiet --requirement tests/requirements.txt
+  cp tests/requirements.txt "$venv/requirements.txt"
+}
+
+# The benchmarks' peer. conda-forge's build on OpenBLAS is the fastest PyTorch for these models.
+install_pytorch() {
+  "$pytorch/bin/python" -c 'import torch' 2>/dev/null && return
+  local tool
+  for tool in micromamba mamba conda; do
+    if command -v "$tool" >/dev/null; then
+      "$tool" create --yes --prefix "$pytorch" --override-channels --channel conda-forge \
+        python=3.12 'pytorch=*=cpu_generic*' numpy
+      return
+    fi
+  done
+  echo "The benchmark's peer comes from conda-forge: install micromamba, mamba or conda." >&2
+  return 1
+}

@@ -1,0 +1,18 @@
+#!/usr/bin/env bash
+# Run by `./dev lint`, which installs the tools. Every warning is an error.
+set -euo pipefail
+
+files() { git ls-files -z --cached --others --exclude-standard "$@"; }
+
+if [[ ${1:-} == --fix ]]; then
+  files '*.cpp' '*.h' | xargs -0 clang-format-22 -i
+  ruff check --quiet --fix-only
+  ruff format --quiet
+fi
+files '*.cpp' '*.h' | xargs -0 clang-format-22 --dry-run --Werror
+files '*.sh' '*.sbatch' dev .ci/run | xargs -0 shellcheck --external-sources
+ruff check
+ruff format --check
+mypy
+files '*.cpp' | xargs -0 --max-procs="$(nproc)" --max-args=4 clang-tidy-22 -p build --quiet
+echo "lint: clean"
