@@ -6,7 +6,9 @@ sgang_part(zoo zoo USES sgang_model sgang_config onednn)
 sgang_part(optimizer optimizer USES sgang_model sgang_config)
 sgang_part(strategy strategy USES sgang_optimizer sgang_checkpoint sgang_comm)
 sgang_part(train train USES sgang_strategy sgang_data sgang_bootstrap)
-sgang_kernels(data/pixels.cpp optimizer/optimizer.cpp zoo/kernels.cpp)
+sgang_kernels(data/pixels.cpp optimizer/optimizer.cpp zoo/kernels.cpp zoo/sparse_backward.cpp)
+# Gradients differ from rank to rank anyway.
+set_property(SOURCE zoo/sparse_backward.cpp APPEND PROPERTY COMPILE_OPTIONS -ffp-contract=fast)
 
 add_executable(sgang-engine main.cpp)
 target_link_libraries(sgang-engine PRIVATE sgang_train sgang_zoo sgang_ucx)

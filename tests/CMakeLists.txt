@@ -1,2 +1,43 @@
+find_package(Catch2 REQUIRED)
+
+# Code with threads has a program of its own, so that only it is built for ThreadSanitizer.
+function(sgang_unit_tests name directory)
+  file(GLOB sources CONFIGURE_DEPENDS "${directory}/*.cpp")
+  add_executable(${name} ${sources})
+  target_link_libraries(${name} PRIVATE Catch2::Catch2WithMain ${ARGN})
+  # Catch2's macros are slow to optimize, and the code under test is in libraries.
+  target_compile_options(${name} PRIVATE -O0)
+  add_test(NAME ${name} COMMAND ${name})
+  set_tests_properties(${name} PROPERTIES TIMEOUT 600)
+  add_dependencies(unit-tests ${name})
+endfunction()
+
+add_custom_target(unit-tests)
+sgang_unit_tests(unit-threaded unit/threaded sgang_train sgang_zoo sgang_ucx sgang_supervisor sgang_rank)
+if(NOT SGANG_SANITIZE STREQUAL "thread")
+  sgang_unit_tests(unit-plain unit
+    sgang_supervisor sgang_data sgang_zoo sgang_optimizer ZLIB::ZLIB PkgConfig::xxhash)
+endif()
+if(SGANG_SANITIZE)
+  # UCX and the sanitizers would both intercept mmap.
+  get_directory_property(tests TESTS)
+  set_tests_properties(${tests} PROPERTIES ENVIRONMENT "UCX_MEM_EVENTS=n;UCX_HANDLE_ERRORS=none")
+  return()
+endif()
+
+set_source_files_properties(unit/roster_test.cpp PROPERTIES COMPILE_OPTIONS -O1)
+
 add_executable(bench-floor bench/floor.cpp)
 target_link_libraries(bench-floor PRIVATE sgang_optimizer onednn)
+add_library(no-lookups MODULE cluster/no_lookups.cpp)
+
+# Each file of tests that use sgang as a user does is one test here. `./dev test` makes the
+# environment that pytest runs in.
+file(GLOB suites CONFIGURE_DEPENDS "*/test_*.py")
+foreach(suite IN LISTS suites)
+  string(REGEX REPLACE ".*/([^/]+)/test_([^/]+)\\.py" "\\1-\\2" name "${suite}")
+  add_test(NAME ${name} WORKING_DIRECTORY "${PROJECT_SOURCE_DIR}"
+           COMMAND "${PROJECT_SOURCE_DIR}/build/venv/bin/pytest" "${suite}"
+                   "--basetemp=${CMAKE_CURRENT_BINARY_DIR}/${name}")
+  set_tests_properties(${name} PROPERTIES TIMEOUT 900 ENVIRONMENT "SGANG_BUILD=${PROJECT_BINARY_DIR}")
+endforeach()

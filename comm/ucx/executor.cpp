@@ -61,7 +61,9 @@ void Executor::post(Running& running) {
   const Round& round = running.rounds[running.round];
   const size_t width = size_of(running.operation.buffer.type);
   auto* const data = static_cast<char*>(running.operation.buffer.data);
-  fault_point(round.reduce ? "round.reducing" : running.sequence == 0 ? "round.pairwise" : "round.gathering");
+  fault_point(round.reduce            ? "round.reducing"
+              : running.sequence == 0 ? "round.pairwise"
+                                      : "round.gathering");
   running.receive = {};
   running.send = {};
   if (const Transfer& in = round.receive; in.count > 0) {

@@ -3,11 +3,13 @@
 #include <poll.h>
 #include <sched.h>
 #include <sys/eventfd.h>
+#include <ucs/debug/log_def.h>
 
 #include <algorithm>
 #include <array>
 #include <cstdio>
 #include <cstdlib>
+#include <mutex>
 
 #include "base/error.h"
 #include "base/text.h"
@@ -21,6 +23,16 @@ void check(ucs_status_t status, const char* action) {
 
 void set_default(const char* name, const char* value) { ::setenv(name, value, 0); }
 
+// A broken generation leaves messages unmatched and unsent, and UCX warns of each as it goes.
+thread_local bool discarding_worker = false;
+
+ucs_log_func_rc_t filter_log(const char* /*file*/, unsigned /*line*/, const char* /*function*/,
+                             ucs_log_level_t level, const ucs_log_component_config_t* /*component*/,
+                             const char* /*format*/, va_list /*arguments*/) {
+  return discarding_worker && level == UCS_LOG_LEVEL_WARN ? UCS_LOG_FUNC_RC_STOP
+                                                          : UCS_LOG_FUNC_RC_CONTINUE;
+}
+
 }  // namespace
 
 Context make_context() {
@@ -30,6 +42,9 @@ Context make_context() {
   set_default("UCX_KEEPALIVE_INTERVAL", "1s");
   // Receivers fetch large messages, so a rank that was given up for dead cannot write to ours.
   set_default("UCX_RNDV_SCHEME", "get_zcopy");
+
+  static std::once_flag once;
+  std::call_once(once, ucs_log_push_handler, filter_log);
 
   ucp_config_t* config = nullptr;
   check(ucp_config_read(nullptr, nullptr, &config), "read its configuration");
@@ -80,6 +95,7 @@ Worker::Worker(Context context)
 }
 
 Worker::~Worker() {
+  discarding_worker = true;
   {
     // By force: a gentle close would wait for a peer that may be dead or frozen.
     ucp_request_param_t params{};
@@ -96,7 +112,11 @@ Worker::~Worker() {
       while (request.status() == UCS_INPROGRESS && Clock::now() < deadline) progress();
     }
   }
+  // What the closing cancelled is released in the next few rounds.
+  for (int round = 0; round < 100 && progress(); ++round) {
+  }
   ucp_worker_destroy(worker_);
+  discarding_worker = false;
 }
 
 std::string Worker::address() const {

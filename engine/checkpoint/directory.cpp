@@ -6,8 +6,8 @@
 #include <ranges>
 
 #include "base/clock.h"
-#include "base/json.h"
 #include "base/fault.h"
+#include "base/json.h"
 #include "base/text.h"
 
 namespace sgang::checkpoint {

@@ -40,6 +40,7 @@ void Saver::begin_generation(comm::Communicator& communicator, uint64_t incarnat
 }
 
 void Saver::start(Strategy& strategy, const checkpoint::Progress& progress) {
+  const auto began = Clock::now();
   // An abandoned write may still be reading the snapshot.
   if (shard_.valid()) shard_.wait();
   const int rank = communicator_->rank();
@@ -59,6 +60,7 @@ void Saver::start(Strategy& strategy, const checkpoint::Progress& progress) {
     make_directories(path);
     return checkpoint::write_safetensors(path / checkpoint::Shard::file_name(rank), slices);
   });
+  paused_ = Clock::now() - began;
 }
 
 std::optional<uint64_t> Saver::pending() const {
@@ -72,6 +74,7 @@ bool Saver::writing() const {
 bool Saver::finish() {
   if (!manifest_) return true;
   const checkpoint::Id id = id_at(manifest_->progress.step);
+  const auto began = Clock::now();
   written_.assign(communicator_->size(), {});
   try {
     written_[communicator_->rank()] = {shard_.get(), true};
@@ -88,12 +91,15 @@ bool Saver::finish() {
   if (communicator_->rank() != 0) return whole;
 
   published();
-  queue([this, id, whole, manifest = std::move(manifest)] {
+  paused_ += Clock::now() - began;
+  queue([this, id, whole, paused = paused_, manifest = std::move(manifest)] {
     bool saved = false;
     try {
       if (whole) {
         directory_.commit(id, manifest);
         saved = true;
+        log_line(fmt::format("saved step {}; training paused {:.1f} ms", id.step,
+                             1e3 * to_seconds(paused)));
         membership_.report(protocol::Saved{id.step});
         directory_.prune(config_.checkpoint.keep);
       }

@@ -46,6 +46,7 @@ class Saver {
 
   std::optional<checkpoint::Manifest> manifest_;
   std::vector<Written> written_;
+  Clock::duration paused_{};
   Floats snapshot_;
   std::future<checkpoint::Shard> shard_;
   std::future<bool> housekeeping_;

@@ -1,5 +1,7 @@
 #include "engine/train/trainer.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <numeric>
 
@@ -21,7 +23,8 @@ Trainer::Trainer(const Config& config, const Data& data, Model& model, Strategy&
       model_(model),
       strategy_(strategy),
       membership_(membership),
-      session_(config, strategy, membership) {}
+      session_(config, strategy, membership),
+      log_samples_(get_env("SGANG_LOG_SAMPLES").has_value()) {}
 
 Outcome Trainer::run() {
   for (std::string cause;;) {
@@ -85,6 +88,12 @@ void Trainer::step() {
     for (size_t i = 0; i < part.count; ++i) {
       ids_.push_back(shuffled(config_.seed, epoch, size, offset + part.first + i));
     }
+    if (log_samples_) {
+      // Before the step and not after, when this rank may be dead and its work committed by others.
+      log_line(fmt::format(
+          "samples of step {}, generation {}, epoch {}: {}", session_.progress().step + 1,
+          session_.communicator().generation().number, epoch, fmt::join(ids_, " ")));
+    }
     score +=
         model_.train(read_batch(*data_.train, epoch), 1 / static_cast<float>(samples), strategy_);
   }
@@ -140,13 +149,14 @@ void Trainer::report_step(size_t samples, double loss) {
   const auto now = Clock::now();
   const uint64_t step = session_.progress().step;
   const uint64_t total = last_step();
-  const bool last = step == total || session_.stopping();
-  if (std::exchange(first_of_generation_, false) || last ||
-      now - reported_.since > report_interval) {
+  const bool first_or_last =
+      std::exchange(first_of_generation_, false) || step == total || session_.stopping();
+  if (first_or_last || now - reported_.since > report_interval) {
     membership_.report(protocol::Stepped{step, total, loss, reported_.take()});
   }
   // Often at first, and once a minute in a long run.
-  if (last || now - logged_.since > std::clamp<Clock::duration>((now - started_) / 10, 2s, 60s)) {
+  if (first_or_last ||
+      now - logged_.since > std::clamp<Clock::duration>((now - started_) / 10, 2s, 60s)) {
     log_line(fmt::format("step {}/{}: loss {:.4f}, {:.0f} samples/s", step, total, loss,
                          logged_.take()));
   }

@@ -37,6 +37,7 @@ class Trainer {
   Strategy& strategy_;
   comm::Membership& membership_;
   Session session_;
+  bool log_samples_;
 
   std::vector<uint64_t> ids_;
   std::vector<int32_t> labels_;

@@ -5,6 +5,7 @@
 #include "engine/model/threads.h"
 #include "engine/zoo/kernels.h"
 #include "engine/zoo/onednn.h"
+#include "engine/zoo/sparse_backward.h"
 
 namespace sgang::engine::zoo {
 namespace {
@@ -102,6 +103,45 @@ class ConvPool final : public Layer {
                 const float* /*y*/, float* dy, float* dx) override {
     std::fill_n(tensors[0].gradient, gradient_.size(), 0.0F);
     std::fill_n(tensors[1].gradient, pooled_.channels, 0.0F);
+    if (input_.channels % sparse_lanes == 0) {
+      backward_sparse(samples, tensors, x, dy, dx);
+    } else {
+      backward_dense(samples, tensors, x, dy, dx);
+    }
+  }
+
+ private:
+  void backward_sparse(size_t samples, std::span<const TensorView> tensors, const float* x,
+                       const float* dy, float* dx) {
+    const size_t weights = gradient_.size();
+    const size_t filter = 9 * input_.channels;
+    // The weights with their channels last, and then each thread's sums for weights and bias.
+    const size_t threads = std::min(thread_count(), samples);
+    const size_t stride = weights + pooled_.channels;
+    sparse_.reserve(weights + threads * stride);
+    float* const sums = sparse_.data() + weights;
+    for (size_t at = 0; at < weights; at += filter) {
+      transpose(tensors[0].value + at, input_.channels, 9, sparse_.data() + at);
+    }
+    parallel_for(threads, 1, [&](Share thread) {
+      float* const own = sums + thread.first * stride;
+      std::fill_n(own, stride, 0.0F);
+      const SparseBackward layer{input_, pooled_, sparse_.data(), own, own + weights};
+      const auto [first, count] = share_of(samples, threads, thread.first);
+      for (size_t i = first; i < first + count; ++i) {
+        sparse_backward(layer, x + i * input_.size(), dy + i * outputs(), &choice_[i * outputs()],
+                        dx != nullptr ? dx + i * input_.size() : nullptr);
+      }
+    });
+    for (size_t thread = 1; thread < threads; ++thread) add(sums + thread * stride, stride, sums);
+    for (size_t at = 0; at < weights; at += filter) {
+      transpose(sums + at, 9, input_.channels, tensors[0].gradient + at);
+    }
+    add(sums + weights, pooled_.channels, tensors[1].gradient);
+  }
+
+  void backward_dense(size_t samples, std::span<const TensorView> tensors, const float* x,
+                      const float* dy, float* dx) {
     for (const Run& run : cut(samples)) {
       auto& [ahead, to_input, to_weights, sum] = convolutions_for(run.images);
       if (dx != nullptr) to_input.repack({tensors[0].value, to_input.weights.data()});
@@ -118,7 +158,6 @@ class ConvPool final : public Layer {
     }
   }
 
- private:
   // Samples from `first` to `end`, in groups of `images`.
   struct Run {
     size_t first;
@@ -163,6 +202,7 @@ class ConvPool final : public Layer {
   Floats full_;
   Floats bias_parts_;
   Floats gradient_;
+  Floats sparse_;
 };
 
 }  // namespace

@@ -24,8 +24,6 @@ inline void transpose_tile(const float* from, size_t from_stride, float* to, siz
   *column(3) = __builtin_shufflevector(high01, high23, 2, 3, 6, 7);
 }
 
-constexpr int32_t chose_none = 4;
-
 }  // namespace
 
 SGANG_VECTORIZED void transpose(const float* __restrict from, size_t rows, size_t columns,

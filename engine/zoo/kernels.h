@@ -17,6 +17,8 @@ void bias_activate(size_t samples, size_t outputs, const float* bias, Activation
 void bias_activate_backward(size_t samples, size_t outputs, const float* y, Activation activation,
                             float* dy, float* dbias);
 
+inline constexpr int32_t chose_none = 4;
+
 // Bias, ReLU and 2x2 max pooling of `images` convolved images. `choice` records which of the four
 // was taken, or that ReLU let none through.
 void pool(size_t images, ImageShape pooled, const float* full, const float* bias, float* y,

@@ -112,6 +112,12 @@ std::vector<std::string> as_arguments(const Options& options) {
   return arguments;
 }
 
+void exclude(Options& options, std::vector<std::string> nodes) {
+  const auto given = std::ranges::find(options, "exclude", &spec::SlurmOption::name);
+  if (given != options.end()) nodes.push_back(given->value.value_or(""));
+  if (!nodes.empty()) add_users(options, {{"exclude", join(nodes, ",")}});
+}
+
 Options sbatch_options(const JobSpec& job) {
   const Role& role = job.roles.front();
   Options options;
@@ -120,11 +126,13 @@ Options sbatch_options(const JobSpec& job) {
     add(options, "ntasks", job.least_ranks());
   } else if (const int least = role.min_replicas / role.per_node; least < role.nodes) {
     add(options, "nodes", fmt::format("{}-{}", least, role.nodes));
+    // From --ntasks-per-node sbatch works out a number of tasks, and then takes the fewest nodes.
+    add(options, "mincpus", role.per_node * role.cpus);
   } else {
     add(options, "nodes", role.nodes);
     add(options, "ntasks", job.ranks());
+    add(options, "ntasks-per-node", role.per_node);
   }
-  if (role.per_node != 0) add(options, "ntasks-per-node", role.per_node);
   add_resources(options, role, role.per_node);
   options.push_back({"no-kill"});
   if (job.slurm_option("no-requeue") == nullptr) options.push_back({"requeue"});
@@ -141,7 +149,8 @@ Options salloc_options(const JobSpec& job) {
   return options;
 }
 
-Options joiner_options(const JobSpec& job, int count, const std::string& partition) {
+Options joiner_options(const JobSpec& job, int count, const std::string& partition,
+                       const std::vector<std::string>& avoided) {
   Options options;
   add(options, "job-name", job.name + "-join");
   add(options, "array", fmt::format("1-{}", count));
@@ -154,6 +163,7 @@ Options joiner_options(const JobSpec& job, int count, const std::string& partiti
        "ntasks-per-node output requeue");
   if (!partition.empty()) add_users(users, {{"partition", partition}});
   add_users(options, users);
+  exclude(options, avoided);
   return options;
 }
 

@@ -11,10 +11,14 @@ using Options = std::vector<spec::SlurmOption>;
 // "--name" or "--name=value" for each.
 std::vector<std::string> as_arguments(const Options& options);
 
+// Adds to the nodes that the options exclude.
+void exclude(Options& options, std::vector<std::string> nodes);
+
 Options sbatch_options(const spec::JobSpec& job);
 Options salloc_options(const spec::JobSpec& job);
 // For an array of `count` jobs, each of which adds one replica to the running job.
-Options joiner_options(const spec::JobSpec& job, int count, const std::string& partition);
+Options joiner_options(const spec::JobSpec& job, int count, const std::string& partition,
+                       const std::vector<std::string>& avoided);
 
 // Runs as it is under sbatch. `sgang` is the absolute path of the command.
 std::string batch_script(const spec::Submission& submission, const std::string& sgang);

@@ -108,7 +108,9 @@ Cluster::Cluster(const Options& options, const std::string& account)
   cover("/run", options_.shared);
   cover("/dev/shm", options_.shared);
   write_files(account);
-  run_ip("link add switch up type bridge\n" + cable(0) + "\n" + plug(0));
+  // With ARP on, the switch would answer for the login host too, from a hardware address that
+  // changes as nodes are plugged in.
+  run_ip("link add switch arp off up type bridge\n" + cable(0) + "\n" + plug(0));
 
   start_daemon({require_program("munged", "munge"), "--foreground", "--force", "--key-file",
                 state("munge.key"), "--socket", state("munge.sock"), "--pid-file",

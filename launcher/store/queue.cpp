@@ -41,15 +41,11 @@ slurm::JobId enqueue(const Record& record, const std::vector<std::string>& exclu
   spec::Submission submission = record.submission();
   spec::JobSpec& job = submission.job;
   const bool again = record.origin().slurm_job.has_value();
-  std::vector<std::string> excluded = excluded_nodes;
-  if (const auto* given = job.slurm_option("exclude"))
-    excluded.push_back(given->value.value_or(""));
   std::erase_if(job.slurm, [&](const spec::SlurmOption& option) {
-    return option.name == "exclude" ||
-           (again &&
-            (option.name == "begin" || option.name == "dependency" || option.name == "hold"));
+    return again &&
+           (option.name == "begin" || option.name == "dependency" || option.name == "hold");
   });
-  if (!excluded.empty()) job.slurm.push_back({"exclude", join(excluded, ",")});
+  plan::exclude(job.slurm, excluded_nodes);
   if (job.slurm_option("output") == nullptr) {
     job.slurm.push_back({"output", literal_output(record.slurm_output())});
   }

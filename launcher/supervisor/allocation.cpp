@@ -113,7 +113,8 @@ void Allocation::tick() {
 }
 
 void Allocation::seek_joiners(int missing, const std::string& partition,
-                              const std::string& own_address) {
+                              const std::string& own_address,
+                              const std::function<std::vector<std::string>()>& avoided) {
   if (joiner_array_.valid()) return;
   if (partition != std::exchange(joiner_partition_, partition) || missing < joiners_queued_) {
     // Only those still waiting: the ones that run hold ranks.
@@ -133,7 +134,7 @@ void Allocation::seek_joiners(int missing, const std::string& partition,
   joiners_queued_ += count;
   next_joiners_ = Clock::now() + joiner_interval;
   contact_.address = own_address;
-  plan::Options options = plan::joiner_options(job_, count, partition);
+  plan::Options options = plan::joiner_options(job_, count, partition, avoided());
   options.push_back({"output", "/dev/null"});
   joiner_array_ =
       std::async(std::launch::async, [options, contact = contact_, record = journal_.record()] {

@@ -38,7 +38,8 @@ class Allocation {
   bool time_is_short() const { return time_is_short_; }
 
   // Keeps enough joining jobs in the queue to bring `missing` more replicas.
-  void seek_joiners(int missing, const std::string& partition, const std::string& own_address);
+  void seek_joiners(int missing, const std::string& partition, const std::string& own_address,
+                    const std::function<std::vector<std::string>()>& avoided);
   void joiner_arrived();
   void cancel_joiners();
   // Gives back every node but these and the batch host.

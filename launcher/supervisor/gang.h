@@ -98,6 +98,7 @@ class Gang {
   void relaunch(const Slot& slot, const std::string& reason, int code);
   void launch_at_home(Slot& slot);
   void watch();
+  std::vector<std::string> full_or_lost_nodes() const;
   void resize();
   void retire(Slot& slot);
 

@@ -135,6 +135,18 @@ void Gang::retire(Slot& slot) {
   }
 }
 
+// Slurm would start a job on a dead node for as long as it has not noticed.
+std::vector<std::string> Gang::full_or_lost_nodes() const {
+  std::set<std::string> nodes = lost_nodes_;
+  std::map<std::string, int> replicas;
+  for (const Slot& slot : slots_) {
+    const std::string& node = slot.view.node;
+    if (slot.live() && !node.empty() && ++replicas[node] == job_.roles.front().per_node)
+      nodes.insert(node);
+  }
+  return {nodes.begin(), nodes.end()};
+}
+
 void Gang::resize() {
   const store::Request request = journal_.request();
   const int wanted = request.replicas == 0
@@ -175,7 +187,8 @@ void Gang::resize() {
         {Ending::Kind::lost_nodes, fmt::format("{} left, and the job needs {}",
                                                counted(live(), "replica"), job_.least_ranks())});
   }
-  allocation_.seek_joiners(wanted - staying, request.partition, own_address_);
+  allocation_.seek_joiners(wanted - staying, request.partition, own_address_,
+                           [this] { return full_or_lost_nodes(); });
 }
 
 }  // namespace sgang::supervisor

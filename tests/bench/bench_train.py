@@ -49,8 +49,9 @@ def ours(workspace: Workspace, model: str, cores: list[int], steps: int) -> Run:
         text=True,
     )
     output, memory = finish(process)
-    # Each line gives the rate since the line before. The steps up to the first are the warm-up.
+    # Each line gives the rate since the line before. The steps up to the second are the warm-up.
     lines = [(int(s), int(r)) for s, r in re.findall(r"step (\d+)/\d+: .* (\d+) samples/s", output)]
+    del lines[0]
     seconds_over_batch = sum((step - last) / rate for (last, _), (step, rate) in pairwise(lines))
     return Run((lines[-1][0] - lines[0][0]) / seconds_over_batch, memory)
 

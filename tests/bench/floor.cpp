@@ -1,5 +1,5 @@
-// The floor of `./dev bench train`: milliseconds for a step's matrix products and convolutions, each
-// alone with warm caches in the best form that oneDNN offers, and one pass of Adam.
+// The floor of `./dev bench train`: milliseconds for a step's matrix products and convolutions,
+// each alone with warm caches in the best form that oneDNN offers, and one pass of Adam.
 
 #include <fmt/core.h>
 
@@ -41,7 +41,9 @@ double fastest(const dnnl::primitive& primitive,
   return fastest([&] { primitive.execute(stream, arguments); });
 }
 
-memory::desc describe(const memory::dims& shape, Tag tag) { return {shape, memory::data_type::f32, tag}; }
+memory::desc describe(const memory::dims& shape, Tag tag) {
+  return {shape, memory::data_type::f32, tag};
+}
 
 double product(int64_t rows, int64_t columns, int64_t k) {
   double best = 1e9;
@@ -55,8 +57,8 @@ double product(int64_t rows, int64_t columns, int64_t k) {
     const Floats y(k * n);
     const Floats z(m * n);
     best = std::min(best, fastest([&, m = m, n = n] {
-      dnnl_sgemm('N', 'N', m, n, k, 1, x.data(), k, y.data(), n, 0, z.data(), n);
-    }));
+                      dnnl_sgemm('N', 'N', m, n, k, 1, x.data(), k, y.data(), n, 0, z.data(), n);
+                    }));
   }
   return best;
 }
@@ -87,9 +89,10 @@ double convolution(int64_t side, int64_t inputs, int64_t outputs, bool first) {
                 {{DNNL_ARG_SRC, learn.src_desc()},
                  {DNNL_ARG_DIFF_DST, learn.diff_dst_desc()},
                  {DNNL_ARG_DIFF_WEIGHTS, learn.diff_weights_desc()}}),
-        fastest(dnnl::convolution_backward_data(back), {{DNNL_ARG_DIFF_DST, back.diff_dst_desc()},
-                                                        {DNNL_ARG_WEIGHTS, back.weights_desc()},
-                                                        {DNNL_ARG_DIFF_SRC, back.diff_src_desc()}})};
+        fastest(dnnl::convolution_backward_data(back),
+                {{DNNL_ARG_DIFF_DST, back.diff_dst_desc()},
+                 {DNNL_ARG_WEIGHTS, back.weights_desc()},
+                 {DNNL_ARG_DIFF_SRC, back.diff_src_desc()}})};
     for (size_t i = 0; i < best.size(); ++i) best[i] = std::min(best[i], times[i] * batch / images);
   }
   return best[0] + best[1] + best[2];
@@ -106,7 +109,8 @@ double adam(size_t weights) {
 
 int main() {
   engine::use_threads(1);
-  fmt::print("{{\"mlp\": {}, \"cnn\": {}}}\n", dense(784, 500, true) + dense(500, 10, false) + adam(397'520),
-             convolution(26, 1, 32, true) + convolution(12, 32, 64, false) + dense(1600, 128, false) +
-                 dense(128, 10, false) + adam(225'040));
+  fmt::print("{{\"mlp\": {}, \"cnn\": {}}}\n",
+             dense(784, 500, true) + dense(500, 10, false) + adam(397'520),
+             convolution(26, 1, 32, true) + convolution(12, 32, 64, false) +
+                 dense(1600, 128, false) + dense(128, 10, false) + adam(225'040));
 }

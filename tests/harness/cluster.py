@@ -40,7 +40,7 @@ class Cluster(Workspace):
 
     def start(self, command: str, name: str) -> None:
         """Starts a line of bash in the background. finish() gives its result."""
-        script = f"set -m; {command} >{name}.out 2>{name}.err & echo $! >{name}.pid; wait $!"
+        script = f"{command} >{name}.out 2>{name}.err"
         wrapper = f'(bash -c "$0"; echo $? >{name}.tmp; mv {name}.tmp {name}.status) &>/dev/null &'
         self.run("bash", "-c", "set -m; " + wrapper, script)
 
@@ -52,7 +52,7 @@ class Cluster(Workspace):
         return Result(int(status), out, err)
 
     def kill(self, pid: Argument, signal: str = "KILL") -> None:
-        self.run("bash", "-c", f"kill -{signal} {pid}")
+        self.run("bash", "-c", f"kill -s {signal} -- {pid}")
 
     def parent_of(self, pid: int) -> int:
         return int(self.run("ps", "-o", "ppid=", "-p", pid).out)

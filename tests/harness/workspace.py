@@ -27,13 +27,13 @@ class Result:
     err: str
 
 
-def wait_for(condition: Callable[[], T | None], what: str, seconds: float = 60) -> T:
+def wait_for(condition: Callable[[], T | None], what: str, seconds: float = 60, interval: float = 0.05) -> T:
     """The condition's first true value."""
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         if time.monotonic() > deadline:
             raise AssertionError(f"still waiting for {what} after {seconds} s")
-        time.sleep(0.05)
+        time.sleep(interval)
     return value
 
 

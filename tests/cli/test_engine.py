@@ -1,0 +1,125 @@
+"""The engine and its checkpoints with no Slurm: alone, or under mpirun."""
+
+import gzip
+import re
+import shutil
+
+import numpy as np
+import pytest
+from numpy.lib.stride_tricks import sliding_window_view
+from safetensors.numpy import load, load_file
+
+from harness.paths import FASHION, ROOT
+from harness.workspace import write_data, write_idx
+
+MPIRUN = ("mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-np")
+
+
+def read_fashion(name, header):
+    return np.frombuffer(gzip.decompress((FASHION / name).read_bytes())[header:], np.uint8)
+
+
+def forward(weights, images):
+    """The models as PyTorch would run them."""
+    x = images[:, None] / np.float32(255)
+    for layer in ("conv1", "conv2") if "conv1.weight" in weights else ():
+        patches = sliding_window_view(x, (3, 3), axis=(2, 3))
+        x = np.einsum("nihwab,oiab->nohw", patches, weights[f"{layer}.weight"], optimize=True)
+        x = np.maximum(x + weights[f"{layer}.bias"][:, None, None], 0)
+        x = sliding_window_view(x, (2, 2), axis=(2, 3))[:, :, ::2, ::2].max(axis=(4, 5))
+    x = np.maximum(x.reshape(len(x), -1) @ weights["fc1.weight"].T + weights["fc1.bias"], 0)
+    return x @ weights["fc2.weight"].T + weights["fc2.bias"]
+
+
+@pytest.mark.parametrize(("model", "cpus"), [("mlp", 1), ("cnn", 2)])
+def test_the_export_gives_the_reported_accuracy_in_numpy(workspace, model, cpus):
+    images = read_fashion("t10k-images-idx3-ubyte.gz", 16).reshape(-1, 28, 28)
+    labels = read_fashion("t10k-labels-idx1-ubyte.gz", 8)
+    (workspace.path / "data").mkdir()
+    for split, part in (("train", slice(300, None)), ("t10k", slice(300))):
+        write_idx(workspace.path / f"data/{split}-images-idx3-ubyte", images[part])
+        write_idx(workspace.path / f"data/{split}-labels-idx1-ubyte", labels[part])
+    train = {"model": model, "steps": 150, "batch": 64}
+    job = workspace.write_train_job(worker={"cpus": cpus}, train=train)
+    log = workspace.run("sgang", "engine", job, env={"OMP_WAIT_POLICY": "passive"}).err
+    reported = float(re.findall(r"test accuracy ([\d.]+)%", log)[-1])
+    weights = load(workspace.export())
+    assert {tensor.dtype for tensor in weights.values()} == {np.dtype(np.float32)}
+
+    right = 100 * np.mean(forward(weights, images[:300]).argmax(1) == labels[:300])
+    assert right == pytest.approx(reported, abs=0.01)
+    assert right > 70
+
+
+def test_resuming_on_other_ranks_changes_no_bit_of_a_reproducible_run(workspace):
+    job = workspace.write_train_job(train={"reproducible": True})
+    workspace.run(*MPIRUN, 3, "sgang", "engine", job, "--set", "train.steps=7")
+    log = workspace.run(*MPIRUN, 2, "sgang", "engine", job).err
+    assert "resumed from step 7" in log
+    assert "on 2 ranks from step 7 to 20" in log
+    assert workspace.export() == workspace.undisturbed(job, 20)
+
+
+def test_only_the_newest_are_kept_and_each_shard_is_safetensors(workspace):
+    job = workspace.write_train_job(checkpoint={"every": 6, "keep": 3})
+    workspace.run(*MPIRUN, 2, "sgang", "engine", job)
+    assert workspace.saved_steps() == [12, 18, 20]
+    shards = list(workspace.path.glob("job.ckpt/step-*20.*/*.safetensors"))
+    values = sum(tensor.size for shard in shards for tensor in load_file(shard).values())
+    assert (len(shards), values) == (2, 3 * (145 * 500 + 501 * 10))
+
+
+def test_a_damaged_checkpoint_fails_verify_and_is_passed_over(workspace):
+    job = workspace.write_train_job(checkpoint={"every": 10})
+    workspace.run("sgang", "engine", job)
+    whole = workspace.export()
+    workspace.run("sgang", "checkpoint", "verify", "job.ckpt")
+    [shard] = workspace.path.glob("job.ckpt/step-*20.*/*.safetensors")
+    content = bytearray(shard.read_bytes())
+    content[-9] ^= 1
+    shard.write_bytes(content)
+
+    assert "damaged" in workspace.run("sgang", "checkpoint", "verify", "job.ckpt", status=1).out
+    log = workspace.run("sgang", "engine", job).err
+    assert "warning: passing over the damaged checkpoint" in log
+    assert "resumed from step 10" in log
+    assert workspace.export() == whole
+
+
+def test_a_changed_model_is_refused_by_tensor_even_with_resume(workspace):
+    job = workspace.write_train_job()
+    workspace.run("sgang", "engine", job)
+    before = workspace.export()
+    changed = ("--resume", "--set", "train.hidden=7", "--set", "train.steps=30")
+    refusal = workspace.run("sgang", "engine", job, *changed, status=2).err
+    assert "fc1.weight was [500, 144], and is now [7, 144]" in refusal
+    assert workspace.export() == before
+
+
+def test_data_is_known_by_its_content_and_not_its_path(workspace):
+    job = workspace.write_train_job()
+    workspace.run("sgang", "engine", job)
+    (workspace.path / "data").rename(workspace.path / "moved")
+    workspace.run("sgang", "engine", job, "--set", "train.data=moved")
+    write_data(workspace.path / "data", seed=1)
+    assert "train.data was 500 samples" in workspace.run("sgang", "engine", job, status=2).err
+
+
+def test_a_loss_that_is_not_finite_ends_the_run(workspace):
+    job = workspace.write_train_job(train={"optimizer": {"type": "sgd", "lr": 1e30}})
+    assert "the loss is not finite" in workspace.run("sgang", "engine", job, status=2).err
+    assert workspace.saved_steps() == []
+
+
+def test_what_the_first_release_stored_still_opens(workspace):
+    shutil.copytree(ROOT / "tests/cli/stored-v1", workspace.path, dirs_exist_ok=True)
+    job = workspace.get("stored")
+    assert (job["state"], job["step"], len(job["ranks"])) == ("Succeeded", 5, 2)
+    assert "[worker-0] finished at step 5" in workspace.logs("stored")
+
+    # The weights that it reached show that the order of samples, too, is as it was.
+    wanted = load_file(workspace.path / "step-10.safetensors")
+    log = workspace.run("sgang", "engine", "stored.yaml", "--set", "train.steps=10").err
+    assert "resumed from step 5" in log
+    for name, tensor in load(workspace.export("stored")).items():
+        np.testing.assert_allclose(tensor, wanted[name], atol=1e-5)

@@ -1,0 +1,166 @@
+"""The third rung: the job leaves its allocation, and goes on in another."""
+
+import sys
+
+import pytest
+
+from harness.cluster import Cluster
+from harness.workspace import wait_for
+
+ENDLESS = {"steps": 10**9, "reproducible": True, "hidden": 32, "evaluate_every": 10**9}
+URGENT = ("sbatch", "--partition=urgent", "--nodes=4", "--exclusive", "--wrap", "true")
+SAVER = """
+import os, signal, sys
+def save(*_):
+    print("saved at restart", os.environ["SGANG_RESTART_COUNT"], flush=True)
+    sys.exit(0)
+signal.signal(signal.SIGUSR2, save)
+signal.signal(signal.SIGTERM, signal.SIG_IGN)
+print("listening", flush=True)
+if os.environ["SGANG_RESTART_COUNT"] != sys.argv[1]:
+    signal.pause()
+"""
+
+
+def write_job(cluster, **sections):
+    return cluster.write_train_job(
+        worker={"nodes": 2}, train=ENDLESS, restart={"silence": "3s"}, **sections
+    )
+
+
+def write_saver(cluster, last_restart, **sections):
+    """A wrapper script around a program that saves on USR2."""
+    (cluster.path / "saver.py").write_text(SAVER)
+    return cluster.write_job(command=f"{sys.executable} saver.py {last_restart}; true", **sections)
+
+
+def assert_resumed(cluster, not_before):
+    job = cluster.wait_until(lambda job: job["resumed_from"] is not None, seconds=90)
+    assert job["resumed_from"] >= not_before
+    assert cluster.training(2)["restarts"] == 1
+    assert cluster.logs().count("training mlp on 2 ranks from step 0") == 1
+    cluster.run("sgang", "cancel", "job")
+    assert cluster.export() == cluster.undisturbed("job.yaml", cluster.get()["saved_step"])
+
+
+def story(cluster):
+    return "\n".join(event["text"] for event in cluster.get()["events"])
+
+
+@pytest.mark.parametrize(
+    "partition",
+    ["GraceTime=5", "GraceTime=0", "GraceTime=5 PreemptMode=CANCEL", "GraceTime=0 PreemptMode=CANCEL"],
+)
+def test_a_preempted_job_saves_and_resumes(cluster, partition):
+    cluster.run("scontrol", "update", "PartitionName=main", *partition.split())
+    cluster.run("sgang", "submit", write_job(cluster))
+    step = cluster.training(2)["step"]
+    cluster.run(*URGENT)
+    assert_resumed(cluster, step)
+    assert "requeued: preempted" in story(cluster)
+    assert cluster.get()["slurm_jobs"] == [1]
+
+
+def test_the_time_limit_requeues_a_job_or_where_it_cannot_leaves_it_to_be_run_again(cluster):
+    # Together, since each takes most of a minute.
+    slurm = {"time": "1m"}
+    slow = {"steps": 10**9, "hidden": 8}
+    restart = {"signal": "USR2", "requeue": 1}
+    cluster.run("sgang", "submit", write_saver(cluster, 1, name="own", slurm=slurm, restart=restart))
+    for name, more in (("job", {}), ("forbidden", {"requeue": False})):
+        cluster.run("sgang", "submit", cluster.write_train_job(name, train=slow, slurm=slurm | more))
+    cluster.start("sgang run " + cluster.write_train_job("front", train=slow, slurm=slurm), "front")
+
+    job = cluster.wait_until(lambda job: job["resumed_from"], seconds=120)
+    assert f"stopped at step {job['resumed_from']}" in cluster.logs()
+    assert "requeued: reached its time limit" in story(cluster)
+    cluster.run("sgang", "cancel", "job")
+
+    assert cluster.ended("own")["state"] == "Succeeded"
+    assert "saved at restart 0" in cluster.logs("own")
+
+    assert cluster.finish("front").status == 75
+    for name in ("front", "forbidden"):
+        job = cluster.wait_until(lambda job: job["exit_code"] == 75, name)
+        assert job["state"] == "Suspended"
+        more = f"train.steps={job['step'] + 5}"
+        cluster.run("sgang", "run", f"{name}.yaml", "--set", more)
+        assert cluster.get(name)["resumed_from"] == job["step"]
+
+
+def test_scancel_saves_and_never_requeues(cluster):
+    cluster.run("sgang", "submit", write_job(cluster))
+    step = cluster.training(2)["step"]
+    cluster.run("scancel", 1)
+    assert cluster.ended()["state"] == "Cancelled"
+    assert cluster.saved_steps()[-1] >= step
+    assert cluster.queue() == []
+
+
+def test_scancel_in_a_preemptions_grace_time_is_still_a_stop(cluster):
+    cluster.run("scontrol", "update", "PartitionName=main", "GraceTime=60")
+    command = "trap 'echo warned' TERM; echo listening; until [ -e go ]; do sleep 0.1; done"
+    cluster.run("sgang", "submit", cluster.write_job(command=command))
+    wait_for(lambda: "listening" in cluster.logs(), "the program")
+    cluster.run(*URGENT)
+    wait_for(lambda: "warned" in cluster.logs(), "the warning")
+    cluster.run("scancel", 1)
+    (cluster.path / "go").touch()
+    assert cluster.ended()["state"] == "Cancelled"
+    assert cluster.run("squeue", "--noheader", "--states=PD", "--name=job").out == ""
+
+
+def test_suspend_frees_the_nodes_until_resume(cluster):
+    cluster.run("sgang", "submit", write_job(cluster))
+    step = cluster.training(2)["step"]
+    cluster.run("sgang", "suspend", "job")
+    assert cluster.get()["state"] == "Suspended"
+    wait_for(lambda: cluster.queue() == ["PENDING"], "Slurm to hold it")
+    assert "has not ended" in cluster.run("sgang", "submit", "job.yaml", status=2).err
+    cluster.run("sgang", "resume", "job")
+    assert_resumed(cluster, step)
+
+
+def test_a_suspended_job_can_be_resumed_after_slurm_has_forgotten_it(tmp_path):
+    with Cluster(tmp_path) as first:
+        first.run("sgang", "submit", write_job(first))
+        step = first.training(2)["step"]
+        first.run("sgang", "suspend", "job")
+    with Cluster(tmp_path) as second:
+        second.run("sgang", "resume", "job")
+        assert_resumed(second, step)
+
+
+def test_below_its_least_size_a_job_saves_and_moves(cluster):
+    cluster.run("sgang", "submit", write_job(cluster))
+    step = cluster.training(2)["step"]
+    cluster.node("kill", "n2")
+    assert_resumed(cluster, step)
+    assert "requeued: 1 replica left, and the job needs 2" in story(cluster)
+
+
+@pytest.mark.parametrize("fault", ["kill", "cut"])
+def test_the_agents_move_a_job_that_loses_its_batch_host(cluster, fault):
+    cluster.run("sgang", "submit", write_job(cluster, checkpoint={"every": 50}))
+    saved = cluster.wait_until(lambda job: job["saved_step"])["saved_step"]
+    cluster.node(fault, "n1")
+    assert_resumed(cluster, saved)
+    assert "lost its batch host n1" in story(cluster)
+    assert cluster.get()["slurm_jobs"] == [1, 2]
+    assert cluster.queue() == []
+
+
+def test_a_preempted_command_gets_its_own_signal_through_a_wrapper(cluster):
+    cluster.run("sgang", "submit", write_saver(cluster, 1, restart={"signal": "USR2"}))
+    wait_for(lambda: "listening" in cluster.logs(), "the program")
+    cluster.run(*URGENT)
+    job = cluster.ended()
+    assert (job["state"], job["restarts"]) == ("Succeeded", 1)
+    assert "saved at restart 0" in cluster.logs()
+
+
+def test_a_command_asks_for_a_requeue_by_its_exit_code_up_to_the_cap(cluster):
+    job = cluster.write_job(command="exit 42", restart={"requeue": 1, "requeue_on_exit": [42]})
+    result = cluster.run("sgang", "submit", "--wait", job, status=75)
+    assert "restart.requeue allows 1 requeue" in result.err
+    assert cluster.get()["restarts"] == 1

@@ -1,0 +1,174 @@
+"""Seeded runs of one job through faults, each checked against an undisturbed run."""
+
+import random
+import re
+import tempfile
+from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from harness.cluster import Cluster
+from harness.workspace import wait_for
+
+NODES, LEAST, MOST = 6, 2, 4
+IN_A_STEP = [
+    "round.reducing",
+    "round.pairwise",
+    "round.gathering",
+    "round.posted",
+    "step.reduced",
+    "step.updating",
+]
+IN_A_JOIN = ["join.asking", "join.issued", "join.compared", "join.caught_up"]
+FROM_OUTSIDE = ["kill", "freeze", "node loss", "partition", "preemption", "resize"]
+
+
+def pids(job: Any) -> dict[int, int]:
+    return {rank["index"]: rank["pid"] for rank in job["ranks"]}
+
+
+class Run:
+    """`tally` counts the faults by kind, and the times that survivors disagreed on the step."""
+
+    def __init__(self, cluster: Cluster, seed: int) -> None:
+        self.cluster = cluster
+        self.random = random.Random(seed)
+        self.tally: Counter[str] = Counter()
+        self.size = MOST
+
+    def submit(self, injected: list[str]) -> None:
+        per_node = self.random.choice([1, 2])
+        job = self.cluster.write_train_job(
+            worker={"replicas": {"min": LEAST, "max": MOST}, "per_node": per_node, "cpus": 1},
+            train={
+                "steps": 10**9,
+                "reproducible": True,
+                # Small gradients travel in one piece, and large ones by a handshake.
+                "hidden": self.random.choice([16, 400]),
+                "seed": self.random.randrange(1000),
+                "evaluate_every": 150,
+            },
+            checkpoint={"every": 100},
+            restart={"silence": "3s", "max": 20},
+            env={"SGANG_FAULTS": ",".join(injected)},
+        )
+        self.cluster.run("sgang", "submit", job)
+
+    def finish(self) -> None:
+        cluster = self.cluster
+        cluster.training(self.size)
+        cluster.run("sgang", "cancel", "job")
+        job = cluster.get()
+        assert job["saved_step"] == job["step"], cluster.logs()
+        assert cluster.export() == cluster.undisturbed("job.yaml", job["step"]), cluster.logs()
+        self.tally["disagreements"] += cluster.logs().count("caught up from step")
+
+    def inside(self, faults: int) -> None:
+        """Ranks kill themselves at chosen points. Members are numbered as they start, from 1."""
+        first, second, *_ = self.random.sample(range(1, MOST + 1), MOST)
+        plan = [
+            ("step", first, self.random.choice(IN_A_STEP), self.random.randrange(100, 300)),
+            ("recovery", second, self.random.choice(IN_A_JOIN), self.random.randrange(2, 5)),
+        ]
+        for member in range(MOST + 1, MOST + faults - 1):
+            if self.random.random() < 0.25:
+                plan.append(("join", member, self.random.choice([*IN_A_JOIN, "round.posted"]), 1))
+            else:
+                point = self.random.choice([*IN_A_STEP, "round.gathering"])
+                plan.append(("step", member, point, self.random.randrange(20, 120)))
+        self.submit([f"{member}:{point}:{count}" for _, member, point, count in plan])
+        spared = [index for index in range(MOST) if index + 1 not in (first, second)]
+        before = pids(self.cluster.wait_until(lambda job: job["state"] == "Running"))
+
+        after = self.cluster.wait_until(lambda job: job["replacements"] >= faults, seconds=180)
+        assert self.cluster.logs().count("injected fault") == faults, self.cluster.logs()
+        assert all(pids(after)[index] == before[index] for index in spared)
+        self.finish()
+        assert self.cluster.get()["resumed_from"] is None
+        self.tally.update(f"kill in a {phase}: {point}" for phase, _, point, _ in plan)
+        self.tally["first rung"] += faults
+
+    def outside(self, kinds: list[str]) -> None:
+        self.submit([])
+        for kind in kinds:
+            before = self.cluster.training(self.size)
+            # Past a checkpoint, since a job that is requeued twice with none between gives up.
+            self.cluster.wait_until(saved_beyond(before["step"]))
+            reads = self.cluster.logs().count("resumed from")
+            lost = self.inflict(kind, before)
+            after = self.cluster.training(self.size)
+            self.tally[kind] += 1
+            if lost is not None:
+                kept = {i: pid for i, pid in pids(before).items() if i not in lost}
+                assert kept.items() <= pids(after).items(), self.cluster.logs()
+                assert self.cluster.logs().count("resumed from") == reads, self.cluster.logs()
+                self.tally["first rung"] += 1
+        self.finish()
+
+    def inflict(self, kind: str, before: Any) -> set[int] | None:
+        """Returns the ranks that it takes away, or None if the first rung does not apply."""
+        cluster = self.cluster
+        victim = self.random.choice(before["ranks"])
+
+        def await_loss() -> None:
+            cluster.wait_until(lambda job: pids(job).get(victim["index"]) != victim["pid"])
+
+        if kind in ("kill", "freeze"):
+            cluster.kill(victim["pid"], "KILL" if kind == "kill" else "STOP")
+            await_loss()
+            return {victim["index"]}
+        if kind == "resize":
+            self.size = self.random.choice([n for n in range(LEAST, MOST + 1) if n != self.size])
+            cluster.run("sgang", "scale", "job", self.size)
+            return set(pids(before)) - set(pids(cluster.training(self.size)))
+        if kind == "preemption":
+            urgent = ("--partition=urgent", f"--nodes={NODES}", "--exclusive", "--wrap=true")
+            cluster.run("sbatch", "--output=/dev/null", *urgent)
+            cluster.wait_until(lambda job: job["restarts"] > before["restarts"], seconds=120)
+            return None
+
+        node = victim["node"]
+        batch_hosts = cluster.run("squeue", "--noheader", "--name=job", "-tR", "--format=%B").out
+        lost = {rank["index"] for rank in before["ranks"] if rank["node"] == node}
+        first_rung = node not in batch_hosts.split() and self.size - len(lost) >= LEAST
+        cluster.node("kill" if kind == "node loss" else "cut", node)
+        if first_rung:
+            await_loss()
+        else:
+            cluster.wait_until(lambda job: job["restarts"] > before["restarts"], seconds=120)
+        cluster.node("start" if kind == "node loss" else "mend", node)
+        wait_for(lambda: cluster.run("kill", "-0", victim["pid"], status=None).status, "its end")
+        return lost if first_rung else None
+
+
+def saved_beyond(step: int) -> Callable[[Any], bool]:
+    return lambda job: bool((job["saved_step"] or 0) > step)
+
+
+def run_faults(seed: int, faults: int | list[str], directory: Path | None = None) -> Counter[str]:
+    """So many kills from inside, or these faults from outside."""
+    with (
+        tempfile.TemporaryDirectory() as temporary,
+        Cluster(directory or Path(temporary), "--nodes", NODES) as cluster,
+    ):
+        run = Run(cluster, seed)
+        if isinstance(faults, int):
+            run.inside(faults)
+        else:
+            run.outside(faults)
+        return run.tally
+
+
+def committed_samples(log: str) -> dict[int, list[int]]:
+    """By epoch, from a log made with SGANG_LOG_SAMPLES. A step is tried again only if no rank
+    committed it, so the last generation to try it is the one that did."""
+    tries = re.findall(r"samples of step (\d+), generation (\d+), epoch (\d+): (.*)", log)
+    last: dict[str, int] = {}
+    for step, generation, _, _ in tries:
+        last[step] = max(last.get(step, 0), int(generation))
+    epochs: dict[int, list[int]] = {}
+    for step, generation, epoch, ids in tries:
+        if int(generation) == last[step]:
+            epochs.setdefault(int(epoch), []).extend(map(int, ids.split()))
+    return epochs

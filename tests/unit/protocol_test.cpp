@@ -1,0 +1,122 @@
+#include <arpa/inet.h>
+#include <sys/socket.h>
+
+#include "base/error.h"
+#include "launcher/supervisor/server.h"
+#include "support/support.h"
+
+namespace sgang::test {
+namespace {
+
+using supervisor::Server;
+
+const std::vector<protocol::Message> samples{
+    protocol::Beat{},
+    protocol::Hello{.secret = "s", .launch = 2, .task = 3, .node = "n1"},
+    protocol::Exited{4, 1, 0, false, {"line\none", "\"two\""}},
+    protocol::Ready{std::string("\0\xFF\n", 3), "why"},
+    protocol::Stepped{7, 9, 0.25, 1e5},
+    protocol::Issue{{5, {{1, "worker-0", "\x80"}, {9, "worker-1", ""}}, "id"}},
+    protocol::Abort{5, 9, "lost"},
+};
+
+Fd dial_loopback(int port) {
+  Fd socket(::socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0));
+  const sockaddr_in address{AF_INET, htons(port), {htonl(INADDR_LOOPBACK)}};
+  REQUIRE(::connect(socket.get(), reinterpret_cast<const sockaddr*>(&address), sizeof address) ==
+          0);
+  return socket;
+}
+
+bool hung_up(const Fd& socket) {
+  char byte = 0;
+  return ::recv(socket.get(), &byte, 1, MSG_DONTWAIT) == 0 || errno == ECONNRESET;
+}
+
+// Runs the server until the condition holds, and returns what it let through.
+std::vector<Server::Event> serve_until(Server& server, const std::function<bool(size_t)>& done) {
+  std::vector<Server::Event> events;
+  for (const auto deadline = Clock::now() + 30s; !done(events.size());) {
+    REQUIRE(Clock::now() < deadline);
+    for (auto& event : server.wait(10ms, {-1, 0, 0})) events.push_back(std::move(event));
+  }
+  return events;
+}
+
+}  // namespace
+
+TEST_CASE("messages arrive whole however the stream is cut") {
+  std::array<int, 2> ends{};
+  REQUIRE(::socketpair(AF_UNIX, SOCK_STREAM, 0, ends.data()) == 0);
+  const Fd writer(ends[0]);
+  protocol::Channel reader{Fd(ends[1])};
+  Random random(5);
+  std::string sent;
+  for (int i = 0; i < 200; ++i) sent += protocol::encode(random.pick(samples)) + '\n';
+  std::string received;
+  for (size_t at = 0; at < sent.size();) {
+    const std::string piece = sent.substr(at, random.between(1, 200));
+    at += piece.size();
+    REQUIRE(write_fully(writer.get(), piece));
+    for (const auto& message : reader.pump()) received += protocol::encode(message) + '\n';
+  }
+  CHECK(received == sent);
+  CHECK(std::get<protocol::Ready>(protocol::decode(protocol::encode(samples[3]))).address ==
+        std::string("\0\xFF\n", 3));
+}
+
+TEST_CASE("a mangled message is either some message or an Error") {
+  Random random(6);
+  int refused = 0;
+  for (int i = 0; i < 10'000; ++i) {
+    try {
+      protocol::decode(random.mutate(protocol::encode(random.pick(samples))));
+    } catch (const Error&) {
+      ++refused;
+    }
+  }
+  CHECK(refused > 5000);
+  CHECK_THROWS_AS(protocol::decode(std::string(1'000'000, '[')), Error);
+}
+
+TEST_CASE("the supervisor hears only from those who hold the secret") {
+  Server server(supervisor::listen_anywhere(), "right");
+  const auto hello = [](const char* secret) {
+    return protocol::encode(protocol::Hello{.secret = secret}) + '\n';
+  };
+  for (const std::string& opening :
+       {hello("wrong") + hello("right"), hello("righ"), hello(""),
+        protocol::encode(protocol::Failed{"x"}) + '\n', std::string("GET / HTTP/1.1\r\n\r\n"),
+        std::string(5000, 'x')}) {
+    const Fd stranger = dial_loopback(server.port());
+    REQUIRE(write_fully(stranger.get(), opening));
+    CHECK(serve_until(server, [&](size_t) { return hung_up(stranger); }).empty());
+  }
+
+  std::vector<Fd> silent;
+  for (int i = 0; i < 400; ++i) silent.push_back(dial_loopback(server.port()));
+  const Fd agent = dial_loopback(server.port());
+  REQUIRE(write_fully(agent.get(),
+                      hello("right") + protocol::encode(protocol::Warned{}) + "\nrubbish\n"));
+  const auto events = serve_until(server, [](size_t count) { return count >= 3; });
+  CHECK(std::holds_alternative<protocol::Hello>(*events[0].message));
+  CHECK(std::holds_alternative<protocol::Warned>(*events[1].message));
+  CHECK(!events[2].message);
+  CHECK(hung_up(silent.front()));
+}
+
+TEST_CASE("a client that stops reading holds up no other") {
+  Server server(supervisor::listen_anywhere(), "s");
+  const Fd stalled = dial_loopback(server.port());
+  protocol::Channel healthy(dial_loopback(server.port()));
+  REQUIRE(write_fully(stalled.get(), protocol::encode(protocol::Hello{.secret = "s"}) + '\n'));
+  const auto first = serve_until(server, [](size_t count) { return count == 1; })[0].client;
+  healthy.send(protocol::Hello{.secret = "s"});
+  const auto second = serve_until(server, [](size_t count) { return count == 1; })[0].client;
+
+  for (int i = 0; i < 8; ++i) server.send(first, protocol::Failed{std::string(1 << 20, 'x')});
+  server.send(second, protocol::Stop{});
+  CHECK(serve_until(server, [&](size_t) { return !healthy.pump().empty(); }).empty());
+}
+
+}  // namespace sgang::test

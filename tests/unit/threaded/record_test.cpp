@@ -1,0 +1,50 @@
+#include "../support/support.h"
+#include "launcher/rank/output.h"
+#include "launcher/spec/job_file.h"
+#include "launcher/store/logs.h"
+#include "launcher/supervisor/journal.h"
+
+namespace sgang::test {
+
+TEST_CASE("the journal and the ranks' output end up in the record") {
+  const TemporaryDirectory home;
+  ::setenv("SGANG_HOME", home.path().c_str(), 1);
+  spec::Submission submission{
+      spec::parse_job("{name: a, command: x}", "job.yaml", "/", {{}, "/c"}).job};
+  const store::Record record = store::Record::create(submission, {});
+  record.save(store::Request{.replicas = 3});
+  {
+    supervisor::Journal journal(record, 1, false);
+    journal.note("first");
+    for (uint64_t step = 1; step <= 100; ++step) {
+      journal.status().step = step;
+      journal.publish();
+    }
+    journal.flush();
+    CHECK(record.status().step == 100);
+    CHECK(journal.request().replicas == 3);
+
+    write_file(record.succession(1), "");
+    journal.status().step = 0;
+    journal.flush();
+    CHECK(record.status().step == 100);
+  }
+  {
+    rank::Output output(store::log_path(record, "worker-0", 1), false);
+    const pid_t child = process::spawn({.arguments = {"sh", "-c", "seq 20000; printf unfinished"},
+                                        .descriptors = output.descriptors()});
+    output.handed_over();
+    CHECK(process::wait_for(child).ok());
+    CHECK(output.last_lines().size() == 10);
+  }
+  std::vector<std::string> lines;
+  store::LogReader(record).read([&](const std::string& source, std::string_view text) {
+    lines.push_back(fmt::format("{} {}", source, text));
+  });
+  REQUIRE(lines.size() == 20'002);
+  CHECK(lines[0] == "sgang first");
+  CHECK(lines[12'345] == "worker-0 12345");
+  CHECK(lines.back() == "worker-0 unfinished");
+}
+
+}  // namespace sgang::test
