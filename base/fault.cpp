@@ -1,7 +1,5 @@
 #include "base/fault.h"
 
-#include <unistd.h>
-
 #include <atomic>
 #include <csignal>
 #include <list>
@@ -35,7 +33,8 @@ void fault_point(std::string_view point) {
   for (Fault& fault : faults) {
     if (fault.point != point || --fault.passes_left != 0) continue;
     log_line("injected fault at " + fault.point);
-    ::kill(::getpid(), fault.signal);
+    // At this thread, or it would run on until another had taken the signal.
+    ::raise(fault.signal);
   }
 }
 

@@ -55,6 +55,17 @@ void make_directories(const fs::path& path) {
   if (error) throw Error("cannot create the directory {}: {}", path.native(), error.message());
 }
 
+void refresh_if_missing(const fs::path& path) {
+  std::error_code error;
+  if (fs::exists(path, error)) return;
+  // Opening a directory makes an NFS client check the names that it holds for it.
+  fs::path above;
+  for (const fs::path& part : fs::absolute(path, error)) {
+    if (!above.empty()) Fd(::open(above.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC)).reset();
+    above /= part;
+  }
+}
+
 std::vector<std::string> list_directory(const fs::path& path) {
   std::error_code error;
   std::vector<std::string> names;

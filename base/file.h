@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <filesystem>
 #include <string>
 #include <string_view>
@@ -24,11 +25,13 @@ bool write_fully(int fd, std::string_view bytes);
 std::string read_file(const fs::path& path, size_t limit = size_t{256} << 20);
 
 void make_directories(const fs::path& path);
+// NFS may remember for a minute that a name did not exist. This makes it look again.
+void refresh_if_missing(const fs::path& path);
 // The names in a directory, sorted. A directory that does not exist has none.
 std::vector<std::string> list_directory(const fs::path& path);
 void sync_directory(const fs::path& path);
 
-enum class Durability { cached, synced };
+enum class Durability : uint8_t { cached, synced };
 
 // A file that readers see whole or not at all. Until commit() it has a temporary name beside its
 // own, which is removed if commit() is never reached.

@@ -5,7 +5,6 @@
 
 #include "base/text.h"
 #include "comm/ucx/backend.h"
-#include "engine/checkpoint/reader.h"
 #include "engine/model/threads.h"
 #include "engine/train/trainer.h"
 #include "engine/zoo/zoo.h"
@@ -39,11 +38,7 @@ int check(Config config) {
     }
     if (job.config.checkpoint.dir.empty()) return 0;
     key = "train";
-    checkpoint::use_newest(
-        checkpoint::Directory(job.config.checkpoint.dir).committed(),
-        [&](const checkpoint::Entry& entry, const checkpoint::Manifest& manifest) {
-          require_resumable(job.config, *job.strategy, entry.path, manifest);
-        });
+    require_resumable(job.config, *job.strategy);
     return 0;
   } catch (const InputError& error) {
     fmt::print("{}\n{}\n", key, error.what());

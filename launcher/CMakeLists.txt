@@ -8,6 +8,7 @@ sgang_part(supervisor supervisor USES sgang_store sgang_checkpoint)
 sgang_part(rank rank USES sgang_store)
 sgang_part(sandbox sandbox USES sgang_process)
 sgang_part(cli cli USES sgang_supervisor sgang_rank sgang_sandbox PRIVATE CLI11::CLI11)
+set_source_files_properties(cli/arguments.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON COMPILE_OPTIONS -O1)
 target_compile_definitions(sgang_cli PRIVATE SGANG_VERSION="${PROJECT_VERSION}")
 
 add_executable(sgang main.cpp)

@@ -25,8 +25,10 @@ if(SGANG_SANITIZE)
   return()
 endif()
 
-set_source_files_properties(unit/roster_test.cpp PROPERTIES COMPILE_OPTIONS -O1)
+set_source_files_properties(unit/roster_test.cpp PROPERTIES COMPILE_OPTIONS -O1
+  SKIP_UNITY_BUILD_INCLUSION ON)
 
+add_subdirectory(nfs)
 add_executable(bench-floor bench/floor.cpp)
 target_link_libraries(bench-floor PRIVATE sgang_optimizer onednn)
 add_library(no-lookups MODULE cluster/no_lookups.cpp)

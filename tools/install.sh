@@ -9,7 +9,7 @@ build_packages=(
 sandbox_packages=(
   slurmctld slurmd slurm-client slurm-wlm-basic-plugins munge iproute2 dataset-fashion-mnist
 )
-test_packages=(openmpi-bin procps util-linux)
+test_packages=(openmpi-bin procps nfs-ganesha nfs-ganesha-vfs libnfs-dev libfuse3-dev)
 lint_packages=(clang-format-22 clang-tidy-22 libomp-22-dev shellcheck git)
 
 venv=$PWD/build/venv
@@ -43,7 +43,7 @@ install_packages() {
       apt-get install --yes --quiet --no-install-recommends "${missing[@]}"
   )
   for package in "${missing[@]}"; do
-    if [[ $package =~ ^(slurmctld|slurmd|munge)$ && -d /run/systemd/system ]]; then
+    if [[ $package =~ ^(slurmctld|slurmd|munge|nfs-ganesha)$ && -d /run/systemd/system ]]; then
       as_root systemctl disable "$package"
     fi
   done

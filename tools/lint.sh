@@ -14,5 +14,6 @@ files '*.sh' '*.sbatch' dev .ci/run | xargs -0 shellcheck --external-sources
 ruff check
 ruff format --check
 mypy
-files '*.cpp' | xargs -0 --max-procs="$(nproc)" --max-args=4 clang-tidy-22 -p build --quiet
+# The build's own translation units, each of which includes all the sources of a part.
+run-clang-tidy-22 -p build -quiet -hide-progress -j "$(nproc)"
 echo "lint: clean"

@@ -72,6 +72,7 @@ Manifest read_manifest(const fs::path& checkpoint) {
 }
 
 std::vector<Entry> Directory::entries() const {
+  refresh_if_missing(path_);
   const Claim latest = latest_claim(path_);
   std::vector<Entry> found;
   for (const std::string& name : list_directory(path_)) {
@@ -115,12 +116,20 @@ uint64_t Directory::claim(const std::string& owner, uint64_t generation) const {
   return mine.incarnation;
 }
 
-std::string Directory::owner() const { return latest_claim(path_).owner; }
-
 void Directory::commit(const Id& id, const Manifest& manifest) const {
   if (const Claim latest = latest_claim(path_); latest.incarnation > id.incarnation) {
-    throw InputError("another job ({}) has taken over the checkpoint directory {}", latest.owner,
-                     path_.native());
+    throw InputError("another job ({}) has taken over the checkpoint directory {}",
+                     latest.owner.empty() ? "sgang engine" : latest.owner, path_.native());
+  }
+  const std::vector<std::string> present = list_directory(path_of(id));
+  for (size_t i = 0; i < manifest.shards.size(); ++i) {
+    const fs::path shard = path_of(id) / Shard::file_name(i);
+    if (std::ranges::binary_search(present, shard.filename().native()) || fs::exists(shard))
+      continue;
+    throw InputError(
+        "{} was written but is not there; checkpoint.dir must be one directory that all "
+        "nodes share",
+        shard.native());
   }
   fault_point("checkpoint.committing");
   replace_file(path_of(id) / manifest_name, encode_manifest(manifest), Durability::synced);
@@ -147,7 +156,10 @@ std::optional<fs::path> Directory::move_aside() const {
   const fs::path aside = path_ / ("replaced-" + stamp);
   make_directories(aside);
   for (const Entry& entry : all) {
-    if (::rename(entry.path.c_str(), (aside / entry.id.name()).c_str()) != 0) {
+    // A rename that NFS had to send twice reports a failure although it took place.
+    const fs::path target = aside / entry.id.name();
+    if (::rename(entry.path.c_str(), target.c_str()) != 0 &&
+        (errno != ENOENT || !fs::exists(target))) {
       throw_errno("cannot move {} aside", entry.path.native());
     }
   }

@@ -33,11 +33,9 @@ class Directory {
   // Begins a new incarnation, which replaces all earlier ones, and returns its number. A rank that
   // thaws after its owner has moved on to a later generation is refused.
   uint64_t claim(const std::string& owner, uint64_t generation) const;
-  // The owner named in the latest claim, or empty.
-  std::string owner() const;
 
   // Publishes a checkpoint whose shards are all synced. Throws InputError if its incarnation has
-  // been replaced.
+  // been replaced, or a shard cannot be seen from here.
   void commit(const Id& id, const Manifest& manifest) const;
   // Removes unfinished checkpoints older than `id`, which also stops a stalled writer committing.
   void abandon_before(const Id& id) const;

@@ -11,6 +11,18 @@ void warn(uint64_t step, const Error& error) {
   log_line(fmt::format("warning: the checkpoint of step {} was not saved: {}", step, error.what()));
 }
 
+// Leaves the slices pointing at their copies.
+void copy_into(Floats& snapshot, std::vector<checkpoint::Slice>& slices) {
+  size_t total = 0;
+  for (const checkpoint::Slice& slice : slices) total += slice.values.size();
+  snapshot.reserve(total);
+  float* copy = snapshot.data();
+  for (checkpoint::Slice& slice : slices) {
+    std::ranges::copy(slice.values, copy);
+    slice.values = {std::exchange(copy, copy + slice.values.size()), slice.values.size()};
+  }
+}
+
 }  // namespace
 
 Saver::Saver(const Config& config, comm::Membership& membership)
@@ -44,23 +56,29 @@ void Saver::start(Strategy& strategy, const checkpoint::Progress& progress) {
   // An abandoned write may still be reading the snapshot.
   if (shard_.valid()) shard_.wait();
   const int rank = communicator_->rank();
-  std::vector<checkpoint::Slice> slices = strategy.slices(rank, communicator_->size());
-  size_t total = 0;
-  for (const checkpoint::Slice& slice : slices) total += slice.values.size();
-  snapshot_.reserve(total);
-  float* copy = snapshot_.data();
-  for (checkpoint::Slice& slice : slices) {
-    std::ranges::copy(slice.values, copy);
-    slice.values = {std::exchange(copy, copy + slice.values.size()), slice.values.size()};
-  }
-
   manifest_ = {unix_ms(), progress, config_.settings, strategy.tensors()};
-  shard_ = std::async(std::launch::async, [path = directory_.path_of(id_at(progress.step)), rank,
-                                           slices = std::move(slices)] {
-    make_directories(path);
-    return checkpoint::write_safetensors(path / checkpoint::Shard::file_name(rank), slices);
-  });
+  std::promise<void> copied;
+  copied_ = copied.get_future();
+  shard_ =
+      std::async(std::launch::async, [this, rank, path = directory_.path_of(id_at(progress.step)),
+                                      slices = strategy.slices(rank, communicator_->size()),
+                                      copied = std::move(copied)]() mutable {
+        {
+          // However this block is left, the promise goes with it and its waiter is freed.
+          const std::promise<void> guard = std::move(copied);
+          copy_into(snapshot_, slices);
+        }
+        make_directories(path);
+        return checkpoint::write_safetensors(path / checkpoint::Shard::file_name(rank), slices);
+      });
   paused_ = Clock::now() - began;
+}
+
+void Saver::await_copy() {
+  if (!copied_.valid()) return;
+  const auto began = Clock::now();
+  std::exchange(copied_, {}).wait();
+  paused_ += Clock::now() - began;
 }
 
 std::optional<uint64_t> Saver::pending() const {

@@ -19,6 +19,9 @@ class Saver {
 
   // Needs no other rank. No checkpoint may be pending.
   void start(Strategy& strategy, const checkpoint::Progress& progress);
+  // Before the state is changed. The copy is made during the next forward and backward pass, which
+  // only read it, so this seldom has to wait.
+  void await_copy();
   // The step of the checkpoint that has been started and not yet finished.
   std::optional<uint64_t> pending() const;
   // Whether finish() would have to wait for this rank.
@@ -48,6 +51,7 @@ class Saver {
   std::vector<Written> written_;
   Clock::duration paused_{};
   Floats snapshot_;
+  std::future<void> copied_;
   std::future<checkpoint::Shard> shard_;
   std::future<bool> housekeeping_;
 };

@@ -9,18 +9,36 @@
 
 namespace sgang::engine {
 
-void require_resumable(const Config& config, const Strategy& strategy, const fs::path& checkpoint,
-                       const checkpoint::Manifest& manifest) {
+namespace {
+
+void require_match(const Config& config, const Strategy& strategy, const fs::path& checkpoint,
+                   const checkpoint::Manifest& manifest) {
   if (!config.accept_changes) {
     checkpoint::require_same_settings(checkpoint, manifest.settings, config.settings);
   }
   checkpoint::require_same_weights(checkpoint, manifest.tensors, strategy.tensors());
 }
 
+}  // namespace
+
+void require_resumable(const Config& config, const Strategy& strategy) {
+  if (checkpoint::is_committed(config.checkpoint.dir)) {
+    throw InputError(
+        "checkpoint.dir {} is one checkpoint; to continue from it, copy it under its own "
+        "name into a new directory, and give that",
+        config.checkpoint.dir);
+  }
+  checkpoint::use_newest(checkpoint::Directory(config.checkpoint.dir).committed(),
+                         [&](const checkpoint::Entry& entry, const checkpoint::Manifest& manifest) {
+                           require_match(config, strategy, entry.path, manifest);
+                         });
+}
+
 Session::Session(const Config& config, Strategy& strategy, comm::Membership& membership)
     : config_(config), strategy_(strategy), membership_(membership), saver_(config, membership) {}
 
 bool Session::join(const std::string& cause) {
+  saver_.await_copy();
   owes_checkpoint_ |= saver_.pending().has_value();
   fault_point("join.asking");
   communicator_ = membership_.join(cause);
@@ -57,9 +75,11 @@ void Session::exchange_reports() {
 
 void Session::load() {
   const checkpoint::Directory directory(config_.checkpoint.dir);
+  // Before the claim as well as after: a run that will be refused must not displace another.
+  require_resumable(config_, strategy_);
   const uint64_t incarnation = directory.claim(config_.owner, communicator_->generation().number);
   const auto resume = [&](const checkpoint::Entry& entry, const checkpoint::Manifest& manifest) {
-    require_resumable(config_, strategy_, entry.path, manifest);
+    require_match(config_, strategy_, entry.path, manifest);
     strategy_.initialize(config_.train.seed);
     checkpoint::read_tensors(entry.path, manifest, strategy_.slices(0, 1));
     progress_ = manifest.progress;
@@ -127,6 +147,7 @@ Score Session::reduce(const Score& score) {
 
 void Session::commit(uint64_t epoch, uint64_t offset) {
   fault_point("step.reduced");
+  saver_.await_copy();
   strategy_.commit(++progress_.updates);
   ++progress_.step;
   progress_.epoch = epoch;

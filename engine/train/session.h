@@ -73,8 +73,7 @@ class Session {
   std::array<double, static_cast<size_t>(Vote::count)> votes_{};
 };
 
-// Throws InputError if a run with this configuration could not continue from that checkpoint.
-void require_resumable(const Config& config, const Strategy& strategy, const fs::path& checkpoint,
-                       const checkpoint::Manifest& manifest);
+// Throws InputError if a run with this configuration could not continue from its newest checkpoint.
+void require_resumable(const Config& config, const Strategy& strategy);
 
 }  // namespace sgang::engine

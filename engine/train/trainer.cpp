@@ -47,6 +47,10 @@ std::optional<Outcome> Trainer::run_generation() {
     log_line(fmt::format("training {} on {} from step {} to {}", config_.model,
                          counted(session_.communicator().size(), "rank"), progress.step,
                          last_step()));
+  } else if (leads()) {
+    log_line(fmt::format(
+        "nothing is left to train at step {}; raise train.epochs or train.steps to go on",
+        progress.step));
   }
   while (progress.step < last_step()) {
     if (session_.stopping()) {

@@ -14,12 +14,13 @@ using checkpoint::Standing;
 
 // DIR is a job's checkpoint directory, or one checkpoint in it.
 std::vector<Entry> entries_in(const std::string& directory) {
+  refresh_if_missing(directory);
   if (!fs::is_directory(directory)) throw InputError("{} is not a directory", directory);
-  if (const auto id = checkpoint::Id::parse(fs::canonical(directory).filename().native())) {
-    return {{*id, directory,
-             checkpoint::is_committed(directory) ? Standing::committed : Standing::unfinished}};
-  }
-  return checkpoint::Directory(directory).entries();
+  if (!checkpoint::is_committed(directory)) return checkpoint::Directory(directory).entries();
+  const auto id = checkpoint::Id::parse(fs::canonical(directory).filename().native());
+  // A copy may have any name.
+  return {{id ? *id : checkpoint::Id{.step = checkpoint::read_manifest(directory).progress.step},
+           directory, Standing::committed}};
 }
 
 std::vector<Entry> committed_in(const std::string& directory) {

@@ -52,6 +52,15 @@ void preflight(const spec::JobFile& file, const spec::Submission& submission) {
   if (const auto workdir = local_path(job, job.workdir); workdir && !fs::is_directory(*workdir)) {
     file.where("workdir").refuse("workdir {} is not a directory", *workdir);
   }
+  // Slurm would fail the job for this, with no place to say why.
+  for (const auto& [name, value] : job.slurm) {
+    const fs::path parent = fs::path(value.value_or("")).parent_path();
+    if ((name == "output" || name == "error") && parent.native().find('%') == std::string::npos &&
+        !fs::is_directory(parent)) {
+      file.where("slurm." + name)
+          .refuse("there is no directory {} for slurm.{}", parent.native(), name);
+    }
+  }
   if (!job.train) {
     if (submission.fresh || submission.resume) {
       throw InputError(

@@ -4,6 +4,7 @@
 #include "engine/checkpoint/directory.h"
 #include "launcher/cli/follow.h"
 #include "launcher/cli/job_files.h"
+#include "launcher/cli/rivals.h"
 #include "launcher/plan/plan.h"
 #include "launcher/rank/program.h"
 #include "launcher/store/queue.h"
@@ -14,14 +15,6 @@ namespace {
 
 using store::Record;
 
-// Also a suspended job that Slurm still holds.
-bool is_active(const Record& record) {
-  const store::Status status = store::observe(record);
-  if (status.state != store::State::Suspended) return !store::has_ended(status.state);
-  const auto job = store::queued_job(record);
-  return job && job->state != "COMPLETING" && job->state != "RUNNING" && !job->ended();
-}
-
 void require_alone(const spec::JobFile& file) {
   const spec::JobSpec& job = file.job;
   if (const auto last = Record::latest(job.name); last && is_active(*last)) {
@@ -29,17 +22,7 @@ void require_alone(const spec::JobFile& file) {
         "a job named {0} has not ended; see `sgang get {0}`, or end it with `sgang cancel {0}`",
         job.name);
   }
-  if (!job.train) return;
-  std::string directory;
-  try {
-    directory = plan::resolve_path(job, job.checkpoint.dir, process::current_environment());
-  } catch (const InputError&) {
-    return;  // Known only on the nodes, where the claim on the directory settles it.
-  }
-  if (const auto owner = Record::with_id(checkpoint::Directory(directory).owner());
-      owner && is_active(*owner)) {
-    file.where("checkpoint.dir").refuse("the job {} is using {}", owner->name(), directory);
-  }
+  if (const auto rival = checkpoint_rival(job)) file.where("checkpoint.dir").refuse("{}", *rival);
 }
 
 std::vector<spec::Submission> prepare(const JobArguments& arguments) {
@@ -128,7 +111,9 @@ int batch(const std::string& record, const std::string& foreground_job) {
 int engine(const JobArguments& arguments) {
   spec::Submission submission;
   if (!arguments.files.empty()) {
-    submission.job = read_job_files(arguments).front().job;
+    const spec::JobFile file = read_job_files(arguments).front();
+    require_alone(file);
+    submission.job = file.job;
   } else if (const auto text = get_env(plugin_job_variable)) {
     submission = spec::decode_submission(*text);
   } else {

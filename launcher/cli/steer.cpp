@@ -8,6 +8,7 @@
 #include "base/text.h"
 #include "launcher/cli/commands.h"
 #include "launcher/cli/follow.h"
+#include "launcher/cli/rivals.h"
 #include "launcher/store/queue.h"
 
 namespace sgang::cli {
@@ -84,6 +85,7 @@ int resume(const std::string& name) {
   if (const State state = store::observe(record).state; state != State::Suspended) {
     throw InputError("{} is not suspended: it is {}", name, store::name_of(state));
   }
+  if (const auto rival = checkpoint_rival(record.submission().job)) throw InputError("{}", *rival);
   // The supervisor records the suspension before it has Slurm hold the job.
   for (const auto deadline = Clock::now() + 30s;
        record.supervised(record.status()) && Clock::now() < deadline;) {

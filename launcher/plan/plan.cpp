@@ -112,6 +112,12 @@ std::vector<std::string> as_arguments(const Options& options) {
   return arguments;
 }
 
+// % starts a pattern, unless the name has a backslash anywhere.
+std::string literal_output(const std::string& path) {
+  const bool patterns = path.find('\\') == std::string::npos;
+  return patterns ? join(split(path, '%'), "%%") : join(split(path, '\\'), "\\\\");
+}
+
 void exclude(Options& options, std::vector<std::string> nodes) {
   const auto given = std::ranges::find(options, "exclude", &spec::SlurmOption::name);
   if (given != options.end()) nodes.push_back(given->value.value_or(""));

@@ -11,6 +11,8 @@ using Options = std::vector<spec::SlurmOption>;
 // "--name" or "--name=value" for each.
 std::vector<std::string> as_arguments(const Options& options);
 
+// A path as the value of --output, in which Slurm would otherwise see patterns.
+std::string literal_output(const std::string& path);
 // Adds to the nodes that the options exclude.
 void exclude(Options& options, std::vector<std::string> nodes);
 

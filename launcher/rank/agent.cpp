@@ -61,7 +61,7 @@ class Agent {
     if (!lapsed_) return 0;
     log_line(fmt::format("sgang: the agent on {} has lost its supervisor at {} port {}",
                          hello_.node, contact_.address, contact_.port));
-    if (record_ && hello_.launch != 0 && !warned_) rescue(*record_, submission_.job);
+    if (record_ && !warned_) rescue(*record_, submission_.job, hello_.launch == 0);
     return exit_failure;
   }
 

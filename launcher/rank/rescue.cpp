@@ -20,16 +20,20 @@ bool abandoned(const store::Status& status, const spec::JobSpec& job) {
 }
 
 // True when there is no more to do.
-bool try_rescue(const store::Record& record, const spec::JobSpec& job, slurm::JobId own) {
+bool try_rescue(const store::Record& record, const spec::JobSpec& job, bool guest) {
   const store::Origin origin = record.origin();
   store::Status status = record.status();
-  if (origin.slurm_job != own || store::has_ended(status.state)) return true;
+  if (!origin.slurm_job || store::has_ended(status.state)) return true;
+  const slurm::JobId own = *origin.slurm_job;
+  // A joining job cannot tell by its own id whether the job has moved on already.
+  if (guest ? status.state == State::Restarting : own != slurm::current_job()) return true;
   if (!abandoned(status, job) || fs::exists(record.succession(own))) return false;
   const auto info = slurm::query(own);
   if (!info || info->state != "RUNNING") return true;
 
-  const bool may_continue =
-      job.slurm_option("no-requeue") == nullptr && job.restart.policy != "never";
+  const bool may_continue = job.slurm_option("no-requeue") == nullptr &&
+                            job.restart.policy != "never" &&
+                            ++status.ledger.strikes <= job.restart.max;
   const std::string reason = "lost its batch host " + info->batch_host;
   const auto announce = [&] {
     status.settle(may_continue ? State::Restarting : State::Failed, reason,
@@ -53,12 +57,12 @@ bool try_rescue(const store::Record& record, const spec::JobSpec& job, slurm::Jo
 
 }  // namespace
 
-void rescue(const store::Record& record, const spec::JobSpec& job) {
+void rescue(const store::Record& record, const spec::JobSpec& job, bool guest) {
   process::Signals signals{SIGTERM};
   const auto deadline = Clock::now() + 3 * job.restart.silence + 30s;
   do {
     try {
-      if (try_rescue(record, job, slurm::current_job().value_or(0))) return;
+      if (try_rescue(record, job, guest)) return;
     } catch (const Error& error) {
       log_line(fmt::format("sgang: cannot requeue the job: {}", error.what()));
     }

@@ -6,6 +6,7 @@
 #include <sys/stat.h>
 #include <sys/wait.h>
 
+#include <algorithm>
 #include <csignal>
 #include <thread>
 
@@ -209,14 +210,20 @@ void Cluster::start_node(int node) {
 void Cluster::kill_node(int node) {
   const ino_t network = inode_of(fmt::format("/proc/self/fd/{}", networks_.at(node).get()));
   run_ip(fmt::format("link set port{} nomaster", node));
-  // Stopped before any is killed, or one could see another die and write that down.
-  for (const int signal : {SIGSTOP, SIGKILL}) {
-    for (bool found = true; std::exchange(found, false);) {
-      for (const std::string& name : list_directory("/proc")) {
-        const auto pid = to_number<pid_t>(name);
-        if (!pid || inode_of(fs::path("/proc") / name / "ns/net") != network) continue;
-        found = ::kill(*pid, signal) == 0 && signal == SIGKILL;
-      }
+  const auto processes = [&] {
+    std::vector<pid_t> pids;
+    for (const std::string& name : list_directory("/proc")) {
+      const auto pid = to_number<pid_t>(name);
+      if (pid && inode_of(fs::path("/proc") / name / "ns/net") == network) pids.push_back(*pid);
+    }
+    std::ranges::sort(pids, std::greater());
+    return pids;
+  };
+  // None may see another die and write that down. So all are stopped first, and children are killed
+  // before their parents, whose death would wake them.
+  for (std::vector<pid_t> pids; !(pids = processes()).empty();) {
+    for (const int signal : {SIGSTOP, SIGKILL}) {
+      for (const pid_t pid : pids) ::kill(pid, signal);
     }
   }
   run_ip(fmt::format("link delete port{}", node));

@@ -87,6 +87,14 @@ std::optional<JobInfo> query(JobId job) {
                  .time_limit = spec::parse_duration(fields[4])};
 }
 
+int count_waiting(const std::vector<JobId>& arrays) {
+  const std::string out =
+      run({{"squeue", "--noheader", "--me", "--array", "--states=PD,CF", "--format=%F"}});
+  return static_cast<int>(std::ranges::count_if(split(out, '\n'), [&](const std::string& line) {
+    return std::ranges::count(arrays, to_number<JobId>(trim(line))) > 0;
+  }));
+}
+
 std::optional<JobId> current_job() {
   return to_number<JobId>(get_env("SLURM_JOB_ID").value_or(""));
 }

@@ -44,6 +44,9 @@ struct JobInfo {
 // Nothing if Slurm does not know the job. Throws Refusal if it cannot be asked.
 std::optional<JobInfo> query(JobId job);
 
+// The jobs of these arrays that have not begun.
+int count_waiting(const std::vector<JobId>& arrays);
+
 // These make no request.
 std::optional<JobId> current_job();
 bool has_pmix();

@@ -114,7 +114,8 @@ std::string Field::choice(const std::vector<std::string>& names) const {
 }
 
 Seconds Field::duration() const {
-  constexpr std::string_view wanted = "a time above zero, such as 30s, 90m, 2h or 1:30:00";
+  constexpr std::string_view wanted =
+      "a time above zero with a unit, such as 30s, 90m, 2h or 1:30:00";
   const auto value = parse_duration(scalar(wanted));
   if (!value || value->count() <= 0) expected(wanted);
   return *value;

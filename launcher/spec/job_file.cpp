@@ -40,8 +40,7 @@ const Key* find_key(const std::string& path) {
       place.replace(star, 1, "worker");
     }
     if (nearest(name, names)) break;
-    field.node().key_location.refuse("unknown key {} here; did you mean {}? Check the indentation",
-                                     quote(name), place);
+    field.node().key_location.refuse("unknown key {} here; did you mean {}?", quote(name), place);
   }
   field.unknown(names);
 }

@@ -58,6 +58,7 @@ struct Restart {
   Seconds grace{60};
   std::vector<int> requeue_on_exit;
   Seconds silence{20};
+  Seconds stall{3600};
 
   std::chrono::milliseconds beat_interval() const {
     return std::min<std::chrono::milliseconds>(silence, Seconds(4)) / 4;

@@ -47,6 +47,11 @@ Command read_command(const Field& field) {
   if (!field.is(Kind::list) || field.node().children.empty()) {
     field.expected("a list of at least one argument, or a line for bash");
   }
+  const yaml::Node& first = field.node().children.front();
+  if (first.text.find(' ') != std::string::npos && first.text.find('/') > first.text.find(' ')) {
+    first.location.refuse("{} would be one program's name; put commas between the arguments",
+                          quote(first.text));
+  }
   Command command;
   for (const Field& item : field.items()) command.arguments.push_back(item.expandable());
   return command;
@@ -293,6 +298,9 @@ const std::vector<Key>& keys() {
     {"restart.silence", "How long a rank may be frozen or out of reach before it is evicted.",
      [](F f, Target t) { t.job.restart.silence = f.duration(); },
      [](Target t) { return Json(format_duration(t.job.restart.silence)); }},
+    {"restart.stall", "How long `train` may go without a step before the rank that holds it up is evicted.",
+     [](F f, Target t) { t.job.restart.stall = f.duration(); },
+     [](Target t) { return Json(format_duration(t.job.restart.stall)); }},
   };
   return table;
 }

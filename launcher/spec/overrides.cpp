@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/text.h"
+#include "launcher/spec/units.h"
 
 namespace sgang::spec {
 namespace {
@@ -51,10 +52,26 @@ void drop_superseded(Node& section, const std::string& key) {
   if (key == "epochs") drop("steps");
   if (key == "replicas") {
     drop("nodes");
-    drop("per_node");
+    const auto number = [&](const char* name) {
+      const Node* const node = section.find(name);
+      return node != nullptr ? parse_whole(node->text).value_or(0) : 0;
+    };
+    if (number("per_node") != 0 && number("replicas") % number("per_node") != 0) drop("per_node");
   } else if (section.find("nodes") != nullptr && section.find("per_node") != nullptr &&
              (key == "nodes" || key == "per_node")) {
     drop("replicas");
+  }
+}
+
+// It would otherwise add a role.
+void refuse_mistyped_role(const Node& root, const std::vector<std::string>& path,
+                          const yaml::Location& where) {
+  const Node* const roles = root.find("roles");
+  if (path.size() < 3 || path[0] != "roles" || roles == nullptr) return;
+  std::vector<std::string> names;
+  for (const Node& role : roles->children) names.push_back(role.key);
+  if (const auto name = nearest(path[1], names); name && name != path[1]) {
+    where.refuse("there is no role {}; did you mean \"{}\"?", quote(path[1]), *name);
   }
 }
 
@@ -71,10 +88,13 @@ void apply_overrides(Node& root, const std::vector<std::string>& overrides) {
       where.refuse("expected KEY=VALUE, such as train.epochs=5");
     }
     if (root.kind != Kind::map) return;
+    refuse_mistyped_role(root, path, where);
     Node* section = &root;
     for (size_t i = 0; i + 1 < path.size(); ++i) section = &entry(*section, path[i], where);
     Node& slot = entry(*section, path.back(), where);
-    slot = read_value(assignment.substr(equals + 1), where);
+    // As in a file, no value means the default. But a variable can be empty.
+    const std::string text = assignment.substr(equals + 1);
+    slot = read_value(text.empty() && path.front() != "env" ? "null" : text, where);
     slot.key = path.back();
     if (path.front() != "env" && path.front() != "slurm") drop_superseded(*section, path.back());
   }

@@ -16,12 +16,6 @@ namespace {
 // Between making a record and handing it over: sbatch may be slow to answer.
 constexpr int64_t handover_ms = 60'000;
 
-// In the name of an output file % starts a pattern, unless the name has a backslash anywhere.
-std::string literal_output(const std::string& path) {
-  const bool patterns = path.find('\\') == std::string::npos;
-  return patterns ? join(split(path, '%'), "%%") : join(split(path, '\\'), "\\\\");
-}
-
 void settle_without_supervisor(Status& status, const std::optional<slurm::JobInfo>& job,
                                const Origin& origin, bool cancelled) {
   if (cancelled || (job && job->state == "CANCELLED")) {
@@ -47,7 +41,7 @@ slurm::JobId enqueue(const Record& record, const std::vector<std::string>& exclu
   });
   plan::exclude(job.slurm, excluded_nodes);
   if (job.slurm_option("output") == nullptr) {
-    job.slurm.push_back({"output", literal_output(record.slurm_output())});
+    job.slurm.push_back({"output", plan::literal_output(record.slurm_output())});
   }
 
   replace_file(record.script(), plan::batch_script(submission, process::sgang_program()),
@@ -69,7 +63,13 @@ std::optional<slurm::JobId> succeed(const Record& record, slurm::JobId old,
   if (!Fd(::open(mark.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600))) return std::nullopt;
   try {
     if (before) before();
-    return enqueue(record, excluded_nodes);
+    try {
+      return enqueue(record, excluded_nodes);
+    } catch (const slurm::Refusal& refusal) {
+      // Without those nodes the partition may be too small, and the job must wait for them.
+      if (std::string_view(refusal.what()).find("node") == std::string::npos) throw;
+      return enqueue(record);
+    }
   } catch (const Error&) {
     ::unlink(mark.c_str());
     throw;

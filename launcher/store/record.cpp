@@ -84,10 +84,12 @@ Record Record::require(const std::string& name) {
                    near ? fmt::format("; did you mean \"{}\"?", *near) : "");
 }
 
-std::optional<Record> Record::with_id(const std::string& id) {
-  std::error_code ignored;
-  if (id.empty() || !fs::exists(jobs() / id / "job.json", ignored)) return std::nullopt;
-  return Record(jobs() / id);
+std::vector<Record> Record::latest_of_each() {
+  std::vector<Record> records;
+  for (const std::string& name : list_directory(jobs())) {
+    if (auto record = latest(name)) records.push_back(*std::move(record));
+  }
+  return records;
 }
 
 spec::Submission Record::submission() const {

@@ -20,7 +20,7 @@ class Record {
   static std::optional<Record> latest(const std::string& name);
   // The latest, or InputError with the nearest name.
   static Record require(const std::string& name);
-  static std::optional<Record> with_id(const std::string& id);
+  static std::vector<Record> latest_of_each();
 
   const fs::path& path() const { return path_; }
   std::string name() const { return path_.parent_path().filename(); }

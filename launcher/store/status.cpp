@@ -29,8 +29,8 @@ SGANG_JSON_FIELDS(RankStatus, role, index, node, pid, state, transport)
 SGANG_JSON_FIELDS(Event, time_ms, text)
 SGANG_JSON_FIELDS(Holder, rank, launch, task, member)
 SGANG_JSON_FIELDS(Ledger, supervisors, launches, members, generation, strikes, highest_step,
-                  capped_requeues, step_at_requeue, moved_aside, formed, stranded, holders,
-                  joiner_arrays)
+                  capped_requeues, step_at_requeue, checkpoint_dir, moved_aside, formed, stranded,
+                  holders, joiner_arrays)
 SGANG_JSON_FIELDS(Status, state, reason, exit_code, slurm_jobs, restarts, replacements, step,
                   total_steps, resumed_from, saved_step, loss, accuracy, samples_per_second, ranks,
                   events, heartbeat_ms, boot_id, ledger)

@@ -53,6 +53,7 @@ struct Ledger {
   uint64_t highest_step = 0;
   int capped_requeues = 0;
   std::optional<uint64_t> step_at_requeue;
+  std::string checkpoint_dir;  // resolved once, since variables such as a job id may change
   bool moved_aside = false;
   bool formed = false;
   bool stranded = false;  // it meant to move to a new batch job, and could not reach Slurm

@@ -115,7 +115,8 @@ void Allocation::tick() {
 void Allocation::seek_joiners(int missing, const std::string& partition,
                               const std::string& own_address,
                               const std::function<std::vector<std::string>()>& avoided) {
-  if (joiner_array_.valid()) return;
+  recount_joiners();
+  if (joiner_array_.valid() || joiners_waiting_.valid()) return;
   if (partition != std::exchange(joiner_partition_, partition) || missing < joiners_queued_) {
     // Only those still waiting: the ones that run hold ranks.
     for (const slurm::JobId array : journal_.ledger().joiner_arrays) {
@@ -133,17 +134,37 @@ void Allocation::seek_joiners(int missing, const std::string& partition,
   journal_.note(fmt::format("asking Slurm for {}", counted(count, "more replica")));
   joiners_queued_ += count;
   next_joiners_ = Clock::now() + joiner_interval;
-  contact_.address = own_address;
+  next_recount_ = Clock::now() + 2 * job_.restart.silence;
+  const bool introduced = !std::exchange(contact_.address, own_address).empty();
   plan::Options options = plan::joiner_options(job_, count, partition, avoided());
-  options.push_back({"output", "/dev/null"});
-  joiner_array_ =
-      std::async(std::launch::async, [options, contact = contact_, record = journal_.record()] {
-        record.save(contact);
+  options.push_back({"output", plan::literal_output(journal_.record().path() / "join.out")});
+  options.push_back({"open-mode", "append"});
+  joiner_array_ = std::async(
+      std::launch::async, [options, introduced, contact = contact_, record = journal_.record()] {
+        if (!introduced) record.save(contact);
         const fs::path script = record.path() / "join.sbatch";
         replace_file(script, plan::joiner_script(process::sgang_program()), Durability::cached);
         return slurm::submit(plan::as_arguments(options), script, {record.path()},
                              plan::outside_any_job(process::current_environment()));
       });
+}
+
+// A joining job can be cancelled, or fail, before it has reported.
+void Allocation::recount_joiners() {
+  if (has_answer(joiners_waiting_)) {
+    try {
+      joiners_queued_ = std::min(joiners_queued_, joiners_waiting_.get());
+    } catch (const Error&) {
+      return;  // Asked again at the next interval.
+    }
+  }
+  if (joiners_queued_ == 0 || joiners_waiting_.valid() || joiner_array_.valid() ||
+      Clock::now() < next_recount_) {
+    return;
+  }
+  next_recount_ = Clock::now() + 2 * job_.restart.silence;
+  joiners_waiting_ =
+      std::async(std::launch::async, slurm::count_waiting, journal_.ledger().joiner_arrays);
 }
 
 void Allocation::joiner_arrived() { joiners_queued_ = std::max(joiners_queued_ - 1, 0); }

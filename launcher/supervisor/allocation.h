@@ -48,6 +48,7 @@ class Allocation {
   bool gave_back(const std::string& node) const { return shrunk() && !kept_.contains(node); }
 
  private:
+  void recount_joiners();
   void in_background(std::function<void()> call);
 
   const spec::JobSpec& job_;
@@ -65,6 +66,8 @@ class Allocation {
 
   std::future<slurm::JobId> joiner_array_;
   int joiners_queued_ = 0;
+  std::future<int> joiners_waiting_;
+  Clock::time_point next_recount_;
   std::string joiner_partition_;
   Clock::time_point next_joiners_ = Clock::now();
   std::vector<std::future<void>> calls_;

@@ -48,6 +48,8 @@ Verdict continued_within_limits(const Ending& ending, const spec::JobSpec& job,
 
 Verdict judge(Ending ending, const spec::JobSpec& job, const store::Status& status,
               const Circumstances& circumstances) {
+  // Whatever the ranks stopped for, Slurm may since have been told to end the job.
+  if (circumstances.slurm && circumstances.slurm->state != "RUNNING") ending.kind = Kind::warned;
   switch (ending.kind) {
     case Kind::succeeded:
       return {State::Succeeded, "", 0};
@@ -81,7 +83,8 @@ Verdict judge(Ending ending, const spec::JobSpec& job, const store::Status& stat
                                    circumstances);
   }
   if (slurm.state != "RUNNING") return cancelled("cancelled");
-  return continued_within_limits(ending, job, status, circumstances);
+  // By hand: `scancel --signal`, or kill.
+  return {State::Suspended, ending.reason + "; run it again to continue", exit_resumable};
 }
 
 }  // namespace sgang::supervisor

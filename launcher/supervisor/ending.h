@@ -41,7 +41,7 @@ struct Circumstances {
   bool shrunk = false;       // a requeue would ask only for the nodes that were kept
   bool ended_early = false;  // killed inside a preemption's grace time, which only scancel does
   int slurm_restarts = 0;    // when this allocation began
-  std::optional<slurm::JobInfo> slurm;  // asked for a `warned` ending
+  std::optional<slurm::JobInfo> slurm;  // its answer, where the job might go on
 };
 
 // Pure.

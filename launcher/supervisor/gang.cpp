@@ -11,8 +11,8 @@ using store::State;
 
 Gang::Gang(const spec::Submission& submission, Journal& journal, Server& server,
            Allocation& allocation, bool echo)
-    : job_(submission.job),
-      encoded_job_(spec::encode_submission(submission)),
+    : submission_(submission),
+      job_(submission.job),
       journal_(journal),
       server_(server),
       allocation_(allocation),
@@ -100,6 +100,8 @@ void Gang::adopt() {
 
 void Gang::start(Slot& slot) {
   if (slot.member == 0) enlist(slot);
+  if (encoded_job_.empty()) encoded_job_ = spec::encode_submission(submission_);
+  progressed_ = now_;
   slot.phase = Phase::running;
   slot.due.reset();
   slot.fatal.clear();
@@ -183,10 +185,13 @@ void Gang::finish_draining() {
 void Gang::tick() {
   now_ = stopwatch_.now();
   watch();
+  if (engine() && mode_ == Mode::running) watch_progress();
   if (mode_ == Mode::running && engine() && ledger().formed) resize();
   if (mode_ == Mode::running && !engine() && live() == 0) end({Ending::Kind::succeeded});
   if (mode_ == Mode::stopping && (live() == 0 || now_ >= deadline_)) {
     if (live() > 0) journal_.note("restart.grace has run out; killing the ranks");
+    if (engine() && !concluded_)
+      ending_->reason += " (the steps since its last checkpoint were not saved)";
     drain();
   }
   if (mode_ == Mode::draining) finish_draining();
@@ -210,6 +215,7 @@ void Gang::deliver_letters() {
   for (const auto& [to, message] : letters) {
     const auto it = by_member.find(to);
     if (it == by_member.end()) continue;
+    if (std::holds_alternative<protocol::Issue>(message)) progressed_ = now_;
     if (std::holds_alternative<protocol::Abort>(message)) it->second->aborted = now_;
     server_.send(it->second->client, message);
   }

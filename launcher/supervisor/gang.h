@@ -89,6 +89,7 @@ class Gang {
   Slot* slot_for(const protocol::Hello& hello);
   void hear(Slot& slot, const protocol::Message& message);
   void joined(Slot& slot, const protocol::Joined& joined);
+  void ready(Slot& slot, const protocol::Ready& ready);
   void warned(Slot& slot);
   void exited(Slot& slot, const protocol::Exited& exit);
 
@@ -98,10 +99,12 @@ class Gang {
   void relaunch(const Slot& slot, const std::string& reason, int code);
   void launch_at_home(Slot& slot);
   void watch();
+  void watch_progress();
   std::vector<std::string> full_or_lost_nodes() const;
   void resize();
   void retire(Slot& slot);
 
+  const spec::Submission& submission_;
   const spec::JobSpec& job_;
   std::string encoded_job_;
   Journal& journal_;
@@ -127,8 +130,12 @@ class Gang {
   // echoes.
   std::pair<MemberId, uint64_t> struck_at_;
 
+  // Generations in a row that broke with no step taken and no rank to blame.
+  std::set<uint64_t> fruitless_;
+
   process::Stopwatch stopwatch_;
   Clock::time_point now_ = stopwatch_.now();
+  Clock::time_point progressed_ = now_;
   Clock::time_point deadline_;
   Clock::time_point relaunch_at_;
   Clock::time_point next_beat_;

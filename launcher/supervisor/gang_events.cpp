@@ -87,16 +87,15 @@ void Gang::hear(Slot& slot, const protocol::Message& message) {
           [&](const protocol::Exited& exit) { exited(slot, exit); },
           [&](const protocol::Warned&) { warned(slot); },
           [&](const protocol::Failed& failed) { slot.fatal = failed.reason; },
-          [&](const protocol::Ready& ready) {
-            slot.aborted.reset();
-            roster_.ready(slot.member, ready.address, ready.cause);
-          },
+          [&](const protocol::Ready& news) { ready(slot, news); },
           [&](const protocol::Joined& news) { joined(slot, news); },
           [&](const protocol::Resumed& resumed) {
             status().resumed_from = status().saved_step = status().step = resumed.step;
             status().note(fmt::format("resumed from the checkpoint of step {}", resumed.step));
           },
           [&](const protocol::Stepped& stepped) {
+            progressed_ = now_;
+            fruitless_.clear();
             status().step = stepped.step;
             status().total_steps = stepped.total;
             status().loss = stepped.loss;
@@ -105,7 +104,10 @@ void Gang::hear(Slot& slot, const protocol::Message& message) {
             ledger().highest_step = stepped.step;
             ledger().strikes = 0;
           },
-          [&](const protocol::Evaluated& result) { status().accuracy = result.accuracy; },
+          [&](const protocol::Evaluated& result) {
+            progressed_ = now_;
+            status().accuracy = result.accuracy;
+          },
           [&](const protocol::Saved& saved) {
             status().saved_step = saved.step;
             status().step = std::max(status().step, saved.step);
@@ -115,11 +117,23 @@ void Gang::hear(Slot& slot, const protocol::Message& message) {
       message);
 }
 
+void Gang::ready(Slot& slot, const protocol::Ready& ready) {
+  if (!ready.cause.empty() && !slot.aborted) fruitless_.insert(roster_.generation());
+  slot.aborted.reset();
+  // A rank may report a death just before the dead one's agent does, so one is never enough.
+  if (std::ssize(fruitless_) > job_.restart.max + 2) {
+    return end({Ending::Kind::failed,
+                fmt::format("the ranks cannot reach each other: {} {}", slot.name, ready.cause)});
+  }
+  roster_.ready(slot.member, ready.address, ready.cause);
+}
+
 void Gang::joined(Slot& slot, const protocol::Joined& joined) {
   slot.view.transport = joined.transport;
   slot.failures = 0;
   if (joined.generation <= joined_generation_) return;
   joined_generation_ = joined.generation;
+  progressed_ = now_;
   status().step = joined.step;
   // One rank can get this far only if all have finalized PMIx.
   if (std::exchange(ledger().formed, true)) {

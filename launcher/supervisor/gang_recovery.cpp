@@ -9,9 +9,6 @@ namespace {
 
 using store::State;
 
-// A rank answers an Abort at its next collective, however slow it is in getting there.
-constexpr Duration longest_computation = 1h;
-
 Duration back_off(int failures) {
   return failures <= 0 ? 0ms : std::min<Duration>(250ms * (1 << std::min(failures, 10)), 60s);
 }
@@ -20,6 +17,7 @@ Duration back_off(int failures) {
 
 // Counts a failure against restart.max. False if the job has ended for it.
 bool Gang::strike(const Slot& slot, const std::string& reason, int code) {
+  fruitless_.clear();
   const int survivors = count([](const Slot& other) { return other.phase == Phase::running; });
   const bool goes_on = job_.elastic() && ledger().formed && survivors >= job_.least_ranks();
   const bool echo = slot.member <= struck_at_.first && roster_.generation() == struck_at_.second;
@@ -29,7 +27,10 @@ bool Gang::strike(const Slot& slot, const std::string& reason, int code) {
     struck_at_ = {ledger().members, roster_.generation()};
   }
   if (job_.restart.policy != "never" && ledger().strikes <= job_.restart.max + (goes_on ? 1 : 0)) {
-    if (engine() && ledger().formed) ++(job_.elastic() ? status().replacements : status().restarts);
+    // A job of fixed size that has lost a node is counted when it starts again elsewhere.
+    if (engine() && ledger().formed && (job_.elastic() || !lost_nodes_.contains(slot.view.node))) {
+      ++(job_.elastic() ? status().replacements : status().restarts);
+    }
     return true;
   }
   if (ledger().strikes > 1) {
@@ -116,12 +117,21 @@ void Gang::watch() {
       agent_lost(slot, "did not report in time", true);
     } else if (slot.client != 0 && now_ - slot.heard > job_.restart.silence) {
       agent_lost(slot, silent, true);
-    } else if (slot.phase == Phase::running && slot.aborted &&
-               now_ - *slot.aborted > longest_computation) {
-      agent_lost(slot, "has kept the others waiting for an hour", false);
     } else if (slot.phase == Phase::resting && now_ >= slot.due) {
       start(slot);
     }
+  }
+}
+
+// Ranks that are waiting in a collective answer an Abort at once. One that does not is the one that
+// they were waiting for.
+void Gang::watch_progress() {
+  if (now_ - progressed_ < job_.restart.stall) return;
+  const std::string stuck = "has made no progress for " + spec::format_duration(job_.restart.stall);
+  roster_.interrupt("the job " + stuck);
+  for (Slot& slot : slots_) {
+    if (mode_ != Mode::running || slot.phase != Phase::running) continue;
+    if (slot.aborted && now_ - *slot.aborted > job_.restart.silence) agent_lost(slot, stuck, false);
   }
 }
 

@@ -70,14 +70,6 @@ bool Roster::veteran(MemberId id) const {
   return it != members_.end() && it->second.veteran;
 }
 
-std::vector<MemberId> Roster::awaited() const {
-  std::vector<MemberId> ids;
-  for (const auto& [id, entry] : members_) {
-    if (entry.phase == Phase::aborting) ids.push_back(id);
-  }
-  return ids;
-}
-
 void Roster::abort(MemberId lost, const std::string& reason) {
   for (auto& [id, entry] : members_) {
     if (!inside(entry) || entry.phase == Phase::aborting) continue;

@@ -33,6 +33,8 @@ class Roster {
 
   void ready(MemberId id, std::string address, const std::string& cause);
   void lose(MemberId id, const std::string& reason);
+  // Ends the generation without blaming anyone.
+  void interrupt(const std::string& reason) { abort(0, reason); }
   // It is dismissed at the next step boundary, once another member has its state.
   void retire(MemberId id);
   // A member has reported that its generation got under way, so all in it have the state.
@@ -46,8 +48,6 @@ class Roster {
   uint64_t generation() const { return generation_; }
   // Whether it has been in a generation.
   bool veteran(MemberId id) const;
-  // Those who were told to abort, and have not answered.
-  std::vector<MemberId> awaited() const;
 
  private:
   enum class Phase : uint8_t { starting, waiting, working, regrouping, aborting };

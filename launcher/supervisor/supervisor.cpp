@@ -65,6 +65,7 @@ class Supervisor {
   int run(bool take_over) {
     Ending ending;
     try {
+      fix_checkpoint_directory();
       take_over ? succeed_dead_supervisor() : begin();
       while (!gang_.over()) turn();
       ending = gang_.ending().value_or(ending);
@@ -76,6 +77,19 @@ class Supervisor {
 
  private:
   bool echo() const { return foreground_ || job_.slurm_option("output") != nullptr; }
+
+  void fix_checkpoint_directory() {
+    std::string& directory = journal_.ledger().checkpoint_dir;
+    if (directory.empty()) {
+      // The job's own `env` may need variables that only a task has.
+      spec::JobSpec bare = job_;
+      bare.env.clear();
+      directory = plan::task_environment(bare, {}, process::current_environment())
+                      .at("SGANG_CHECKPOINT_DIR");
+    }
+    submission_.job.checkpoint.dir = spec::escape_variables(directory);
+    make_directories(directory);
+  }
 
   void begin() {
     store::Status& status = journal_.status();
@@ -94,9 +108,7 @@ class Supervisor {
     // The last allocation may have been killed before it could cancel them.
     allocation_.cancel_joiners();
     if (submission_.fresh && !std::exchange(status.ledger.moved_aside, true)) {
-      const auto environment = plan::task_environment(job_, {}, process::current_environment());
-      if (const auto aside =
-              checkpoint::Directory(environment.at("SGANG_CHECKPOINT_DIR")).move_aside()) {
+      if (const auto aside = checkpoint::Directory(status.ledger.checkpoint_dir).move_aside()) {
         journal_.note("moved the old checkpoints to " + aside->native());
       }
       journal_.flush();
@@ -147,7 +159,7 @@ class Supervisor {
         .can_requeue = !foreground_ && job_.slurm_option("no-requeue") == nullptr,
         .shrunk = allocation_.shrunk(),
         .slurm_restarts = plan::Place::from_slurm(process::current_environment()).restarts};
-    if (ending.kind != Kind::warned) return found;
+    if (ending.kind <= Kind::cancelled) return found;
     // In a preemption's grace time only the tasks are signalled. We are when it runs out.
     const auto earlier = at_warning_.valid() ? at_warning_.get() : std::nullopt;
     found.slurm = try_query(allocation_.id());

@@ -111,6 +111,10 @@ void refuse_slips(std::string_view text, int last_line, const Location& file) {
     const bool simple_key = content.find_first_not_of("abcdefghijklmnopqrstuvwxyz_-") == colon;
     if (!json && colon != std::string::npos && simple_key && colon + 1 < content.size() &&
         std::string_view(" \t/").find(content[colon + 1]) == std::string::npos) {
+      if (content.substr(colon + 1).starts_with("\u00A0")) {
+        where.refuse("a no-break space follows {}; use a plain one",
+                     quote(content.substr(0, colon + 1)));
+      }
       where.refuse("a space is missing after {}", quote(content.substr(0, colon + 1)));
     }
   }

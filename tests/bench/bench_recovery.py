@@ -53,7 +53,7 @@ def kill(cluster: Cluster, pid: int) -> float:
 
 
 def our_restarts() -> list[float]:
-    times = []
+    times: list[float] = []
     with training({}) as cluster:
         for victim in (0, 1) * 3:
             job = pin(cluster)

@@ -94,6 +94,19 @@ def test_a_changed_model_is_refused_by_tensor_even_with_resume(workspace):
     refusal = workspace.run("sgang", "engine", job, *changed, status=2).err
     assert "fc1.weight was [500, 144], and is now [7, 144]" in refusal
     assert workspace.export() == before
+    assert len(list(workspace.path.glob("job.ckpt/claims/*"))) == 1
+
+
+def test_one_checkpoint_can_be_copied_read_and_gone_back_to(workspace):
+    job = workspace.write_train_job(checkpoint={"every": 10})
+    workspace.run("sgang", "engine", job)
+    [tenth] = workspace.path.glob("job.ckpt/step-*10.*")
+    shutil.copytree(tenth, workspace.path / "best")
+    assert "step 10" in workspace.run("sgang", "checkpoint", "export", "best", "out").out
+    engine = ("sgang", "engine", job, "--set")
+    assert "is one checkpoint" in workspace.run(*engine, "checkpoint.dir=best", status=2).err
+    shutil.copytree(tenth, workspace.path / "again" / tenth.name)
+    assert "resumed from step 10" in workspace.run(*engine, "checkpoint.dir=again").err
 
 
 def test_data_is_known_by_its_content_and_not_its_path(workspace):

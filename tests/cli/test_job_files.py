@@ -46,6 +46,11 @@ def test_bad_data_is_refused_before_anything_is_submitted(workspace):
     assert re.match(rf"job.yaml:\d+:\d+: {images}: truncated", refusal.err)
 
 
+def test_an_output_file_with_no_directory_is_refused(workspace):
+    job = workspace.write_job(command="true", slurm={"output": "logs/%j.out"})
+    assert "no directory" in workspace.run("sgang", "submit", job, status=2, env=NO_SLURM).err
+
+
 def test_a_mistyped_command_gets_the_nearest(workspace):
     assert 'did you mean "submit"?' in workspace.run("sgang", "sumbit", status=2).err
 

@@ -27,7 +27,7 @@ def test_every_sample_is_used_once_an_epoch_through_deaths(cluster):
     faults = "1:step.updating:50,2:round.posted:300,4:round.gathering:40,5:step.reduced:9"
     job = cluster.write_train_job(
         worker={"replicas": {"min": 1, "max": 3}, "per_node": 1},
-        train={"steps": None, "epochs": 60, "batch": 33},
+        train={"steps": None, "epochs": 60, "batch": 33, "hidden": 8},
         env={"SGANG_FAULTS": faults, "SGANG_LOG_SAMPLES": "1"},
     )
     log = cluster.run("sgang", "submit", "--wait", job).out

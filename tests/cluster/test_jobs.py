@@ -7,7 +7,18 @@ import pytest
 
 from harness.workspace import Workspace, wait_for
 
-AWKWARD = ["a b", "it's", '"q"', "$(touch pwned)", "`x`", "a\nSGANG_JOB\nb", "", "é漢😀", "\\", "%j"]
+AWKWARD = [
+    "a b",
+    "it's",
+    '"q"',
+    "$(touch pwned)",
+    "`x`",
+    "a\nSGANG_JOB\nb",
+    "",
+    "é漢😀",
+    "\\",
+    "%j",
+]
 
 
 def test_wait_gives_the_jobs_status_and_the_record_outlives_slurm(cluster):
@@ -26,7 +37,9 @@ def test_wait_gives_the_jobs_status_and_the_record_outlives_slurm(cluster):
 def test_text_arrives_as_it_was_written(cluster):
     directory = cluster.path / "a 'b' ${c} %j"
     directory.mkdir()
-    program = "import json, os, sys; print(json.dumps([sys.argv[1:], os.environ['V'], os.getcwd()]))"
+    program = (
+        "import json, os, sys; print(json.dumps([sys.argv[1:], os.environ['V'], os.getcwd()]))"
+    )
     comment = "x \"y\" 'z' \\ # $(w)"
     job = {
         "name": "job",

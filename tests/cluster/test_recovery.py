@@ -73,16 +73,20 @@ def test_a_frozen_rank_is_named_and_evicted(cluster):
     assert_unharmed(cluster, before, after, [1])
 
 
-def test_a_rank_that_is_only_slow_is_waited_for(cluster):
-    job = cluster.write_train_job(worker={"nodes": 2}, restart={"silence": "2s"})
+@pytest.mark.parametrize("stall", ["1h", "2s"])
+def test_a_rank_that_is_only_slow_is_waited_for_until_the_stall_limit(cluster, stall):
+    job = cluster.write_train_job(worker={"nodes": 2}, restart={"silence": "2s", "stall": stall})
     # Rank 0 reads the directory's claims. A pipe among them holds it until the test writes.
-    (cluster.path / "job.ckpt/claims").mkdir(parents=True)
+    claim = "job.ckpt/claims/000000001"
+    (cluster.path / claim).parent.mkdir(parents=True)
     cluster.run("sgang", "submit", job, "--set", "slurm.hold=true")
-    cluster.run("mkfifo", "job.ckpt/claims/000000001")
+    cluster.run("mkfifo", claim)
     cluster.run("scontrol", "release", 1)
     pid = pids(cluster.wait_until(lambda job: job["state"] == "Running"))[0]
+    if stall == "2s":
+        wait_for(lambda: "worker-0 on n1 has made no progress for 2s" in cluster.logs(), "eviction")
+        return
     wait_for(lambda: int(cluster.run("ps", "-o", "etimes=", "-p", pid).out) > 6, "a long read")
-    claim = "job.ckpt/claims/000000001"
     cluster.run("sh", "-c", f"exec 3>{claim}; touch empty; mv empty {claim}")
     job = cluster.ended()
     assert (job["state"], job["restarts"], pids(job)[0]) == ("Succeeded", 0, pid)
@@ -122,7 +126,9 @@ def test_the_ranks_outlive_their_supervisor(cluster):
 
 
 def test_scale_gives_nodes_back_and_grows_on_another_partition(cluster):
-    submit(cluster, {"replicas": {"min": 1, "max": 4}, "per_node": 1}, slurm={"partition": "urgent"})
+    submit(
+        cluster, {"replicas": {"min": 1, "max": 4}, "per_node": 1}, slurm={"partition": "urgent"}
+    )
     before = cluster.training(4)
     assert "1 to 4 replicas" in cluster.run("sgang", "scale", "job", 5, status=2).err
     cluster.run("sgang", "scale", "job", 2)
@@ -131,6 +137,7 @@ def test_scale_gives_nodes_back_and_grows_on_another_partition(cluster):
     wait_for(lambda: cluster.run(*held).out == "urgent 2\n", "the nodes to be given back")
 
     cluster.run("sgang", "scale", "job", 3, "--partition", "main")
+    cluster.run("scontrol", "update", "PartitionName=main", "GraceTime=0")
     guest = cluster.training(3)["ranks"][2]
     assert cluster.run(*held).out == "urgent 2\nmain 1\n"
     cluster.run("sbatch", "-p", "urgent", "-w", guest["node"], "--exclusive", "--wrap", "sleep 600")
@@ -143,14 +150,22 @@ def test_scale_gives_nodes_back_and_grows_on_another_partition(cluster):
 
 def test_an_elastic_job_starts_with_what_fits(cluster):
     cluster.run("sbatch", "-N2", "--exclusive", "--wrap", "sleep 600")
-    submit(cluster, {"replicas": {"min": 2, "max": 4}, "per_node": 1, "cpus": 1}, slurm={"exclusive": True})
+    submit(
+        cluster,
+        {"replicas": {"min": 2, "max": 4}, "per_node": 1, "cpus": 1},
+        slurm={"exclusive": True},
+    )
     before = cluster.training(2)
+    # It asks again for joining jobs that are taken from it.
+    wait_for(lambda: "PENDING" in cluster.queue(), "the joining jobs")
+    cluster.run("scancel", "--name=job-join")
     cluster.run("scancel", 1)
     assert_unharmed(cluster, before, cluster.training(4))
 
 
 def test_a_command_is_restarted_in_its_allocation(cluster):
     command = """echo "$SGANG_RESTART_COUNT $SGANG_CHECKPOINT_DIR $SLURM_JOB_ID"
+        touch "$SGANG_CHECKPOINT_DIR/state" || exit 1
         [ "$SGANG_RESTART_COUNT" = 2 ] && exit
         [ "$SGANG_RANK" = 1 ] && exit 3
         sleep 600"""

@@ -49,7 +49,12 @@ def story(cluster):
 
 @pytest.mark.parametrize(
     "partition",
-    ["GraceTime=5", "GraceTime=0", "GraceTime=5 PreemptMode=CANCEL", "GraceTime=0 PreemptMode=CANCEL"],
+    [
+        "GraceTime=5",
+        "GraceTime=0",
+        "GraceTime=5 PreemptMode=CANCEL",
+        "GraceTime=0 PreemptMode=CANCEL",
+    ],
 )
 def test_a_preempted_job_saves_and_resumes(cluster, partition):
     cluster.run("scontrol", "update", "PartitionName=main", *partition.split())
@@ -66,9 +71,13 @@ def test_the_time_limit_requeues_a_job_or_where_it_cannot_leaves_it_to_be_run_ag
     slurm = {"time": "1m"}
     slow = {"steps": 10**9, "hidden": 8}
     restart = {"signal": "USR2", "requeue": 1}
-    cluster.run("sgang", "submit", write_saver(cluster, 1, name="own", slurm=slurm, restart=restart))
+    cluster.run(
+        "sgang", "submit", write_saver(cluster, 1, name="own", slurm=slurm, restart=restart)
+    )
     for name, more in (("job", {}), ("forbidden", {"requeue": False})):
-        cluster.run("sgang", "submit", cluster.write_train_job(name, train=slow, slurm=slurm | more))
+        cluster.run(
+            "sgang", "submit", cluster.write_train_job(name, train=slow, slurm=slurm | more)
+        )
     cluster.start("sgang run " + cluster.write_train_job("front", train=slow, slurm=slurm), "front")
 
     job = cluster.wait_until(lambda job: job["resumed_from"], seconds=120)
@@ -95,6 +104,14 @@ def test_scancel_saves_and_never_requeues(cluster):
     assert cluster.ended()["state"] == "Cancelled"
     assert cluster.saved_steps()[-1] >= step
     assert cluster.queue() == []
+
+
+def test_a_signal_sent_by_hand_saves_and_does_not_requeue(cluster):
+    cluster.run("sgang", "submit", write_job(cluster))
+    cluster.kill(cluster.training(2)["ranks"][1]["pid"], "TERM")
+    job = cluster.wait_until(lambda job: job["exit_code"])
+    assert (job["state"], job["exit_code"], job["saved_step"]) == ("Suspended", 75, job["step"])
+    wait_for(lambda: cluster.queue() == [], "the allocation to end")
 
 
 def test_scancel_in_a_preemptions_grace_time_is_still_a_stop(cluster):
@@ -148,6 +165,18 @@ def test_the_agents_move_a_job_that_loses_its_batch_host(cluster, fault):
     assert "lost its batch host n1" in story(cluster)
     assert cluster.get()["slurm_jobs"] == [1, 2]
     assert cluster.queue() == []
+
+
+def test_joining_jobs_move_a_job_whose_own_nodes_are_all_lost(cluster):
+    worker = {"replicas": {"min": 1, "max": 2}, "cpus": 8}
+    restart = {"silence": "3s"}
+    quiet = {"OMP_WAIT_POLICY": "passive"}
+    job = cluster.write_train_job(worker=worker, train=ENDLESS, restart=restart, env=quiet)
+    cluster.run("sgang", "submit", job)
+    assert [rank["node"] for rank in cluster.training(2)["ranks"]] == ["n1", "n2"]
+    cluster.node("kill", "n1")
+    cluster.wait_until(lambda job: job["restarts"] == 1)
+    cluster.training(2)
 
 
 def test_a_preempted_command_gets_its_own_signal_through_a_wrapper(cluster):

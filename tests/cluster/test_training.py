@@ -117,8 +117,28 @@ def test_submitting_again_resumes_unless_a_setting_has_changed(cluster):
     assert cluster.run("sgang", "checkpoint", "verify", aside).out.count(": ok") == 3
 
 
-def test_two_jobs_cannot_write_one_directory(cluster):
-    cluster.run("sgang", "submit", cluster.write_train_job(train={"steps": 10**9}))
-    cluster.training(1)
+def test_a_directory_that_the_nodes_do_not_share_fails_the_job(cluster):
+    job = cluster.write_train_job(worker={"nodes": 2}, checkpoint={"dir": "/dev/shm/own"})
+    failure = cluster.run("sgang", "submit", "--wait", job, status=2)
+    assert "checkpoint.dir must be one directory that all nodes share" in failure.err
+
+
+def test_a_variable_in_the_directory_is_read_once_for_all_ranks(cluster):
+    job = cluster.write_train_job(worker={"nodes": 2}, checkpoint={"dir": "at-${SLURMD_NODENAME}"})
+    cluster.run("sgang", "submit", "--wait", job)
+    cluster.run("sgang", "checkpoint", "verify", "at-n1")
+
+
+def test_ranks_that_cannot_reach_each_other_fail_the_job(cluster):
+    job = cluster.write_train_job(worker={"nodes": 2}, env={"UCX_TLS": "sm,self"})
+    assert "cannot reach each other" in cluster.run("sgang", "submit", "--wait", job, status=1).err
+
+
+@pytest.mark.parametrize("slurm", [{}, {"hold": True}])
+def test_two_jobs_cannot_write_one_directory(cluster, slurm):
+    cluster.run("sgang", "submit", cluster.write_train_job(train={"steps": 10**9}, slurm=slurm))
+    if not slurm:
+        cluster.training(1)
     other = cluster.write_train_job("other", checkpoint={"dir": "job.ckpt"})
     assert "the job job is using" in cluster.run("sgang", "submit", other, status=2).err
+    assert "the job job is using" in cluster.run("sgang", "engine", other, "--fresh", status=2).err

@@ -27,7 +27,9 @@ class Result:
     err: str
 
 
-def wait_for(condition: Callable[[], T | None], what: str, seconds: float = 60, interval: float = 0.05) -> T:
+def wait_for(
+    condition: Callable[[], T | None], what: str, seconds: float = 60, interval: float = 0.05
+) -> T:
     """The condition's first true value."""
     deadline = time.monotonic() + seconds
     while not (value := condition()):
@@ -145,7 +147,7 @@ class Workspace:
         self.run(
             *("sgang", "engine", job_file, "--fresh", "--set", "checkpoint.dir=undisturbed.ckpt"),
             *("--set", f"train.steps={steps}", "--set", "checkpoint.every=1d"),
-            *("--set", "env.SGANG_FAULTS=null"),
+            *("--set", "env.SGANG_FAULTS=null", "--set", "name=undisturbed"),
             seconds=600,
         )
         return self.export("undisturbed")

@@ -37,7 +37,10 @@ TEST_CASE("what becomes of a job depends on why it stopped") {
   }
   SECTION("a signal leads to a requeue only if Slurm shows that it was no scancel") {
     CHECK(after(Kind::warned) == std::pair(State::Suspended, Action::none));
+    circumstances.slurm = {.state = "RUNNING"};
+    CHECK(after(Kind::warned) == std::pair(State::Suspended, Action::none));
     circumstances.slurm = {.state = "COMPLETING"};
+    CHECK(after(Kind::time_limit) == cancelled);
     CHECK(after(Kind::warned) == cancelled);
     circumstances.slurm = {.state = "COMPLETING", .reason = "TimeLimit"};
     CHECK(after(Kind::warned) == requeued);

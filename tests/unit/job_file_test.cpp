@@ -142,6 +142,8 @@ TEST_CASE("a mistake is refused with its place and cause") {
       {with("/data/fashion", "!include x"), "8:9: the tag \"!include\" is not supported"},
       {clean_job + "workdir: \"open\n", "12:10: this quote is never closed"},
       {"a: &a [*a]", "1:8: this alias is inside the value that it names"},
+      {"name: a\ncommand: [python a/b.py]", "2:11: \"python a/b.py\" would be one program's name"},
+      {with("name: ", "name:\u00A0"), "1:1: a no-break space follows"},
       {"name: a", "1:1: the job needs train or command"},
       {"", "1:1: the file is empty"},
       {",", "1:1: unexpected \",\""},
@@ -172,6 +174,8 @@ TEST_CASE("--set overrides the file, and what the file says another way") {
       parse(job, {"train.steps=7", "roles.worker.replicas=3", "train.hidden=[8, 4]", "env.A=b: c"});
   CHECK(set.train->steps == 7);
   CHECK(set.ranks() == 3);
+  CHECK(parse(job, {"roles.worker.replicas=6"}).roles[0].nodes == 3);
+  CHECK_THROWS_WITH(parse(job, {"roles.workers.cpus=2"}), Contains("did you mean \"worker\""));
   CHECK(set.train->hidden == std::vector<uint64_t>{8, 4});
   CHECK(set.env[0].second == "b: c");
   CHECK(parse(with("{type: adam, lr: 0.001}", "sgd"), {"train.optimizer.lr=0.5"})

@@ -1,0 +1,46 @@
+#include "launcher/cli/rivals.h"
+
+#include "launcher/plan/task.h"
+#include "launcher/store/queue.h"
+
+namespace sgang::cli {
+namespace {
+
+// Nothing if it is known only on the nodes, where the claim on the directory settles the matter.
+std::optional<fs::path> checkpoint_directory(const spec::JobSpec& job) {
+  try {
+    std::error_code ignored;
+    return fs::weakly_canonical(
+        plan::resolve_path(job, job.checkpoint.dir, process::current_environment()), ignored);
+  } catch (const InputError&) {
+    return std::nullopt;
+  }
+}
+
+}  // namespace
+
+bool is_active(const store::Record& record) {
+  const store::Status status = store::observe(record);
+  if (status.state != store::State::Suspended) return !store::has_ended(status.state);
+  const auto job = store::queued_job(record);
+  return job && job->state == "PENDING";
+}
+
+std::optional<std::string> checkpoint_rival(const spec::JobSpec& job) {
+  const auto directory = checkpoint_directory(job);
+  if (!job.train || !directory) return std::nullopt;
+  for (const store::Record& record : store::Record::latest_of_each()) {
+    try {
+      if (record.name() == job.name || store::has_ended(record.status().state)) continue;
+      const spec::JobSpec other = record.submission().job;
+      if (!other.train || checkpoint_directory(other) != directory) continue;
+    } catch (const Error&) {
+      continue;  // One unreadable record must not stop every submission.
+    }
+    if (is_active(record))
+      return fmt::format("the job {} is using {}", record.name(), directory->native());
+  }
+  return std::nullopt;
+}
+
+}  // namespace sgang::cli

@@ -1,0 +1,15 @@
+#pragma once
+
+// Keeps two live jobs from sharing a name or a checkpoint directory.
+
+#include "launcher/store/record.h"
+
+namespace sgang::cli {
+
+// Also a suspended job that Slurm still holds.
+bool is_active(const store::Record& record);
+
+// Says which active job of another name trains in this one's checkpoint directory, if one does.
+std::optional<std::string> checkpoint_rival(const spec::JobSpec& job);
+
+}  // namespace sgang::cli
