@@ -19,9 +19,11 @@ if(NOT SGANG_SANITIZE STREQUAL "thread")
     sgang_supervisor sgang_data sgang_zoo sgang_optimizer ZLIB::ZLIB PkgConfig::xxhash)
 endif()
 if(SGANG_SANITIZE)
-  # UCX and the sanitizers would both intercept mmap.
+  # UCX and the sanitizers would both intercept mmap. Ranks that are threads would share oneDNN's
+  # cache, whose locking ThreadSanitizer cannot see.
   get_directory_property(tests TESTS)
-  set_tests_properties(${tests} PROPERTIES ENVIRONMENT "UCX_MEM_EVENTS=n;UCX_HANDLE_ERRORS=none")
+  set_tests_properties(${tests} PROPERTIES ENVIRONMENT
+    "UCX_MEM_EVENTS=n;UCX_HANDLE_ERRORS=none;DNNL_PRIMITIVE_CACHE_CAPACITY=0")
   return()
 endif()
 

@@ -1,6 +1,7 @@
 """The engine on Slurm."""
 
 import re
+import shutil
 
 import numpy as np
 import pytest
@@ -13,7 +14,7 @@ TWO_BY_TWO = {"nodes": 2, "per_node": 2}
 
 
 def test_the_template_reaches_87_percent_on_two_nodes(cluster):
-    template = ROOT / "job-templates/fashion-mnist.yaml"
+    template = shutil.copy(ROOT / "job-templates/fashion-mnist.yaml", cluster.path)
     cluster.run("sgang", "submit", "--wait", template, seconds=400)
     job = cluster.get("fashion-mnist")
     assert [rank["node"] for rank in job["ranks"]] == ["n1", "n1", "n2", "n2"]
