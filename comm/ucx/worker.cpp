@@ -42,6 +42,9 @@ Context make_context() {
   set_default("UCX_KEEPALIVE_INTERVAL", "1s");
   // Receivers fetch large messages, so a rank that was given up for dead cannot write to ours.
   set_default("UCX_RNDV_SCHEME", "get_zcopy");
+  // Handling one socket's event can close another's, when a peer dies while both sides are
+  // connecting. If that one's event is in the same batch, UCX 1.13 fails an assertion.
+  set_default("UCX_TCP_MAX_POLL", "1");
 
   static std::once_flag once;
   std::call_once(once, ucs_log_push_handler, filter_log);

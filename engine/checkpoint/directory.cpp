@@ -153,7 +153,7 @@ std::optional<fs::path> Directory::move_aside() const {
   if (all.empty()) return std::nullopt;
   std::string stamp = format_utc(unix_ms());
   std::erase_if(stamp, [](char c) { return c == ':' || c == '-'; });
-  const fs::path aside = path_ / ("replaced-" + stamp);
+  fs::path aside = path_ / ("replaced-" + stamp);
   make_directories(aside);
   for (const Entry& entry : all) {
     // A rename that NFS had to send twice reports a failure although it took place.

@@ -137,7 +137,7 @@ class IdxDataset final : public Dataset {
 std::optional<fs::path> find_idx(const fs::path& directory, const std::string& stem, int rank) {
   for (const char* form : {"{}-idx{}-ubyte", "{}.idx{}-ubyte", "raw/{}-idx{}-ubyte"}) {
     for (const char* suffix : {"", ".gz"}) {
-      const fs::path path = directory / (fmt::format(fmt::runtime(form), stem, rank) + suffix);
+      fs::path path = directory / (fmt::format(fmt::runtime(form), stem, rank) + suffix);
       if (std::error_code ignored; fs::is_regular_file(path, ignored)) return path;
     }
   }

@@ -101,9 +101,11 @@ void Session::catch_up() {
   const Report best = *std::ranges::max_element(reports_, {}, standing);
   const int rank = communicator_->rank();
   std::vector<int> order;
-  for (int peer = 0; peer < communicator_->size(); ++peer) order.push_back(peer);
-  const auto behind = std::ranges::stable_partition(
-      order, [&](int peer) { return standing(reports_[peer]) == standing(best); });
+  std::vector<int> behind;
+  for (int peer = 0; peer < communicator_->size(); ++peer) {
+    (standing(reports_[peer]) == standing(best) ? order : behind).push_back(peer);
+  }
+  order.insert(order.end(), behind.begin(), behind.end());
 
   for (size_t have = order.size() - behind.size(); have < order.size(); have *= 2) {
     for (size_t i = 0; i < have && have + i < order.size(); ++i) {

@@ -98,7 +98,7 @@ std::string Exit::text() const {
 std::optional<fs::path> find_program(const std::string& name, const std::string& path) {
   if (name.find('/') != std::string::npos) return name;
   for (const std::string& directory : split(path, ':')) {
-    const fs::path candidate = fs::path(directory.empty() ? "." : directory) / name;
+    fs::path candidate = fs::path(directory.empty() ? "." : directory) / name;
     std::error_code ignored;
     if (::access(candidate.c_str(), X_OK) == 0 && fs::is_regular_file(candidate, ignored)) {
       return candidate;

@@ -67,10 +67,11 @@ bool JobInfo::ended() const {
 }
 
 std::optional<JobInfo> query(JobId job) {
+  const std::string format =
+      "--Format=State:0|,RestartCnt:0|,PreemptTime:0|,TimeLeft:0|,TimeLimit:0|,Reason:0|,"
+      "BatchHost:0|,Command:0";
   const process::Captured result =
-      call({{"squeue", "--noheader", "--states=all", fmt::format("--jobs={}", job),
-             "--Format=State:0|,RestartCnt:0|,PreemptTime:0|,TimeLeft:0|,TimeLimit:0|,Reason:0|,"
-             "BatchHost:0|,Command:0"}});
+      call({{"squeue", "--noheader", "--states=all", fmt::format("--jobs={}", job), format}});
   if (!result.exit.ok() && result.err.find("Invalid job id") == std::string::npos) {
     refuse("squeue", result);
   }

@@ -55,7 +55,8 @@ void check_roles(JobFile& file) {
     const yaml::Location where = file.where(path);
     if (!is_name(role.name)) where.refuse("{} cannot name a role: {}", quote(role.name), name_rule);
     complete_shape(file, role);
-    if ((ranks += role.max_replicas) > most_ranks) {
+    ranks += role.max_replicas;
+    if (ranks > most_ranks) {
       where.refuse("more than the limit of {} replicas", most_ranks);
     }
     if (!job.train && role.min_replicas != role.max_replicas) {

@@ -80,10 +80,12 @@ class Builder final : public YAML::EventHandler {
   };
 
   void charge(size_t values, size_t text, const Location& where) {
-    if ((values_ += values) > most_values) {
+    values_ += values;
+    text_bytes_ += text;
+    if (values_ > most_values) {
       where.refuse("more than the limit of {} values, with aliases expanded", most_values);
     }
-    if ((text_bytes_ += text) > most_text) {
+    if (text_bytes_ > most_text) {
       where.refuse("more than the limit of {} KiB of text, with aliases expanded", most_text >> 10);
     }
   }
