@@ -82,6 +82,8 @@ void Gang::agent_lost(Slot& slot, const std::string& what, bool with_node) {
   changed_ = true;
   if (!slot.live()) return;
   if (with_node && !node.empty()) lost_nodes_.insert(node);
+  // If the node comes back while it is still in the step, srun aborts the step, --no-kill or not.
+  give_back_ |= with_node && slot.launch != 0;
   const bool had_program = slot.phase == Phase::running;
   slot.phase = Phase::done;
   slot.view.state = State::Failed;
@@ -174,7 +176,7 @@ void Gang::resize() {
       --staying;
     }
   }
-  if (give_back_ && staying == live() && leaving_.empty()) {
+  if (give_back_ && staying >= job_.least_ranks() && staying == live() && leaving_.empty()) {
     give_back_ = false;
     std::set<std::string> used;
     for (const Slot& slot : slots_) {
@@ -184,7 +186,7 @@ void Gang::resize() {
   }
 
   for (Slot& slot : slots_) {
-    if (staying >= wanted || give_back_ || slot.phase != Phase::vacant || slot.home.empty() ||
+    if (staying >= wanted || slot.phase != Phase::vacant || slot.home.empty() ||
         lost_nodes_.contains(slot.home) || allocation_.gave_back(slot.home)) {
       continue;
     }

@@ -54,6 +54,11 @@ store::Request Journal::request() {
   return request_;
 }
 
+bool Journal::replaced() const {
+  std::error_code ignored;
+  return fs::exists(succession_, ignored);
+}
+
 void Journal::work() {
   constexpr Duration request_interval = 250ms;
   bool warned = false;
@@ -66,11 +71,11 @@ void Journal::work() {
     lock.unlock();
     // Training goes on without its record, as when the home directory is over its quota.
     try {
-      if (!lines.empty()) {
+      const bool silenced = replaced();
+      if (!lines.empty() && !silenced) {
         write_fully(open_file(log_path_, O_WRONLY | O_CREAT | O_APPEND).get(), lines);
       }
-      // A supervisor that was given up for dead must not write over its successor.
-      if (std::error_code ignored; status && !fs::exists(succession_, ignored)) {
+      if (status && !silenced) {
         const bool last = status->state != store::State::Running;
         record_.save(*status, last ? Durability::synced : Durability::cached);
       }

@@ -29,6 +29,9 @@ class Journal {
   // Returns when it is written.
   void flush();
   store::Request request();
+  // The job has gone on in another Slurm job, having given this supervisor up for dead. Nothing is
+  // written after that.
+  bool replaced() const;
 
  private:
   void work();

@@ -172,6 +172,7 @@ class Supervisor {
 
   int conclude(Ending ending) {
     allocation_.cancel_joiners();
+    if (journal_.replaced()) return exit_resumable;
     journal_.record().forget_contact();
     store::Request request = journal_.record().request().value_or(store::Request{});
     if (ending.kind > Kind::cancelled) {

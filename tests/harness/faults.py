@@ -135,6 +135,9 @@ class Run:
         cluster.node("kill" if kind == "node loss" else "cut", node)
         if first_rung:
             await_loss()
+            # No real node boots sooner than this.
+            held = ("squeue", "--noheader", "--name=job", "-tR", f"--nodelist={node}")
+            wait_for(lambda: not cluster.run(*held).out, "the node to be given back")
         else:
             cluster.wait_until(lambda job: job["restarts"] > before["restarts"], seconds=120)
         cluster.node("start" if kind == "node loss" else "mend", node)
