@@ -13,7 +13,7 @@
 namespace sgang::store {
 namespace {
 
-// Between making a record and handing it over: sbatch may be slow to answer.
+// Between making a record and handing it to Slurm or a supervisor: sbatch may be slow to answer.
 constexpr int64_t handover_ms = 60'000;
 
 void settle_without_supervisor(Status& status, const std::optional<slurm::JobInfo>& job,
@@ -120,7 +120,7 @@ Status observe(const Record& record) {
     return status;
   }
   const bool handing_over =
-      !origin.foreground && !origin.slurm_job && unix_ms() - status.heartbeat_ms < handover_ms;
+      status.boot_id.empty() && !origin.slurm_job && unix_ms() - status.heartbeat_ms < handover_ms;
   if (!handing_over) {
     settle_without_supervisor(status, job, origin, record.request().value_or(Request{}).cancel);
   }

@@ -36,6 +36,7 @@ class Run:
         self.random = random.Random(seed)
         self.tally: Counter[str] = Counter()
         self.size = MOST
+        self.down: list[str] = []
 
     def submit(self, injected: list[str]) -> None:
         per_node = self.random.choice([1, 2])
@@ -123,6 +124,8 @@ class Run:
             cluster.run("sgang", "scale", "job", self.size)
             return set(pids(before)) - set(pids(cluster.training(self.size)))
         if kind == "preemption":
+            while self.down:
+                cluster.node("start", self.down.pop())
             urgent = ("--partition=urgent", f"--nodes={NODES}", "--exclusive", "--wrap=true")
             cluster.run("sbatch", "--output=/dev/null", *urgent)
             cluster.wait_until(lambda job: job["restarts"] > before["restarts"], seconds=120)
@@ -135,12 +138,13 @@ class Run:
         cluster.node("kill" if kind == "node loss" else "cut", node)
         if first_rung:
             await_loss()
-            # No real node boots sooner than this.
-            held = ("squeue", "--noheader", "--name=job", "-tR", f"--nodelist={node}")
-            wait_for(lambda: not cluster.run(*held).out, "the node to be given back")
         else:
             cluster.wait_until(lambda job: job["restarts"] > before["restarts"], seconds=120)
-        cluster.node("start" if kind == "node loss" else "mend", node)
+        if kind == "partition":
+            cluster.node("mend", node)
+        else:
+            # Slurm ends the whole step if a node boots while it is still in it, so it stays down.
+            self.down.append(node)
         wait_for(lambda: cluster.run("kill", "-0", victim["pid"], status=None).status, "its end")
         return lost if first_rung else None
 

@@ -2,6 +2,7 @@
 #include "launcher/rank/output.h"
 #include "launcher/spec/job_file.h"
 #include "launcher/store/logs.h"
+#include "launcher/store/queue.h"
 #include "launcher/supervisor/journal.h"
 
 namespace sgang::test {
@@ -11,7 +12,8 @@ TEST_CASE("the journal and the ranks' output end up in the record") {
   ::setenv("SGANG_HOME", home.path().c_str(), 1);
   spec::Submission submission{
       spec::parse_job("{name: a, command: x}", "job.yaml", "/", {{}, "/c"}).job};
-  const store::Record record = store::Record::create(submission, {});
+  const store::Record record = store::Record::create(submission, {.foreground = true});
+  CHECK(store::observe(record).state == store::State::Pending);
   record.save(store::Request{.replicas = 3});
   {
     supervisor::Journal journal(record, 1, false);
