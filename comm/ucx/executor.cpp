@@ -25,6 +25,7 @@ Executor::Executor(Worker& worker, const Generation& generation, int rank)
       notice_(worker.receive(notice_tag, notice_in_.data(), sizeof notice_in_)) {}
 
 Executor::~Executor() {
+  for (Running& running : running_) worker_.keep(std::move(running.scratch));
   // A send counts as finished once UCX has copied it, which may be before it has left.
   if (!failure_ && idle()) linger(worker_.flush(), Clock::now() + 5s);
 }

@@ -8,6 +8,7 @@
 
 #include "base/clock.h"
 #include "base/fd.h"
+#include "base/memory.h"
 #include "comm/core/generation.h"
 
 namespace sgang::comm::ucx {
@@ -56,6 +57,9 @@ class Worker {
   // Finishes when all that was sent has left.
   Request flush();
 
+  // A receive that has begun cannot be cancelled, so its memory must last as long as the worker.
+  void keep(Floats memory) { kept_.push_back(std::move(memory)); }
+
   // True if anything happened.
   bool progress() { return ucp_worker_progress(worker_) != 0; }
   // Returns when there may be something to progress, after wake(), or after `longest`.
@@ -74,6 +78,7 @@ class Worker {
   ucp_worker_h worker_ = nullptr;
   int events_ = -1;
   std::vector<Peer> peers_;
+  std::vector<Floats> kept_;
 };
 
 }  // namespace sgang::comm::ucx

@@ -89,6 +89,7 @@ bool Program::reap(Clock::time_point now) {
     const pid_t child = ::waitpid(-1, &status, WNOHANG | WUNTRACED | WCONTINUED);
     if (child <= 0) return child == 0;
     if (child != pid_) continue;
+    exited_at_ = now;
     stopped_ = WIFSTOPPED(status) ? std::optional(now) : std::nullopt;
     if (WIFEXITED(status) || WIFSIGNALED(status)) exit_ = process::Exit::from_wait(status);
   }
@@ -99,13 +100,16 @@ std::optional<protocol::Exited> Program::check(Clock::time_point now) {
   // The engine beats from a thread of its own, so a rank that is only slow is not taken for frozen.
   const auto too_long = [&](const auto& since) { return since && now - *since > silence_; };
   if (!exit_ && (too_long(stopped_) || too_long(heard_))) frozen_ = true;
-  if (family_left && (frozen_ || (kill_at_ && now >= kill_at_) || (exit_ && !warned_)))
+  // A wrapper dies of Slurm's SIGTERM a moment before the warning comes for what it started.
+  const bool may_be_saving =
+      warned_ || (exit_ && exit_->signal == SIGTERM && now - exited_at_ < time_to_terminate);
+  if (family_left && (frozen_ || (kill_at_ && now >= kill_at_) || (exit_ && !may_be_saving)))
     kill_family();
   if (!exit_ && frozen_) {
     // A process that is stuck in the kernel may take any time to die, and the others are waiting.
     exit_ = process::Exit{.signal = SIGKILL};
   }
-  if (!exit_ || (family_left && warned_ && !frozen_)) return std::nullopt;
+  if (!exit_ || (family_left && may_be_saving && !frozen_)) return std::nullopt;
   return protocol::Exited{member_, exit_->code, exit_->signal, frozen_, output_.last_lines()};
 }
 

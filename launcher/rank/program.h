@@ -44,6 +44,7 @@ class Program {
   pid_t pid_ = 0;
 
   std::optional<process::Exit> exit_;
+  Clock::time_point exited_at_;
   std::optional<Clock::time_point> heard_;
   std::optional<Clock::time_point> stopped_;
   std::optional<Clock::time_point> kill_at_;

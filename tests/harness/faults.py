@@ -45,7 +45,7 @@ class Run:
             train={
                 "steps": 10**9,
                 "reproducible": True,
-                # Small gradients travel in one piece, and large ones by a handshake.
+                # Small gradients travel in one piece, and large ones in many.
                 "hidden": self.random.choice([16, 400]),
                 "seed": self.random.randrange(1000),
                 "evaluate_every": 150,
