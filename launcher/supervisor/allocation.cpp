@@ -108,7 +108,7 @@ void Allocation::tick() {
   } catch (const Error& error) {
     journal_.note(fmt::format("cannot submit joining jobs: {}", error.what()));
     joiners_queued_ = 0;
-    next_joiners_ = now + query_interval;
+    next_joiners_ = now + 2 * job_.restart.silence;
   }
 }
 

@@ -80,11 +80,11 @@ class Run:
                 plan.append(("step", member, point, self.random.randrange(20, 120)))
         self.submit([f"{member}:{point}:{count}" for _, member, point, count in plan])
         spared = [index for index in range(MOST) if index + 1 not in (first, second)]
-        before = pids(self.cluster.wait_until(lambda job: job["state"] == "Running"))
+        before = pids(self.cluster.wait_until(lambda job: all(pids(job).get(i) for i in spared)))
 
         after = self.cluster.wait_until(lambda job: job["replacements"] >= faults, seconds=180)
         assert self.cluster.logs().count("injected fault") == faults, self.cluster.logs()
-        assert all(pids(after)[index] == before[index] for index in spared)
+        assert all(pids(after)[index] == before[index] for index in spared), self.cluster.logs()
         self.finish()
         assert self.cluster.get()["resumed_from"] is None
         self.tally.update(f"kill in a {phase}: {point}" for phase, _, point, _ in plan)
@@ -135,6 +135,12 @@ class Run:
         batch_hosts = cluster.run("squeue", "--noheader", "--name=job", "-tR", "--format=%B").out
         lost = {rank["index"] for rank in before["ranks"] if rank["node"] == node}
         first_rung = node not in batch_hosts.split() and self.size - len(lost) >= LEAST
+        if kind == "partition" and node in batch_hosts.split() and len(lost) >= LEAST:
+            # The supervisor is cut off with enough ranks to go on, so it is the others that it loses.
+            lost, first_rung = set(pids(before)) - lost, True
+            if not lost:
+                return lost
+            victim = next(rank for rank in before["ranks"] if rank["index"] in lost)
         cluster.node("kill" if kind == "node loss" else "cut", node)
         if first_rung:
             await_loss()
