@@ -136,7 +136,7 @@ class Run:
         lost = {rank["index"] for rank in before["ranks"] if rank["node"] == node}
         first_rung = node not in batch_hosts.split() and self.size - len(lost) >= LEAST
         if kind == "partition" and node in batch_hosts.split() and len(lost) >= LEAST:
-            # The supervisor is cut off with enough ranks to go on, so it is the others that it loses.
+            # The supervisor is cut off with enough ranks to go on, so it loses the others.
             lost, first_rung = set(pids(before)) - lost, True
             if not lost:
                 return lost
