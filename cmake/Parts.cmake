@@ -41,9 +41,9 @@ function(sgang_kernels)
 endfunction()
 
 # The build tree has the layout of an installation, so programs find each other the same way in both.
-function(sgang_place target directory)
+function(sgang_place target directory component)
   set_target_properties(${target} PROPERTIES
     RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/${directory}"
     LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/${directory}")
-  install(TARGETS ${target} DESTINATION "${directory}")
+  install(TARGETS ${target} DESTINATION "${directory}" COMPONENT ${component})
 endfunction()

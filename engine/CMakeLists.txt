@@ -12,4 +12,4 @@ set_property(SOURCE zoo/sparse_backward.cpp APPEND PROPERTY COMPILE_OPTIONS -ffp
 
 add_executable(sgang-engine main.cpp)
 target_link_libraries(sgang-engine PRIVATE sgang_train sgang_zoo sgang_ucx)
-sgang_place(sgang-engine libexec/sgang)
+sgang_place(sgang-engine libexec/sgang main)

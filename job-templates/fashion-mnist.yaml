@@ -1,4 +1,4 @@
-# Trains a 784-500-10 network on Fashion-MNIST, on four ranks over two nodes.
+# The built-in engine: a 784-500-10 network on Fashion-MNIST, on four ranks over two nodes.
 # The data is where Debian's package dataset-fashion-mnist puts it.
 name: fashion-mnist
 slurm: {time: 30m}

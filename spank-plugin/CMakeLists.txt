@@ -6,4 +6,4 @@ target_include_directories(spank_sgang SYSTEM PRIVATE "${SLURM_INCLUDE_DIR}")
 target_link_options(spank_sgang PRIVATE
   "LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map")
 target_link_libraries(spank_sgang PRIVATE ${CMAKE_DL_LIBS})
-sgang_place(spank_sgang lib/sgang)
+sgang_place(spank_sgang lib/sgang plugin)

@@ -1,4 +1,4 @@
-// The entry points. Without --sgang-job each does nothing.
+// The entry points. Without one of the options each does nothing.
 //
 // None of the hooks that run as root on a node is here but init, which reads no file and cannot
 // fail: a failure there would drain the node.
@@ -7,6 +7,7 @@
 
 #include <dlfcn.h>
 
+#include <cstdint>
 #include <filesystem>
 #include <string_view>
 
@@ -20,26 +21,35 @@ extern const unsigned int spank_plugin_version = 1;
 namespace sgang::spank {
 namespace {
 
-Settings settings;
+Settings given;
 
 // The plugin is PREFIX/lib/sgang/spank_sgang.so.
 std::string command_beside_plugin() {
   Dl_info self{};
-  if (::dladdr(&settings, &self) == 0) return "sgang";
+  if (::dladdr(&given, &self) == 0) return "sgang";
   return (std::filesystem::path(self.dli_fname).parent_path() / "../../bin/sgang")
       .lexically_normal();
 }
 
-int take_job(int /*id*/, const char* argument, int /*remote*/) noexcept {
-  settings.job = argument == nullptr || std::string_view(argument) == "none" ? "" : argument;
+enum Option : uint8_t { job_option, framework_option };
+
+int take_option(int id, const char* argument, int /*remote*/) noexcept {
+  const bool none = argument == nullptr || std::string_view(argument) == "none";
+  (id == job_option ? given.job : given.framework) = none ? "" : argument;
   return 0;
+}
+
+// Slurm copies the strings.
+void add_option(spank_t spank, Option id, std::string name, std::string value, std::string help) {
+  spank_option option{name.data(), value.data(), help.data(), 1, id, take_option};
+  spank_option_register(spank, &option);
 }
 
 // No exception may reach Slurm.
 template <typename Hook>
 int guarded(const Hook& hook) noexcept {
   try {
-    return settings.job.empty() || hook() ? 0 : -1;
+    return (given.job.empty() && given.framework.empty()) || hook() ? 0 : -1;
   } catch (const std::exception& error) {
     slurm_error("sgang: %s", error.what());
     return -1;
@@ -52,32 +62,32 @@ int guarded(const Hook& hook) noexcept {
 using namespace sgang::spank;
 
 extern "C" int slurm_spank_init(spank_t spank, int count, char** arguments) {
-  settings.sgang = command_beside_plugin();
+  given.sgang = command_beside_plugin();
   for (int i = 0; i < count; ++i) {
     constexpr std::string_view key = "sgang=";
     if (const std::string_view argument = arguments[i]; argument.starts_with(key)) {
-      settings.sgang = argument.substr(key.size());
+      given.sgang = argument.substr(key.size());
     } else {
       slurm_error("sgang: ignoring the unknown argument %s in plugstack.conf", arguments[i]);
     }
   }
-  static std::string name = "sgang-job";
-  static std::string value = "FILE";
-  static std::string help = "Check an sgang job file, and give each task its role and environment.";
-  spank_option option{name.data(), value.data(), help.data(), 1, 0, take_job};
-  spank_option_register(spank, &option);
+  add_option(spank, job_option, "sgang-job", "FILE",
+             "Check an sgang job file, and give each task its role and environment.");
+  add_option(spank, framework_option, "sgang-framework", "NAME",
+             "Give each task the variables of pytorch, tensorflow, deepspeed, horovod, mpi, "
+             "lightning or jax.");
   return 0;
 }
 
 extern "C" int slurm_spank_init_post_opt(spank_t /*spank*/, int /*count*/, char** /*arguments*/) {
   if (spank_context() != S_CTX_LOCAL && spank_context() != S_CTX_ALLOCATOR) return 0;
-  return guarded([] { return check_submission(settings); });
+  return guarded([] { return check_submission(given); });
 }
 
 extern "C" int slurm_spank_local_user_init(spank_t spank, int /*count*/, char** /*arguments*/) {
-  return guarded([&] { return check_step(settings, spank); });
+  return guarded([&] { return check_step(given, spank); });
 }
 
 extern "C" int slurm_spank_task_init(spank_t spank, int /*count*/, char** /*arguments*/) {
-  return guarded([&] { return set_up_task(settings, spank); });
+  return guarded([&] { return set_up_task(given, spank); });
 }

@@ -11,13 +11,16 @@ extern "C" {
 
 namespace sgang::spank {
 
+inline constexpr const char* meeting_variable = "SLURM_SGANG_MEETING";
 // The checked job, and the option's argument that it came from.
 inline constexpr const char* job_variable = "SLURM_SGANG_JOB";
 inline constexpr const char* argument_variable = "SLURM_SGANG_JOB_ARGUMENT";
 
 struct Settings {
   std::string sgang;  // the command
-  std::string job;    // the argument of --sgang-job, or empty
+  // The options' arguments, or empty.
+  std::string job;
+  std::string framework;
 };
 
 // Runs sgang with these arguments and this environment, and returns its standard output. Nothing if

@@ -8,8 +8,11 @@
 
 namespace sgang::spank {
 
-bool check_submission(const Settings& settings) {
-  const bool allocates = spank_context() == S_CTX_ALLOCATOR;
+namespace {
+
+bool check_job(const Settings& settings, bool allocates) {
+  if (settings.job.empty())
+    return ::unsetenv(job_variable) == 0 && ::unsetenv(argument_variable) == 0;
   // A step inherits its allocation's option, and gets the job as it was checked then: by now the
   // file may have been edited, or the directory changed.
   const char* const inherited = std::getenv(argument_variable);
@@ -26,7 +29,20 @@ bool check_submission(const Settings& settings) {
          ::setenv(argument_variable, settings.job.c_str(), 1) == 0;
 }
 
+}  // namespace
+
+bool check_submission(const Settings& settings) {
+  const bool allocates = spank_context() == S_CTX_ALLOCATOR;
+  if (!check_job(settings, allocates)) return false;
+  // With no srun to wait for, this only checks the framework's name.
+  std::vector<std::string> arguments{"plugin-meet", "--framework", settings.framework, "--srun",
+                                     std::to_string(allocates ? 0 : ::getpid())};
+  const auto meeting = ask_sgang(settings, std::move(arguments), environ);
+  return meeting && ::setenv(meeting_variable, meeting->c_str(), 1) == 0;
+}
+
 bool check_step(const Settings& settings, spank_t spank) {
+  if (settings.job.empty()) return true;
   uint32_t tasks = 0;
   uint32_t nodes = 0;
   if (spank_get_item(spank, S_JOB_TOTAL_TASK_COUNT, &tasks) != ESPANK_SUCCESS ||

@@ -15,8 +15,15 @@ bool runs_ranks(spank_t spank) {
 bool set_up_task(const Settings& settings, spank_t spank) {
   if (!runs_ranks(spank)) return true;
   char** environment = nullptr;
-  if (spank_get_item(spank, S_JOB_ENV, &environment) != ESPANK_SUCCESS) return false;
-  const auto changes = ask_sgang(settings, {"plugin-task"}, environment);
+  int count = 0;
+  char** command = nullptr;
+  if (spank_get_item(spank, S_JOB_ENV, &environment) != ESPANK_SUCCESS ||
+      spank_get_item(spank, S_JOB_ARGV, &count, &command) != ESPANK_SUCCESS) {
+    return false;
+  }
+  std::vector<std::string> arguments{"plugin-task", "--framework", settings.framework, "--"};
+  arguments.insert(arguments.end(), command, command + count);
+  const auto changes = ask_sgang(settings, std::move(arguments), environment);
   if (!changes) return false;
 
   std::istringstream stream(*changes);

@@ -13,10 +13,10 @@ function(sgang_unit_tests name directory)
 endfunction()
 
 add_custom_target(unit-tests)
-sgang_unit_tests(unit-threaded unit/threaded sgang_train sgang_zoo sgang_ucx sgang_supervisor sgang_rank)
+sgang_unit_tests(unit-threaded unit/threaded sgang_train sgang_zoo sgang_ucx sgang_supervisor)
 if(NOT SGANG_SANITIZE STREQUAL "thread")
   sgang_unit_tests(unit-plain unit
-    sgang_supervisor sgang_data sgang_zoo sgang_optimizer ZLIB::ZLIB PkgConfig::xxhash)
+    sgang_supervisor sgang_rank sgang_data sgang_zoo sgang_optimizer ZLIB::ZLIB PkgConfig::xxhash)
 endif()
 if(SGANG_SANITIZE)
   # UCX and the sanitizers would both intercept mmap. Ranks that are threads would share oneDNN's
@@ -33,11 +33,14 @@ set_source_files_properties(unit/roster_test.cpp PROPERTIES COMPILE_OPTIONS -O1
 add_subdirectory(nfs)
 add_executable(bench-floor bench/floor.cpp)
 target_link_libraries(bench-floor PRIVATE sgang_optimizer onednn)
+add_executable(bench-pmix bench/pmix_fence.cpp)
+target_link_libraries(bench-pmix PRIVATE PkgConfig::pmix)
 add_library(no-lookups MODULE cluster/no_lookups.cpp)
 
 # Each file of tests that use sgang as a user does is one test here. `./dev test` makes the
 # environment that pytest runs in.
 file(GLOB suites CONFIGURE_DEPENDS "*/test_*.py")
+list(FILTER suites EXCLUDE REGEX /tests/frameworks/)
 foreach(suite IN LISTS suites)
   string(REGEX REPLACE ".*/([^/]+)/test_([^/]+)\\.py" "\\1-\\2" name "${suite}")
   add_test(NAME ${name} WORKING_DIRECTORY "${PROJECT_SOURCE_DIR}"

@@ -1,6 +1,10 @@
+import shlex
+
 import pytest
 
 from harness.cluster import Cluster
+from harness.paths import ROOT
+from harness.ranks import PROGRAM, take_reports
 from harness.workspace import Workspace
 
 
@@ -13,3 +17,20 @@ def workspace(tmp_path):
 def cluster(tmp_path):
     with Cluster(tmp_path) as sandbox:
         yield sandbox
+
+
+@pytest.fixture
+def reports(tmp_path):
+    """Writes report.py. Calling it gives what the ranks that ran it have reported."""
+    (tmp_path / "report.py").write_text(PROGRAM)
+    return lambda: take_reports(tmp_path)
+
+
+@pytest.fixture(params=["lmod", "environment-modules"])
+def module_system(request):
+    """A line of bash that defines `module`, and forgets any other."""
+    forget = "unset -f module ml; unset BASH_ENV; export LMOD_IGNORE_CACHE=1"
+    if request.param == "lmod":
+        return f"{forget}; source /usr/share/lmod/lmod/init/bash"
+    script = ROOT / "build/environment-modules/usr/lib/modulecmd.tcl"
+    return f'{forget}; module() {{ eval "$(tclsh {shlex.quote(str(script))} bash "$@")"; }}'

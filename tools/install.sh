@@ -9,11 +9,16 @@ build_packages=(
 sandbox_packages=(
   slurmctld slurmd slurm-client slurm-wlm-basic-plugins munge iproute2 dataset-fashion-mnist
 )
-test_packages=(openmpi-bin procps nfs-ganesha nfs-ganesha-vfs libnfs-dev libfuse3-dev)
-lint_packages=(clang-format-22 clang-tidy-22 libomp-22-dev shellcheck git)
+package_packages=(dpkg-dev file)
+test_packages=(
+  openmpi-bin libopenmpi-dev procps nfs-ganesha nfs-ganesha-vfs libnfs-dev libfuse3-dev
+  python3-torch lmod man-db git "${package_packages[@]}"
+)
+lint_packages=(clang-format-22 clang-tidy-22 libomp-22-dev shellcheck)
 
 venv=$PWD/build/venv
-pytorch=${XDG_CACHE_HOME:-$HOME/.cache}/sgang/pytorch
+cache=${XDG_CACHE_HOME:-$HOME/.cache}/sgang
+pytorch=$cache/pytorch
 
 as_root() {
   if ((EUID == 0)); then "$@"; else sudo "$@"; fi
@@ -57,17 +62,42 @@ install_python_tools() {
   cp tests/requirements.txt "$venv/requirements.txt"
 }
 
-# The benchmarks' peer. conda-forge's build on OpenBLAS is the fastest PyTorch for these models.
-install_pytorch() {
-  "$pytorch/bin/python" -c 'import torch' 2>/dev/null && return
-  local tool
+# Debian will not install Environment Modules beside Lmod, so it is only unpacked.
+unpack_environment_modules() (
+  [[ -d build/environment-modules ]] && exit
+  mkdir -p build/download
+  cd build/download || exit
+  apt-get download --quiet environment-modules
+  dpkg-deb --extract environment-modules_*.deb ../environment-modules
+)
+
+# conda_environment PREFIX MODULE PACKAGE...
+conda_environment() {
+  local prefix=$1 module=$2 tool
+  shift 2
+  "$prefix/bin/python" -c "import $module" 2>/dev/null && return
   for tool in micromamba mamba conda; do
     if command -v "$tool" >/dev/null; then
-      "$tool" create --yes --prefix "$pytorch" --override-channels --channel conda-forge \
-        python=3.12 'pytorch=*=cpu_generic*' numpy
+      "$tool" create --yes --prefix "$prefix" --override-channels --channel conda-forge "$@"
       return
     fi
   done
-  echo "The benchmark's peer comes from conda-forge: install micromamba, mamba or conda." >&2
+  echo "$module comes from conda-forge: install micromamba, mamba or conda." >&2
   return 1
+}
+
+# The benchmarks' peer. conda-forge's build on OpenBLAS is the fastest PyTorch for these models.
+install_pytorch() {
+  conda_environment "$pytorch" torch python=3.12 'pytorch=*=cpu_generic*' numpy
+}
+
+install_frameworks() {
+  install_pytorch
+  # It is built against an older PyTorch, and MPICH.
+  conda_environment "$cache/horovod" horovod horovod 'pytorch=2.1=cpu*' 'numpy<2'
+  local list=tests/frameworks/requirements.txt
+  cmp --silent "$list" "$cache/frameworks/requirements.txt" && return
+  "$pytorch/bin/python" -m venv --system-site-packages "$cache/frameworks"
+  "$cache/frameworks/bin/pip" install --quiet --requirement "$list"
+  cp "$list" "$cache/frameworks/requirements.txt"
 }

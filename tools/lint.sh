@@ -10,7 +10,7 @@ if [[ ${1:-} == --fix ]]; then
   ruff format --quiet
 fi
 files '*.cpp' '*.h' | xargs -0 clang-format-22 --dry-run --Werror
-files '*.sh' '*.sbatch' dev .ci/run | xargs -0 shellcheck --external-sources
+files '*.sh' '*.bash' '*.sbatch' dev .ci/run | xargs -0 shellcheck --external-sources
 ruff check
 ruff format --check
 mypy

@@ -27,10 +27,14 @@ SGANG_JSON_FIELDS(Generation, number, members, nccl_id)
 
 namespace sgang::protocol {
 
-SGANG_JSON_FIELDS(Hello, protocol, secret, launch, task, node, member, generation)
+SGANG_JSON_FIELDS(Seat, node, address, port)
+SGANG_JSON_FIELDS(Place, rank, size, local_rank, local_size, node_rank, nodes, restarts, cross_rank,
+                  cross_size, even, address, master, peers)
+SGANG_JSON_FIELDS(Hello, protocol, secret, launch, task, tasks, seat, member, generation)
+SGANG_JSON_FIELDS(Release, last)
 SGANG_JSON_FIELDS(Started, member, pid)
 SGANG_JSON_FIELDS(Exited, member, code, signal, frozen, last_lines)
-SGANG_JSON_FIELDS(Start, member, rank, size, restarts, pmix_generation, echo, record, job)
+SGANG_JSON_FIELDS(Start, member, place, pmix_generation, echo, record, job, exports)
 SGANG_JSON_FIELDS(Signal, number)
 SGANG_JSON_FIELDS(Joined, generation, step, transport)
 SGANG_JSON_FIELDS(Resumed, step)

@@ -20,6 +20,31 @@ inline constexpr int version = 1;
 // Between any two neighbours: the sender is alive.
 struct Beat {};
 
+// Where a task is, and a port that is free for its program.
+struct Seat {
+  std::string node;
+  std::string address;
+  int port = 0;
+};
+
+// A task's place among all.
+struct Place {
+  int rank = 0;
+  int size = 1;
+  int local_rank = 0;
+  int local_size = 1;
+  int node_rank = 0;
+  int nodes = 1;
+  int restarts = 0;
+  // The rest is known only once the tasks have met.
+  int cross_rank = 0;  // among the tasks of this local rank
+  int cross_size = 1;
+  bool even = true;  // every node has as many
+  std::string address;
+  Seat master;
+  std::vector<std::string> peers;  // ADDRESS:PORT by rank, where the framework needs them all
+};
+
 // From an agent to the supervisor.
 
 struct Hello {
@@ -28,7 +53,8 @@ struct Hello {
   // Which of the supervisor's launches, and which task of it. In a joining job, 0 and its job id.
   uint64_t launch = 0;
   uint64_t task = 0;
-  std::string node;
+  uint64_t tasks = 0;  // in its step
+  Seat seat;
   // For a supervisor that has taken over: the program last started, and its generation.
   MemberId member = 0;
   uint64_t generation = 0;
@@ -51,20 +77,21 @@ struct Warned {};
 
 struct Start {
   MemberId member = 0;
-  int rank = 0;
-  int size = 0;
-  int restarts = 0;
+  Place place;
   // The generation to form through PMIx, or 0 to ask the supervisor for one.
   uint64_t pmix_generation = 0;
   bool echo = false;  // the program's output goes to the task's streams as well as to its log
   std::string record;
   std::string job;
+  std::string exports;  // in hexadecimal: what `setup` changed, for a step with no supervisor
 };
 struct Signal {
   int number = 0;
 };
 // The agent ends, and its program with it.
-struct Release {};
+struct Release {
+  bool last = false;  // no agent of this allocation will follow it on its node
+};
 
 // From the engine to the supervisor.
 

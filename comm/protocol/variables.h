@@ -7,6 +7,10 @@ inline constexpr const char* port = "SGANG_SUPERVISOR_PORT";
 inline constexpr const char* secret = "SGANG_SECRET";
 inline constexpr const char* launch = "SGANG_LAUNCH";
 
+// To the tasks of a step that has no supervisor. Slurm passes SLURM_* on even under --export=NONE.
+inline constexpr const char* meeting = "SLURM_SGANG_MEETING";  // PORT:SECRET
+inline constexpr const char* job = "SLURM_SGANG_JOB";
+
 // From a rank agent to the engine.
 inline constexpr const char* agent_fd = "SGANG_AGENT_FD";
 inline constexpr const char* member = "SGANG_MEMBER";

@@ -88,16 +88,20 @@ class Parser {
     submitting.add_flag("--wait", flag_, "Show the log, and exit with the job's status");
     with_job(submitting, true);
 
-    with_job(add(app_, "run", "Run a job in the foreground, in this allocation or a new one",
-                 [this] { return cli::run(job_); }),
-             true)
-        ->expected(1);
+    // Only for the list of commands: main() hands it its words unread.
+    app_.add_subcommand("run", "Run a command as srun would, or a job file, in the foreground");
     with_job(add(app_, "engine", "Be one rank of a train job: alone, or under srun or mpirun",
                  [this] { return engine(job_); }),
              true)
         ->expected(1)
         ->required(false);
-    add(app_, "keys", "List the keys of a job file", keys);
+    add(app_, "keys", "List the keys of a job file", [this] {
+      return keys(flag_);
+    }).add_flag("--schema", flag_, "As a JSON Schema, for editors");
+    auto& writing = add(app_, "new", "Write out a job to start from, or list the templates",
+                        [this] { return new_job(name_, text_.empty() ? "." : text_); });
+    writing.add_option("TEMPLATE", name_, "Such as pytorch");
+    writing.add_option("DIR", text_, "Where to write it; by default, here");
   }
 
   void add_record_commands() {
@@ -146,6 +150,8 @@ class Parser {
     command.add_option("--cpus", sandbox_.cpus, "CPUs that Slurm may hand out on each")
         ->check(CLI::Range(1, 1024))
         ->capture_default_str();
+    command.add_option("--gpus", sandbox_.gpus, "Stand-in GPUs on each: a count, or TYPE:COUNT")
+        ->allow_extra_args(false);
     command.add_option("--conf", sandbox_.conf, "A line to add to slurm.conf")
         ->allow_extra_args(false);
     command.add_option("--share", shared_, "A directory under /tmp that all nodes should see")
@@ -165,6 +171,7 @@ class Parser {
     std::erase_if(node_orders_, [](const auto& order) { return order.second.empty(); });
     for (const auto& [action, node] : node_orders_) sandbox::control(action, node);
     if (!node_orders_.empty()) return 0;
+    if (!store::site().policy.sandbox) throw InputError("this site's policy forbids the sandbox");
     make_directories(store::home());
     sandbox_.shared.assign(shared_.begin(), shared_.end());
     sandbox_.shared.push_back(store::home());
@@ -198,7 +205,12 @@ class Parser {
     auto& fitting = hidden("plugin-fit", [this] { return plugin_fit(count_, sandbox_.nodes); });
     fitting.add_option("TASKS", count_)->required();
     fitting.add_option("NODES", sandbox_.nodes)->required();
-    hidden("plugin-task", plugin_task);
+    auto& meeting = hidden("plugin-meet", [this] { return plugin_meet(text_, count_); });
+    meeting.add_option("--framework", text_);
+    meeting.add_option("--srun", count_);
+    hidden("plugin-task", [this] {
+      return plugin_task(text_, after_dashes_);
+    }).add_option("--framework", text_);
   }
 
   CLI::App app_{"Distributed training for Slurm clusters.", "sgang"};
@@ -220,9 +232,16 @@ class Parser {
 }  // namespace
 
 int main(std::vector<std::string> arguments) {
+  // What follows these is another program's command line.
+  const std::map<std::string, std::function<int(std::vector<std::string>)>> verbatim{
+      {"run", run}, {"task", task}, {"unwrap", unwrap}, {"node-setup", node_setup}};
+  if (!arguments.empty() && verbatim.contains(arguments[0])) {
+    return verbatim.at(arguments[0])({arguments.begin() + 1, arguments.end()});
+  }
   std::vector<std::string> command;
   const auto dashes = std::ranges::find(arguments, "--");
-  if (dashes != arguments.end() && (arguments[0] == "sandbox" || arguments[0] == "plugin-check")) {
+  if (dashes != arguments.end() &&
+      (arguments[0] == "sandbox" || arguments[0].starts_with("plugin-"))) {
     command.assign(dashes + 1, arguments.end());
     arguments.erase(dashes, arguments.end());
   }

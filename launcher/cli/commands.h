@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "launcher/sandbox/sandbox.h"
+#include "launcher/spec/overrides.h"
 
 namespace sgang::cli {
 
@@ -15,19 +16,30 @@ struct JobArguments {
   std::vector<std::string> overrides;
   bool resume = false;
   bool fresh = false;
+  std::vector<spec::Flag> flags;
 };
 
 // job_files.cpp
 int validate(const JobArguments& arguments);
 int render(const JobArguments& arguments, bool json);
-int keys();
+int keys(bool schema);
+
+// templates.cpp. With no name it lists them.
+int new_job(const std::string& name, const std::string& directory);
 
 // start.cpp
 int submit(const JobArguments& arguments, bool wait);
-int run(const JobArguments& arguments);
 int engine(const JobArguments& arguments);
 // Without a record, it makes one for the job in `foreground_job`, or else on standard input.
 int batch(const std::string& record, const std::string& foreground_job);
+
+// run.cpp. It reads its own arguments, which are srun's.
+int run(const std::vector<std::string>& words);
+
+// tasks.cpp: what stands in a task's command line, before the user's own words.
+int task(std::vector<std::string> words);
+int unwrap(std::vector<std::string> words);
+int node_setup(std::vector<std::string> words);
 
 // inspect.cpp
 int get(const std::string& name, bool json);
@@ -47,8 +59,9 @@ int export_checkpoint(const std::string& directory, const std::string& out,
 
 // plugin.cpp: what the SPANK plugin asks.
 int plugin_check(const std::string& file, bool allocates, const std::vector<std::string>& command);
+int plugin_meet(const std::string& framework, int srun);
 int plugin_fit(int tasks, int nodes);
-int plugin_task();
+int plugin_task(const std::string& framework, const std::vector<std::string>& command);
 
 int main(std::vector<std::string> arguments);
 

@@ -10,8 +10,6 @@
 namespace sgang::cli {
 namespace {
 
-constexpr Duration query_interval = 30s;
-
 void print_new(store::LogReader& reader) {
   reader.read([](const std::string& source, std::string_view text) {
     fmt::print("[{}] {}\n", source, text);
@@ -23,6 +21,7 @@ void print_new(store::LogReader& reader) {
 
 store::Status watch(const store::Record& record,
                     const std::function<bool(const store::Status&)>& enough) {
+  const Duration query_interval = store::site().policy.poll;
   const auto started = Clock::now();
   std::optional<Clock::time_point> asked;
   for (;;) {

@@ -4,6 +4,7 @@
 #include "launcher/cli/commands.h"
 #include "launcher/cli/follow.h"
 #include "launcher/cli/table.h"
+#include "launcher/store/array.h"
 #include "launcher/store/queue.h"
 
 namespace sgang::cli {
@@ -69,9 +70,34 @@ void print_summary(const store::Record& record, const store::Status& status) {
   print_table(summary);
 }
 
+void print_array(const std::string& name, const std::vector<store::Record>& records, bool json) {
+  Json tasks = Json::array();
+  Table table{{"TASK", "STATE", "RESTARTS", "REASON"}};
+  // One request answers for every task that waits its turn.
+  const std::vector<store::Status> statuses = store::observe_array(records);
+  std::vector<store::State> states;
+  for (size_t i = 0; i < records.size(); ++i) {
+    const store::Status& status = statuses[i];
+    states.push_back(status.state);
+    tasks.push_back(to_json(records[i], status));
+    table.push_back({records[i].name(), std::string(store::name_of(status.state)),
+                     std::to_string(status.restarts), split(status.reason, '\n').front()});
+  }
+  if (!json) return print_table(table);
+  using enum store::State;
+  const auto order = {Running, Restarting, Pending, Suspended, Failed, Cancelled, Succeeded};
+  const store::State state = *std::ranges::find_first_of(order, states);
+  fmt::print("{}\n",
+             dump_json({{"name", name}, {"state", store::name_of(state)}, {"tasks", tasks}}, 2));
+}
+
 }  // namespace
 
 int get(const std::string& name, bool json) {
+  if (const auto tasks = store::latest_array(name); !tasks.empty()) {
+    print_array(name, tasks, json);
+    return 0;
+  }
   const store::Record record = store::Record::require(name);
   const store::Status status = store::observe(record);
   if (json) {
@@ -99,11 +125,15 @@ int get(const std::string& name, bool json) {
 }
 
 int logs(const std::string& name, bool following) {
-  const store::Record record = store::Record::require(name);
-  if (following) {
-    follow(record);
-  } else {
-    print_log(record);
+  std::vector<store::Record> records = store::latest_array(name);
+  if (records.empty()) records = {store::Record::require(name)};
+  for (const store::Record& record : records) {
+    if (records.size() > 1) fmt::print("{}:\n", record.name());
+    if (following) {
+      follow(record);
+    } else {
+      print_log(record);
+    }
   }
   return 0;
 }

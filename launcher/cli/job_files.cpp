@@ -3,12 +3,14 @@
 #include "base/json.h"
 #include "base/text.h"
 #include "launcher/plan/plan.h"
+#include "launcher/spec/reference.h"
 #include "launcher/store/record.h"
 
 namespace sgang::cli {
 
 std::vector<spec::JobFile> read_job_files(const JobArguments& arguments) {
-  const spec::ReadOptions options{arguments.overrides, store::home() / "checkpoints"};
+  const spec::ReadOptions options{arguments.overrides, store::home() / "checkpoints",
+                                  arguments.flags, store::site()};
   std::vector<spec::JobFile> files;
   std::vector<std::string> errors;
   for (const std::string& path : arguments.files) {
@@ -20,6 +22,13 @@ std::vector<spec::JobFile> read_job_files(const JobArguments& arguments) {
   }
   if (!errors.empty()) throw InputError("{}", join(errors, "\n"));
   return files;
+}
+
+std::string checked_framework(const std::string& option, const std::string& name) {
+  std::string word = lower(name);
+  if (word.empty() || std::ranges::count(spec::framework_names(), word) > 0) return word;
+  throw InputError("{} cannot be {}; {}", option, quote(name),
+                   suggest(word, spec::framework_names()));
 }
 
 int validate(const JobArguments& arguments) {
@@ -42,8 +51,8 @@ int render(const JobArguments& arguments, bool json) {
   return 0;
 }
 
-int keys() {
-  fmt::print("{}", spec::key_reference());
+int keys(bool schema) {
+  fmt::print("{}", schema ? spec::job_schema() + "\n" : spec::key_reference());
   return 0;
 }
 

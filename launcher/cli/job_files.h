@@ -13,7 +13,13 @@ std::vector<spec::JobFile> read_job_files(const JobArguments& arguments);
 // data, and whether it may continue from its checkpoints.
 void preflight(const spec::JobFile& file, const spec::Submission& submission);
 
-// Where the SPANK plugin keeps the job. Slurm passes SLURM_* on even under --export=NONE.
-inline constexpr const char* plugin_job_variable = "SLURM_SGANG_JOB";
+// Refuses a job that its partition's limits would keep waiting for ever.
+void require_within_limits(const spec::JobFile& file);
+
+// Makes every check on a job that is about to be started, for each task if it is an array.
+spec::Submission prepare(const spec::JobFile& file, const JobArguments& arguments);
+
+// Throws InputError unless it is one, or empty.
+std::string checked_framework(const std::string& option, const std::string& name);
 
 }  // namespace sgang::cli

@@ -1,9 +1,12 @@
 // The SPANK plugin links no parser. It runs these as the user, and reads their standard output.
 
 #include "base/text.h"
+#include "comm/protocol/variables.h"
 #include "launcher/cli/job_files.h"
 #include "launcher/plan/request.h"
 #include "launcher/plan/task.h"
+#include "launcher/rank/task.h"
+#include "launcher/supervisor/meeting.h"
 
 namespace sgang::cli {
 namespace {
@@ -12,8 +15,9 @@ namespace {
 constexpr size_t largest_job = size_t{64} << 10;
 
 spec::JobSpec passed_job() {
-  const auto text = get_env(plugin_job_variable);
-  if (!text) throw InputError("--sgang-job was given, but {} has been lost", plugin_job_variable);
+  const auto text = get_env(protocol::variables::job);
+  if (!text)
+    throw InputError("--sgang-job was given, but {} has been lost", protocol::variables::job);
   return spec::decode_submission(*text).job;
 }
 
@@ -33,6 +37,9 @@ int plugin_check(const std::string& file, bool allocates, const std::vector<std:
   if (text.size() > largest_job) {
     read.root.location.refuse("--sgang-job takes a job of up to {} KiB", largest_job >> 10);
   }
+  if (!read.job.teardown.empty()) {
+    log_line(read.where("teardown").text() + ": warning: teardown does not run under --sgang-job");
+  }
   fmt::print("{}", text);
   return 0;
 }
@@ -42,22 +49,19 @@ int plugin_fit(int tasks, int nodes) {
   return 0;
 }
 
-// NAME=VALUE to set, or NAME to unset, each ending with a NUL.
-int plugin_task() {
-  const spec::JobSpec job = passed_job();
-  const process::Environment before = process::current_environment();
-  const plan::Place place = plan::Place::from_slurm(before);
-  plan::require_fit(job, {place.size, place.nodes, place.local_size,
-                          to_number<int>(get_env("SLURM_CPUS_PER_TASK").value_or(""))});
-  const process::Environment after = plan::task_environment(job, place, before);
-  for (const auto& [name, value] : after) {
-    if (const auto old = before.find(name); old == before.end() || old->second != value) {
-      fmt::print("{}={}{}", name, value, '\0');
-    }
+int plugin_meet(const std::string& framework, int srun) {
+  const bool has_job = get_env(protocol::variables::job).has_value();
+  spec::JobSpec job = has_job ? passed_job() : spec::JobSpec{};
+  if (!framework.empty()) job.framework = checked_framework("--sgang-framework", framework);
+  if (srun != 0 && rank::needs_meeting(job.framework, has_job)) {
+    fmt::print("{}", supervisor::open_meeting(job, srun));
   }
-  for (const auto& [name, value] : before) {
-    if (!after.contains(name)) fmt::print("{}{}", name, '\0');
-  }
+  return 0;
+}
+
+int plugin_task(const std::string& framework, const std::vector<std::string>& command) {
+  const process::Command task = rank::prepare_task({command, lower(framework), true, ::getppid()});
+  fmt::print("{}", plan::changes_between(process::current_environment(), task.environment));
   return 0;
 }
 

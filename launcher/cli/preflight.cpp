@@ -1,6 +1,8 @@
 #include "base/text.h"
 #include "launcher/cli/job_files.h"
+#include "launcher/plan/limits.h"
 #include "launcher/plan/task.h"
+#include "launcher/slurm/client.h"
 
 namespace sgang::cli {
 namespace {
@@ -47,8 +49,23 @@ void check_with_engine(const spec::JobFile& file, spec::Submission submission,
 
 }  // namespace
 
+void require_within_limits(const spec::JobFile& file) {
+  const std::string otherwise = get_env("SBATCH_PARTITION").value_or("");
+  std::optional<plan::Excess> excess;
+  try {
+    excess = plan::find_excess(file.job, slurm::describe_partitions(), otherwise);
+  } catch (const slurm::Refusal&) {
+    return;  // The submission will say why.
+  }
+  if (!excess) return;
+  const yaml::Location where = file.where(excess->key);
+  if (!excess->has_qos) where.refuse("this job could never start: {}", excess->cause);
+  log_line(fmt::format("{}: warning: it can start only if its QOS lifts the limit: {}",
+                       where.text(), excess->cause));
+}
+
 void preflight(const spec::JobFile& file, const spec::Submission& submission) {
-  const spec::JobSpec& job = file.job;
+  const spec::JobSpec& job = submission.job;
   if (const auto workdir = local_path(job, job.workdir); workdir && !fs::is_directory(*workdir)) {
     file.where("workdir").refuse("workdir {} is not a directory", *workdir);
   }
@@ -74,7 +91,9 @@ void preflight(const spec::JobFile& file, const spec::Submission& submission) {
   }
   const auto checkpoints = local_path(job, job.checkpoint.dir);
   if (checkpoints) require_writable(file, *checkpoints);
-  if (const auto data = local_path(job, job.train->data)) {
+  // The hooks may be what fetches the data.
+  const bool fetched = !job.setup.empty() || !job.node_setup.empty();
+  if (const auto data = local_path(job, job.train->data); data && (!fetched || fs::exists(*data))) {
     check_with_engine(file, submission, *data, submission.fresh ? "" : checkpoints.value_or(""));
   }
 }

@@ -9,6 +9,7 @@
 #include "launcher/cli/commands.h"
 #include "launcher/cli/follow.h"
 #include "launcher/cli/rivals.h"
+#include "launcher/store/array.h"
 #include "launcher/store/queue.h"
 
 namespace sgang::cli {
@@ -31,7 +32,9 @@ void require_not_ended(const Record& record, const store::Status& status) {
 
 // The status once no supervisor is writing it, which takes as long as the ranks need to save.
 store::Status await_supervisor(const Record& record) {
-  const auto deadline = Clock::now() + record.submission().job.restart.grace + 30s;
+  const spec::JobSpec job = record.submission().job;
+  const auto deadline =
+      Clock::now() + job.restart.grace + 30s + (job.teardown.empty() ? 0s : job.teardown_timeout);
   const store::Status status = watch(record, [&](const store::Status& seen) {
     return !record.supervised(seen) || Clock::now() > deadline;
   });
@@ -48,32 +51,73 @@ void settle(const Record& record, State state, const std::string& word, std::opt
   record.save(status);
 }
 
+void cancel_job(const Record& record) {
+  const store::Status status = store::observe(record);
+  if (store::has_ended(status.state)) {
+    fmt::print("{} has already ended: {}\n", record.name(), store::name_of(status.state));
+    return;
+  }
+  request(record, [](store::Request& wanted) { wanted.cancel = true; });
+  const auto tell_slurm = [&] {
+    if (const auto job = store::batch_job(record.origin()); job && store::queued_job(record))
+      slurm::cancel(*job);
+  };
+  // Once told, Slurm would give `teardown` only its KillWait.
+  const bool tears_down = !record.submission().job.teardown.empty() && record.supervised(status);
+  if (!tears_down) tell_slurm();
+  await_supervisor(record);
+  if (!store::has_ended(record.status().state)) {
+    if (tears_down) tell_slurm();
+    settle(record, State::Cancelled, "cancelled", 128 + SIGTERM);
+  }
+  fmt::print("{} {}\n", record.name(), lower(store::name_of(record.status().state)));
+}
+
+// Before the running tasks, whose places the waiting ones would take.
+void cancel_waiting_tasks(const std::vector<Record>& tasks) {
+  const std::vector<store::Status> statuses = store::observe_array(tasks);
+  std::vector<std::string> scancel{"scancel", "--quiet"};
+  std::vector<Record> waiting;
+  for (size_t i = 0; i < tasks.size(); ++i) {
+    if (store::has_ended(statuses[i].state)) continue;
+    request(tasks[i], [](store::Request& wanted) { wanted.cancel = true; });
+    const auto job = store::batch_job(tasks[i].origin());
+    if (!job || statuses[i].state != State::Pending || tasks[i].supervised(statuses[i])) continue;
+    scancel.push_back(job->text());
+    waiting.push_back(tasks[i]);
+  }
+  if (!waiting.empty()) slurm::run({scancel});
+  for (const Record& task : waiting) settle(task, State::Cancelled, "cancelled", 128 + SIGTERM);
+}
+
+Record one_job(const std::string& name) {
+  if (const auto tasks = store::latest_array(name); !tasks.empty()) {
+    throw InputError("{} is an array; name one of its tasks, such as {}", name, tasks[0].name());
+  }
+  return Record::require(name);
+}
+
 }  // namespace
 
 int cancel(const std::string& name) {
-  const Record record = Record::require(name);
-  if (const store::Status status = store::observe(record); store::has_ended(status.state)) {
-    fmt::print("{} has already ended: {}\n", name, store::name_of(status.state));
-    return 0;
+  const std::vector<Record> tasks = store::latest_array(name);
+  if (tasks.empty()) cancel_job(Record::require(name));
+  cancel_waiting_tasks(tasks);
+  for (const Record& task : tasks) {
+    if (!store::has_ended(task.status().state)) cancel_job(task);
   }
-  request(record, [](store::Request& wanted) { wanted.cancel = true; });
-  if (const auto job = record.origin().slurm_job; job && store::queued_job(record))
-    slurm::cancel(*job);
-  await_supervisor(record);
-  if (!store::has_ended(record.status().state))
-    settle(record, State::Cancelled, "cancelled", 128 + SIGTERM);
-  fmt::print("{} {}\n", name, lower(store::name_of(record.status().state)));
+  if (!tasks.empty()) fmt::print("every task of {} has ended\n", name);
   return 0;
 }
 
 int suspend(const std::string& name) {
-  const Record record = Record::require(name);
+  const Record record = one_job(name);
   require_not_ended(record, store::observe(record));
   request(record, [](store::Request& wanted) { wanted.suspend = true; });
   const store::Status status = await_supervisor(record);
   require_not_ended(record, status);
-  if (const auto job = record.origin().slurm_job; job && status.state != State::Suspended) {
-    slurm::control({"uhold", std::to_string(*job)});
+  if (const auto job = store::batch_job(record.origin()); job && status.state != State::Suspended) {
+    slurm::control({"uhold", job->text()});
     settle(record, State::Suspended, "suspended", exit_resumable);
   }
   fmt::print("{0} is suspended; `sgang resume {0}` continues it\n", name);
@@ -81,7 +125,7 @@ int suspend(const std::string& name) {
 }
 
 int resume(const std::string& name) {
-  const Record record = Record::require(name);
+  const Record record = one_job(name);
   if (const State state = store::observe(record).state; state != State::Suspended) {
     throw InputError("{} is not suspended: it is {}", name, store::name_of(state));
   }
@@ -97,7 +141,7 @@ int resume(const std::string& name) {
   settle(record, State::Restarting, "resumed", std::nullopt);
   try {
     if (job && !job->ended() && job->reason.find("eld") != std::string::npos) {
-      slurm::control({"release", std::to_string(record.origin().slurm_job.value_or(0))});
+      slurm::control({"release", store::batch_job(record.origin()).value().text()});
     } else {
       store::enqueue(record);
     }
@@ -110,7 +154,7 @@ int resume(const std::string& name) {
 }
 
 int scale(const std::string& name, int replicas, const std::string& partition) {
-  const Record record = Record::require(name);
+  const Record record = one_job(name);
   require_not_ended(record, store::observe(record));
   const spec::JobSpec job = record.submission().job;
   if (!job.elastic()) {

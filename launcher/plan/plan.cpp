@@ -5,6 +5,8 @@
 #include "base/error.h"
 #include "base/memory.h"
 #include "base/text.h"
+#include "comm/protocol/variables.h"
+#include "launcher/spec/shell_words.h"
 
 namespace sgang::plan {
 namespace {
@@ -12,20 +14,11 @@ namespace {
 using spec::JobSpec;
 using spec::Role;
 
-bool is_plain(std::string_view text) {
-  return !text.empty() && std::ranges::all_of(text, [](unsigned char c) {
-    return std::isalnum(c) != 0 ||
-           std::string_view("%+,-./:=@_").find(static_cast<char>(c)) != std::string::npos;
-  });
-}
-
-std::string for_bash(std::string_view text) {
-  return is_plain(text) ? std::string(text) : "'" + join(split(text, '\''), "'\\''") + "'";
-}
+constexpr std::string_view separator = ":";
 
 // sbatch reads its directives itself, and a backslash escapes there even inside quotes.
 std::string for_directive(std::string_view text) {
-  if (is_plain(text)) return std::string(text);
+  if (spec::is_plain_word(text)) return std::string(text);
   std::string quoted = "\"";
   for (const char c : text) {
     if (c == '"' || c == '\\') quoted += '\\';
@@ -49,7 +42,7 @@ void add_users(Options& options, const Options& users) {
     const auto ours = std::ranges::find(options, option.name, &spec::SlurmOption::name);
     if (ours == options.end()) {
       options.push_back(option);
-    } else if (option.name == "gres") {
+    } else if (option.name == "gres" || option.name == "exclude") {
       ours->value = ours->value.value_or("") + "," + option.value.value_or("");
     } else {
       *ours = option;
@@ -57,49 +50,126 @@ void add_users(Options& options, const Options& users) {
   }
 }
 
-// With `per_node` replicas on each node, or 0 if that is not known.
-void add_resources(Options& options, const Role& role, int per_node) {
-  add(options, "cpus-per-task", role.cpus);
+void add_gpus(Options& options, const JobSpec& job, const Role& role, int tasks_per_node) {
+  const int each = role.gpus.count * role.bundle;
+  if (each == 0) return;
+  const std::string type = role.gpus.type.empty() ? "" : role.gpus.type + ":";
+  // By node where possible: GPUs that are given by task are hidden from each other, and NCCL then
+  // has no peer-to-peer.
+  if (tasks_per_node == 0 || job.gpu_request == "gpus-per-task") {
+    add(options, "gpus-per-task", fmt::format("{}{}", type, each));
+  } else if (job.gpu_request == "gpus-per-node") {
+    add(options, "gpus-per-node", fmt::format("{}{}", type, each * tasks_per_node));
+  } else {
+    add(options, "gres", fmt::format("gpu:{}{}", type, each * tasks_per_node));
+  }
+}
+
+// `tasks_per_node` is 0 if that is not known.
+void add_resources(Options& options, const JobSpec& job, const Role& role, int tasks_per_node) {
+  add(options, "cpus-per-task", role.task_cpus());
   if (role.memory) {
     const auto each = static_cast<uint64_t>(*role.memory);
     if (each == 0) {
       add(options, "mem", 0);
-    } else if (per_node != 0) {
-      add(options, "mem", fmt::format("{}M", each * per_node));
+    } else if (tasks_per_node != 0) {
+      add(options, "mem", fmt::format("{}M", each * role.bundle * tasks_per_node));
     } else {
       add(options, "mem-per-cpu", fmt::format("{}M", divide_up(each, role.cpus)));
     }
   }
-  if (role.gpus.count == 0) return;
-  const std::string type = role.gpus.type.empty() ? "" : role.gpus.type + ":";
-  // By node where possible: GPUs that are given by task are hidden from each other, and NCCL then
-  // has no peer-to-peer.
-  if (per_node != 0) {
-    add(options, "gres", fmt::format("gpu:{}{}", type, role.gpus.count * per_node));
+  add_gpus(options, job, role, tasks_per_node);
+}
+
+Options component_options(const JobSpec& job, const Role& role) {
+  const int per_node = role.tasks_per_node();
+  Options options;
+  add(options, "job-name", job.name);
+  if (per_node == 0) {
+    add(options, "ntasks", role.least_tasks());
+  } else if (const int least = role.least_tasks() / per_node; least < role.nodes) {
+    add(options, "nodes", fmt::format("{}-{}", least, role.nodes));
+    // From --ntasks-per-node sbatch works out a number of tasks, and then takes the fewest nodes.
+    add(options, "mincpus", per_node * role.task_cpus());
   } else {
-    add(options, "gpus-per-task", fmt::format("{}{}", type, role.gpus.count));
+    add(options, "nodes", role.nodes);
+    add(options, "ntasks", role.tasks());
+    add(options, "ntasks-per-node", per_node);
   }
+  add_resources(options, job, role, per_node);
+  options.push_back({"no-kill"});
+  if (job.slurm_option("no-requeue") == nullptr) options.push_back({"requeue"});
+  add(options, "open-mode", "append");
+  add_users(options, job.slurm);
+  add_users(options, role.slurm);
+  return options;
+}
+
+Options step_options(const JobSpec& job, const Role& role, const Step& step, int tasks) {
+  int per_node = role.tasks_per_node();
+  Options options;
+  add(options, "ntasks", tasks);
+  if (!step.node.empty()) {
+    add(options, "nodes", 1);
+    add(options, "nodelist", step.node);
+    add(options, "ntasks-per-node", per_node = tasks);
+    // The first step still holds the place of the task that this one replaces.
+    options.push_back({"overlap"});
+  } else if (per_node != 0) {
+    add(options, "nodes", tasks / per_node);
+    add(options, "ntasks-per-node", per_node);
+  }
+  // srun does not inherit this from the allocation in 22.05 and 23.02.
+  add(options, "cpus-per-task", role.task_cpus());
+  add_gpus(options, job, role, per_node);
+  bind_typed_gpus(options);
+  // A step that names any generic resource gets only those that it names.
+  if (const auto* others = job.slurm_option("gres"); others != nullptr && role.gpus.count > 0)
+    add_users(options, {*others});
+  if (!step.mpi.empty()) add(options, "mpi", step.mpi);
+  // Together these let the step outlive its tasks and nodes: the supervisor decides what ends it.
+  options.push_back({"no-kill"});
+  add(options, "kill-on-bad-exit", 0);
+  add(options, "wait", 0);
+  add(options, "export", "ALL");
+  add(options, "job-name", job.name);
+
+  Options users = job.srun;
+  if (!step.node.empty()) drop(users, "exclude mpi nodefile nodelist relative");
+  for (auto& [name, value] : users) {
+    if (name != "export") continue;
+    namespace variables = protocol::variables;
+    const std::string kept = lower(value.value_or("")) == "none" ? "" : value.value_or("") + ",";
+    value = kept + join({variables::port, variables::secret, variables::launch}, ",");
+  }
+  add_users(options, users);
+  return options;
+}
+
+void append_component(Options& options, const Options& component) {
+  if (!options.empty()) options.push_back({std::string(separator)});
+  options.insert(options.end(), component.begin(), component.end());
 }
 
 void require(const JobSpec& job, const Shape& shape, bool exactly) {
-  const Role& role = job.roles.front();
+  const Role role = job.heterogeneous() ? Role{} : job.roles.front();
   const auto check = [&](std::optional<int> given, int least, int most, const char* noun) {
     if (!given || least == 0 || (*given >= least && (!exactly || *given <= most))) return;
     const std::string placement =
         role.per_node == 0
             ? fmt::format("--ntasks={}", job.ranks())
-            : fmt::format("--nodes={} --ntasks-per-node={}", role.nodes, role.per_node);
+            : fmt::format("--nodes={} --ntasks-per-node={}", role.nodes, role.tasks_per_node());
     throw InputError(
         "the {} does not fit the job {}: it has {} where the job needs {}; ask for {} "
         "--cpus-per-task={}",
         exactly ? "step" : "allocation", job.name, counted(*given, noun),
-        *given < least ? least : most, placement, role.cpus);
+        *given < least ? least : most, placement, role.task_cpus());
   };
   check(shape.tasks, job.least_ranks(), job.ranks(), "task");
   check(shape.nodes, role.per_node == 0 ? 0 : role.min_replicas / role.per_node, role.nodes,
         "node");
-  check(shape.per_node, role.per_node, role.per_node, "per-node task");
-  check(shape.cpus, role.cpus, INT32_MAX, "per-task CPU");
+  check(shape.per_node, role.tasks_per_node(), role.tasks_per_node(), "per-node task");
+  check(shape.cpus, role.task_cpus(), INT32_MAX, "per-task CPU");
 }
 
 }  // namespace
@@ -107,7 +177,8 @@ void require(const JobSpec& job, const Shape& shape, bool exactly) {
 std::vector<std::string> as_arguments(const Options& options) {
   std::vector<std::string> arguments;
   for (const auto& [name, value] : options) {
-    arguments.push_back(value ? fmt::format("--{}={}", name, *value) : "--" + name);
+    const std::string dashed = name == separator ? name : "--" + name;
+    arguments.push_back(value ? dashed + "=" + *value : dashed);
   }
   return arguments;
 }
@@ -118,32 +189,38 @@ std::string literal_output(const std::string& path) {
   return patterns ? join(split(path, '%'), "%%") : join(split(path, '\\'), "\\\\");
 }
 
-void exclude(Options& options, std::vector<std::string> nodes) {
-  const auto given = std::ranges::find(options, "exclude", &spec::SlurmOption::name);
-  if (given != options.end()) nodes.push_back(given->value.value_or(""));
+void exclude(Options& options, const std::vector<std::string>& nodes) {
   if (!nodes.empty()) add_users(options, {{"exclude", join(nodes, ",")}});
 }
 
-Options sbatch_options(const JobSpec& job) {
-  const Role& role = job.roles.front();
-  Options options;
-  add(options, "job-name", job.name);
-  if (role.per_node == 0) {
-    add(options, "ntasks", job.least_ranks());
-  } else if (const int least = role.min_replicas / role.per_node; least < role.nodes) {
-    add(options, "nodes", fmt::format("{}-{}", least, role.nodes));
-    // From --ntasks-per-node sbatch works out a number of tasks, and then takes the fewest nodes.
-    add(options, "mincpus", role.per_node * role.cpus);
-  } else {
-    add(options, "nodes", role.nodes);
-    add(options, "ntasks", job.ranks());
-    add(options, "ntasks-per-node", role.per_node);
+void bind_typed_gpus(Options& options) {
+  const spec::SlurmOption* const asked = spec::find_option(options, "gpus-per-task");
+  const auto gpus = spec::Gpus::parse(asked != nullptr ? asked->value.value_or("") : "");
+  if (gpus && !gpus->type.empty() && spec::find_option(options, "gpu-bind") == nullptr) {
+    add(options, "gpu-bind", fmt::format("per_task:{}", gpus->count));
   }
-  add_resources(options, role, role.per_node);
-  options.push_back({"no-kill"});
-  if (job.slurm_option("no-requeue") == nullptr) options.push_back({"requeue"});
-  add(options, "open-mode", "append");
-  add_users(options, job.slurm);
+}
+
+std::vector<Role> components(const JobSpec& job) {
+  std::vector<Role> parts;
+  for (const Role& role : job.roles) {
+    if (parts.empty() || !parts.back().can_share_with(role)) {
+      parts.push_back(role);
+      continue;
+    }
+    parts.back().min_replicas += role.min_replicas;
+    parts.back().max_replicas += role.max_replicas;
+  }
+  return parts;
+}
+
+Options sbatch_options(const JobSpec& job) {
+  Options options;
+  for (const Role& role : components(job)) {
+    Options component = component_options(job, role);
+    if (!options.empty()) drop(component, "error input mail-type mail-user output");
+    append_component(options, component);
+  }
   return options;
 }
 
@@ -161,11 +238,12 @@ Options joiner_options(const JobSpec& job, int count, const std::string& partiti
   add(options, "job-name", job.name + "-join");
   add(options, "array", fmt::format("1-{}", count));
   add(options, "ntasks", 1);
-  add_resources(options, job.roles.front(), 1);
+  add_resources(options, job, job.roles.front(), 1);
   options.push_back({"no-requeue"});
   Options users = job.slurm;
+  add_users(users, job.roles.front().slurm);
   drop(users,
-       "begin dependency error hold input job-name mail-type nodefile nodelist nodes "
+       "array begin dependency error hold input job-name mail-type nodefile nodelist nodes "
        "ntasks-per-node output requeue");
   if (!partition.empty()) add_users(users, {{"partition", partition}});
   add_users(options, users);
@@ -176,45 +254,30 @@ Options joiner_options(const JobSpec& job, int count, const std::string& partiti
 std::string batch_script(const spec::Submission& submission, const std::string& sgang) {
   std::string script = "#!/bin/bash\n";
   for (const auto& [name, value] : sbatch_options(submission.job)) {
-    script += fmt::format("#SBATCH --{}{}\n", name, value ? "=" + for_directive(*value) : "");
+    script += name == separator
+                  ? "#SBATCH hetjob\n"
+                  : fmt::format("#SBATCH --{}{}\n", name, value ? "=" + for_directive(*value) : "");
   }
   // The job is one line of JSON in a quoted here-document, so bash interprets none of it.
   return script + fmt::format("\nexec {} batch \"$@\" <<'SGANG_JOB'\n{}\nSGANG_JOB\n",
-                              for_bash(sgang), spec::encode_submission(submission));
+                              spec::quote_for_bash(sgang), spec::encode_submission(submission));
 }
 
 std::string joiner_script(const std::string& sgang) {
-  return fmt::format("#!/bin/bash\nexec {} agent --join \"$1\"\n", for_bash(sgang));
+  return fmt::format("#!/bin/bash\nexec {} agent --join \"$1\"\n", spec::quote_for_bash(sgang));
 }
 
 Options srun_options(const JobSpec& job, const Step& step) {
-  const Role& role = job.roles.front();
   Options options;
-  add(options, "ntasks", step.tasks);
-  if (!step.node.empty()) {
-    add(options, "nodes", 1);
-    add(options, "nodelist", step.node);
-    add(options, "ntasks-per-node", step.tasks);
-    // The first step still holds the place of the task that this one replaces.
-    options.push_back({"overlap"});
-  } else if (role.per_node != 0) {
-    add(options, "nodes", step.tasks / role.per_node);
-    add(options, "ntasks-per-node", role.per_node);
+  for (const Role& role : components(job)) {
+    append_component(
+        options, step_options(job, role, step, job.heterogeneous() ? role.tasks() : step.tasks));
   }
-  // srun does not inherit this from the allocation in 22.05 and 23.02.
-  add(options, "cpus-per-task", role.cpus);
-  if (!step.mpi.empty()) add(options, "mpi", step.mpi);
-  // Together these let the step outlive its tasks and nodes: the supervisor decides what ends it.
-  options.push_back({"no-kill"});
-  add(options, "kill-on-bad-exit", 0);
-  add(options, "wait", 0);
-  add(options, "export", "ALL");
-  add(options, "job-name", job.name);
   return options;
 }
 
 int ranks_in(const JobSpec& job, int nodes, int tasks) {
-  const int per_node = job.roles.front().per_node;
+  const int per_node = job.roles.front().tasks_per_node();
   return std::clamp(per_node != 0 && nodes != 0 ? nodes * per_node : tasks, job.least_ranks(),
                     job.ranks());
 }

@@ -6,7 +6,8 @@
 
 namespace sgang::plan {
 
-using Options = std::vector<spec::SlurmOption>;
+// ":" as a name separates the components of a heterogeneous job.
+using Options = spec::SlurmOptions;
 
 // "--name" or "--name=value" for each.
 std::vector<std::string> as_arguments(const Options& options);
@@ -14,7 +15,14 @@ std::vector<std::string> as_arguments(const Options& options);
 // A path as the value of --output, in which Slurm would otherwise see patterns.
 std::string literal_output(const std::string& path);
 // Adds to the nodes that the options exclude.
-void exclude(Options& options, std::vector<std::string> nodes);
+void exclude(Options& options, const std::vector<std::string>& nodes);
+
+// 22.05 gives a task no GPU at all for --gpus-per-task=TYPE:N, unless the binding is spelt out.
+void bind_typed_gpus(Options& options);
+
+// The parts of the allocation. Slurm gives each nodes of its own, so roles that are alike and next
+// to each other are one.
+std::vector<spec::Role> components(const spec::JobSpec& job);
 
 Options sbatch_options(const spec::JobSpec& job);
 Options salloc_options(const spec::JobSpec& job);

@@ -31,7 +31,8 @@ size_t read_options(const std::vector<std::string>& words, size_t at, Given& giv
       given[word.substr(2, equals - 2)] = word.substr(equals + 1);
     } else {
       const std::string name = word.substr(2);
-      given[name] = spec::takes_value(name) || name == "sgang-job" || name == "wrap" ? next() : "";
+      given[name] =
+          spec::takes_value(name) || name.starts_with("sgang-") || name == "wrap" ? next() : "";
     }
   }
   return at;

@@ -1,28 +1,27 @@
 #include "launcher/plan/task.h"
 
 #include <algorithm>
+#include <ranges>
 
 #include "base/error.h"
 #include "base/file.h"
 #include "base/text.h"
 #include "comm/protocol/variables.h"
+#include "launcher/plan/frameworks.h"
+#include "launcher/spec/launchers.h"
+#include "launcher/spec/shell_words.h"
 
 namespace sgang::plan {
 namespace {
 
-std::string value_of(const Environment& environment, const std::string& name) {
-  const auto it = environment.find(name);
-  return it == environment.end() ? "" : it->second;
-}
-
 // Each value sees the ones above it in the file.
-void apply_env(const spec::JobSpec& job, Environment& environment) {
-  for (const auto& [name, value] : job.env) {
-    if (value) {
-      environment[name] = spec::expand(*value, environment);
-    } else {
-      environment.erase(name);
-    }
+void apply_variable(const std::string& name, const std::optional<std::string>& value,
+                    Environment& environment) {
+  if (value) {
+    std::string expanded = spec::expand(*value, environment);
+    environment[name] = std::move(expanded);
+  } else {
+    environment.erase(name);
   }
 }
 
@@ -33,62 +32,59 @@ std::string Replica::name() const { return fmt::format("{}-{}", role->name, inde
 Replica replica_at(const spec::JobSpec& job, int rank) {
   int index = rank;
   for (const spec::Role& role : job.roles) {
-    if (index < role.max_replicas) return {&role, index};
-    index -= role.max_replicas;
+    if (index < role.tasks()) return {&role, index};
+    index -= role.tasks();
   }
   throw InputError("the job {} has no rank {}", job.name, rank);
 }
 
-std::vector<int> expand_counts(std::string_view compressed) {
-  constexpr size_t most_nodes = 1'000'000;
-  std::vector<int> counts;
-  for (const std::string& part : split(compressed, ',')) {
-    const size_t open = part.find("(x");
-    const auto count = to_number<int>(part.substr(0, open));
-    const auto times = open == std::string::npos
-                           ? 1
-                           : to_number<size_t>(part.substr(open + 2, part.size() - open - 3));
-    if (!count || !times || *times > most_nodes - counts.size()) return {};
-    counts.insert(counts.end(), *times, *count);
-  }
-  return counts;
+Environment job_environment(const spec::JobSpec& job, Environment inherited) {
+  inherited["SGANG_JOB_NAME"] = job.name;
+  // Slurm's own is gone once the task has moved to another job.
+  if (job.array_index) inherited["SLURM_ARRAY_TASK_ID"] = std::to_string(*job.array_index);
+  return inherited;
 }
 
-Place Place::from_slurm(const Environment& environment) {
-  const auto number = [&](const char* name, int otherwise) {
-    return to_number<int>(value_of(environment, name)).value_or(otherwise);
-  };
-  Place place{.rank = number("SLURM_PROCID", 0),
-              .size = number("SLURM_STEP_NUM_TASKS", 1),
-              .local_rank = number("SLURM_LOCALID", 0),
-              .node_rank = number("SLURM_NODEID", 0),
-              .nodes = number("SLURM_STEP_NUM_NODES", 1),
-              .restarts = number("SLURM_RESTART_COUNT", 0)};
-  const auto counts = expand_counts(value_of(environment, "SLURM_STEP_TASKS_PER_NODE"));
-  if (std::cmp_less(place.node_rank, counts.size())) place.local_size = counts[place.node_rank];
-  return place;
+void apply_usable_env(const spec::JobSpec& job, Environment& environment) {
+  for (const auto& [name, value] : job.env) {
+    try {
+      apply_variable(name, value, environment);
+    } catch (const InputError&) {
+      continue;
+    }
+  }
 }
 
 Environment task_environment(const spec::JobSpec& job, const Place& place, Environment inherited) {
   const Replica replica = replica_at(job, place.rank);
+  const int bundle = replica.role->bundle;
+  inherited = job_environment(job, std::move(inherited));
   const auto set = [&](const char* name, auto value) {
     inherited[name] = fmt::format("{}", value);
   };
-  set("SGANG_JOB_NAME", job.name);
   set(protocol::variables::role, replica.role->name);
   set(protocol::variables::role_index, replica.index);
-  set("SGANG_RANK", place.rank);
-  set("SGANG_WORLD_SIZE", place.size);
+  set("SGANG_RANK", place.rank * bundle);
+  set("SGANG_WORLD_SIZE", place.size * bundle);
   set("SGANG_LOCAL_RANK", place.local_rank);
-  set("SGANG_LOCAL_SIZE", place.local_size);
+  set("SGANG_LOCAL_SIZE", place.local_size * bundle);
   set("SGANG_NODE_RANK", place.node_rank);
   set("SGANG_NODES", place.nodes);
   set("SGANG_RESTART_COUNT", place.restarts);
+  if (place.master.port != 0) {
+    set("SGANG_MASTER_ADDR", place.master.address);
+    set("SGANG_MASTER_PORT", place.master.port);
+  }
   // Otherwise each rank's libraries start a thread for every core of the node.
-  inherited.try_emplace("OMP_NUM_THREADS", std::to_string(replica.role->cpus));
+  if (const int cpus = replica.role->cpus; cpus > 0) {
+    inherited.try_emplace("OMP_NUM_THREADS", std::to_string(cpus));
+  }
+  add_framework_variables(job, place, inherited);
   // The job's own variables may use this one, so it cannot use them.
-  set("SGANG_CHECKPOINT_DIR", resolve_path(job, job.checkpoint.dir, inherited));
-  apply_env(job, inherited);
+  if (!job.checkpoint.dir.empty()) {
+    set("SGANG_CHECKPOINT_DIR", resolve_path(job, job.checkpoint.dir, inherited));
+  }
+  for (const auto& [name, value] : job.env) apply_variable(name, value, inherited);
   return inherited;
 }
 
@@ -98,9 +94,16 @@ std::string resolve_path(const spec::JobSpec& job, const std::string& path,
 }
 
 std::vector<std::string> command_line(const spec::JobSpec& job, const spec::Role& role,
-                                      const Environment& environment) {
-  const spec::Command& command = role.command.empty() ? job.command : role.command;
-  if (!command.script.empty()) return {"bash", "-c", "--", command.script};
+                                      const Environment& environment, const std::string& sgang) {
+  const spec::Command& command = job.command_of(role);
+  if (std::string script = command.script; !script.empty()) {
+    // A launcher's arguments are known only once bash has expanded them.
+    const std::vector<spec::ScriptLauncher> found = spec::find_launchers(script);
+    for (const spec::ScriptLauncher& launcher : std::views::reverse(found)) {
+      if (!job.per_node) script.insert(launcher.offset, spec::quote_for_bash(sgang) + " unwrap ");
+    }
+    return {"bash", "-c", "--", script};
+  }
   std::vector<std::string> arguments;
   arguments.reserve(command.arguments.size());
   for (const std::string& argument : command.arguments) {
@@ -122,15 +125,48 @@ engine::Config engine_config(const spec::Submission& submission, const Environme
                         .owner = submission.id,
                         .threads = job.roles.front().cpus};
   config.train.data = resolve_path(job, job.train->data, environment);
-  config.checkpoint.dir = value_of(environment, "SGANG_CHECKPOINT_DIR");
+  config.checkpoint.dir = spec::value_of(environment, "SGANG_CHECKPOINT_DIR");
   return config;
+}
+
+std::string changes_between(const Environment& before, const Environment& after) {
+  std::string changes;
+  for (const auto& [name, value] : after) {
+    if (const auto old = before.find(name); old == before.end() || old->second != value) {
+      changes += name + "=" + value + '\0';
+    }
+  }
+  for (const auto& [name, value] : before) {
+    if (!after.contains(name)) changes += name + '\0';
+  }
+  return changes;
+}
+
+Environment with_changes(Environment environment, std::string_view changes) {
+  for (const std::string& change : split(changes, '\0')) {
+    if (const size_t equals = change.find('='); equals != std::string::npos) {
+      environment[change.substr(0, equals)] = change.substr(equals + 1);
+    } else {
+      environment.erase(change);
+    }
+  }
+  return environment;
+}
+
+Environment without_plugin(Environment environment) {
+  std::erase_if(environment, [](const auto& entry) {
+    return entry.first.starts_with("_SLURM_SPANK_OPTION_sgang") ||
+           entry.first.starts_with("SLURM_SPANK__SLURM_SPANK_OPTION_sgang") ||
+           entry.first.starts_with("SLURM_SGANG");
+  });
+  return environment;
 }
 
 Environment outside_any_job(Environment environment) {
   if (!environment.contains("SLURM_JOB_ID")) return environment;
-  const std::vector<std::string> settings{"SLURM_CONF", "SLURM_CONF_SERVER",
-                                          "SLURM_JWT",  "SLURM_TIME_FORMAT",
-                                          "SGANG_HOME", "SGANG_SANDBOX"};
+  const std::vector<std::string> settings{"SLURM_CONF",        "SLURM_CONF_SERVER", "SLURM_JWT",
+                                          "SLURM_TIME_FORMAT", "SGANG_HOME",        "SGANG_SANDBOX",
+                                          "SGANG_SITE"};
   std::erase_if(environment, [&](const auto& entry) {
     const std::string& name = entry.first;
     const auto prefixes = {"SLURM", "_SLURM", "SRUN_CPUS_PER_TASK", "PMIX_", "PMI_", "SGANG_"};

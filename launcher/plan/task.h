@@ -2,8 +2,8 @@
 
 // What one rank runs, and in what environment. The rank agent and the SPANK plugin both use this.
 
+#include "launcher/plan/place.h"
 #include "launcher/spec/encode.h"
-#include "launcher/spec/expand.h"
 
 namespace sgang::plan {
 
@@ -18,21 +18,11 @@ struct Replica {
 // Ranks are numbered through the roles in the order of the job file.
 Replica replica_at(const spec::JobSpec& job, int rank);
 
-struct Place {
-  int rank = 0;
-  int size = 1;
-  int local_rank = 0;
-  int local_size = 1;
-  int node_rank = 0;
-  int nodes = 1;
-  int restarts = 0;
+// What is the same for the ranks, `setup` and `teardown`.
+Environment job_environment(const spec::JobSpec& job, Environment inherited);
 
-  // Of a task in a Slurm step, from its variables.
-  static Place from_slurm(const Environment& environment);
-};
-
-// Slurm's "2(x3),1".
-std::vector<int> expand_counts(std::string_view compressed);
+// Sets those of the job's `env` that need nothing that only a rank has.
+void apply_usable_env(const spec::JobSpec& job, Environment& environment);
 
 // These throw InputError where the job uses a variable that is not set.
 
@@ -41,9 +31,15 @@ Environment task_environment(const spec::JobSpec& job, const Place& place, Envir
 std::string resolve_path(const spec::JobSpec& job, const std::string& path,
                          const Environment& environment);
 std::vector<std::string> command_line(const spec::JobSpec& job, const spec::Role& role,
-                                      const Environment& environment);
+                                      const Environment& environment, const std::string& sgang);
 engine::Config engine_config(const spec::Submission& submission, const Environment& environment);
 
+// NAME=VALUE to set, or NAME to unset, each ending with a NUL.
+std::string changes_between(const Environment& before, const Environment& after);
+Environment with_changes(Environment environment, std::string_view changes);
+
+// For an srun whose tasks sgang sets up itself, in an allocation that had the plugin's options.
+Environment without_plugin(Environment environment);
 // Without what an enclosing job left in it, which would mislead a job submitted from there.
 Environment outside_any_job(Environment environment);
 

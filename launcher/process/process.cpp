@@ -67,8 +67,6 @@ class Prepared {
   std::vector<std::pair<int, Fd>> moves_;
 };
 
-fs::path prefix() { return sgang_program().parent_path().parent_path(); }
-
 }  // namespace
 
 Environment current_environment() {
@@ -195,6 +193,8 @@ fs::path sgang_program() {
   static const fs::path self = fs::read_symlink("/proc/self/exe");
   return self;
 }
+fs::path prefix() { return sgang_program().parent_path().parent_path(); }
+
 fs::path engine_program() { return prefix() / "libexec/sgang/sgang-engine"; }
 fs::path spank_plugin() { return prefix() / "lib/sgang/spank_sgang.so"; }
 

@@ -66,6 +66,7 @@ Fd memory_file(std::string_view content);
 fs::path sgang_program();
 fs::path engine_program();
 fs::path spank_plugin();
+fs::path prefix();
 
 std::string host_name();
 

@@ -1,43 +1,22 @@
 #include "launcher/rank/agent.h"
 
-#include <netdb.h>
-#include <netinet/in.h>
-#include <netinet/tcp.h>
 #include <sys/prctl.h>
-#include <sys/socket.h>
 
 #include <csignal>
 #include <memory>
 
 #include "base/text.h"
+#include "comm/protocol/sockets.h"
 #include "comm/protocol/variables.h"
+#include "launcher/host/variables.h"
 #include "launcher/process/signals.h"
 #include "launcher/process/stopwatch.h"
 #include "launcher/rank/program.h"
-#include "launcher/slurm/client.h"
 
 namespace sgang::rank {
 namespace {
 
 constexpr Duration tick_interval = 100ms;
-
-// The socket may still be connecting. If that fails, the channel closes.
-protocol::Channel dial(const store::Contact& contact) {
-  const addrinfo hints{.ai_flags = AI_NUMERICHOST | AI_NUMERICSERV, .ai_socktype = SOCK_STREAM};
-  addrinfo* found = nullptr;
-  if (::getaddrinfo(contact.address.c_str(), std::to_string(contact.port).c_str(), &hints,
-                    &found) != 0) {
-    throw Error("the supervisor's address {} is not one", quote(contact.address));
-  }
-  const std::unique_ptr<addrinfo, decltype(&::freeaddrinfo)> address(found, ::freeaddrinfo);
-  Fd socket(::socket(address->ai_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
-  const int on = 1;
-  ::setsockopt(socket.get(), IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
-  if (::connect(socket.get(), address->ai_addr, address->ai_addrlen) != 0 && errno != EINPROGRESS) {
-    return {};
-  }
-  return protocol::Channel(std::move(socket));
-}
 
 std::string take_variable(const char* name) {
   const auto value = get_env(name);
@@ -53,14 +32,16 @@ class Agent {
         hello_{.secret = contact_.secret,
                .launch = launch,
                .task = task,
-               .node = get_env("SLURMD_NODENAME").value_or(process::host_name())} {}
+               .seat = {.node = host::node_name(), .port = protocol::port_of(port_.get())}} {}
 
   int run() {
     ::prctl(PR_SET_CHILD_SUBREAPER, 1);
+    host::raise_memlock();
     while (!leaving_ || program_) turn();
+    if (scratch_) scratch_->leave(last_);
     if (!lapsed_) return 0;
     log_line(fmt::format("sgang: the agent on {} has lost its supervisor at {} port {}",
-                         hello_.node, contact_.address, contact_.port));
+                         hello_.seat.node, contact_.address, contact_.port));
     if (record_ && !warned_) rescue(*record_, submission_.job, hello_.launch == 0);
     return exit_failure;
   }
@@ -97,7 +78,9 @@ class Agent {
   // Also calls a supervisor that has taken over, which must be told what it missed.
   void call() {
     next_call_ = now_ + tick_interval;
-    supervisor_ = dial(contact_);
+    Fd socket = protocol::dial(contact_.address, contact_.port);
+    if (socket) hello_.seat.address = protocol::address_of(socket.get());
+    supervisor_ = protocol::Channel(std::move(socket));
     supervisor_.send(hello_);
     for (const auto& [kind, message] : standing_) supervisor_.send(message);
   }
@@ -115,7 +98,10 @@ class Agent {
                    [&](const protocol::Signal& signal) {
                      if (program_) program_->warn(signal.number);
                    },
-                   [&](const protocol::Release&) { leaving_ = true; },
+                   [&](const protocol::Release& release) {
+                     leaving_ = true;
+                     last_ = release.last || hello_.launch == 0;
+                   },
                    [&](const auto&) {
                      if (const auto* issue = std::get_if<protocol::Issue>(&message)) {
                        hello_.generation = issue->generation.number;
@@ -135,7 +121,9 @@ class Agent {
     try {
       submission_ = spec::decode_submission(order.job);
       program_.reset();
-      program_ = std::make_unique<Program>(order, submission_);
+      port_.reset();
+      if (!scratch_) scratch_.emplace(record_->path().filename(), ::getpid());
+      program_ = std::make_unique<Program>(order, submission_, *scratch_);
       tell(protocol::Started{order.member, program_->pid()});
     } catch (const Error& error) {
       const bool bad_input = dynamic_cast<const InputError*>(&error) != nullptr;
@@ -169,12 +157,14 @@ class Agent {
   // What `scancel --signal` sends is for the program, which gets it from Slurm too.
   process::Signals signals_{SIGCHLD, SIGTERM, SIGINT, SIGHUP, SIGUSR1, SIGUSR2};
   store::Contact contact_;
+  Fd port_ = protocol::listen_anywhere();  // kept for the program until it starts
   protocol::Hello hello_;
   protocol::Channel supervisor_;
   std::map<size_t, protocol::Message> standing_;  // by kind
 
   spec::Submission submission_;
   std::optional<store::Record> record_;
+  std::optional<host::Scratch> scratch_;
   std::unique_ptr<Program> program_;
 
   process::Stopwatch stopwatch_;
@@ -184,13 +174,17 @@ class Agent {
   Clock::time_point next_call_;
   bool warned_ = false;
   bool leaving_ = false;
+  bool last_ = true;
   bool lapsed_ = false;
 };
 
 }  // namespace
 
 int run_agent(const std::optional<store::Record>& joining) {
-  if (joining) return Agent(joining->contact(), 0, slurm::current_job().value_or(0)).run();
+  if (joining) {
+    const auto own_job = to_number<uint64_t>(get_env("SLURM_JOB_ID").value_or(""));
+    return Agent(joining->contact(), 0, own_job.value_or(0)).run();
+  }
 
   namespace variables = protocol::variables;
   // Slurm's own tasks reach srun at this address, and the supervisor is on the same host.
@@ -199,7 +193,7 @@ int run_agent(const std::optional<store::Record>& joining) {
                          .secret = take_variable(variables::secret)};
   const uint64_t launch = to_number<uint64_t>(take_variable(variables::launch)).value_or(0);
   return Agent(std::move(contact), launch,
-               plan::Place::from_slurm(process::current_environment()).rank)
+               plan::place_from_slurm(process::current_environment()).rank)
       .run();
 }
 

@@ -7,7 +7,9 @@
 
 #include "base/error.h"
 #include "comm/protocol/variables.h"
+#include "launcher/host/variables.h"
 #include "launcher/rank/family.h"
+#include "launcher/rank/unwrap.h"
 #include "launcher/store/logs.h"
 
 namespace sgang::rank {
@@ -18,9 +20,11 @@ constexpr Duration time_to_terminate = 3s;
 
 }  // namespace
 
-process::Command rank_command(const spec::Submission& submission, const plan::Place& place) {
+process::Command rank_command(const spec::Submission& submission, const plan::Place& place,
+                              const host::Scratch& scratch) {
   const spec::JobSpec& job = submission.job;
   process::Command command;
+  host::add_variables(job, place, scratch, command.environment);
   command.environment = plan::task_environment(job, place, std::move(command.environment));
   command.directory = plan::resolve_path(job, job.workdir, command.environment);
   command.environment["PWD"] = command.directory;
@@ -29,25 +33,40 @@ process::Command rank_command(const spec::Submission& submission, const plan::Pl
     command.environment[engine::config_variable] =
         engine::encode_config(plan::engine_config(submission, command.environment));
   } else {
-    command.arguments =
-        plan::command_line(job, *plan::replica_at(job, place.rank).role, command.environment);
+    command.arguments = plan::command_line(job, *plan::replica_at(job, place.rank).role,
+                                           command.environment, process::sgang_program());
+    if (!job.per_node) unwrap(command);
+  }
+  // In the child, so that the agent goes on answering for as long as it takes.
+  if (!job.node_setup.empty()) {
+    command.arguments.insert(command.arguments.begin(), {process::sgang_program(), "node-setup"});
+    command.environment[node_setup_variable] = job.node_setup;
   }
   return command;
 }
 
-Program::Program(const protocol::Start& start, const spec::Submission& submission)
+Program::Program(const protocol::Start& start, const spec::Submission& submission,
+                 const host::Scratch& scratch)
     : member_(start.member),
       engine_(submission.job.train.has_value()),
       silence_(submission.job.restart.silence),
-      output_(store::log_path(store::Record(start.record),
-                              plan::replica_at(submission.job, start.rank).name(), start.member),
-              start.echo) {
-  plan::Place place = plan::Place::from_slurm(process::current_environment());
-  place.rank = start.rank;
-  place.size = start.size;
-  place.restarts = start.restarts;
-  process::Command command = rank_command(submission, place);
-  command.descriptors = output_.descriptors();
+      output_(
+          store::log_path(store::Record(start.record),
+                          plan::replica_at(submission.job, start.place.rank).name(), start.member),
+          start.echo) {
+  plan::Place place = start.place;
+  // The engine's ranks come and go, and do not wait to be seated.
+  if (engine_) {
+    place = plan::place_from_slurm(process::current_environment());
+    place.rank = start.place.rank;
+    place.size = start.place.size;
+    place.restarts = start.place.restarts;
+  }
+  process::Command command = rank_command(submission, place, scratch);
+  // Under --pty the program has the terminal itself, and no log.
+  const bool terminal =
+      spec::find_option(submission.job.srun, "pty") != nullptr && ::isatty(STDOUT_FILENO) != 0;
+  if (!terminal) command.descriptors = output_.descriptors();
   command.death_signal = SIGKILL;
 
   Fd theirs;

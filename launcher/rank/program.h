@@ -2,19 +2,26 @@
 
 #include "base/clock.h"
 #include "comm/protocol/channel.h"
+#include "launcher/host/scratch.h"
 #include "launcher/plan/task.h"
-#include "launcher/rank/output.h"
+#include "launcher/store/output.h"
 
 namespace sgang::rank {
 
+// Carries the job's lines to `sgang node-setup`, which runs them and then the rest of its
+// arguments.
+inline constexpr const char* node_setup_variable = "SGANG_NODE_SETUP";
+
 // What a rank runs: the engine, or the user's program, in the task's environment.
-process::Command rank_command(const spec::Submission& submission, const plan::Place& place);
+process::Command rank_command(const spec::Submission& submission, const plan::Place& place,
+                              const host::Scratch& scratch);
 
 // One run of a rank's program, as its agent's child.
 class Program {
  public:
   // Throws Error if it cannot be started.
-  Program(const protocol::Start& start, const spec::Submission& submission);
+  Program(const protocol::Start& start, const spec::Submission& submission,
+          const host::Scratch& scratch);
   Program(const Program&) = delete;
   Program& operator=(const Program&) = delete;
   ~Program();
@@ -39,7 +46,7 @@ class Program {
   comm::MemberId member_;
   bool engine_;
   Duration silence_;
-  Output output_;
+  store::Output output_;
   protocol::Channel channel_;
   pid_t pid_ = 0;
 

@@ -23,11 +23,12 @@ bool abandoned(const store::Status& status, const spec::JobSpec& job) {
 bool try_rescue(const store::Record& record, const spec::JobSpec& job, bool guest) {
   const store::Origin origin = record.origin();
   store::Status status = record.status();
-  if (!origin.slurm_job || store::has_ended(status.state)) return true;
-  const slurm::JobId own = *origin.slurm_job;
+  const auto batch_job = store::batch_job(origin);
+  if (!batch_job || store::has_ended(status.state)) return true;
+  const slurm::JobId own = *batch_job;
   // A joining job cannot tell by its own id whether the job has moved on already.
   if (guest ? status.state == State::Restarting : own != slurm::current_job()) return true;
-  if (!abandoned(status, job) || fs::exists(record.succession(own))) return false;
+  if (!abandoned(status, job) || fs::exists(record.succession(own.number))) return false;
   const auto info = slurm::query(own);
   if (!info || info->state != "RUNNING") return true;
 

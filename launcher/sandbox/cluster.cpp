@@ -41,7 +41,7 @@ ReturnToService=2
 KillWait=10
 PreemptType=preempt/partition_prio
 PreemptMode=REQUEUE
-NodeName=n[1-{nodes}] CPUs={cpus} RealMemory=16384
+NodeName=n[1-{nodes}] CPUs={cpus} RealMemory=16384{gres}
 PartitionName=main Nodes=ALL Default=YES PriorityTier=1 GraceTime=5
 PartitionName=urgent Nodes=ALL PriorityTier=2
 {extra}
@@ -54,6 +54,32 @@ std::string address_of(int host) { return fmt::format("10.77.0.{}", host == 0 ? 
 
 void write(const std::string& name, const std::string& text) {
   replace_file(state(name), text, Durability::cached);
+}
+
+// Slurm hands out, and names in CUDA_VISIBLE_DEVICES, whatever device files it is given. Returns
+// what slurm.conf needs for them.
+std::string write_gpus(const std::vector<std::string>& kinds) {
+  std::string lines;
+  std::vector<std::string> resources;
+  int devices = 0;
+  for (const std::string& kind : kinds) {
+    const std::vector<std::string> parts = split(kind, ':');
+    const auto count = to_number<int>(parts.back());
+    if (parts.size() > 2 || !count || *count < 1 || *count > 64 || parts[0].empty() ||
+        kind.find_first_of(" \t\n,=#") != std::string::npos) {
+      throw InputError("--gpus must be a count up to 64, or as in a100:4, not {}", quote(kind));
+    }
+    resources.push_back("gpu:" + kind);
+    for (int i = 0; i < *count; ++i) {
+      const fs::path device = state(fmt::format("gpu{}", devices++));
+      fs::create_symlink("/dev/null", device);
+      lines += fmt::format("Name=gpu{} File={}\n", parts.size() > 1 ? " Type=" + parts[0] : "",
+                           device.native());
+    }
+  }
+  if (kinds.empty()) return "";
+  write("gres.conf", lines);
+  return " Gres=" + join(resources, ",") + "\nGresTypes=gpu";
 }
 
 // The far end of the host's cable lands in the network of process 1, where the switch is. A fixed
@@ -148,14 +174,18 @@ void Cluster::write_files(const std::string& account) const {
   write("slurm.conf",
         fmt::format(slurm_conf, fmt::arg("user", split(account, ':').front()),
                     fmt::arg("state", state_directory), fmt::arg("nodes", options_.nodes),
-                    fmt::arg("cpus", options_.cpus), fmt::arg("extra", join(options_.conf, "\n"))));
+                    fmt::arg("cpus", options_.cpus), fmt::arg("gres", write_gpus(options_.gpus)),
+                    fmt::arg("extra", join(options_.conf, "\n"))));
   // Otherwise slurmd looks for a cgroup file system, and stops when it finds none.
   write("cgroup.conf", "CgroupPlugin=cgroup/v1\n");
-  // By links, since plugstack.conf cannot hold a path with a space.
+  // By links, since plugstack.conf cannot hold a path with a space. The plugin may not be
+  // installed.
   fs::create_symlink(process::spank_plugin(), state("spank_sgang.so"));
   fs::create_symlink(process::sgang_program(), state("sgang"));
   write("plugstack.conf",
-        fmt::format("required {0}/spank_sgang.so sgang={0}/sgang\n", state_directory));
+        fs::exists(process::spank_plugin())
+            ? fmt::format("required {0}/spank_sgang.so sgang={0}/sgang\n", state_directory)
+            : "");
   write_fully(open_file(state("munge.key"), O_WRONLY | O_CREAT, 0400).get(), random_hex(64));
 }
 

@@ -99,9 +99,6 @@ int run_as_process_1(Options& options, const std::string& account, process::Sign
 }  // namespace
 
 int run(Options options) {
-  if (!fs::exists(process::spank_plugin())) {
-    throw Error("the SPANK plugin is missing: {}", process::spank_plugin().native());
-  }
   options.shared.push_back(fs::current_path());
   options.shared.push_back(process::sgang_program().parent_path().parent_path());
   for (fs::path& path : options.shared) path = fs::canonical(path);

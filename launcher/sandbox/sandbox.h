@@ -9,6 +9,7 @@ inline constexpr int most_nodes = 200;
 struct Options {
   int nodes = 4;
   int cpus = 8;                   // that Slurm is told each node has
+  std::vector<std::string> gpus;  // stand-ins on each node: COUNT or TYPE:COUNT
   std::vector<std::string> conf;  // lines to add to slurm.conf
   std::vector<fs::path> shared;   // seen by every node, even if they lie under /tmp
   process::Command command;       // a shell, if it has no arguments

@@ -24,6 +24,10 @@ process::Captured call(process::Command command) {
 
 }  // namespace
 
+std::string JobId::text() const {
+  return task ? fmt::format("{}_{}", number, *task) : std::to_string(number);
+}
+
 void require_command(const std::string& name) {
   if (!process::find_program(name, get_env("PATH").value_or(""))) {
     throw Refusal("{} is not on PATH: run this on a Slurm cluster, or inside `sgang sandbox`",
@@ -39,8 +43,9 @@ std::string run(process::Command command) {
   return std::move(result.out);
 }
 
-JobId submit(const std::vector<std::string>& options, const fs::path& script,
-             const std::vector<std::string>& script_arguments, process::Environment environment) {
+uint64_t submit(const std::vector<std::string>& options, const fs::path& script,
+                const std::vector<std::string>& script_arguments,
+                process::Environment environment) {
   // The script has these options too, but SBATCH_* variables would override them there.
   std::vector<std::string> arguments{"sbatch", "--parsable"};
   arguments.insert(arguments.end(), options.begin(), options.end());
@@ -48,12 +53,12 @@ JobId submit(const std::vector<std::string>& options, const fs::path& script,
   arguments.insert(arguments.end(), script_arguments.begin(), script_arguments.end());
   const std::string out = run({std::move(arguments), std::move(environment)});
   // A site's wrapper may print more above, and a cluster's name may follow.
-  const auto id = to_number<JobId>(split(split(trim(out), '\n').back(), ';').front());
+  const auto id = to_number<uint64_t>(split(split(trim(out), '\n').back(), ';').front());
   if (!id) throw Refusal("sbatch gave no job id: {}", trim(out));
   return *id;
 }
 
-void cancel(JobId job) { run({{"scancel", "--quiet", std::to_string(job)}}); }
+void cancel(JobId job) { run({{"scancel", "--quiet", job.text()}}); }
 
 void control(std::vector<std::string> arguments) {
   arguments.insert(arguments.begin(), "scontrol");
@@ -71,11 +76,12 @@ std::optional<JobInfo> query(JobId job) {
       "--Format=State:0|,RestartCnt:0|,PreemptTime:0|,TimeLeft:0|,TimeLimit:0|,Reason:0|,"
       "BatchHost:0|,Command:0";
   const process::Captured result =
-      call({{"squeue", "--noheader", "--states=all", fmt::format("--jobs={}", job), format}});
+      call({{"squeue", "--noheader", "--states=all", "--sort=i", "--jobs=" + job.text(), format}});
   if (!result.exit.ok() && result.err.find("Invalid job id") == std::string::npos) {
     refuse("squeue", result);
   }
-  std::vector<std::string> fields = split(trim(result.out), '|');
+  // A heterogeneous job has a line for each component, and only the first has the script.
+  std::vector<std::string> fields = split(split(trim(result.out), '\n').front(), '|');
   constexpr std::ptrdiff_t command = 7;
   if (std::ssize(fields) <= command) return std::nullopt;
   return JobInfo{.state = fields[0],
@@ -88,21 +94,55 @@ std::optional<JobInfo> query(JobId job) {
                  .time_limit = spec::parse_duration(fields[4])};
 }
 
-int count_waiting(const std::vector<JobId>& arrays) {
+int count_waiting(const std::vector<uint64_t>& arrays) {
   const std::string out =
       run({{"squeue", "--noheader", "--me", "--array", "--states=PD,CF", "--format=%F"}});
   return static_cast<int>(std::ranges::count_if(split(out, '\n'), [&](const std::string& line) {
-    return std::ranges::count(arrays, to_number<JobId>(trim(line))) > 0;
+    return std::ranges::count(arrays, to_number<uint64_t>(trim(line))) > 0;
   }));
 }
 
-std::optional<JobId> current_job() {
-  return to_number<JobId>(get_env("SLURM_JOB_ID").value_or(""));
+std::map<std::string, std::string> waiting_tasks(uint64_t array) {
+  const process::Captured result = call({{"squeue", "--noheader", "--array", "--states=PD",
+                                          fmt::format("--jobs={}", array), "--format=%i|%r"}});
+  std::map<std::string, std::string> reasons;
+  for (const std::string& line : split(result.out, '\n')) {
+    const size_t bar = line.find('|');
+    if (bar != std::string::npos) reasons[line.substr(0, bar)] = line.substr(bar + 1);
+  }
+  return reasons;
 }
 
-bool has_pmix() {
-  const process::Captured result = call({{"srun", "--mpi=list"}});
-  return (result.out + result.err).find("pmix") != std::string::npos;
+std::string describe_partitions() {
+  return run({{"scontrol", "--all", "--oneliner", "show", "partition"}});
+}
+
+std::optional<JobId> current_job() {
+  const auto number = [](const char* name) {
+    return to_number<uint64_t>(get_env(name).value_or(""));
+  };
+  const auto own = number("SLURM_JOB_ID");
+  const auto array = number("SLURM_ARRAY_JOB_ID");
+  const auto task = number("SLURM_ARRAY_TASK_ID");
+  if (!own) return std::nullopt;
+  return array && task ? JobId{*array, static_cast<uint32_t>(*task)} : JobId{*own};
+}
+
+bool has_mpi(std::string_view plugin) {
+  static const process::Captured list = call({{"srun", "--mpi=list"}});
+  return (list.out + list.err).find(plugin) != std::string::npos;
+}
+
+std::vector<std::string> srun_options_with_values() {
+  std::vector<std::string> names;
+  for (const std::string& line : split(call({{"srun", "--help"}}).out, '\n')) {
+    const std::string_view text = trim(line);
+    const size_t end = text.find_first_of("=[ ");
+    if (text.starts_with("--") && end != std::string::npos && text[end] == '=') {
+      names.emplace_back(text.substr(2, end - 2));
+    }
+  }
+  return names;
 }
 
 }  // namespace sgang::slurm

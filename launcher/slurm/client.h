@@ -12,7 +12,15 @@
 
 namespace sgang::slurm {
 
-using JobId = uint64_t;
+// For a task of an array, the array's number and the task's index. The number alone would mean the
+// whole array, even where it is also the task's own.
+struct JobId {
+  uint64_t number = 0;
+  std::optional<uint32_t> task;
+
+  std::string text() const;
+  bool operator==(const JobId&) const = default;
+};
 
 // A command failed. The text is Slurm's own, word for word.
 class Refusal : public Error {
@@ -24,8 +32,8 @@ void require_command(const std::string& name);
 // Returns its standard output, and passes on its warnings.
 std::string run(process::Command command);
 
-JobId submit(const std::vector<std::string>& options, const fs::path& script,
-             const std::vector<std::string>& script_arguments, process::Environment environment);
+uint64_t submit(const std::vector<std::string>& options, const fs::path& script,
+                const std::vector<std::string>& script_arguments, process::Environment environment);
 void cancel(JobId job);
 void control(std::vector<std::string> arguments);
 
@@ -45,10 +53,19 @@ struct JobInfo {
 std::optional<JobInfo> query(JobId job);
 
 // The jobs of these arrays that have not begun.
-int count_waiting(const std::vector<JobId>& arrays);
+int count_waiting(const std::vector<uint64_t>& arrays);
+
+// Why each waiting task of an array waits, by its id. None if Slurm cannot be asked.
+std::map<std::string, std::string> waiting_tasks(uint64_t array);
+
+// One line for each partition, of NAME=VALUE words.
+std::string describe_partitions();
 
 // These make no request.
 std::optional<JobId> current_job();
-bool has_pmix();
+// Whether srun offers this --mpi.
+bool has_mpi(std::string_view plugin);
+// The options of srun, and of the site's plugins, that take a value.
+std::vector<std::string> srun_options_with_values();
 
 }  // namespace sgang::slurm

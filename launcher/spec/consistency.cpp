@@ -4,6 +4,7 @@
 #include <cctype>
 
 #include "base/text.h"
+#include "launcher/spec/programs.h"
 
 namespace sgang::spec {
 namespace {
@@ -12,22 +13,15 @@ constexpr int most_ranks = 100'000;
 constexpr std::string_view name_rule =
     "use up to 64 letters, digits, \".\", \"_\" and \"-\", starting with a letter or digit";
 
-bool given(const JobFile& file, std::initializer_list<std::string_view> path) {
-  const yaml::Node* node = &file.root;
-  for (const std::string_view name : path) {
-    if (node = node->find(name); node == nullptr) return false;
-  }
-  return true;
-}
-
 // Any two of replicas, nodes and per_node give the third.
-void complete_shape(const JobFile& file, Role& role) {
+void complete_shape(const JobFile& file, Role& role, bool has_replicas) {
   if (role.nodes == 0 && role.per_node == 0) return;
   const std::string path = "roles." + role.name;
-  if (!given(file, {"roles", role.name, "replicas"})) {
+  if (!has_replicas) {
     role.nodes = std::max(role.nodes, 1);
     role.per_node = std::max(role.per_node, 1);
-    role.min_replicas = role.max_replicas = role.nodes * role.per_node;
+    role.min_replicas = role.max_replicas =
+        static_cast<int>(std::min<int64_t>(int64_t{role.nodes} * role.per_node, most_ranks + 1));
     return;
   }
   const int replicas = role.max_replicas;
@@ -37,7 +31,7 @@ void complete_shape(const JobFile& file, Role& role) {
                                 : fmt::format("as {} nodes of {}", role.nodes, role.per_node);
   if (role.per_node == 0) role.per_node = std::max(replicas / role.nodes, 1);
   if (role.nodes == 0) role.nodes = replicas / role.per_node;
-  if (role.nodes * role.per_node != replicas) {
+  if (int64_t{role.nodes} * role.per_node != replicas) {
     file.where(path + ".replicas")
         .refuse("{} cannot be placed {}", counted(replicas, "replica"), shape);
   }
@@ -47,6 +41,17 @@ void complete_shape(const JobFile& file, Role& role) {
   }
 }
 
+// For what has to know how many replicas share a node.
+void complete_placement(const JobSpec& job, Role& role) {
+  const bool gpus_by_node =
+      role.gpus.count > 0 && (job.gpu_request == "gres" || job.gpu_request == "gpus-per-node");
+  if (role.per_node == 0 && (job.per_node || gpus_by_node)) {
+    role.per_node = 1;
+    role.nodes = role.max_replicas;
+  }
+  if (job.per_node) role.bundle = role.per_node;
+}
+
 void check_roles(JobFile& file) {
   JobSpec& job = file.job;
   int64_t ranks = 0;
@@ -54,7 +59,9 @@ void check_roles(JobFile& file) {
     const std::string path = "roles." + role.name;
     const yaml::Location where = file.where(path);
     if (!is_name(role.name)) where.refuse("{} cannot name a role: {}", quote(role.name), name_rule);
-    complete_shape(file, role);
+    const bool counted_by_launcher = take_from_launcher(file, role);
+    complete_shape(file, role, counted_by_launcher || file.given({"roles", role.name, "replicas"}));
+    complete_placement(job, role);
     ranks += role.max_replicas;
     if (ranks > most_ranks) {
       where.refuse("more than the limit of {} replicas", most_ranks);
@@ -69,12 +76,6 @@ void check_roles(JobFile& file) {
       if (job.roles.size() > 1) where.refuse("the role {} has no command", quote(role.name));
       file.root.location.refuse("the job needs train or command");
     }
-    const Role& first = job.roles.front();
-    if (job.roles.size() > 1 && (role.nodes != 0 || role.cpus != first.cpus ||
-                                 role.gpus != first.gpus || role.memory != first.memory)) {
-      where.refuse(
-          "several roles must have the same cpus, gpus and memory, and no nodes or per_node");
-    }
   }
 }
 
@@ -84,16 +85,24 @@ void check_train(const JobFile& file, const engine::TrainConfig& train) {
   if (job.roles.size() > 1) {
     file.where("roles." + job.roles[1].name).refuse("the allreduce strategy takes one role");
   }
+  for (const std::string key : {"framework", "launch", "success"}) {
+    const bool plain = job.framework.empty() && !job.per_node && job.success == "all";
+    if (!plain && file.given({key})) file.where(key).refuse("{} is for a command, not train", key);
+  }
+  if (const std::string& policy = job.restart_policy(job.roles.front());
+      policy != "on-failure" && policy != "never") {
+    file.where("restart.policy").refuse("the policy {} is for a command, not train", policy);
+  }
   if (train.data.empty()) file.where("train").refuse("train needs data: a directory of IDX files");
-  if (train.steps != 0 && given(file, {"train", "epochs"})) {
+  if (train.steps != 0 && file.given({"train", "epochs"})) {
     file.where("train.steps").refuse("train has both epochs and steps; keep one");
   }
-  if (train.model != "mlp" && given(file, {"train", "hidden"})) {
+  if (train.model != "mlp" && file.given({"train", "hidden"})) {
     file.where("train.hidden").refuse("train.hidden is for the mlp, not the {}", train.model);
   }
   for (const std::string key : {"momentum", "beta1", "beta2", "eps"}) {
     const std::string owner = key == "momentum" ? "sgd" : "adam";
-    if (owner != train.optimizer.type && given(file, {"train", "optimizer", key})) {
+    if (owner != train.optimizer.type && file.given({"train", "optimizer", key})) {
       file.where("train.optimizer." + key)
           .refuse("{} is for {}, not for {}", key, owner, train.optimizer.type);
     }
@@ -116,17 +125,18 @@ bool is_name(std::string_view name) {
 
 void complete_and_check(JobFile& file) {
   const JobSpec& job = file.job;
-  if (!given(file, {"name"})) file.where("name").refuse("the job needs a name");
+  if (!file.given({"name"})) file.where("name").refuse("the job needs a name");
   if (!is_name(job.name)) {
     file.where("name").refuse("{} cannot name a job: {}", quote(job.name), name_rule);
   }
   check_roles(file);
   if (job.train) return check_train(file, *job.train);
+  complete_program(file);
   if (!job.restart.requeue_on_exit.empty() && !job.restart.requeue) {
     file.where("restart.requeue_on_exit").refuse("requeue_on_exit needs restart.requeue, its cap");
   }
   for (const std::string key : {"every", "keep"}) {
-    if (given(file, {"checkpoint", key})) {
+    if (file.given({"checkpoint", key})) {
       file.where("checkpoint." + key)
           .refuse("checkpoint.{} is for train; a command writes its own checkpoints", key);
     }

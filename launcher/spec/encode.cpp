@@ -65,12 +65,16 @@ std::map<std::string, std::string> result_settings(const JobSpec& job) {
 }
 
 std::string encode_submission(const Submission& submission) {
+  const JobSpec& job = submission.job;
   return dump_json({{"version", submission_version},
                     {"id", submission.id},
                     {"resume", submission.resume},
                     {"fresh", submission.fresh},
-                    {"directory", submission.job.directory},
-                    {"job", to_json(submission.job)}});
+                    {"directory", job.directory},
+                    {"array_index", job.array_index},
+                    {"joining_jobs", job.policy.joining_jobs},
+                    {"poll", job.policy.poll.count()},
+                    {"job", to_json(job)}});
 }
 
 Submission decode_submission(std::string_view text) {
@@ -80,24 +84,16 @@ Submission decode_submission(std::string_view text) {
       throw Error("the job is stored in format {}, and this sgang reads up to {}: upgrade sgang",
                   version, submission_version);
     }
-    return {read_job(to_node(json.at("job")), json.at("directory").get<std::string>(), {}).job,
-            json.at("id").get<std::string>(), json.at("resume").get<bool>(),
+    JobSpec job =
+        read_job(to_node(json.at("job")), json.at("directory").get<std::string>(), {}).job;
+    if (json.contains("array_index")) json.at("array_index").get_to(job.array_index);
+    if (json.contains("joining_jobs")) json.at("joining_jobs").get_to(job.policy.joining_jobs);
+    job.policy.poll = Seconds(json.value("poll", job.policy.poll.count()));
+    return {std::move(job), json.at("id").get<std::string>(), json.at("resume").get<bool>(),
             json.at("fresh").get<bool>()};
   } catch (const Json::exception& error) {
     throw Error("the stored job is malformed: {}", error.what());
   }
-}
-
-std::string key_reference() {
-  JobSpec defaults{.train = engine::TrainConfig{}};
-  Role role;
-  std::string table = "| key | default | meaning |\n|---|---|---|\n";
-  for (const Key& key : keys()) {
-    const Json value = key.write({defaults, role});
-    table += fmt::format("| `{}` | {} | {} |\n", key.path,
-                         value.is_null() ? "" : "`" + plain_text(value) + "`", key.help);
-  }
-  return table;
 }
 
 }  // namespace sgang::spec

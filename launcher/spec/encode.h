@@ -26,7 +26,4 @@ struct Submission {
 std::string encode_submission(const Submission& submission);
 Submission decode_submission(std::string_view text);
 
-// The table of keys, in Markdown.
-std::string key_reference();
-
 }  // namespace sgang::spec

@@ -42,6 +42,11 @@ std::string substitute(std::string_view text, const Lookup& lookup) {
 
 }  // namespace
 
+std::string value_of(const Environment& environment, const std::string& name) {
+  const auto it = environment.find(name);
+  return it == environment.end() ? "" : it->second;
+}
+
 bool is_variable_name(std::string_view name) {
   return !name.empty() && std::isdigit(static_cast<unsigned char>(name[0])) == 0 &&
          std::ranges::all_of(name,

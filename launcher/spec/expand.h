@@ -8,6 +8,9 @@ namespace sgang::spec {
 
 using Environment = std::map<std::string, std::string>;
 
+// Empty if it is not set.
+std::string value_of(const Environment& environment, const std::string& name);
+
 bool is_variable_name(std::string_view name);
 
 // Replaces ${VAR} and ${VAR:-default}, and turns $${ into ${. Nothing else is special, and what a

@@ -83,6 +83,21 @@ std::string Field::file_path(const std::string& directory) const {
   return result;
 }
 
+std::string Field::joined_line() const {
+  std::vector<std::string> parts;
+  for (const Field& item : items()) parts.push_back(item.text());
+  std::string value = join(parts, ",");
+  if (value.empty() || value.find_first_of("\r\n") != std::string::npos) {
+    expected("one line of text");
+  }
+  return value;
+}
+
+bool Field::looks_boolean() const {
+  const auto words = {"true", "false", "yes", "no", "on", "off"};
+  return is(Kind::scalar) && std::ranges::count(words, lower(node_->text)) > 0;
+}
+
 bool Field::boolean() const {
   const std::string word = lower(trim(scalar("true or false")));
   if (word == "true" || word == "yes" || word == "on") return true;

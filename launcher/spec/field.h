@@ -24,7 +24,10 @@ class Field {
   std::string expandable() const;
   // Made absolute from `directory`, unless it starts with a variable.
   std::string file_path(const std::string& directory) const;
+  bool looks_boolean() const;
   bool boolean() const;
+  // Text, or a list joined with commas: one line, and not empty.
+  std::string joined_line() const;
   uint64_t whole(uint64_t least, uint64_t most) const;
   int count(int least, int most) const;
   double real() const;

@@ -81,7 +81,29 @@ void read_section(const Field& section, const std::string& prefix, Target target
   }
 }
 
+void enforce(const Policy& policy, JobFile& file) {
+  JobSpec& job = file.job;
+  job.policy = policy;
+  if (!policy.requeues) return;
+  if (job.restart.requeue > policy.requeues) {
+    file.where("restart.requeue")
+        .refuse("this site's policy allows {}", counted(*policy.requeues, "requeue"));
+  }
+  if (job.train && !job.restart.requeue) job.restart.requeue = policy.requeues;
+  if (*policy.requeues > 0 || job.slurm_option("no-requeue") != nullptr) return;
+  std::erase_if(job.slurm, [](const SlurmOption& option) { return option.name == "requeue"; });
+  job.slurm.push_back({"no-requeue"});
+}
+
 }  // namespace
+
+bool JobFile::given(std::initializer_list<std::string_view> path) const {
+  const yaml::Node* node = &root;
+  for (const std::string_view name : path) {
+    if (node = node->find(name); node == nullptr) return false;
+  }
+  return true;
+}
 
 yaml::Location JobFile::where(std::string_view path) const {
   const yaml::Node* node = &root;
@@ -112,6 +134,9 @@ JobFile read_job(yaml::Node root, const fs::path& directory, const fs::path& che
   if (const yaml::Node* slurm = file.root.find("slurm")) {
     read_slurm_options(Field(*slurm, "slurm"), job);
   }
+  if (file.spread_over != 0 && job.slurm_option("nodes") == nullptr) {
+    job.slurm.push_back({"nodes", std::to_string(file.spread_over)});
+  }
   if (job.workdir.empty()) job.workdir = escape_variables(job.directory);
   if (job.checkpoint.dir.empty()) {
     job.checkpoint.dir = escape_variables((checkpoint_root / job.name).native());
@@ -123,7 +148,11 @@ JobFile parse_job(std::string_view text, const std::string& source, const fs::pa
                   const ReadOptions& options) {
   yaml::Node root = yaml::parse(text, source);
   apply_overrides(root, options.overrides);
-  return read_job(std::move(root), directory, options.checkpoint_root);
+  apply_flags(root, options.flags);
+  options.site.fill_in(root);
+  JobFile file = read_job(std::move(root), directory, options.checkpoint_root);
+  enforce(options.site.policy, file);
+  return file;
 }
 
 JobFile read_job_file(const fs::path& path, const ReadOptions& options) {

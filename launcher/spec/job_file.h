@@ -3,7 +3,8 @@
 #include <map>
 
 #include "base/file.h"
-#include "launcher/spec/job_spec.h"
+#include "launcher/spec/overrides.h"
+#include "launcher/spec/site.h"
 #include "launcher/yaml/node.h"
 
 namespace sgang::spec {
@@ -13,6 +14,9 @@ struct JobFile {
   JobSpec job;
   yaml::Node root;
 
+  int spread_over = 0;  // the nodes that a launcher asks for, where no role can say it
+
+  bool given(std::initializer_list<std::string_view> path) const;
   // Where a key such as "train.data" is, or else the nearest section above it.
   yaml::Location where(std::string_view path) const;
 };
@@ -20,6 +24,8 @@ struct JobFile {
 struct ReadOptions {
   std::vector<std::string> overrides;  // KEY=VALUE
   fs::path checkpoint_root;            // the default checkpoint.dir is NAME in here
+  std::vector<Flag> flags;
+  Site site;
 };
 
 // These throw InputError, as "file:line:column: cause".

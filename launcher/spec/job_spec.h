@@ -22,8 +22,20 @@ struct Gpus {
   int count = 0;
   std::string type;
 
+  // "2" or "a100:2".
+  static std::optional<Gpus> parse(const std::string& text);
   bool operator==(const Gpus&) const = default;
 };
+
+struct SlurmOption {
+  std::string name;
+  std::optional<std::string> value;
+
+  bool operator==(const SlurmOption&) const = default;
+};
+using SlurmOptions = std::vector<SlurmOption>;
+
+const SlurmOption* find_option(const SlurmOptions& options, std::string_view name);
 
 struct Role {
   std::string name = "worker";
@@ -36,17 +48,22 @@ struct Role {
   Gpus gpus;
   std::optional<Mebibytes> memory;  // 0 for all that a node has
   Command command;
-};
+  std::string restart;  // empty for the job's restart.policy
+  SlurmOptions slurm;
+  // The replicas that one Slurm task stands for: a whole node's under `launch: per-node`.
+  int bundle = 1;
 
-struct SlurmOption {
-  std::string name;
-  std::optional<std::string> value;
-
-  bool operator==(const SlurmOption&) const = default;
+  int tasks() const { return max_replicas / bundle; }
+  int least_tasks() const { return min_replicas / bundle; }
+  int tasks_per_node() const { return per_node / bundle; }
+  int task_cpus() const { return cpus * bundle; }
+  // Whether one request to Slurm can stand for both.
+  bool can_share_with(const Role& other) const;
 };
 
 // The signals that a program may be warned with, by their names without "SIG".
 const std::map<std::string, int>& warning_signals();
+const std::vector<std::string>& framework_names();
 
 struct Restart {
   std::string policy = "on-failure";
@@ -65,38 +82,68 @@ struct Restart {
   }
 };
 
+struct Modules {
+  bool purge = false;
+  std::vector<std::string> use;
+  std::vector<std::string> load;
+
+  bool empty() const { return !purge && use.empty() && load.empty(); }
+};
+
+// The site's limits, which no job file or flag can loosen.
+struct Policy {
+  std::optional<int> requeues;
+  std::optional<int> joining_jobs;
+  Seconds poll{40};  // between two questions to slurmctld about one job
+  bool sandbox = true;
+};
+
 // A job, whatever it was read from. Paths and the values of `env` and of a command list still hold
 // their variables.
 struct JobSpec {
   std::string directory;  // where relative paths start
+  Policy policy;
+  std::optional<uint32_t> array_index;  // of one task of an array
+
   std::string name;
-  std::vector<SlurmOption> slurm;
+  SlurmOptions slurm;
+  SlurmOptions srun;
+  std::string gpu_request = "auto";
   std::vector<Role> roles;
   std::optional<engine::TrainConfig> train;
   engine::CheckpointConfig checkpoint;
   Command command;
+  std::string framework;
+  bool per_node = false;  // the command is a launcher, to start once on each node
+  Modules modules;
+  std::string setup;
+  std::string node_setup;
+  std::string teardown;
+  Seconds teardown_timeout{600};
   std::vector<std::pair<std::string, std::optional<std::string>>> env;
   std::string workdir;
+  std::string fabric = "auto";
   Restart restart;
+  std::optional<Seconds> deadline;
+  std::string success = "all";  // or a role, or a replica
 
   const SlurmOption* slurm_option(std::string_view option) const {
-    for (const SlurmOption& given : slurm) {
-      if (given.name == option) return &given;
-    }
-    return nullptr;
+    return find_option(slurm, option);
   }
+  const Command& command_of(const Role& role) const {
+    return role.command.empty() ? command : role.command;
+  }
+  const std::string& restart_policy(const Role& role) const {
+    return role.restart.empty() ? restart.policy : role.restart;
+  }
+  bool has_setup() const { return !setup.empty() || !modules.empty(); }
 
-  // At most; an elastic job may run with fewer.
-  int ranks() const { return sum(&Role::max_replicas); }
-  int least_ranks() const { return sum(&Role::min_replicas); }
+  // Slurm's tasks, each with an agent. At most; an elastic job may run with fewer.
+  int ranks() const;
+  int least_ranks() const;
   bool elastic() const { return least_ranks() < ranks(); }
-
- private:
-  int sum(int Role::* count) const {
-    int total = 0;
-    for (const Role& role : roles) total += role.*count;
-    return total;
-  }
+  // Whether the roles need more than one component in the allocation.
+  bool heterogeneous() const;
 };
 
 }  // namespace sgang::spec

@@ -1,11 +1,11 @@
 #include "launcher/spec/keys.h"
 
 #include <algorithm>
-#include <csignal>
 
 #include "base/text.h"
 #include "launcher/spec/expand.h"
 #include "launcher/spec/slurm_options.h"
+#include "launcher/spec/srun_options.h"
 
 namespace sgang::spec {
 namespace {
@@ -97,16 +97,13 @@ void read_exit_codes(const Field& field, Target t) {
 }
 
 void read_gpus(const Field& field, Target t) {
-  const std::string text = field.text();
-  const size_t colon = text.rfind(':');
-  const auto count = parse_whole(text.substr(colon + 1));
-  t.role.gpus.type = colon == std::string::npos ? "" : text.substr(0, colon);
-  if (!count || *count > 64 || colon == 0 ||
-      t.role.gpus.type.find_first_of(" \t\r\n,:") != std::string::npos) {
+  const auto gpus = Gpus::parse(field.text());
+  if (!gpus || gpus->count > 64) {
     field.expected("a count from 0 to 64, or a type and a count such as \"a100:1\"");
   }
-  t.role.gpus.count = static_cast<int>(*count);
+  t.role.gpus = *gpus;
 }
+
 Json write_gpus(Target t) {
   const auto& [count, type] = t.role.gpus;
   return type.empty() ? Json(count) : Json(fmt::format("{}:{}", type, count));
@@ -156,24 +153,66 @@ Json write_env(Target t) {
   return json;
 }
 
-Json write_slurm(Target t) {
+Json write_options(const SlurmOptions& options, bool (*known)(std::string_view)) {
   Json json;
-  for (const auto& [name, value] : t.job.slurm) {
-    json[is_sbatch_option(name) ? name : "--" + name] = value ? Json(*value) : Json(true);
+  for (const auto& [name, value] : options) {
+    json[known(name) ? name : "--" + name] = value ? Json(*value) : Json(true);
   }
   return json;
+}
+
+// A list is one line for each item.
+std::string read_script(const Field& field) {
+  std::vector<std::string> lines;
+  for (const Field& item : field.items()) lines.push_back(item.text());
+  return join(lines, "\n");
+}
+
+Json given_text(const std::string& text) { return when(!text.empty(), text); }
+
+std::vector<std::string> read_module_names(const Field& field) {
+  std::vector<std::string> names;
+  for (const Field& item : field.items()) {
+    for (const std::string& name : split(item.joined_line(), ' ')) {
+      if (name.starts_with('-') || name.find('$') != std::string::npos) {
+        item.expected("the name of a module, such as cuda/12.4");
+      }
+      if (!name.empty()) names.push_back(name);
+    }
+  }
+  return names;
+}
+
+void read_modules(const Field& field, Target t) {
+  Modules& modules = t.job.modules;
+  if (!field.is(Kind::map)) return void(modules.load = read_module_names(field));
+  for (const Field& entry : field.entries()) {
+    const std::string& key = entry.node().key;
+    if (key != "purge" && key != "use" && key != "load") entry.unknown({"purge", "use", "load"});
+    if (entry.is(Kind::null)) continue;
+    if (key == "purge") modules.purge = entry.boolean();
+    if (key == "load") modules.load = read_module_names(entry);
+    if (key != "use") continue;
+    for (const Field& item : entry.items()) modules.use.push_back(item.file_path(t.job.directory));
+  }
+}
+
+Json write_modules(Target t) {
+  const auto& [purge, use, load] = t.job.modules;
+  return when(!t.job.modules.empty(), Json{{"purge", purge}, {"use", use}, {"load", load}});
+}
+
+std::string read_policy(const Field& field) {
+  // As Kubeflow spells them.
+  const std::string word = field.is(Kind::scalar) ? lower(field.text()) : "";
+  if (word == "onfailure") return "on-failure";
+  if (word == "exitcode") return "exit-code";
+  return field.choice({"on-failure", "never", "always", "exit-code"});
 }
 
 bool adam(Target t) { return t.optimizer().type == "adam"; }
 
 }  // namespace
-
-const std::map<std::string, int>& warning_signals() {
-  static const std::map<std::string, int> signals{{"HUP", SIGHUP},   {"INT", SIGINT},
-                                                  {"TERM", SIGTERM}, {"URG", SIGURG},
-                                                  {"USR1", SIGUSR1}, {"USR2", SIGUSR2}};
-  return signals;
-}
 
 // clang-format off
 const std::vector<Key>& keys() {
@@ -183,7 +222,14 @@ const std::vector<Key>& keys() {
      [](F f, Target t) { t.job.name = f.text(); },
      [](Target t) { return when(!t.job.name.empty(), t.job.name); }},
     {"slurm", "sbatch's long options, such as `{partition: gpu, time: 2h}`.",
-     [](F, Target) { /* read last, to be checked against the roles */ }, write_slurm},
+     [](F, Target) { /* read last, to be checked against the roles */ },
+     [](Target t) { return write_options(t.job.slurm, is_sbatch_option); }},
+    {"srun", "srun's long options, such as `{cpu-bind: cores}`.",
+     [](F f, Target t) { t.job.srun = read_srun_options(f); },
+     [](Target t) { return write_options(t.job.srun, is_srun_option); }},
+    {"gpu_request", "How to ask Slurm for GPUs: `auto`, `gres`, `gpus-per-node` or `gpus-per-task`.",
+     [](F f, Target t) { t.job.gpu_request = f.choice({"auto", "gres", "gpus-per-node", "gpus-per-task"}); },
+     [](Target t) { return Json(t.job.gpu_request); }},
 
     {"roles.*.replicas", "How many processes. For `train`, `{min: 2, max: 8}` makes it elastic.",
      read_replicas, write_replicas},
@@ -202,6 +248,12 @@ const std::vector<Key>& keys() {
     {"roles.*.command", "This role's own `command`.",
      [](F f, Target t) { t.role.command = read_command(f); },
      [](Target t) { return write_command(t.role.command); }},
+    {"roles.*.restart", "This role's own `restart.policy`.",
+     [](F f, Target t) { t.role.restart = read_policy(f); },
+     [](Target t) { return given_text(t.role.restart); }},
+    {"roles.*.slurm", "This role's own `partition`, `constraint`, `qos`, `reservation` or `nodelist`.",
+     [](F f, Target t) { t.role.slurm = read_role_options(f); },
+     [](Target t) { return write_options(t.role.slurm, is_sbatch_option); }},
 
     {"train.model", "`mlp` or `cnn`.",
      [](F f, Target t) { t.train().model = supported(f, {"mlp", "cnn"}, {"bert"}); },
@@ -273,13 +325,43 @@ const std::vector<Key>& keys() {
     {"command", "Your own program, in place of `train`: a list of arguments, or a line for bash.",
      [](F f, Target t) { t.job.command = read_command(f); },
      [](Target t) { return write_command(t.job.command); }},
+    {"framework", "Whose variables the ranks get: `pytorch`, `tensorflow`, `deepspeed`, `horovod`, `mpi`, `lightning` or `jax`.",
+     [](F f, Target t) { t.job.framework = f.choice(framework_names()); },
+     [](Target t) { return given_text(t.job.framework); }},
+    {"launch", "`per-rank`, or `per-node` for a command that is a launcher and is to be left as it is.",
+     [](F f, Target t) { t.job.per_node = f.choice({"per-rank", "per-node"}) == "per-node"; },
+     [](Target t) { return Json(t.job.per_node ? "per-node" : "per-rank"); }},
+    {"modules", "Environment modules to load: a list, or `{purge: true, use: [DIR], load: [...]}`.",
+     read_modules, write_modules},
+    {"setup", "Lines for a login bash, once in each allocation. Its exports reach the ranks.",
+     [](F f, Target t) { t.job.setup = read_script(f); },
+     [](Target t) { return given_text(t.job.setup); }},
+    {"node_setup", "Lines for bash, once on each node, before its ranks start.",
+     [](F f, Target t) { t.job.node_setup = read_script(f); },
+     [](Target t) { return given_text(t.job.node_setup); }},
+    {"teardown", "Lines for bash, when the job has succeeded, failed or been cancelled.",
+     [](F f, Target t) { t.job.teardown = read_script(f); },
+     [](Target t) { return given_text(t.job.teardown); }},
+    {"teardown_timeout", "How long `teardown` may take.",
+     [](F f, Target t) { t.job.teardown_timeout = f.duration(); },
+     [](Target t) { return Json(format_duration(t.job.teardown_timeout)); }},
     {"env", "Variables for every rank. `null` unsets one.", read_env, write_env},
     {"workdir", "Where the ranks start. By default, beside the job file.",
      [](F f, Target t) { t.job.workdir = f.file_path(t.job.directory); },
      [](Target t) { return when(!t.job.workdir.empty(), t.job.workdir); }},
 
-    {"restart.policy", "`on-failure` or `never`.",
-     [](F f, Target t) { t.job.restart.policy = f.choice({"on-failure", "never"}); },
+    {"fabric", "The network between nodes: `auto`, `infiniband`, `roce`, `tcp`, or `none` to set no variable.",
+     [](F f, Target t) { t.job.fabric = f.choice({"auto", "infiniband", "roce", "tcp", "none"}); },
+     [](Target t) { return Json(t.job.fabric); }},
+    {"success", "Who must exit with 0 for the job to succeed: `all`, a role, or a replica such as `worker-0`.",
+     [](F f, Target t) { t.job.success = f.text(); },
+     [](Target t) { return Json(t.job.success); }},
+    {"deadline", "The job fails this long after it first started, restarts and requeues included.",
+     [](F f, Target t) { t.job.deadline = f.duration(); },
+     [](Target t) { return t.job.deadline ? Json(format_duration(*t.job.deadline)) : Json(); }},
+
+    {"restart.policy", "`on-failure`, `never`, `always` or `exit-code`.",
+     [](F f, Target t) { t.job.restart.policy = read_policy(f); },
      [](Target t) { return Json(t.job.restart.policy); }},
     {"restart.max", "Restarts before the job fails. For `train`, progress resets the count.",
      [](F f, Target t) { t.job.restart.max = f.count(0, 1'000'000); },

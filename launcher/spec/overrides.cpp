@@ -77,6 +77,35 @@ void refuse_mistyped_role(const Node& root, const std::vector<std::string>& path
 
 }  // namespace
 
+std::string option_name(std::string key) {
+  if (key.starts_with("--")) return key.substr(2);
+  std::ranges::replace(key, '_', '-');
+  return key;
+}
+
+void apply_flags(Node& root, const std::vector<Flag>& flags) {
+  if (root.kind != Kind::map) return;
+  for (auto [option, path, value] : flags) {
+    const yaml::Location where{std::make_shared<const std::string>(option)};
+    if (!is_utf8(value)) where.refuse("the value is not UTF-8");
+    Node* section = &root;
+    for (size_t i = 0; i + 1 < path.size(); ++i) {
+      if (path[i] == "*") {
+        if (section->children.size() > 1) where.refuse("the job has several roles; use --set");
+        path[i] = section->children.empty() ? "worker" : section->children[0].key;
+      }
+      section = &entry(*section, path[i], where);
+    }
+    std::erase_if(section->children, [key = option_name(path.back())](const Node& child) {
+      return option_name(child.key) == key;
+    });
+    Node& slot = entry(*section, path.back(), where);
+    slot.kind = Kind::scalar;
+    slot.text = value;
+    if (path.front() == "roles") drop_superseded(*section, path.back());
+  }
+}
+
 void apply_overrides(Node& root, const std::vector<std::string>& overrides) {
   for (const std::string& assignment : overrides) {
     const size_t equals = assignment.find('=');

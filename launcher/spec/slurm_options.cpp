@@ -4,6 +4,7 @@
 #include <map>
 
 #include "base/text.h"
+#include "launcher/spec/array.h"
 #include "launcher/spec/expand.h"
 
 namespace sgang::spec {
@@ -15,7 +16,7 @@ using Names = std::vector<std::string>;
 // sbatch's long options from 22.05 to 26.05, by whether they take a value.
 const Names& valued_options() {
   static const Names names = split(
-      "account acctg-freq batch bb bbf begin cluster-constraint comment constraint container "
+      "account acctg-freq array batch bb bbf begin cluster-constraint comment constraint container "
       "container-id core-spec cores-per-socket cpu-freq cpus-per-task deadline delay-boot "
       "dependency distribution error exclude export export-file extra extra-node-info gpu-bind "
       "gpu-freq gres gres-flags hint input job-name kill-on-invalid-dep licenses mail-type "
@@ -53,7 +54,7 @@ const std::map<std::string, std::string>& reserved_options() {
     reserve("chdir", "use workdir");
     reserve("wrap", "use command");
     reserve("signal no-kill open-mode", "sgang sets it, to recover from failures");
-    reserve("array clusters", "sgang cannot follow such a job");
+    reserve("clusters", "sgang cannot follow such a job");
     reserve("help usage version verbose quiet parsable test-only wait ignore-pbs uid gid",
             "it concerns the sbatch command, and not the job");
     return all;
@@ -89,11 +90,10 @@ std::string read_value(const Field& field, const std::string& name, const JobSpe
     if (const auto bare = parse_whole(field.text())) return fmt::format("{}M", *bare);
     return fmt::format("{}M", static_cast<uint64_t>(field.memory()));
   }
-  Names parts;
-  for (const Field& item : field.items()) parts.push_back(item.text());
-  std::string value = join(parts, ",");
-  if (value.empty() || value.find_first_of("\r\n") != std::string::npos) {
-    field.expected("one line of text");
+  std::string value = field.joined_line();
+  if (name == "array" && array_indexes(value).empty()) {
+    field.expected(fmt::format("indexes such as 0-9, 1,3,5 or 0-15:4%2, and at most {} of them",
+                               most_array_tasks));
   }
   const bool is_path = among({"output", "error", "input", "bbf", "nodefile", "export-file"}, name);
   if (!is_path) return value;
@@ -107,6 +107,18 @@ std::string read_value(const Field& field, const std::string& name, const JobSpe
 bool repeats_roles(const Field& field, const std::string& name, const JobSpec& job) {
   const Role& role = job.roles.front();
   const yaml::Location& where = field.node().key_location;
+  const bool memory = name == "mem" || name.starts_with("mem-per-");
+  if (memory &&
+      std::ranges::any_of(job.roles, [](const Role& r) { return r.memory.has_value(); })) {
+    where.refuse("{} and the role's memory are both given; keep one", field.path());
+  }
+  if (job.heterogeneous()) {
+    if (among({"nodes", "ntasks", "ntasks-per-node", "cpus-per-task"}, name)) {
+      where.refuse("{} cannot be set where the roles differ: each role decides it", field.path());
+    }
+    if (name == "array") where.refuse("Slurm has no arrays of jobs whose roles differ");
+    return false;
+  }
   const auto agrees = [&](int wanted, const char* what) {
     if (wanted != 0 && field.count(1, 1'000'000) != wanted) {
       where.refuse("{} disagrees with the roles, which give {} {}", field.path(), wanted, what);
@@ -114,17 +126,14 @@ bool repeats_roles(const Field& field, const std::string& name, const JobSpec& j
     return wanted != 0;
   };
   if (name == "ntasks") return agrees(job.ranks(), "in all");
-  if (name == "cpus-per-task") return agrees(role.cpus, "to each replica");
-  if (name == "ntasks-per-node") return agrees(role.per_node, "to each node");
+  if (name == "cpus-per-task") return agrees(role.task_cpus(), "to each replica");
+  if (name == "ntasks-per-node") return agrees(role.tasks_per_node(), "to each node");
   if (name == "nodes" && !agrees(role.nodes, "as nodes")) {
     if (const auto nodes = parse_whole(field.text());
         nodes && std::cmp_greater(*nodes, job.ranks())) {
       where.refuse("{} is more than the roles' {}", field.path(), counted(job.ranks(), "replica"));
     }
     return false;
-  }
-  if ((name == "mem" || name.starts_with("mem-per-")) && role.memory) {
-    where.refuse("{} and the role's memory are both given; keep one", field.path());
   }
   return name == "nodes";
 }
@@ -134,6 +143,17 @@ bool repeats_roles(const Field& field, const std::string& name, const JobSpec& j
 bool is_sbatch_option(std::string_view name) { return among(all_options(), name); }
 
 bool takes_value(std::string_view name) { return among(valued_options(), name); }
+
+SlurmOptions read_role_options(const Field& section) {
+  // Not exclude, which Slurm applies to every component.
+  const Names allowed{"constraint", "nodelist", "partition", "qos", "reservation"};
+  SlurmOptions options;
+  for (const Field& field : section.entries()) {
+    if (!among(allowed, field.node().key)) field.unknown(allowed);
+    if (!field.is(Kind::null)) options.push_back({field.node().key, field.joined_line()});
+  }
+  return options;
+}
 
 void read_slurm_options(const Field& section, JobSpec& job) {
   Names seen;
@@ -164,9 +184,7 @@ void read_slurm_options(const Field& section, JobSpec& job) {
     if (repeats_roles(field, name, job)) continue;
 
     const bool as_flag =
-        among(flag_options(), name) ||
-        (!among(valued_options(), name) && field.is(Kind::scalar) &&
-         among({"true", "false", "yes", "no", "on", "off"}, lower(field.node().text)));
+        among(flag_options(), name) || (!among(valued_options(), name) && field.looks_boolean());
     if (!as_flag) {
       const std::string value = read_value(field, name, job);
       if (name == "gres" && value.find("gpu") != std::string::npos) {

@@ -31,6 +31,23 @@ void settle_without_supervisor(Status& status, const std::optional<slurm::JobInf
 
 }  // namespace
 
+std::optional<slurm::JobId> batch_job(const Origin& origin) {
+  if (!origin.slurm_job) return std::nullopt;
+  return slurm::JobId{*origin.slurm_job, origin.array_task};
+}
+
+uint64_t submit_script(spec::Submission submission, const fs::path& script,
+                       const std::string& output, const fs::path& record) {
+  spec::JobSpec& job = submission.job;
+  if (job.slurm_option("output") == nullptr) job.slurm.push_back({"output", output});
+  replace_file(script, plan::batch_script(submission, process::sgang_program()),
+               Durability::cached);
+  process::Environment environment = plan::outside_any_job(process::current_environment());
+  environment["SGANG_HOME"] = home();
+  return slurm::submit(plan::as_arguments(plan::sbatch_options(job)), script, {"--record", record},
+                       environment);
+}
+
 slurm::JobId enqueue(const Record& record, const std::vector<std::string>& excluded_nodes) {
   spec::Submission submission = record.submission();
   spec::JobSpec& job = submission.job;
@@ -40,26 +57,18 @@ slurm::JobId enqueue(const Record& record, const std::vector<std::string>& exclu
            (option.name == "begin" || option.name == "dependency" || option.name == "hold");
   });
   plan::exclude(job.slurm, excluded_nodes);
-  if (job.slurm_option("output") == nullptr) {
-    job.slurm.push_back({"output", plan::literal_output(record.slurm_output())});
-  }
-
-  replace_file(record.script(), plan::batch_script(submission, process::sgang_program()),
-               Durability::cached);
-  process::Environment environment = plan::outside_any_job(process::current_environment());
-  environment["SGANG_HOME"] = home();
-  const slurm::JobId id = slurm::submit(plan::as_arguments(plan::sbatch_options(job)),
-                                        record.script(), {"--record", record.path()}, environment);
+  const uint64_t id = submit_script(submission, record.script(),
+                                    plan::literal_output(record.slurm_output()), record.path());
   // In case the id has been given out before.
   ::unlink(record.succession(id).c_str());
   record.save(Origin{.slurm_job = id, .sandbox = sandbox_id()});
-  return id;
+  return {id};
 }
 
 std::optional<slurm::JobId> succeed(const Record& record, slurm::JobId old,
                                     const std::vector<std::string>& excluded_nodes,
                                     const std::function<void()>& before) {
-  const fs::path mark = record.succession(old);
+  const fs::path mark = record.succession(old.number);
   if (!Fd(::open(mark.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600))) return std::nullopt;
   try {
     if (before) before();
@@ -78,10 +87,11 @@ std::optional<slurm::JobId> succeed(const Record& record, slurm::JobId old,
 
 std::optional<slurm::JobInfo> queued_job(const Record& record) {
   const Origin origin = record.origin();
-  if (!origin.slurm_job || origin.sandbox != sandbox_id()) return std::nullopt;
-  auto job = slurm::query(*origin.slurm_job);
-  // The id may have been given out again. A script that the user handed to sbatch is elsewhere,
-  // and can be known only by its id.
+  const auto id = batch_job(origin);
+  if (!id || origin.sandbox != sandbox_id()) return std::nullopt;
+  auto job = slurm::query(*id);
+  // The id may have been given out again. An array's script, or one that the user handed to sbatch,
+  // is elsewhere, and can be known only by its id.
   std::error_code ignored;
   if (job && fs::exists(record.script(), ignored) &&
       job->command.find(record.id()) == std::string::npos) {

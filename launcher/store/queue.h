@@ -9,6 +9,13 @@
 
 namespace sgang::store {
 
+std::optional<slurm::JobId> batch_job(const Origin& origin);
+
+// Hands sbatch a script for the submission, which is kept at `script`. Slurm's own messages go to
+// `output`, in which it sees patterns.
+uint64_t submit_script(spec::Submission submission, const fs::path& script,
+                       const std::string& output, const fs::path& record);
+
 // Submits the record's script, and makes the new batch job the record's own.
 slurm::JobId enqueue(const Record& record, const std::vector<std::string>& excluded_nodes = {});
 

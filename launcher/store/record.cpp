@@ -16,8 +16,6 @@ namespace {
 // Generous, since it is compared between the clocks of two hosts.
 constexpr int64_t heartbeat_lapse_ms = 30'000;
 
-fs::path jobs() { return home() / "jobs"; }
-
 template <typename Decode>
 auto load(const fs::path& path, const Decode& decode_text) {
   const std::string text = read_file(path);
@@ -39,17 +37,18 @@ void overwrite(const fs::path& path, const std::string& text) {
 
 }  // namespace
 
-fs::path home() {
-  if (const auto given = get_env("SGANG_HOME")) return fs::absolute(*given).lexically_normal();
-  if (const auto user = get_env("HOME")) return fs::path(*user) / ".sgang";
-  throw InputError("neither SGANG_HOME nor HOME is set");
+fs::path jobs() { return home() / "jobs"; }
+
+std::string Record::new_stamp() {
+  std::string time = format_utc(unix_ms());
+  std::erase_if(time, [](char c) { return c == ':' || c == '-'; });
+  return time + "-" + random_hex(3);
 }
 
-Record Record::create(spec::Submission& submission, const Origin& origin) {
-  std::string stamp = format_utc(unix_ms());
-  std::erase_if(stamp, [](char c) { return c == ':' || c == '-'; });
+Record Record::create(spec::Submission& submission, const Origin& origin,
+                      const std::string& stamp) {
   const fs::path parent = jobs() / submission.job.name;
-  Record record(parent / (stamp + "-" + random_hex(3)));
+  Record record(parent / stamp);
   submission.id = record.id();
 
   // Filled under another name, so that no reader finds half a record.

@@ -2,12 +2,12 @@
 
 #include "base/file.h"
 #include "launcher/spec/encode.h"
+#include "launcher/store/site_files.h"
 #include "launcher/store/status.h"
 
 namespace sgang::store {
 
-// $SGANG_HOME, by default ~/.sgang.
-fs::path home();
+fs::path jobs();
 
 // The directory that holds everything about one submission of a job: jobs/NAME/STAMP in the home.
 // It is named by time and chance, because Slurm's job ids repeat.
@@ -15,8 +15,10 @@ class Record {
  public:
   explicit Record(fs::path path) : path_(std::move(path)) {}
 
+  static std::string new_stamp();
   // Sets the submission's id.
-  static Record create(spec::Submission& submission, const Origin& origin);
+  static Record create(spec::Submission& submission, const Origin& origin,
+                       const std::string& stamp = new_stamp());
   static std::optional<Record> latest(const std::string& name);
   // The latest, or InputError with the nearest name.
   static Record require(const std::string& name);

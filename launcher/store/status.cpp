@@ -30,11 +30,11 @@ SGANG_JSON_FIELDS(Event, time_ms, text)
 SGANG_JSON_FIELDS(Holder, rank, launch, task, member)
 SGANG_JSON_FIELDS(Ledger, supervisors, launches, members, generation, strikes, highest_step,
                   capped_requeues, step_at_requeue, checkpoint_dir, moved_aside, formed, stranded,
-                  holders, joiner_arrays)
+                  holders, joiner_arrays, first_started_ms)
 SGANG_JSON_FIELDS(Status, state, reason, exit_code, slurm_jobs, restarts, replacements, step,
                   total_steps, resumed_from, saved_step, loss, accuracy, samples_per_second, ranks,
                   events, heartbeat_ms, boot_id, ledger)
-SGANG_JSON_FIELDS(Origin, slurm_job, sandbox, foreground)
+SGANG_JSON_FIELDS(Origin, slurm_job, sandbox, foreground, array_task)
 SGANG_JSON_FIELDS(Request, cancel, suspend, replicas, partition)
 SGANG_JSON_FIELDS(Contact, address, port, secret)
 

@@ -59,6 +59,7 @@ struct Ledger {
   bool stranded = false;  // it meant to move to a new batch job, and could not reach Slurm
   std::vector<Holder> holders;
   std::vector<uint64_t> joiner_arrays;
+  int64_t first_started_ms = 0;
 };
 
 // The state of a job. The supervisor is its only writer while one runs.
@@ -94,6 +95,7 @@ struct Origin {
   std::optional<uint64_t> slurm_job;  // the batch job; none for `sgang run`
   std::string sandbox;                // the id of the sandbox, if it was in one
   bool foreground = false;
+  std::optional<uint32_t> array_task;  // where the batch job is an array
 };
 
 // What the user has asked of a job since submitting it.

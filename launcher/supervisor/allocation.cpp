@@ -1,19 +1,20 @@
 #include "launcher/supervisor/allocation.h"
 
-#include <fcntl.h>
-
 #include <csignal>
 
 #include "base/text.h"
 #include "comm/protocol/variables.h"
+#include "launcher/plan/frameworks.h"
 #include "launcher/plan/task.h"
+#include "launcher/slurm/mpi.h"
+#include "launcher/spec/launchers.h"
+#include "launcher/spec/shell_words.h"
 
 namespace sgang::supervisor {
 namespace {
 
 // An admin may change the time limit.
 constexpr Duration query_interval = 10min;
-constexpr Duration retry_interval = 30s;
 constexpr Duration joiner_interval = 2s;
 
 template <typename T>
@@ -27,11 +28,15 @@ int number_in(const char* variable) {
 
 }  // namespace
 
-Allocation::Allocation(const spec::JobSpec& job, Journal& journal, store::Contact contact)
+Allocation::Allocation(const spec::JobSpec& job, Journal& journal, const Hooks& hooks,
+                       store::Contact contact, bool foreground)
     : job_(job),
       journal_(journal),
+      hooks_(hooks),
       contact_(std::move(contact)),
-      id_(slurm::current_job().value_or(0)) {}
+      pty_(foreground && spec::find_option(job.srun, "pty") != nullptr),
+      input_(foreground && !job.train && !pty_),
+      id_(slurm::current_job().value_or(slurm::JobId{})) {}
 
 Allocation::~Allocation() { end_launches(); }
 
@@ -39,24 +44,30 @@ int Allocation::ranks() const {
   return plan::ranks_in(job_, number_in("SLURM_JOB_NUM_NODES"), number_in("SLURM_NTASKS"));
 }
 
-bool Allocation::has_pmix() {
-  if (!has_pmix_) has_pmix_ = slurm::has_pmix();
-  return *has_pmix_;
+std::string Allocation::mpi() const {
+  if (const auto* chosen = spec::find_option(job_.srun, "mpi")) return chosen->value.value_or("");
+  if (job_.train) return slurm::has_mpi("pmix") ? "pmix" : "none";
+  if (job_.per_node || !plan::needs_mpi(job_.framework)) return "";
+  const spec::Command& command = job_.command_of(job_.roles.front());
+  std::vector<std::string> words = command.arguments;
+  for (const spec::SimpleCommand& simple : spec::simple_commands(command.script)) {
+    if (!spec::find_launcher(words)) words = simple.words;
+  }
+  process::Environment environment = hooks_.environment();
+  plan::apply_usable_env(job_, environment);
+  return slurm::mpi_for(words, environment, host::hook_directory(job_, environment));
 }
 
 uint64_t Allocation::launch(const plan::Step& step) {
   const uint64_t number = ++journal_.ledger().launches;
-  const Fd nothing = open_file("/dev/null", O_RDONLY);
   process::Command srun{.arguments = plan::as_arguments(plan::srun_options(job_, step)),
-                        .descriptors = {{0, nothing.get()}},
-                        .own_group = true};
+                        .environment = plan::without_plugin(hooks_.environment()),
+                        .descriptors = {{STDIN_FILENO, pty_ ? STDIN_FILENO : input_.descriptor()}},
+                        .own_group = !pty_};
   srun.arguments.insert(srun.arguments.begin(), "srun");
   srun.arguments.insert(srun.arguments.end(), {process::sgang_program(), "agent"});
-  // The agents set up the tasks, so the plugin must not, if the allocation had --sgang-job.
-  std::erase_if(srun.environment, [](const auto& entry) {
-    return entry.first.starts_with("_SLURM_SPANK_OPTION_sgang") ||
-           entry.first.starts_with("SLURM_SGANG");
-  });
+  // From 23.11 on, srun ends with an error if this disagrees with its other settings.
+  srun.environment.erase("SLURM_TRES_PER_TASK");
   srun.environment[protocol::variables::port] = std::to_string(contact_.port);
   srun.environment[protocol::variables::secret] = contact_.secret;
   srun.environment[protocol::variables::launch] = std::to_string(number);
@@ -81,6 +92,7 @@ void Allocation::end_launches() {
 
 void Allocation::tick() {
   const auto now = Clock::now();
+  input_.relay();
   std::erase_if(calls_, has_answer<void>);
   if (has_answer(info_)) {
     try {
@@ -91,9 +103,10 @@ void Allocation::tick() {
         // Slurm counts in whole seconds.
         time_is_short_ = *warning_at_ <= now + 2s;
       }
-      next_query_ = std::min(now + query_interval, warning_at_.value_or(Clock::time_point::max()));
+      next_query_ = std::min(now + std::max<Duration>(query_interval, job_.policy.poll),
+                             warning_at_.value_or(Clock::time_point::max()));
     } catch (const Error&) {
-      next_query_ = now + retry_interval;
+      next_query_ = now + job_.policy.poll;
     }
   }
   if (!info_.valid() && !time_is_short_ && now >= next_query_) {
@@ -108,7 +121,7 @@ void Allocation::tick() {
   } catch (const Error& error) {
     journal_.note(fmt::format("cannot submit joining jobs: {}", error.what()));
     joiners_queued_ = 0;
-    next_joiners_ = now + 2 * job_.restart.silence;
+    next_joiners_ = now + next_pause();
   }
 }
 
@@ -119,7 +132,7 @@ void Allocation::seek_joiners(int missing, const std::string& partition,
   if (joiner_array_.valid() || joiners_waiting_.valid()) return;
   if (partition != std::exchange(joiner_partition_, partition) || missing < joiners_queued_) {
     // Only those still waiting: the ones that run hold ranks.
-    for (const slurm::JobId array : journal_.ledger().joiner_arrays) {
+    for (const uint64_t array : journal_.ledger().joiner_arrays) {
       if (joiners_queued_ == 0) break;
       in_background([array] {
         slurm::run({{"scancel", "--quiet", "--state=PENDING", std::to_string(array)}});
@@ -134,19 +147,27 @@ void Allocation::seek_joiners(int missing, const std::string& partition,
   journal_.note(fmt::format("asking Slurm for {}", counted(count, "more replica")));
   joiners_queued_ += count;
   next_joiners_ = Clock::now() + joiner_interval;
-  next_recount_ = Clock::now() + 2 * job_.restart.silence;
+  next_recount_ = Clock::now() + next_pause();
   const bool introduced = !std::exchange(contact_.address, own_address).empty();
   plan::Options options = plan::joiner_options(job_, count, partition, avoided());
   options.push_back({"output", plan::literal_output(journal_.record().path() / "join.out")});
   options.push_back({"open-mode", "append"});
   joiner_array_ = std::async(
-      std::launch::async, [options, introduced, contact = contact_, record = journal_.record()] {
+      std::launch::async, [options, introduced, contact = contact_, record = journal_.record(),
+                           environment = hooks_.environment()] {
         if (!introduced) record.save(contact);
         const fs::path script = record.path() / "join.sbatch";
         replace_file(script, plan::joiner_script(process::sgang_program()), Durability::cached);
         return slurm::submit(plan::as_arguments(options), script, {record.path()},
-                             plan::outside_any_job(process::current_environment()));
+                             plan::outside_any_job(environment));
       });
+}
+
+// Soon after a joining job has arrived, and then no more often than the site allows.
+Duration Allocation::next_pause() {
+  pause_ = std::min<Duration>(std::max<Duration>(2 * pause_, 2 * job_.restart.silence),
+                              job_.policy.poll);
+  return job_.policy.poll > spec::Policy{}.poll ? job_.policy.poll : pause_;
 }
 
 // A joining job can be cancelled, or fail, before it has reported.
@@ -162,12 +183,15 @@ void Allocation::recount_joiners() {
       Clock::now() < next_recount_) {
     return;
   }
-  next_recount_ = Clock::now() + 2 * job_.restart.silence;
+  next_recount_ = Clock::now() + next_pause();
   joiners_waiting_ =
       std::async(std::launch::async, slurm::count_waiting, journal_.ledger().joiner_arrays);
 }
 
-void Allocation::joiner_arrived() { joiners_queued_ = std::max(joiners_queued_ - 1, 0); }
+void Allocation::joiner_arrived() {
+  joiners_queued_ = std::max(joiners_queued_ - 1, 0);
+  pause_ = {};
+}
 
 void Allocation::cancel_joiners() {
   if (joiner_array_.valid()) {
@@ -175,7 +199,7 @@ void Allocation::cancel_joiners() {
     tick();
   }
   std::vector<std::string> command{"scancel", "--quiet"};
-  for (const slurm::JobId array : std::exchange(journal_.ledger().joiner_arrays, {})) {
+  for (const uint64_t array : std::exchange(journal_.ledger().joiner_arrays, {})) {
     command.push_back(std::to_string(array));
   }
   joiners_queued_ = 0;
@@ -192,9 +216,8 @@ void Allocation::keep_only(std::set<std::string> nodes) {
   journal_.note("giving back every node but " + list);
   in_background([id = id_, list, directory = journal_.record().path()] {
     // scontrol leaves two scripts in its working directory.
-    slurm::run(
-        {.arguments = {"scontrol", "update", fmt::format("JobId={}", id), "NodeList=" + list},
-         .directory = directory});
+    slurm::run({.arguments = {"scontrol", "update", "JobId=" + id.text(), "NodeList=" + list},
+                .directory = directory});
   });
 }
 

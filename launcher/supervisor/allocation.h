@@ -7,7 +7,8 @@
 #include "base/clock.h"
 #include "launcher/plan/plan.h"
 #include "launcher/slurm/client.h"
-#include "launcher/supervisor/journal.h"
+#include "launcher/supervisor/hooks.h"
+#include "launcher/supervisor/input.h"
 
 namespace sgang::supervisor {
 
@@ -15,7 +16,8 @@ namespace sgang::supervisor {
 // background, since it may take minutes to answer.
 class Allocation {
  public:
-  Allocation(const spec::JobSpec& job, Journal& journal, store::Contact contact);
+  Allocation(const spec::JobSpec& job, Journal& journal, const Hooks& hooks, store::Contact contact,
+             bool foreground);
   Allocation(const Allocation&) = delete;
   Allocation& operator=(const Allocation&) = delete;
   ~Allocation();
@@ -23,7 +25,8 @@ class Allocation {
   slurm::JobId id() const { return id_; }
   // How many ranks it has room for.
   int ranks() const;
-  bool has_pmix();
+  // srun's --mpi for the job's programs, or empty for the site's default.
+  std::string mpi() const;
 
   // Starts an agent for each task of a step, and returns the launch's number.
   uint64_t launch(const plan::Step& step);
@@ -48,14 +51,17 @@ class Allocation {
   bool gave_back(const std::string& node) const { return shrunk() && !kept_.contains(node); }
 
  private:
+  Duration next_pause();
   void recount_joiners();
   void in_background(std::function<void()> call);
 
   const spec::JobSpec& job_;
   Journal& journal_;
+  const Hooks& hooks_;
   store::Contact contact_;
+  bool pty_;
+  Input input_;
   slurm::JobId id_;
-  std::optional<bool> has_pmix_;
   std::map<uint64_t, pid_t> sruns_;
   std::set<std::string> kept_;
 
@@ -64,10 +70,11 @@ class Allocation {
   std::optional<Clock::time_point> warning_at_;
   bool time_is_short_ = false;
 
-  std::future<slurm::JobId> joiner_array_;
+  std::future<uint64_t> joiner_array_;
   int joiners_queued_ = 0;
   std::future<int> joiners_waiting_;
   Clock::time_point next_recount_;
+  Duration pause_{};
   std::string joiner_partition_;
   Clock::time_point next_joiners_ = Clock::now();
   std::vector<std::future<void>> calls_;

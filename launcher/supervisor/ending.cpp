@@ -18,7 +18,7 @@ Verdict continued(const std::string& reason, const Circumstances& circumstances,
     return {State::Suspended, reason + "; run it again to continue", exit_resumable};
   }
   return {State::Restarting, reason, exit_resumable,
-          lost_nodes || circumstances.shrunk ? Action::resubmit : Action::requeue};
+          lost_nodes || circumstances.must_move ? Action::resubmit : Action::requeue};
 }
 
 // For the endings that would come round again and again if nothing stopped them.
@@ -59,7 +59,7 @@ Verdict judge(Ending ending, const spec::JobSpec& job, const store::Status& stat
       return {State::Cancelled, ending.reason, ending.exit_code};
     case Kind::suspended:
       return {State::Suspended, ending.reason, exit_resumable,
-              circumstances.can_requeue && !circumstances.shrunk ? Action::hold : Action::none};
+              circumstances.can_requeue && !circumstances.must_move ? Action::hold : Action::none};
     case Kind::time_limit:
     case Kind::asked:
     case Kind::lost_nodes:

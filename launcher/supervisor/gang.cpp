@@ -3,7 +3,9 @@
 #include <algorithm>
 
 #include "base/text.h"
+#include "launcher/plan/frameworks.h"
 #include "launcher/plan/task.h"
+#include "launcher/spec/programs.h"
 
 namespace sgang::supervisor {
 
@@ -21,6 +23,7 @@ Gang::Gang(const spec::Submission& submission, Journal& journal, Server& server,
   for (int rank = 0; rank < job_.ranks(); ++rank) {
     const plan::Replica replica = plan::replica_at(job_, rank);
     slots_.push_back({rank, replica.name(), {replica.role->name, replica.index}});
+    if (spec::decides_success(job_, *replica.role, replica.index)) deciders_.push_back(rank);
   }
 }
 
@@ -57,9 +60,10 @@ void Gang::enlist(Slot& slot) {
 void Gang::launch() {
   mode_ = Mode::running;
   size_ = allocation_.ranks();
-  const bool pmix = engine() && allocation_.has_pmix();
-  const uint64_t launch =
-      allocation_.launch({.tasks = size_, .mpi = pmix ? "pmix" : (engine() ? "none" : "")});
+  seating_.reset();
+  const std::string mpi = allocation_.mpi();
+  const bool pmix = engine() && mpi.starts_with("pmix");
+  const uint64_t launch = allocation_.launch({.tasks = size_, .mpi = mpi});
   ledger().formed = false;
   roster_ = Roster(roster_.generation());
   roster_.set_quorum(size_);
@@ -98,6 +102,16 @@ void Gang::adopt() {
   }
 }
 
+// A program is told where the others are, so none starts until every agent has reported.
+void Gang::admit(Slot& slot) {
+  if (engine()) return start(slot);
+  slot.due.reset();
+  if (by_client_.size() < slots_.size()) return;
+  for (Slot& other : slots_) {
+    if (other.phase == Phase::launching) start(other);
+  }
+}
+
 void Gang::start(Slot& slot) {
   if (slot.member == 0) enlist(slot);
   if (encoded_job_.empty()) encoded_job_ = spec::encode_submission(submission_);
@@ -105,11 +119,17 @@ void Gang::start(Slot& slot) {
   slot.phase = Phase::running;
   slot.due.reset();
   slot.fatal.clear();
+  plan::Place place{.rank = slot.rank, .size = std::max(size_, live())};
+  if (!engine()) {
+    std::vector<protocol::Seat> seats;
+    for (size_t i = 0; !seating_ && i < slots_.size(); ++i) seats.push_back(slots_[i].seat);
+    if (!seating_) seating_.emplace(std::move(seats), own_address_);
+    place = seating_->place(slot.rank, plan::needs_peers(job_));
+  }
+  place.restarts = status().restarts;
   server_.send(slot.client,
                protocol::Start{.member = slot.member,
-                               .rank = slot.rank,
-                               .size = std::max(size_, live()),
-                               .restarts = status().restarts,
+                               .place = std::move(place),
                                .pmix_generation = ledger().formed ? 0 : pmix_generation_,
                                .echo = echo_,
                                .record = journal_.record().path(),
@@ -118,7 +138,8 @@ void Gang::start(Slot& slot) {
 
 void Gang::release(Slot& slot, Phase next) {
   if (slot.client != 0) {
-    server_.send(slot.client, protocol::Release{});
+    server_.send(slot.client,
+                 protocol::Release{.last = ending_.has_value() || next == Phase::vacant});
     by_client_.erase(slot.client);
     leaving_.insert(std::exchange(slot.client, 0));
   }
@@ -182,12 +203,26 @@ void Gang::finish_draining() {
   }
 }
 
+const std::string& Gang::policy(const Slot& slot) const {
+  return job_.restart_policy(*plan::replica_at(job_, slot.rank).role);
+}
+
+void Gang::check_success() {
+  if (live() == 0) return end({Ending::Kind::succeeded});
+  if (deciders_.empty()) return;
+  if (std::ranges::none_of(deciders_, [this](int rank) { return slots_[rank].live(); })) {
+    stop({Ending::Kind::succeeded,
+          fmt::format("{} has succeeded",
+                      job_.success == "all" ? "every deciding rank" : job_.success)});
+  }
+}
+
 void Gang::tick() {
   now_ = stopwatch_.now();
   watch();
   if (engine() && mode_ == Mode::running) watch_progress();
   if (mode_ == Mode::running && engine() && ledger().formed) resize();
-  if (mode_ == Mode::running && !engine() && live() == 0) end({Ending::Kind::succeeded});
+  if (mode_ == Mode::running && !engine()) check_success();
   if (mode_ == Mode::stopping && (live() == 0 || now_ >= deadline_)) {
     if (live() > 0) journal_.note("restart.grace has run out; killing the ranks");
     if (engine() && !concluded_)

@@ -2,6 +2,7 @@
 
 #include <set>
 
+#include "launcher/plan/place.h"
 #include "launcher/process/stopwatch.h"
 #include "launcher/supervisor/ending.h"
 #include "launcher/supervisor/roster.h"
@@ -65,6 +66,7 @@ class Gang {
     int failures = 0;   // in a row, without having joined
     bool retiring = false;
     bool adopted = false;
+    protocol::Seat seat;
 
     bool live() const { return phase != Phase::vacant && phase != Phase::done; }
   };
@@ -78,7 +80,10 @@ class Gang {
 
   void expect(Slot& slot, uint64_t launch, uint64_t task);
   void enlist(Slot& slot);
+  void admit(Slot& slot);
   void start(Slot& slot);
+  const std::string& policy(const Slot& slot) const;
+  void check_success();
   void release(Slot& slot, Phase next);
   void drain();
   void finish_draining();
@@ -97,6 +102,7 @@ class Gang {
   void agent_lost(Slot& slot, const std::string& what, bool with_node);
   bool strike(const Slot& slot, const std::string& reason, int code);
   void relaunch(const Slot& slot, const std::string& reason, int code);
+  void rest(Slot& slot, int failures);
   void launch_at_home(Slot& slot);
   void watch();
   void watch_progress();
@@ -119,6 +125,8 @@ class Gang {
   Roster roster_;
   uint64_t pmix_generation_ = 0;
   std::string own_address_;
+  std::optional<plan::Seating> seating_;
+  std::vector<int> deciders_;  // the ranks that must succeed
   int size_ = 0;
 
   Mode mode_ = Mode::running;

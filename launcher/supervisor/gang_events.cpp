@@ -30,7 +30,8 @@ void Gang::handle(const Server::Event& event) {
 Gang::Slot* Gang::slot_for(const protocol::Hello& hello) {
   if (mode_ >= Mode::draining) return nullptr;
   for (Slot& slot : slots_) {
-    if (slot.phase == Phase::launching && slot.launch == hello.launch && slot.task == hello.task) {
+    if (slot.phase == Phase::launching && slot.client == 0 && slot.launch == hello.launch &&
+        slot.task == hello.task) {
       return slot.adopted || hello.member == 0 ? &slot : nullptr;
     }
   }
@@ -54,25 +55,29 @@ void Gang::greet(Server::Client client, const protocol::Hello& hello) {
   by_client_[client] = &slot;
   slot.client = client;
   slot.heard = now_;
-  slot.view.node = hello.node;
-  if (slot.launch != 0) slot.home = hello.node;
+  slot.seat = hello.seat;
+  slot.view.node = hello.seat.node;
+  if (slot.launch != 0) slot.home = hello.seat.node;
   if (own_address_.empty()) own_address_ = server_.own_address(client).value_or("");
   // srun may wait long for its step, but once one task has begun the others should soon follow.
   for (Slot& other : slots_) {
-    if (other.phase == Phase::launching && other.launch == slot.launch && !other.due) {
+    if (other.phase == Phase::launching && other.launch == slot.launch && other.client == 0 &&
+        !other.due) {
       other.due = now_ + 3 * job_.restart.silence;
     }
   }
   changed_ = true;
-  if (!slot.adopted) return start(slot);
+  if (!slot.adopted) return admit(slot);
 
   const MemberId listed = std::exchange(slot.member, hello.member);
   if (engine() && hello.member != 0) roster_.adopt(hello.member, slot.name, hello.generation);
   if (listed != hello.member) roster_.lose(listed, slot.name + " has been replaced");
-  if (hello.member == 0) return start(slot);
+  if (hello.member == 0) return admit(slot);
   slot.phase = Phase::running;
   slot.due.reset();
   if (mode_ == Mode::stopping) server_.send(client, protocol::Stop{});
+  // The last supervisor may have died having started only some.
+  if (!engine()) admit(slot);
 }
 
 void Gang::hear(Slot& slot, const protocol::Message& message) {
@@ -160,6 +165,12 @@ void Gang::exited(Slot& slot, const protocol::Exited& exit) {
   if (engine() && slot.retiring && !roster_.veteran(slot.member))
     return release(slot, Phase::vacant);
 
+  if (clean && mode_ == Mode::running && policy(slot) == "always" &&
+      !std::ranges::binary_search(deciders_, slot.rank)) {
+    ++status().replacements;
+    slot.member = 0;
+    return rest(slot, ++slot.failures);
+  }
   // A command that was told to stop may well exit with 0, or die of the signal.
   if (concluded_ || (!engine() && (clean || mode_ == Mode::stopping))) {
     slot.phase = Phase::done;

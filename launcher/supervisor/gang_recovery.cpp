@@ -26,7 +26,7 @@ bool Gang::strike(const Slot& slot, const std::string& reason, int code) {
     ++ledger().strikes;
     struck_at_ = {ledger().members, roster_.generation()};
   }
-  if (job_.restart.policy != "never" && ledger().strikes <= job_.restart.max + (goes_on ? 1 : 0)) {
+  if (policy(slot) != "never" && ledger().strikes <= job_.restart.max + (goes_on ? 1 : 0)) {
     // A job of fixed size that has lost a node is counted when it starts again elsewhere.
     if (engine() && ledger().formed && (job_.elastic() || !lost_nodes_.contains(slot.view.node))) {
       ++(job_.elastic() ? status().replacements : status().restarts);
@@ -59,6 +59,9 @@ void Gang::program_failed(Slot& slot, const std::string& what, const std::string
   if (!slot.fatal.empty() && (roster_.veteran(slot.member) || !has_veterans())) {
     return end({Ending::Kind::failed, fmt::format("{}: {}", slot.name, slot.fatal), code});
   }
+  // From 128 on it was a signal, which says nothing about the program.
+  if (policy(slot) == "exit-code" && code < 128)
+    return end({Ending::Kind::failed, reason + detail, code});
   if (!engine() || !ledger().formed) return relaunch(slot, reason + detail, code);
 
   const bool replace = mode_ == Mode::running && !slot.retiring;
@@ -66,10 +69,14 @@ void Gang::program_failed(Slot& slot, const std::string& what, const std::string
   journal_.note(reason + detail);
   roster_.lose(std::exchange(slot.member, 0), fmt::format("lost {} ({})", slot.name, what));
   if (!replace) return release(slot, Phase::vacant);
+  rest(slot, std::max(slot.failures++, ledger().strikes - 1));
+}
+
+void Gang::rest(Slot& slot, int failures) {
   slot.phase = Phase::resting;
   slot.view = {slot.view.role, slot.view.index, slot.view.node, std::nullopt, State::Restarting};
   slot.aborted.reset();
-  slot.due = now_ + back_off(std::max(slot.failures++, ledger().strikes - 1));
+  slot.due = now_ + back_off(failures);
 }
 
 void Gang::agent_lost(Slot& slot, const std::string& what, bool with_node) {
@@ -199,7 +206,9 @@ void Gang::resize() {
         {Ending::Kind::lost_nodes, fmt::format("{} left, and the job needs {}",
                                                counted(live(), "replica"), job_.least_ranks())});
   }
-  allocation_.seek_joiners(wanted - staying, request.partition, own_address_,
+  const int guests = count([](const Slot& slot) { return slot.live() && slot.launch == 0; });
+  const int allowed = std::max(job_.policy.joining_jobs.value_or(INT32_MAX) - guests, 0);
+  allocation_.seek_joiners(std::min(wanted - staying, allowed), request.partition, own_address_,
                            [this] { return full_or_lost_nodes(); });
 }
 

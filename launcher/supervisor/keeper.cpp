@@ -19,10 +19,12 @@ constexpr Duration quick = 5s;
 int keep(const store::Record& record) {
   process::Signals signals{SIGCHLD, SIGTERM, SIGINT, SIGHUP, SIGUSR1};
   const Fd lock = record.hold_lock();
-  const Fd listener = listen_anywhere();
-  process::Command command{.arguments = {process::sgang_program(), "supervise", record.path()},
-                           .descriptors = {{listener_fd, listener.get()}},
-                           .death_signal = SIGHUP};
+  const Fd listener = protocol::listen_anywhere();
+  const Fd exports = process::memory_file("");
+  process::Command command{
+      .arguments = {process::sgang_program(), "supervise", record.path()},
+      .descriptors = {{listener_fd, listener.get()}, {kept_exports_fd, exports.get()}},
+      .death_signal = SIGHUP};
   command.environment[protocol::variables::secret] = random_hex(16);
 
   bool told_to_stop = false;

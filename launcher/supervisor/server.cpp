@@ -1,12 +1,11 @@
 #include "launcher/supervisor/server.h"
 
-#include <netdb.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
+#include <sys/resource.h>
 #include <sys/socket.h>
 
 #include <algorithm>
-#include <array>
 
 #include "base/error.h"
 
@@ -17,20 +16,6 @@ constexpr size_t longest_hello = 1024;
 constexpr size_t most_strangers = 256;
 constexpr size_t accepts_at_once = 64;
 constexpr Duration time_for_hello = 10s;
-
-std::pair<std::string, int> local_name(int socket) {
-  sockaddr_storage address{};
-  socklen_t length = sizeof address;
-  std::array<char, NI_MAXHOST> host{};
-  std::array<char, NI_MAXSERV> port{};
-  auto* const generic = reinterpret_cast<sockaddr*>(&address);
-  if (::getsockname(socket, generic, &length) != 0 ||
-      ::getnameinfo(generic, length, host.data(), host.size(), port.data(), port.size(),
-                    NI_NUMERICHOST | NI_NUMERICSERV) != 0) {
-    throw_errno("cannot name a socket");
-  }
-  return {host.data(), std::stoi(port.data())};
-}
 
 // Takes as long however early they differ.
 bool same_secret(std::string_view given, std::string_view wanted) {
@@ -43,19 +28,12 @@ bool same_secret(std::string_view given, std::string_view wanted) {
 
 }  // namespace
 
-Fd listen_anywhere() {
-  constexpr int type = SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK;
-  Fd socket(::socket(AF_INET6, type, 0));
-  const int off = 0;
-  if (!socket || ::setsockopt(socket.get(), IPPROTO_IPV6, IPV6_V6ONLY, &off, sizeof off) != 0) {
-    socket.reset(::socket(AF_INET, type, 0));
-  }
-  // Listening on an unbound socket binds it to any address and a free port.
-  if (!socket || ::listen(socket.get(), 4096) != 0) throw_errno("cannot listen for the ranks");
-  return socket;
+void allow_connections(int count) {
+  rlimit limit{};
+  ::getrlimit(RLIMIT_NOFILE, &limit);
+  limit.rlim_cur = std::clamp<rlim_t>(rlim_t{512} + count, limit.rlim_cur, limit.rlim_max);
+  ::setrlimit(RLIMIT_NOFILE, &limit);
 }
-
-int port_of(int socket) { return local_name(socket).second; }
 
 void Server::accept() {
   for (size_t i = 0; i < accepts_at_once; ++i) {
@@ -119,9 +97,8 @@ void Server::send(Client client, const protocol::Message& message) {
 std::optional<std::string> Server::own_address(Client client) const {
   const auto it = clients_.find(client);
   if (it == clients_.end() || !it->second.channel.open()) return std::nullopt;
-  std::string address = local_name(it->second.channel.interest().fd).first;
-  if (address.starts_with("::ffff:")) address.erase(0, 7);
-  if (address.starts_with("127.") || address == "::1") return std::nullopt;
+  std::string address = protocol::address_of(it->second.channel.interest().fd);
+  if (protocol::is_loopback(address)) return std::nullopt;
   return address;
 }
 

@@ -5,12 +5,12 @@
 
 #include "base/clock.h"
 #include "comm/protocol/channel.h"
+#include "comm/protocol/sockets.h"
 
 namespace sgang::supervisor {
 
-// On every address of this host, at a port that the kernel chooses.
-Fd listen_anywhere();
-int port_of(int socket);
+// Raises the limit on open files, as far as that is allowed.
+void allow_connections(int count);
 
 // The supervisor's end of its agents' connections. One that has not shown the job's secret is never
 // heard of outside, and costs a bounded amount of memory and time.
@@ -32,7 +32,7 @@ class Server {
   // Closes it with no Event, after writing what the socket will take.
   void drop(Client client) { clients_.erase(client); }
 
-  int port() const { return port_of(listener_.get()); }
+  int port() const { return protocol::port_of(listener_.get()); }
   const std::string& secret() const { return secret_; }
   // The address at which this client reached us, unless that is loopback.
   std::optional<std::string> own_address(Client client) const;

@@ -1,7 +1,6 @@
 #include "launcher/supervisor/supervisor.h"
 
 #include <fcntl.h>
-#include <sys/resource.h>
 
 #include <algorithm>
 #include <csignal>
@@ -31,12 +30,13 @@ std::string take_secret() {
   return secret;
 }
 
-// One connection a rank.
-void allow_descriptors(int ranks) {
-  rlimit limit{};
-  ::getrlimit(RLIMIT_NOFILE, &limit);
-  limit.rlim_cur = std::clamp<rlim_t>(ranks + 512, limit.rlim_cur, limit.rlim_max);
-  ::setrlimit(RLIMIT_NOFILE, &limit);
+std::string node_list() {
+  std::vector<std::string> lists;
+  while (const auto list =
+             get_env(fmt::format("SLURM_JOB_NODELIST_HET_GROUP_{}", lists.size()).c_str())) {
+    lists.push_back(*list);
+  }
+  return lists.empty() ? get_env("SLURM_JOB_NODELIST").value_or("its nodes") : join(lists, " and ");
 }
 
 std::optional<slurm::JobInfo> try_query(slurm::JobId job) {
@@ -56,17 +56,21 @@ class Supervisor {
         job_(submission_.job),
         foreground_(record.origin().foreground),
         server_(Fd(listener_fd), take_secret()),
-        journal_(record, id, echo()),
-        allocation_(job_, journal_, {.port = server_.port(), .secret = server_.secret()}),
+        journal_(record, id.number, echo()),
+        hooks_(job_, journal_, echo()),
+        allocation_(job_, journal_, hooks_, {.port = server_.port(), .secret = server_.secret()},
+                    foreground_),
         gang_(submission_, journal_, server_, allocation_, echo()) {
-    allow_descriptors(job_.ranks());
+    allow_connections(job_.ranks());
   }
 
   int run(bool take_over) {
     Ending ending;
     try {
-      fix_checkpoint_directory();
-      take_over ? succeed_dead_supervisor() : begin();
+      const bool adopts = take_over && journal_.ledger().launches > 0;
+      adopts ? journal_.note("the supervisor died, and another has taken over") : begin();
+      prepare();
+      if (!gang_.ending()) adopts ? gang_.adopt() : gang_.launch();
       while (!gang_.over()) turn();
       ending = gang_.ending().value_or(ending);
     } catch (const Error& error) {
@@ -76,58 +80,67 @@ class Supervisor {
   }
 
  private:
-  bool echo() const { return foreground_ || job_.slurm_option("output") != nullptr; }
+  bool echo() const {
+    return foreground_ || job_.slurm_option("output") != nullptr ||
+           spec::find_option(job_.srun, "output") != nullptr ||
+           spec::find_option(job_.srun, "error") != nullptr;
+  }
 
   void fix_checkpoint_directory() {
     std::string& directory = journal_.ledger().checkpoint_dir;
     if (directory.empty()) {
       // The job's own `env` may need variables that only a task has.
-      spec::JobSpec bare = job_;
-      bare.env.clear();
-      directory = plan::task_environment(bare, {}, process::current_environment())
-                      .at("SGANG_CHECKPOINT_DIR");
+      directory = plan::resolve_path(job_, job_.checkpoint.dir,
+                                     plan::job_environment(job_, hooks_.environment()));
     }
     submission_.job.checkpoint.dir = spec::escape_variables(directory);
     make_directories(directory);
+  }
+
+  void prepare() {
+    try {
+      fix_checkpoint_directory();
+    } catch (const InputError&) {
+      // It may need a variable that `setup` exports.
+      if (!job_.has_setup()) throw;
+    }
+    const auto failure = hooks_.set_up([this] {
+      listen(signals_.wait(static_cast<int>(tick_interval.count())));
+      return !gang_.ending();
+    });
+    if (gang_.ending()) return;
+    if (failure) return gang_.end({Kind::failed, failure->reason, failure->exit_code});
+    fix_checkpoint_directory();
+
+    store::Ledger& ledger = journal_.ledger();
+    if (submission_.fresh && !std::exchange(ledger.moved_aside, true)) {
+      if (const auto aside = checkpoint::Directory(ledger.checkpoint_dir).move_aside()) {
+        journal_.note("moved the old checkpoints to " + aside->native());
+      }
+      journal_.flush();
+    }
   }
 
   void begin() {
     store::Status& status = journal_.status();
     const bool again = status.ledger.launches > 0;
     if (again) ++status.restarts;
-    if (std::ranges::count(status.slurm_jobs, allocation_.id()) == 0) {
-      status.slurm_jobs.push_back(allocation_.id());
+    if (std::ranges::count(status.slurm_jobs, allocation_.id().number) == 0) {
+      status.slurm_jobs.push_back(allocation_.id().number);
     }
     status.state = again ? State::Restarting : State::Pending;
     status.reason.clear();
     status.exit_code.reset();
     status.ledger.stranded = false;
     journal_.note(fmt::format("{} in Slurm job {} on {}", again ? "started again" : "started",
-                              allocation_.id(),
-                              get_env("SLURM_JOB_NODELIST").value_or("its nodes")));
+                              allocation_.id().text(), node_list()));
     // The last allocation may have been killed before it could cancel them.
     allocation_.cancel_joiners();
-    if (submission_.fresh && !std::exchange(status.ledger.moved_aside, true)) {
-      if (const auto aside = checkpoint::Directory(status.ledger.checkpoint_dir).move_aside()) {
-        journal_.note("moved the old checkpoints to " + aside->native());
-      }
-      journal_.flush();
-    }
-    gang_.launch();
+    if (status.ledger.first_started_ms == 0) status.ledger.first_started_ms = unix_ms();
   }
 
-  void succeed_dead_supervisor() {
-    if (journal_.ledger().launches == 0) return begin();
-    journal_.note("the supervisor died, and another has taken over");
-    gang_.adopt();
-  }
-
-  void turn() {
-    for (const Server::Event& event : server_.wait(tick_interval, signals_.interest())) {
-      gang_.handle(event);
-    }
-    for (const auto& signal : signals_.take()) receive(signal.number);
-
+  void listen(const std::vector<process::Signals::Received>& signals) {
+    for (const auto& signal : signals) receive(signal.number);
     const store::Request request = journal_.request();
     if (request.cancel) gang_.stop({Kind::cancelled, "cancelled", 128 + SIGTERM});
     if (request.suspend) gang_.stop({Kind::suspended, "suspended"});
@@ -136,6 +149,17 @@ class Supervisor {
     if (allocation_.time_is_short() && (job_.train || job_.restart.requeue > 0)) {
       gang_.stop({Kind::time_limit, "reached its time limit"});
     }
+    if (job_.deadline &&
+        unix_ms() - journal_.ledger().first_started_ms > Duration(*job_.deadline).count()) {
+      gang_.stop({Kind::failed, "passed its deadline of " + spec::format_duration(*job_.deadline)});
+    }
+  }
+
+  void turn() {
+    for (const Server::Event& event : server_.wait(tick_interval, signals_.interest())) {
+      gang_.handle(event);
+    }
+    listen(signals_.take());
     gang_.tick();
 
     const auto& ending = gang_.ending();
@@ -157,8 +181,8 @@ class Supervisor {
   Circumstances circumstances(const Ending& ending) {
     Circumstances found{
         .can_requeue = !foreground_ && job_.slurm_option("no-requeue") == nullptr,
-        .shrunk = allocation_.shrunk(),
-        .slurm_restarts = plan::Place::from_slurm(process::current_environment()).restarts};
+        .must_move = allocation_.shrunk() || job_.heterogeneous(),
+        .slurm_restarts = plan::place_from_slurm(process::current_environment()).restarts};
     if (ending.kind <= Kind::cancelled) return found;
     // In a preemption's grace time only the tasks are signalled. We are when it runs out.
     const auto earlier = at_warning_.valid() ? at_warning_.get() : std::nullopt;
@@ -184,7 +208,8 @@ class Supervisor {
     if (std::exchange(request.suspend, false)) journal_.record().save(request);
 
     store::Status& status = journal_.status();
-    const Verdict verdict = judge(ending, job_, status, circumstances(ending));
+    Verdict verdict = judge(ending, job_, status, circumstances(ending));
+    if (store::has_ended(verdict.state)) tear_down(verdict);
     if (verdict.state == State::Restarting) {
       status.ledger.step_at_requeue = status.saved_step.value_or(0);
       if (verdict.counts_toward_cap) ++status.ledger.capped_requeues;
@@ -202,6 +227,16 @@ class Supervisor {
     return verdict.exit_code;
   }
 
+  void tear_down(Verdict& verdict) {
+    const auto failure = hooks_.tear_down(verdict.state, verdict.exit_code, [this] {
+      return std::ranges::none_of(signals_.wait(static_cast<int>(tick_interval.count())),
+                                  [](const auto& signal) { return signal.number == SIGINT; });
+    });
+    if (!failure) return;
+    if (verdict.state != State::Succeeded) return journal_.note(failure->reason);
+    verdict = {State::Failed, failure->reason, failure->exit_code};
+  }
+
   void settle(const Verdict& verdict) {
     const bool goes_on = verdict.state == State::Restarting;
     journal_.status().settle(verdict.state, verdict.reason,
@@ -213,7 +248,7 @@ class Supervisor {
   }
 
   void carry_out(Verdict::Action action) {
-    const std::string id = std::to_string(allocation_.id());
+    const std::string id = allocation_.id().text();
     if (action == Verdict::Action::requeue) slurm::control({"requeue", id});
     if (action == Verdict::Action::hold) slurm::control({"requeuehold", id});
     if (action == Verdict::Action::resubmit) {
@@ -227,6 +262,7 @@ class Supervisor {
   bool foreground_;
   Server server_;
   Journal journal_;
+  Hooks hooks_;
   Allocation allocation_;
   Gang gang_;
 

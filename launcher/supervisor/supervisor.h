@@ -15,5 +15,7 @@ int supervise(const store::Record& record, bool take_over);
 
 // Where the supervisor finds the keeper's listening socket.
 inline constexpr int listener_fd = 3;
+// Where it leaves what `setup` exported, for a successor. That may be secret, so it is in no file.
+inline constexpr int kept_exports_fd = 4;
 
 }  // namespace sgang::supervisor

@@ -1,8 +1,10 @@
 """What failures, checkpoints and reproducibility cost, on two pinned ranks."""
 
+import itertools
 import os
 import re
 import signal
+import statistics
 import subprocess
 import tempfile
 import time
@@ -103,20 +105,28 @@ def rate_over(cluster: Cluster, seconds: float, batch: int, victim: int | None =
     if victim is not None:
         time.sleep(1)
         kill(cluster, pids(first)[victim])
+        # The replacement gets its core late, since looking for it would take time from the ranks.
+        time.sleep(1)
+        pin(cluster)
     time.sleep(start + seconds - time.monotonic())
     steps = cluster.get()["step"] - first["step"]
     return float(batch * steps / (time.monotonic() - start))
 
 
 def goodput() -> bench.Row:
-    disturbed, calm = [], []
+    """The machine's speed drifts by more than a kill costs, so each window with one is held against
+    the calm ones on either side of it."""
+    disturbed: list[float] = []
     with training({"hidden": HIDDEN[100]}) as cluster:
-        for victim in (0, 1) * 2:
-            pin(cluster)
-            calm.append(rate_over(cluster, 10, 128))
+        calm = [rate_over(cluster, 5, 128)]
+        for victim in (0, 1) * 6:
             disturbed.append(rate_over(cluster, 10, 128, victim))
-    means = [sum(disturbed) / len(disturbed)], [sum(calm) / len(calm)]
-    return bench.compare("goodput", "undisturbed", *means, "samples/s", target=0.95)
+            calm.append(rate_over(cluster, 5, 128))
+    around = [(before + after) / 2 for before, after in itertools.pairwise(calm)]
+    ratios = [ours / theirs for ours, theirs in zip(disturbed, around, strict=True)]
+    low, middle, high = (round(cut, 3) for cut in statistics.quantiles(ratios))
+    row = bench.compare("goodput", "undisturbed", disturbed, around, "samples/s", target=0.95)
+    return row | {"ratio": middle, "quartiles": [low, high]}
 
 
 def stall(case: str, megabytes: int) -> bench.Row:

@@ -5,20 +5,8 @@ import sys
 
 import pytest
 
+from harness.text import AWKWARD
 from harness.workspace import Workspace, wait_for
-
-AWKWARD = [
-    "a b",
-    "it's",
-    '"q"',
-    "$(touch pwned)",
-    "`x`",
-    "a\nSGANG_JOB\nb",
-    "",
-    "é漢😀",
-    "\\",
-    "%j",
-]
 
 
 def test_wait_gives_the_jobs_status_and_the_record_outlives_slurm(cluster):

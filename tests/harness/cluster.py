@@ -51,6 +51,21 @@ class Cluster(Workspace):
         )
         return Result(int(status), out, err)
 
+    def batch(
+        self, script: str, *options: str, status: int = 0, env: dict[str, str] | None = None
+    ) -> str:
+        """Runs lines of bash as a batch job, and returns its output. sbatch --wait would be slow."""
+        done = self.path / "batch.status"
+        done.unlink(missing_ok=True)
+        directives = [line for line in script.splitlines() if line.startswith("#SBATCH")]
+        report = "trap 'echo $? >batch.tmp; mv batch.tmp batch.status' EXIT"
+        (self.path / "batch.sh").write_text("\n".join(["#!/bin/bash", *directives, report, script]))
+        self.run("sbatch", "--output=batch.out", *options, "batch.sh", env=env)
+        wait_for(done.exists, "the batch job")
+        output = (self.path / "batch.out").read_text()
+        assert int(done.read_text()) == status, output
+        return output
+
     def kill(self, pid: Argument, signal: str = "KILL") -> None:
         self.run("bash", "-c", f"kill -s {signal} -- {pid}")
 

@@ -65,6 +65,7 @@ class Workspace:
         self.env = {
             **os.environ,
             "SGANG_HOME": str(path / "home"),
+            "XDG_CONFIG_HOME": str(path / "config"),
             "PATH": f"{SGANG.parent}:{os.environ['PATH']}",
         }
 
@@ -95,6 +96,18 @@ class Workspace:
             f"{argv} exited with {result.status}, not {status}\n{result.out}\n{result.err}"
         )
         return result
+
+    def write_program(self, name: str, text: str) -> Path:
+        path = self.path / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text)
+        path.chmod(0o755)
+        return path
+
+    def path_with(self, *directories: Argument) -> dict[str, str]:
+        """A PATH that starts with these."""
+        first = [str(self.path / str(directory)) for directory in directories]
+        return {"PATH": ":".join([*first, self.env["PATH"]])}
 
     def write_job(self, name: str = "job", **sections: Any) -> str:
         (self.path / f"{name}.yaml").write_text(json.dumps({"name": name, **sections}, indent=1))

@@ -47,7 +47,7 @@ TEST_CASE("a task's environment names its role and place") {
                                 {"SLURM_NODEID", "2"},
                                 {"SLURM_STEP_TASKS_PER_NODE", "2(x2),1"},
                                 {"GONE", "1"}};
-  auto task = plan::task_environment(job, plan::Place::from_slurm(slurm), slurm);
+  auto task = plan::task_environment(job, plan::place_from_slurm(slurm), slurm);
   CHECK(task["SGANG_ROLE"] == "worker");
   CHECK(task["SGANG_ROLE_INDEX"] == "3");
   CHECK(task["SGANG_WORLD_SIZE"] == "5");

@@ -12,7 +12,7 @@ using supervisor::Server;
 
 const std::vector<protocol::Message> samples{
     protocol::Beat{},
-    protocol::Hello{.secret = "s", .launch = 2, .task = 3, .node = "n1"},
+    protocol::Hello{.secret = "s", .launch = 2, .task = 3, .seat = {"n1", "10.0.0.1", 80}},
     protocol::Exited{4, 1, 0, false, {"line\none", "\"two\""}},
     protocol::Ready{std::string("\0\xFF\n", 3), "why"},
     protocol::Stepped{7, 9, 0.25, 1e5},
@@ -80,7 +80,7 @@ TEST_CASE("a mangled message is either some message or an Error") {
 }
 
 TEST_CASE("the supervisor hears only from those who hold the secret") {
-  Server server(supervisor::listen_anywhere(), "right");
+  Server server(protocol::listen_anywhere(), "right");
   const auto hello = [](const char* secret) {
     return protocol::encode(protocol::Hello{.secret = secret}) + '\n';
   };
@@ -106,7 +106,7 @@ TEST_CASE("the supervisor hears only from those who hold the secret") {
 }
 
 TEST_CASE("a client that stops reading holds up no other") {
-  Server server(supervisor::listen_anywhere(), "s");
+  Server server(protocol::listen_anywhere(), "s");
   const Fd stalled = dial_loopback(server.port());
   protocol::Channel healthy(dial_loopback(server.port()));
   REQUIRE(write_fully(stalled.get(), protocol::encode(protocol::Hello{.secret = "s"}) + '\n'));

@@ -1,7 +1,7 @@
 #include "../support/support.h"
-#include "launcher/rank/output.h"
 #include "launcher/spec/job_file.h"
 #include "launcher/store/logs.h"
+#include "launcher/store/output.h"
 #include "launcher/store/queue.h"
 #include "launcher/supervisor/journal.h"
 
@@ -32,7 +32,7 @@ TEST_CASE("the journal and the ranks' output end up in the record") {
     CHECK(record.status().step == 100);
   }
   {
-    rank::Output output(store::log_path(record, "worker-0", 1), false);
+    store::Output output(store::log_path(record, "worker-0", 1), false);
     const pid_t child = process::spawn({.arguments = {"sh", "-c", "seq 20000; printf unfinished"},
                                         .descriptors = output.descriptors()});
     output.handed_over();

@@ -8,7 +8,7 @@
 
 #include "launcher/process/process.h"
 
-namespace sgang::rank {
+namespace sgang::store {
 
 // Carries a program's two streams to its log, and keeps the last lines. It has a thread of its own,
 // so that a stalled file server cannot make the agent look dead.
@@ -42,4 +42,4 @@ class Output {
   std::thread thread_;
 };
 
-}  // namespace sgang::rank
+}  // namespace sgang::store

@@ -1,4 +1,4 @@
-#include "launcher/rank/output.h"
+#include "launcher/store/output.h"
 
 #include <fcntl.h>
 #include <poll.h>
@@ -8,7 +8,7 @@
 #include "base/text.h"
 #include "launcher/store/logs.h"
 
-namespace sgang::rank {
+namespace sgang::store {
 namespace {
 
 constexpr size_t lines_kept = 10;
@@ -51,7 +51,7 @@ std::string Output::take_lines(std::string& pending, bool at_end) {
     const size_t end = rest.find('\n');
     if (end == std::string::npos && !at_end && rest.size() < longest_line) break;
     const std::string_view line = rest.substr(0, end);
-    stamped += store::stamp_line(line);
+    stamped += stamp_line(line);
     if (last_lines_.size() == lines_kept) last_lines_.pop_front();
     last_lines_.emplace_back(line.substr(0, longest_kept));
     rest.remove_prefix(std::min(line.size() + 1, rest.size()));
@@ -93,4 +93,4 @@ void Output::carry() {
   ended_.notify_all();
 }
 
-}  // namespace sgang::rank
+}  // namespace sgang::store

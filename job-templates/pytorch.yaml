@@ -1,0 +1,10 @@
+# PyTorch DDP on two nodes, which saves when it is warned and resumes.
+name: pytorch
+slurm: {time: 30m}
+roles:
+  worker: {nodes: 2, per_node: 1, cpus: 1, gpus: 0}
+framework: pytorch
+# modules: [cuda]
+# setup: source ~/venvs/pytorch/bin/activate
+command: [python3, pytorch_train.py, "--out=${SGANG_CHECKPOINT_DIR}"]
+restart: {requeue: 10}

@@ -1,0 +1,116 @@
+#include "base/text.h"
+#include "comm/protocol/variables.h"
+#include "launcher/cli/job_files.h"
+#include "launcher/cli/run.h"
+#include "launcher/plan/frameworks.h"
+#include "launcher/plan/plan.h"
+#include "launcher/plan/task.h"
+#include "launcher/rank/task.h"
+#include "launcher/slurm/client.h"
+#include "launcher/slurm/mpi.h"
+#include "launcher/spec/launchers.h"
+#include "launcher/supervisor/meeting.h"
+
+namespace sgang::cli {
+namespace {
+
+using Component = RunArguments::Component;
+
+bool has_option(const Component& component, std::initializer_list<const char*> names) {
+  return std::ranges::any_of(names, [&](const char* name) {
+    return spec::find_option(component.options, name) != nullptr;
+  });
+}
+
+// What the launcher asks for, where srun has not been told.
+void size_by_launcher(const spec::Launcher& launcher, Component& component) {
+  // An allocation that was made for one launcher on each node may have room for no more tasks.
+  if (launcher.runs_per_node() && slurm::current_job()) return;
+  const auto add = [&](const char* name, int count) {
+    if (count != 0 && !has_option(component, {name})) {
+      component.options.push_back({name, std::to_string(count)});
+    }
+  };
+  if (!has_option(component, {"ntasks", "ntasks-per-node"}) && launcher.unsupported.empty()) {
+    add("ntasks", launcher.ranks != 0 ? launcher.ranks : launcher.nodes * launcher.per_node);
+    add("ntasks-per-node", launcher.per_node);
+  }
+  add("nodes", launcher.nodes);
+}
+
+// The job of --sgang-job, or of the allocation around us.
+std::optional<spec::JobSpec> job_for_step(const std::string& file) {
+  if (file == "none") return std::nullopt;
+  if (!file.empty()) return read_job_files({.files = {file}}).front().job;
+  const auto text = get_env(protocol::variables::job);
+  return text ? std::optional(spec::decode_submission(*text).job) : std::nullopt;
+}
+
+}  // namespace
+
+std::string escape_colon(const std::string& word) {
+  return !word.empty() && word.find_first_not_of(':') == std::string::npos ? word + ":" : word;
+}
+
+std::string unescape_colon(const std::string& word) {
+  return !word.empty() && word.find_first_not_of(':') == std::string::npos ? word.substr(1) : word;
+}
+
+void run_step(RunArguments run) {
+  slurm::require_command("srun");
+  const std::optional<spec::JobSpec> job = job_for_step(run.plugin_job);
+  spec::JobSpec shared = job.value_or(spec::JobSpec{});
+  if (!run.framework.empty()) shared.framework = run.framework;
+  bool wrapped = true;
+  for (Component& component : run.components) {
+    // These two look at the program that srun is given.
+    wrapped &= !has_option(component, {"multi-prog", "bcast"});
+    const auto launcher = spec::find_launcher(component.command);
+    if (!launcher || shared.per_node) continue;
+    if (shared.framework.empty()) shared.framework = launcher->framework;
+    const bool may_stay = launcher->runs_per_node() && !launcher->unsupported.empty();
+    if (const std::string obstacle = launcher->obstacle(); !obstacle.empty() && !may_stay) {
+      throw InputError("{}", obstacle);
+    }
+    size_by_launcher(*launcher, component);
+  }
+  const std::vector<std::string>& last = run.components.back().command;
+  if (last.empty() && !has_option(run.components[0], {"version"})) {
+    throw InputError("sgang run needs a command or a job file; see `sgang run --help`");
+  }
+  if (!wrapped && (job || !shared.framework.empty())) {
+    throw InputError(
+        "with --multi-prog or --bcast only the plugin can set the tasks up: srun "
+        "--sgang-framework");
+  }
+
+  process::Command srun{{"srun"}, plan::without_plugin(process::current_environment())};
+  for (Component& component : run.components) {
+    const std::vector<std::string>& command = component.command.empty() ? last : component.command;
+    if (plan::needs_mpi(shared.framework) && !has_option(component, {"mpi"})) {
+      const std::string mpi = slurm::mpi_for(command, srun.environment, ".");
+      if (!mpi.empty()) component.options.push_back({"mpi", mpi});
+    }
+    if (!last.empty() && !has_option(component, {"job-name"}) &&
+        (slurm::current_job() || !get_env("SLURM_JOB_NAME"))) {
+      component.options.push_back({"job-name", fs::path(command[0]).filename()});
+    }
+    plan::bind_typed_gpus(component.options);
+    if (srun.arguments.size() > 1) srun.arguments.emplace_back(":");
+    for (std::string& word : plan::as_arguments(component.options))
+      srun.arguments.push_back(std::move(word));
+    if (component.command.empty()) continue;
+    if (wrapped)
+      srun.arguments.insert(srun.arguments.end(),
+                            {process::sgang_program(), "task", shared.framework});
+    for (const std::string& word : command)
+      srun.arguments.push_back(wrapped ? escape_colon(word) : word);
+  }
+  if (job) srun.environment[protocol::variables::job] = spec::encode_submission({*job});
+  if (rank::needs_meeting(shared.framework, job.has_value())) {
+    srun.environment[protocol::variables::meeting] = supervisor::open_meeting(shared, ::getpid());
+  }
+  process::replace_with(srun);
+}
+
+}  // namespace sgang::cli

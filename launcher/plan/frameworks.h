@@ -1,0 +1,19 @@
+#pragma once
+
+// The variables by which each framework finds its peers and its GPU.
+
+#include "launcher/plan/place.h"
+#include "launcher/spec/job_spec.h"
+
+namespace sgang::plan {
+
+// `environment` has the task's SGANG_* variables already.
+void add_framework_variables(const spec::JobSpec& job, const Place& place,
+                             spec::Environment& environment);
+
+inline bool needs_peers(const spec::JobSpec& job) { return job.framework == "tensorflow"; }
+inline bool needs_mpi(const std::string& framework) {
+  return framework == "mpi" || framework == "horovod";
+}
+
+}  // namespace sgang::plan

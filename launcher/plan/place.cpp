@@ -1,0 +1,76 @@
+#include "launcher/plan/place.h"
+
+#include <algorithm>
+
+#include "base/text.h"
+#include "comm/protocol/sockets.h"
+
+namespace sgang::plan {
+
+std::vector<int> expand_counts(std::string_view compressed) {
+  constexpr size_t most_nodes = 1'000'000;
+  std::vector<int> counts;
+  for (const std::string& part : split(compressed, ',')) {
+    const size_t open = part.find("(x");
+    const auto count = to_number<int>(part.substr(0, open));
+    const auto times = open == std::string::npos
+                           ? 1
+                           : to_number<size_t>(part.substr(open + 2, part.size() - open - 3));
+    if (!count || !times || *times > most_nodes - counts.size()) return {};
+    counts.insert(counts.end(), *times, *count);
+  }
+  return counts;
+}
+
+Place place_from_slurm(const spec::Environment& environment) {
+  const auto number = [&](const char* name, int otherwise) {
+    return to_number<int>(spec::value_of(environment, name)).value_or(otherwise);
+  };
+  Place place{.rank = number("SLURM_PROCID", 0),
+              .size = number("SLURM_STEP_NUM_TASKS", 1),
+              .local_rank = number("SLURM_LOCALID", 0),
+              .node_rank = number("SLURM_NODEID", 0),
+              .nodes = number("SLURM_STEP_NUM_NODES", 1),
+              .restarts = number("SLURM_RESTART_COUNT", 0)};
+  const auto counts = expand_counts(spec::value_of(environment, "SLURM_STEP_TASKS_PER_NODE"));
+  if (std::cmp_less(place.node_rank, counts.size())) place.local_size = counts[place.node_rank];
+  place.even = std::ranges::count(counts, place.local_size) == std::ssize(counts);
+  return place;
+}
+
+Seating::Seating(std::vector<protocol::Seat> seats, const std::string& host_address)
+    : seats_(std::move(seats)) {
+  std::map<std::string, int> node_ranks;
+  std::vector<int> on_node;
+  std::vector<int> with_local_rank;
+  for (protocol::Seat& seat : seats_) {
+    if (protocol::is_loopback(seat.address) && !host_address.empty()) seat.address = host_address;
+    const int node = node_ranks.try_emplace(seat.node, node_ranks.size()).first->second;
+    on_node.resize(node_ranks.size());
+    const int local = on_node[node]++;
+    with_local_rank.resize(std::max<size_t>(with_local_rank.size(), local + 1));
+    places_.push_back({.rank = static_cast<int>(places_.size()),
+                       .size = static_cast<int>(seats_.size()),
+                       .local_rank = local,
+                       .node_rank = node,
+                       .cross_rank = with_local_rank[local]++,
+                       .address = seat.address});
+  }
+  for (Place& place : places_) {
+    place.nodes = static_cast<int>(on_node.size());
+    place.local_size = on_node[place.node_rank];
+    place.cross_size = with_local_rank[place.local_rank];
+    place.even = with_local_rank.back() == place.nodes;
+  }
+}
+
+Place Seating::place(int rank, bool with_peers) const {
+  Place place = places_.at(rank);
+  place.master = seats_.front();
+  for (size_t i = 0; with_peers && i < seats_.size(); ++i) {
+    place.peers.push_back(protocol::with_port(seats_[i].address, seats_[i].port));
+  }
+  return place;
+}
+
+}  // namespace sgang::plan

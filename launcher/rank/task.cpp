@@ -1,0 +1,119 @@
+#include "launcher/rank/task.h"
+
+#include "base/text.h"
+#include "comm/protocol/channel.h"
+#include "comm/protocol/sockets.h"
+#include "comm/protocol/variables.h"
+#include "launcher/host/hook.h"
+#include "launcher/host/variables.h"
+#include "launcher/plan/plan.h"
+#include "launcher/rank/unwrap.h"
+#include "launcher/slurm/client.h"
+#include "launcher/spec/array.h"
+#include "launcher/spec/consistency.h"
+#include "launcher/spec/launchers.h"
+
+namespace sgang::rank {
+namespace {
+
+protocol::Start meet(const std::string& invitation, const plan::Place& place) {
+  const std::vector<std::string> parts = split(invitation, ':');
+  // Slurm's own tasks reach srun at this address, and the meeting is on the same host.
+  const std::string address = get_env("SLURM_LAUNCH_NODE_IPADDR").value_or("");
+  Fd socket = protocol::dial(address, to_number<int>(parts.front()).value_or(0));
+  // Held until all have met, so that no two tasks of a node choose the same.
+  const Fd port = protocol::listen_anywhere();
+  const protocol::Seat seat{host::node_name(), socket ? protocol::address_of(socket.get()) : "",
+                            protocol::port_of(port.get())};
+  protocol::Channel channel(std::move(socket));
+  channel.send(protocol::Hello{.secret = parts.back(),
+                               .task = static_cast<uint64_t>(place.rank),
+                               .tasks = static_cast<uint64_t>(place.size),
+                               .seat = seat});
+  while (channel.open()) {
+    pollfd interest = channel.interest();
+    ::poll(&interest, 1, -1);
+    for (protocol::Message& message : channel.pump()) {
+      if (auto* start = std::get_if<protocol::Start>(&message)) return std::move(*start);
+      if (auto* failed = std::get_if<protocol::Failed>(&message)) throw Error("{}", failed->reason);
+    }
+  }
+  throw Error("{} cannot meet the other tasks at {} port {}", seat.node, address, parts.front());
+}
+
+// What srun was asked for, as a job.
+spec::JobSpec job_of_step(const plan::Place& place, const std::string& framework) {
+  const std::string name = get_env("SLURM_JOB_NAME").value_or("");
+  // With no framework and no count of CPUs, the number of threads stays the program's own choice.
+  const int cpus = to_number<int>(get_env("SLURM_CPUS_PER_TASK").value_or(""))
+                       .value_or(framework.empty() ? 0 : 1);
+  return {.name = spec::is_name(name) ? name : "step",
+          .roles = {{.min_replicas = place.size, .max_replicas = place.size, .cpus = cpus}}};
+}
+
+// One task on each node, and a launcher that has more to start there, is how most scripts are
+// written. It is left to work.
+void leave_to_launcher(const spec::Launcher& launcher, const plan::Place& place, bool fixed,
+                       spec::JobSpec& job, std::vector<std::string>& command) {
+  const int each = std::max({launcher.per_node, launcher.ranks / place.size, 1});
+  const bool wanted = fixed || each > 1 || launcher.per_gpu || !launcher.unsupported.empty();
+  if (job.per_node || !wanted || !launcher.runs_per_node() || place.size != place.nodes) return;
+  job.per_node = true;
+  for (spec::Role& role : job.roles) {
+    role.bundle = each;
+    role.max_replicas *= each;
+    role.cpus = launcher.per_gpu ? 0 : std::max(role.cpus / each, 1);
+  }
+  if (launcher.name != "accelerate launch") return;
+  // It reads no variable. The user's own options come later, and win.
+  command.insert(command.begin() + 2, {fmt::format("--num_machines={}", place.nodes),
+                                       fmt::format("--machine_rank={}", place.node_rank),
+                                       "--main_process_ip=" + place.master.address,
+                                       fmt::format("--main_process_port={}", place.master.port)});
+}
+
+}  // namespace
+
+bool needs_meeting(const std::string& framework, bool has_job) {
+  return has_job || (!framework.empty() && framework != "mpi");
+}
+
+process::Command prepare_task(const Task& task) {
+  namespace variables = protocol::variables;
+  process::Command command{task.command};
+  plan::Environment& environment = command.environment;
+  plan::Place place = plan::place_from_slurm(environment);
+  if (const auto invitation = get_env(variables::meeting)) {
+    const protocol::Start start = meet(*invitation, place);
+    const int restarts = std::exchange(place, start.place).restarts;
+    place.restarts = restarts;
+    environment = plan::with_changes(std::move(environment), from_hex(start.exports).value_or(""));
+    environment.erase(variables::meeting);
+  }
+
+  const auto launcher = spec::find_launcher(task.command);
+  const auto text = get_env(variables::job);
+  spec::JobSpec job =
+      text ? spec::decode_submission(*text).job : job_of_step(place, task.framework);
+  if (!task.framework.empty()) job.framework = task.framework;
+  if (job.framework.empty() && launcher) job.framework = launcher->framework;
+  if (text) {
+    plan::require_fit(job, {place.size, place.nodes, place.local_size,
+                            to_number<int>(get_env("SLURM_CPUS_PER_TASK").value_or(""))});
+    const auto id = slurm::current_job();
+    if (id && id->task) job = spec::array_task(std::move(job), *id->task);
+  }
+  if (launcher) leave_to_launcher(*launcher, place, task.fixed, job, command.arguments);
+  if (launcher && task.fixed && !job.per_node) {
+    throw InputError("{} would start in every task; leave it out, or put `sgang run` for `srun`",
+                     launcher->name);
+  }
+
+  host::add_variables(job, place, host::Scratch(job.name, task.pid), environment);
+  environment = plan::task_environment(job, place, std::move(environment));
+  if (!job.node_setup.empty()) host::set_up_node(job.node_setup, environment);
+  if (!job.per_node) unwrap(command);
+  return command;
+}
+
+}  // namespace sgang::rank

@@ -1,0 +1,60 @@
+#include "launcher/spec/job_spec.h"
+
+#include <algorithm>
+#include <csignal>
+
+namespace sgang::spec {
+
+std::optional<Gpus> Gpus::parse(const std::string& text) {
+  const size_t colon = text.rfind(':');
+  const auto count = parse_whole(text.substr(colon + 1));
+  const std::string type = colon == std::string::npos ? "" : text.substr(0, colon);
+  if (!count || *count > 1'000'000 || colon == 0 ||
+      type.find_first_of(" \t\r\n,:") != std::string::npos) {
+    return std::nullopt;
+  }
+  return Gpus{static_cast<int>(*count), type};
+}
+
+const SlurmOption* find_option(const SlurmOptions& options, std::string_view name) {
+  const auto it = std::ranges::find(options, name, &SlurmOption::name);
+  return it == options.end() ? nullptr : &*it;
+}
+
+const std::map<std::string, int>& warning_signals() {
+  static const std::map<std::string, int> signals{{"HUP", SIGHUP},   {"INT", SIGINT},
+                                                  {"TERM", SIGTERM}, {"URG", SIGURG},
+                                                  {"USR1", SIGUSR1}, {"USR2", SIGUSR2}};
+  return signals;
+}
+
+const std::vector<std::string>& framework_names() {
+  static const std::vector<std::string> names{"pytorch", "tensorflow", "deepspeed", "horovod",
+                                              "mpi",     "lightning",  "jax"};
+  return names;
+}
+
+bool Role::can_share_with(const Role& other) const {
+  return nodes == 0 && other.nodes == 0 && cpus == other.cpus && gpus == other.gpus &&
+         memory == other.memory && slurm == other.slurm;
+}
+
+int JobSpec::ranks() const {
+  int total = 0;
+  for (const Role& role : roles) total += role.tasks();
+  return total;
+}
+
+int JobSpec::least_ranks() const {
+  int total = 0;
+  for (const Role& role : roles) total += role.least_tasks();
+  return total;
+}
+
+bool JobSpec::heterogeneous() const {
+  return std::ranges::any_of(roles.begin() + 1, roles.end(), [this](const Role& role) {
+    return !role.can_share_with(roles.front());
+  });
+}
+
+}  // namespace sgang::spec

@@ -1,0 +1,107 @@
+#include "launcher/spec/site.h"
+
+#include <algorithm>
+
+#include "base/text.h"
+#include "launcher/spec/field.h"
+#include "launcher/spec/job_file.h"
+
+namespace sgang::spec {
+namespace {
+
+using yaml::Node;
+using Kind = Node::Kind;
+
+// A key that is there with no value counts as given: it is how a job declines a default.
+void merge_under(Node& over, const Node& under) {
+  if (over.kind != Kind::map || under.kind != Kind::map) return;
+  const bool options = over.key == "slurm" || over.key == "srun";
+  std::vector<Node> missing;
+  for (const Node& child : under.children) {
+    const auto own = std::ranges::find_if(over.children, [&](const Node& other) {
+      return options ? option_name(other.key) == option_name(child.key) : other.key == child.key;
+    });
+    if (own == over.children.end()) {
+      missing.push_back(child);
+    } else {
+      merge_under(*own, child);
+    }
+  }
+  // First, since a variable may use the ones above it.
+  over.children.insert(over.children.begin(), missing.begin(), missing.end());
+}
+
+bool is_memory_option(const Node& node) {
+  return node.key == "mem" || option_name(node.key).starts_with("mem-per-");
+}
+
+bool asks_for_memory(const Node& job) {
+  const Node* const roles = job.find("roles");
+  const Node* const slurm = job.find("slurm");
+  return (slurm != nullptr && std::ranges::any_of(slurm->children, is_memory_option)) ||
+         (roles != nullptr && std::ranges::any_of(roles->children, [](const Node& role) {
+            return role.find("memory") != nullptr;
+          }));
+}
+
+void tighten(Policy& policy, const Field& section) {
+  const auto lower_limit = [](std::optional<int>& limit, const Field& field) {
+    limit = std::min(limit.value_or(INT32_MAX), field.count(0, 1'000'000));
+  };
+  for (const Field& field : section.entries()) {
+    const std::string& key = field.node().key;
+    if (key == "requeues") {
+      lower_limit(policy.requeues, field);
+    } else if (key == "joining_jobs") {
+      lower_limit(policy.joining_jobs, field);
+    } else if (key == "poll") {
+      policy.poll = std::max(policy.poll, field.duration());
+    } else if (key == "sandbox") {
+      policy.sandbox &= field.boolean();
+    } else {
+      field.unknown({"requeues", "joining_jobs", "poll", "sandbox"});
+    }
+  }
+}
+
+}  // namespace
+
+void Site::add(std::string_view text, const fs::path& source) {
+  const std::vector<std::string> names{"slurm", "srun",    "gpu_request", "fabric",
+                                       "env",   "restart", "home",        "policy"};
+  const Node root = yaml::parse(text, source);
+  if (root.kind != Kind::map && root.kind != Kind::null) {
+    root.location.refuse("a site file must be a map of keys and values");
+  }
+  Node given{.kind = Kind::map, .location = root.location};
+  for (const Field& field : Field(root, "").entries()) {
+    const std::string& key = field.node().key;
+    if (std::ranges::count(names, key) == 0) field.unknown(names);
+    if (key == "policy") {
+      tighten(policy, field);
+    } else if (key != "home") {
+      given.children.push_back(field.node());
+    } else if (!field.is(Kind::null)) {
+      home = field.file_path(source.parent_path());
+    }
+  }
+  merge_under(given, defaults);
+  defaults = std::move(given);
+
+  // A mistake shows now, and not only for the jobs that leave the key alone.
+  Node sample = yaml::parse("{name: a, train: {data: d}}", source);
+  fill_in(sample);
+  read_job(std::move(sample), "/", {});
+}
+
+void Site::fill_in(Node& job) const {
+  Node applicable = defaults;
+  for (Node& section : applicable.children) {
+    if (section.key == "slurm" && asks_for_memory(job)) {
+      std::erase_if(section.children, is_memory_option);
+    }
+  }
+  merge_under(job, applicable);
+}
+
+}  // namespace sgang::spec

@@ -1,0 +1,118 @@
+#include "launcher/store/array.h"
+
+#include "base/text.h"
+#include "launcher/plan/plan.h"
+#include "launcher/spec/array.h"
+#include "launcher/spec/consistency.h"
+#include "launcher/store/queue.h"
+
+namespace sgang::store {
+namespace {
+
+// arrays/NAME/STAMP is the array's batch script. Only its name is ever read.
+fs::path arrays() { return home() / "arrays"; }
+
+void enqueue_array(const spec::Submission& array, const std::vector<Record>& records) {
+  const fs::path stamp = records.front().path().filename();
+  const fs::path script = arrays() / array.job.name / stamp;
+  make_directories(script.parent_path());
+  fs::permissions(script.parent_path(), fs::perms::owner_all);
+  const std::string stem = records.front().name().substr(0, records.front().name().rfind('_'));
+  // Slurm sees no pattern in a path that has a backslash.
+  const std::string output =
+      jobs().native().find('\\') == std::string::npos
+          ? fmt::format("{}_%a/{}/slurm.out", plan::literal_output(jobs() / stem), stamp.native())
+          : plan::literal_output(records.front().slurm_output());
+  uint64_t id = 0;
+  try {
+    id = submit_script(array, script, output, jobs() / stem / stamp);
+  } catch (const slurm::Refusal&) {
+    fs::remove(script);
+    throw;
+  }
+  const std::vector<spec::Submission> tasks = tasks_of(array);
+  for (size_t i = 0; i < records.size(); ++i) {
+    records[i].save(
+        Origin{.slurm_job = id, .sandbox = sandbox_id(), .array_task = tasks[i].job.array_index});
+  }
+}
+
+}  // namespace
+
+std::vector<spec::Submission> tasks_of(const spec::Submission& submission) {
+  const spec::SlurmOption* const array = submission.job.slurm_option("array");
+  if (array == nullptr) return {submission};
+  std::vector<spec::Submission> tasks;
+  for (const uint32_t index : spec::array_indexes(array->value.value_or(""))) {
+    tasks.emplace_back(submission).job = spec::array_task(submission.job, index);
+  }
+  return tasks;
+}
+
+std::vector<Record> submit(const spec::Submission& submission) {
+  const std::string stamp = Record::new_stamp();
+  std::vector<Record> records;
+  for (spec::Submission& task : tasks_of(submission)) {
+    records.push_back(Record::create(task, {.sandbox = sandbox_id()}, stamp));
+  }
+  try {
+    if (submission.job.slurm_option("array") != nullptr) {
+      enqueue_array(submission, records);
+    } else {
+      enqueue(records.front());
+    }
+  } catch (const slurm::Refusal&) {
+    for (const Record& record : records) record.remove();
+    throw;
+  }
+  return records;
+}
+
+Record task_record(const fs::path& array, uint32_t index) {
+  return Record(fs::path(fmt::format("{}_{}", array.parent_path().native(), index)) /
+                array.filename());
+}
+
+std::vector<Record> latest_array(const std::string& name) {
+  if (!spec::is_name(name)) return {};
+  std::vector<std::string> stamps = list_directory(arrays() / name);
+  std::erase_if(stamps, [](const std::string& stamp) { return stamp.starts_with('.'); });
+  const auto plain = Record::latest(name);
+  if (stamps.empty() || (plain && plain->path().filename() > stamps.back())) return {};
+
+  std::map<uint32_t, Record> by_index;
+  for (const std::string& other : list_directory(jobs())) {
+    const auto index = to_number<uint32_t>(other.substr(other.rfind('_') + 1));
+    if (!index || other != spec::array_task({.name = name}, *index).name ||
+        !fs::exists(jobs() / other / stamps.back())) {
+      continue;
+    }
+    by_index.emplace(*index, Record(jobs() / other / stamps.back()));
+  }
+  std::vector<Record> records;
+  for (const auto& [index, record] : by_index) records.push_back(record);
+  return records;
+}
+
+std::vector<Status> observe_array(const std::vector<Record>& tasks) {
+  std::optional<std::map<std::string, std::string>> waiting;
+  std::vector<Status> statuses;
+  for (const Record& task : tasks) {
+    Status status = task.status();
+    const Origin origin = task.origin();
+    if (const auto job = batch_job(origin);
+        job && status.state == State::Pending && origin.sandbox == sandbox_id()) {
+      if (!waiting) waiting = slurm::waiting_tasks(job->number);
+      if (const auto found = waiting->find(job->text()); found != waiting->end()) {
+        status.reason = found->second == "None" ? "" : found->second;
+        status.slurm_jobs = {job->number};
+        statuses.push_back(std::move(status));
+        continue;
+      }
+    }
+    statuses.push_back(observe(task));
+  }
+  return statuses;
+}
+
+}  // namespace sgang::store

@@ -1,0 +1,25 @@
+#pragma once
+
+// A job array has a record for each task, named NAME_INDEX. They share a stamp.
+
+#include "launcher/slurm/client.h"
+#include "launcher/store/record.h"
+
+namespace sgang::store {
+
+// The jobs that a submission stands for: an array's tasks, or else itself.
+std::vector<spec::Submission> tasks_of(const spec::Submission& submission);
+
+// Makes the records, and hands Slurm one job for them. A refusal leaves none behind.
+std::vector<Record> submit(const spec::Submission& submission);
+
+// The record for a task, from the path that the array's script was given.
+Record task_record(const fs::path& array, uint32_t index);
+
+// The tasks' records, if the latest job of that name is an array.
+std::vector<Record> latest_array(const std::string& name);
+
+// observe() for each, with one request for all that are still waiting.
+std::vector<Status> observe_array(const std::vector<Record>& tasks);
+
+}  // namespace sgang::store

@@ -1,0 +1,45 @@
+#include "launcher/store/site_files.h"
+
+#include "base/text.h"
+#include "launcher/process/process.h"
+#include "launcher/spec/expand.h"
+
+namespace sgang::store {
+namespace {
+
+spec::Site read_site() {
+  spec::Site site;
+  const auto add = [&](const fs::path& path, bool required) {
+    if (!required && ::access(path.c_str(), F_OK) != 0) return;
+    std::string text;
+    try {
+      text = read_file(path, yaml::largest_file + 1);
+    } catch (const Error& error) {
+      throw InputError("{}", error.what());
+    }
+    site.add(text, fs::absolute(path));
+  };
+  add("/etc/sgang/site.yaml", false);
+  add(process::prefix() / "etc/sgang/site.yaml", false);
+  if (const auto named = get_env("SGANG_SITE")) add(*named, true);
+  const std::string own = get_env("HOME").value_or("") + "/.config";
+  add(fs::path(get_env("XDG_CONFIG_HOME").value_or(own)) / "sgang/site.yaml", false);
+  return site;
+}
+
+}  // namespace
+
+const spec::Site& site() {
+  static const spec::Site once = read_site();
+  return once;
+}
+
+fs::path home() {
+  std::string path = get_env("SGANG_HOME").value_or("");
+  if (path.empty()) path = spec::expand(site().home, process::current_environment());
+  if (!path.empty()) return fs::absolute(path).lexically_normal();
+  if (const auto user = get_env("HOME")) return fs::path(*user) / ".sgang";
+  throw InputError("neither SGANG_HOME nor HOME is set");
+}
+
+}  // namespace sgang::store

@@ -1,0 +1,102 @@
+#include "launcher/supervisor/hooks.h"
+
+#include <fcntl.h>
+
+#include <csignal>
+
+#include "base/clock.h"
+#include "launcher/plan/task.h"
+#include "launcher/store/logs.h"
+#include "launcher/supervisor/supervisor.h"
+
+namespace sgang::supervisor {
+
+Hooks::Hooks(const spec::JobSpec& job, Journal& journal, bool echo)
+    : job_(job), journal_(journal), echo_(echo) {
+  ::fcntl(kept_exports_fd, F_SETFD, FD_CLOEXEC);
+}
+
+Hooks::~Hooks() {
+  for (const pid_t group : groups_) ::kill(-group, SIGKILL);
+  if (scratch_) scratch_->leave(true);
+}
+
+process::Environment Hooks::environment() const {
+  return plan::with_changes(process::current_environment(), exports_);
+}
+
+process::Environment Hooks::hook_environment() {
+  if (!scratch_) scratch_.emplace(journal_.record().path().filename(), ::getpid());
+  process::Environment variables = plan::job_environment(job_, environment());
+  variables["SGANG_TMPDIR"] = scratch_->tmpdir();
+  variables["SGANG_RESTART_COUNT"] = std::to_string(journal_.status().restarts);
+  if (const std::string& directory = journal_.ledger().checkpoint_dir; !directory.empty()) {
+    variables["SGANG_CHECKPOINT_DIR"] = directory;
+  }
+  return variables;
+}
+
+std::optional<Hooks::Failure> Hooks::set_up(const std::function<bool()>& go_on) {
+  // From now on, so that the ranks of this node leave their files for it.
+  if (!job_.teardown.empty()) hook_environment();
+  if (!job_.has_setup()) return std::nullopt;
+  exports_ = read_file(fmt::format("/dev/fd/{}", kept_exports_fd));
+  if (!exports_.empty()) return std::nullopt;
+  host::Hook hook = host::Hook::setup(job_, hook_environment());
+  if (auto failure = run("setup", hook.command(), go_on)) return failure;
+  // Never empty, to show that it has run.
+  exports_ = hook.exports() + '\0';
+  write_fully(kept_exports_fd, exports_);
+  return std::nullopt;
+}
+
+std::optional<Hooks::Failure> Hooks::tear_down(store::State state, int exit_code,
+                                               const std::function<bool()>& go_on) {
+  if (job_.teardown.empty()) return std::nullopt;
+  const auto deadline = Clock::now() + job_.teardown_timeout;
+  try {
+    process::Environment variables = hook_environment();
+    variables["SGANG_STATE"] = store::name_of(state);
+    variables["SGANG_EXIT_CODE"] = std::to_string(exit_code);
+    plan::apply_usable_env(job_, variables);
+    host::Hook hook("teardown", job_.teardown, variables);
+    hook.command().directory = host::hook_directory(job_, variables);
+    auto failure =
+        run("teardown", hook.command(), [&] { return go_on() && Clock::now() < deadline; });
+    if (failure && Clock::now() >= deadline) {
+      failure->reason = "teardown was killed after teardown_timeout, " +
+                        spec::format_duration(job_.teardown_timeout);
+    }
+    return failure;
+  } catch (const Error& error) {
+    return Failure{fmt::format("teardown: {}", error.what()), exit_failure};
+  }
+}
+
+std::optional<Hooks::Failure> Hooks::run(const std::string& name, process::Command command,
+                                         const std::function<bool()>& go_on) {
+  store::Output& output = outputs_.emplace_back(
+      store::log_path(journal_.record(), name, journal_.ledger().supervisors), echo_);
+  command.descriptors.merge(output.descriptors());
+  command.own_group = true;
+  command.death_signal = SIGKILL;
+  const pid_t child = groups_.emplace_back(process::spawn(command));
+  output.handed_over();
+
+  journal_.status().reason = "running " + name;
+  std::optional<process::Exit> exit;
+  for (auto next_beat = Clock::now(); !(exit = process::try_wait(child));) {
+    if (Clock::now() >= next_beat) {
+      next_beat = Clock::now() + job_.restart.beat_interval();
+      journal_.publish();
+    }
+    if (!go_on()) ::kill(-child, SIGKILL);
+  }
+  journal_.status().reason.clear();
+  if (exit->ok()) return std::nullopt;
+  Failure failure{name + " " + exit->text(), exit->status()};
+  for (const std::string& line : output.last_lines()) failure.reason += "\n  " + line;
+  return failure;
+}
+
+}  // namespace sgang::supervisor

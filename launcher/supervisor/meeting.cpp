@@ -1,0 +1,139 @@
+#include "launcher/supervisor/meeting.h"
+
+#include <fcntl.h>
+
+#include <csignal>
+
+#include "base/text.h"
+#include "launcher/host/hook.h"
+#include "launcher/plan/frameworks.h"
+#include "launcher/plan/task.h"
+#include "launcher/supervisor/server.h"
+
+namespace sgang::supervisor {
+namespace {
+
+// From the last task that called. A node's prolog may keep its tasks back for minutes.
+constexpr Duration patience = 5min;
+
+class Meeting {
+ public:
+  Meeting(const spec::JobSpec& job, Server& server, pid_t srun)
+      : job_(job), server_(server), srun_(srun) {}
+
+  void run() {
+    while (srun_lives() && (size_ == 0 || !clients_.empty())) {
+      for (const Server::Event& event : server_.wait(50ms, {-1, 0, 0})) handle(event);
+      if (answered_ || size_ == 0) continue;
+      if (seats_.size() == size_) {
+        answer();
+      } else if (Clock::now() - last_call_ > patience) {
+        uint64_t missing = 0;
+        while (seats_.contains(missing)) ++missing;
+        refuse(fmt::format("task {} has not started after five minutes", missing));
+      }
+    }
+  }
+
+ private:
+  bool srun_lives() const { return ::kill(srun_, 0) == 0; }
+
+  void handle(const Server::Event& event) {
+    if (!event.message) {
+      const auto gone = clients_.extract(event.client);
+      if (gone && !answered_)
+        refuse(fmt::format("task {} ended before all had met", gone.mapped()));
+      return;
+    }
+    const auto* hello = std::get_if<protocol::Hello>(&*event.message);
+    if (hello == nullptr || hello->task >= hello->tasks || (size_ != 0 && hello->tasks != size_))
+      return;
+    size_ = hello->tasks;
+    seats_[hello->task] = hello->seat;
+    clients_[event.client] = hello->task;
+    last_call_ = Clock::now();
+    if (own_address_.empty()) own_address_ = server_.own_address(event.client).value_or("");
+    if (!refusal_.empty()) server_.send(event.client, protocol::Failed{refusal_});
+  }
+
+  std::string run_setup() const {
+    if (!job_.has_setup()) return "";
+    host::Hook hook =
+        host::Hook::setup(job_, plan::job_environment(job_, process::current_environment()));
+    hook.command().descriptors[STDOUT_FILENO] = STDERR_FILENO;
+    const pid_t child = process::spawn(hook.command());
+    std::optional<process::Exit> exit;
+    while (!(exit = process::try_wait(child))) {
+      // This process leads the group, and has nothing more to do.
+      if (!srun_lives()) ::kill(0, SIGKILL);
+      ::poll(nullptr, 0, 5);
+    }
+    if (!exit->ok()) throw Error("setup {}", exit->text());
+    return hook.exports();
+  }
+
+  void answer() {
+    std::string exports;
+    try {
+      exports = to_hex(run_setup());
+    } catch (const Error& error) {
+      return refuse(error.what());
+    }
+    std::vector<protocol::Seat> seats;
+    for (const auto& [task, seat] : seats_) seats.push_back(seat);
+    const plan::Seating seating(std::move(seats), own_address_);
+    for (const auto& [client, task] : clients_) {
+      server_.send(client, protocol::Start{.place = seating.place(static_cast<int>(task),
+                                                                  plan::needs_peers(job_)),
+                                           .exports = exports});
+    }
+    answered_ = true;
+  }
+
+  void refuse(const std::string& reason) {
+    refusal_ = reason;
+    for (const auto& [client, task] : clients_) server_.send(client, protocol::Failed{reason});
+    answered_ = true;
+  }
+
+  const spec::JobSpec& job_;
+  Server& server_;
+  pid_t srun_;
+  uint64_t size_ = 0;
+  std::map<uint64_t, protocol::Seat> seats_;
+  std::map<Server::Client, uint64_t> clients_;
+  std::string own_address_;
+  std::string refusal_;
+  Clock::time_point last_call_;
+  bool answered_ = false;
+};
+
+}  // namespace
+
+std::string open_meeting(const spec::JobSpec& job, pid_t srun) {
+  Server server(protocol::listen_anywhere(), random_hex(16));
+  std::fflush(nullptr);
+  const pid_t child = ::fork();
+  if (child < 0) throw_errno("cannot start the tasks' meeting");
+  if (child > 0) {
+    process::wait_for(child);
+    return fmt::format("{}:{}", server.port(), server.secret());
+  }
+  // No child of srun's, and out of reach of the terminal, whose signals are for srun to read.
+  if (::fork() != 0) ::_exit(0);
+  ::setsid();
+  const Fd nothing = open_file("/dev/null", O_RDWR);
+  ::dup2(nothing.get(), STDIN_FILENO);
+  ::dup2(nothing.get(), STDOUT_FILENO);
+  // Whoever reads srun's messages waits for every writer to end.
+  if (!job.has_setup()) ::dup2(nothing.get(), STDERR_FILENO);
+  allow_connections(INT32_MAX);
+  try {
+    Meeting(job, server, srun).run();
+  } catch (const std::exception& error) {
+    log_line(fmt::format("sgang: {}", error.what()));
+  }
+  ::_exit(0);
+}
+
+}  // namespace sgang::supervisor

@@ -1,0 +1,109 @@
+"""The templates for PyTorch and MPI, and other tools' launchers."""
+
+import shlex
+import sys
+
+import pytest
+
+from harness.ranks import REPORT, assert_reduced, column
+from harness.workspace import wait_for
+
+
+@pytest.fixture
+def debian(cluster):
+    """Debian's Python, which has PyTorch, and an ssh that must not be used."""
+    cluster.write_program("bin/ssh", "#!/bin/sh\necho used >ssh\nexit 255\n")
+    # On Python 3.11 this release's torchrun fails on its own default for these two.
+    yield cluster.path_with("bin", "/usr/bin") | {"PET_REDIRECTS": "1", "PET_TEE": "1"}
+    assert not (cluster.path / "ssh").exists()
+
+
+def test_the_pytorch_template_trains_through_a_preemption(cluster, debian):
+    cluster.run("sgang", "new", "pytorch")
+    command = "command=python3 pytorch_train.py $(test -e ran || echo --steps 999999)"
+    cluster.run("sgang", "submit", "pytorch.yaml", "--set", command, env=debian)
+    wait_for(lambda: cluster.logs("pytorch").count("add up to 3") == 2, "both ranks")
+    (cluster.path / "ran").touch()
+    cluster.run("sbatch", "-p", "urgent", "-N4", "--exclusive", "-o", "/dev/null", "--wrap=true")
+    assert cluster.ended("pytorch")["state"] == "Succeeded"
+    log = cluster.logs("pytorch")
+    assert log.count("resumed from step") == 2
+    assert "slope 3.00" in log
+
+
+@pytest.mark.parametrize("template", ["pytorch", "sbatch-run", "sbatch-plugin"])
+def test_a_pytorch_template_runs_as_it_is(cluster, debian, template):
+    cluster.run("sgang", "new", template)
+    if template == "pytorch":
+        output = cluster.run("sgang", "submit", "--wait", "pytorch.yaml", env=debian).out
+    else:
+        output = cluster.batch((cluster.path / f"{template}.sbatch").read_text(), env=debian)
+    assert_reduced(output, 2)
+    assert "slope 3.00" in output
+
+
+def test_torchrun_gives_one_process_for_each_rank(cluster, debian):
+    cluster.run("sgang", "new", "pytorch")
+    torchrun = "python3 -m torch.distributed.run --nnodes 2 --nproc_per_node 2 pytorch_train.py"
+    replaced = cluster.write_job(command=f"cd . && {torchrun} --steps $((2 + 3))")
+    kept = cluster.write_job(
+        "kept",
+        roles={"worker": {"nodes": 2, "per_node": 2}},
+        launch="per-node",
+        command=["python3", "-m", "torch.distributed.run", "pytorch_train.py"],
+    )
+    for job in (replaced, kept):
+        assert_reduced(cluster.run("sgang", "submit", "--wait", job, env=debian).out, 4)
+    assert len(cluster.get()["ranks"]) == 4
+    assert len(cluster.get("kept")["ranks"]) == 2
+    # As most scripts have it: one task on each node, and a launcher in each.
+    script = f"#SBATCH -N2 --ntasks-per-node=1 -c2\nsgang run {torchrun}"
+    assert_reduced(cluster.batch(script, env=debian), 4)
+
+
+def test_the_mpi_template_runs_with_and_without_mpirun(cluster, debian):
+    cluster.run("sgang", "new", "mpi")
+    assert_reduced(cluster.run("sgang", "submit", "--wait", "mpi.yaml", env=debian).out, 4)
+    mpirun = ("mpirun", "-np", "3", "-H", "a:2,b:1", "--bind-to", "none", "./mpi_sum")
+    assert_reduced(cluster.run("sgang", "run", *mpirun, env=debian).out, 3)
+
+
+def test_an_mpi_program_is_restarted_when_a_rank_dies(cluster, debian):
+    cluster.run("sgang", "new", "mpi")
+    source = cluster.path / "mpi_sum.cpp"
+    dies = 'if (rank == 1 && *getenv("SGANG_RESTART_COUNT") == 48) { puts("bad"); return 9; }'
+    source.write_text(
+        "#include <cstdlib>\n" + source.read_text().replace("int total", dies + "int total")
+    )
+    output = cluster.run("sgang", "submit", "--wait", "mpi.yaml", env=debian).out
+    assert_reduced(output, 4)
+    assert cluster.get("mpi")["restarts"] == 1
+
+
+@pytest.mark.parametrize(
+    ("launcher", "more"),
+    [
+        ("torchrun --nnodes=2 --nproc-per-node=2 --rdzv_endpoint=elsewhere:1 -m report", []),
+        ("accelerate launch --num_machines 2 --num_processes 4 --cpu report.py", []),
+        ("deepspeed --num_nodes 2 --num_gpus 2 --hostfile none report.py", ["--local_rank=1"]),
+        (f"horovodrun -np 4 -H a:2,b:2,c:2 {shlex.join(REPORT)}", []),
+        (f"mpirun -np 4 --map-by ppr:2:node -x A=b {shlex.join(REPORT)}", []),
+    ],
+)
+def test_a_launcher_gives_way_to_its_own_interpreter(cluster, reports, launcher, more):
+    words = [*shlex.split(launcher), "a b", ""]
+    cluster.write_program(f"bin/{words[0]}", f"#!{sys.executable}\nraise SystemExit(99)\n")
+    as_list = cluster.write_job("list", command=words)
+    as_line = cluster.write_job("line", command=shlex.join(words))
+    for command in (words, [as_list], [as_line]):
+        cluster.run("sgang", "run", *command, env=cluster.path_with("bin"))
+        ranks = reports()
+        assert column(ranks, "SGANG_LOCAL_RANK") == ["0", "1", "0", "1"]
+        assert ranks[3]["arguments"] == [*more, "a b", ""]
+
+
+def test_caches_are_on_the_node_unless_the_user_has_chosen(cluster, reports):
+    cluster.run("sgang", "run", "--framework=pytorch", *REPORT, env={"CUDA_CACHE_PATH": "mine"})
+    [report] = reports()
+    assert report["TRITON_CACHE_DIR"].startswith("/tmp/sgang-")
+    assert (report["CUDA_CACHE_PATH"], report["GLOO_SOCKET_IFNAME"]) == ("mine", "eth0")
