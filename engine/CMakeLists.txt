@@ -1,7 +1,7 @@
 sgang_part(config config USES sgang_base)
 sgang_part(checkpoint checkpoint USES sgang_base PRIVATE PkgConfig::xxhash)
 sgang_part(model model USES sgang_base PRIVATE OpenMP::OpenMP_CXX)
-sgang_part(data data USES sgang_model PRIVATE ZLIB::ZLIB PkgConfig::xxhash)
+sgang_part(data data USES sgang_model PRIVATE ZLIB::ZLIB PkgConfig::deflate PkgConfig::xxhash)
 sgang_part(zoo zoo USES sgang_model sgang_config onednn)
 sgang_part(optimizer optimizer USES sgang_model sgang_config)
 sgang_part(strategy strategy USES sgang_optimizer sgang_checkpoint sgang_comm)

@@ -1,4 +1,6 @@
 #include <fcntl.h>
+#include <libdeflate.h>
+#include <sys/mman.h>
 #include <xxhash.h>
 #include <zlib.h>
 
@@ -15,10 +17,43 @@ namespace {
 
 constexpr size_t most_bytes = size_t{16} << 30;
 
+// Pages that cost nothing until they are touched, so that neither does a header that lies.
+struct Unmap {
+  size_t size;
+  void operator()(uint8_t* data) const { ::munmap(data, size); }
+};
+using Mapping = std::unique_ptr<uint8_t, Unmap>;
+
+Mapping reserve_bytes(size_t size) {
+  void* const data = ::mmap(nullptr, size, PROT_READ | PROT_WRITE,
+                            MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  if (data == MAP_FAILED) throw Error("out of memory: cannot allocate {} bytes", size);
+  ::madvise(data, size, MADV_HUGEPAGE);
+  return {static_cast<uint8_t*>(data), Unmap{size}};
+}
+
+// In a third of zlib's time, which a replacement rank spends before it can join. False unless the
+// file is one sound gzip stream of exactly `size` bytes, and small enough to hold beside them.
+bool inflate_whole(const fs::path& path, uint8_t* into, size_t size) {
+  const size_t stored = fs::file_size(path);
+  if (stored > size_t{256} << 20) return false;
+  const Mapping input = reserve_bytes(stored);
+  if (read_fully(open_file(path, O_RDONLY).get(), input.get(), stored, path) != stored)
+    return false;
+  const std::unique_ptr<libdeflate_decompressor, decltype(&libdeflate_free_decompressor)> inflater(
+      libdeflate_alloc_decompressor(), libdeflate_free_decompressor);
+  size_t used = 0;
+  return inflater &&
+         libdeflate_gzip_decompress_ex(inflater.get(), input.get(), stored, into, size, &used,
+                                       nullptr) == LIBDEFLATE_SUCCESS &&
+         used == stored;
+}
+
 struct IdxFile {
   fs::path path;
   std::vector<size_t> dimensions;
-  std::vector<uint8_t> values;
+  std::span<const uint8_t> values;
+  Mapping memory;
 };
 
 // zlib reads a file that is not gzipped as it is.
@@ -31,6 +66,8 @@ class Reader {
   Reader(const Reader&) = delete;
   Reader& operator=(const Reader&) = delete;
   ~Reader() { ::gzclose(file_); }
+
+  bool gzipped() { return ::gzdirect(file_) == 0; }
 
   size_t read(uint8_t* into, size_t size) {
     const size_t got = ::gzfread(into, 1, size, file_);
@@ -74,16 +111,14 @@ IdxFile read_idx(const fs::path& path, size_t rank, const char* holds) {
     }
     total *= extent;
   }
-  // Memory is touched only as data arrives, so a header that lies costs nothing.
-  file.values.reserve(std::min(total, size_t{1} << 30));
-  while (file.values.size() < total) {
-    const size_t have = file.values.size();
-    const size_t block = std::min(total - have, size_t{1} << 20);
-    file.values.resize(have + block);
-    if (const size_t got = reader.read(&file.values[have], block); got < block) {
-      throw InputError("{}: truncated: its header promises {} {} in {} bytes, and {} are there",
-                       path.native(), file.dimensions[0], holds, total, have + got);
-    }
+  const size_t header = 4 * (rank + 1);
+  file.memory = reserve_bytes(header + total);
+  uint8_t* const values = file.memory.get() + header;
+  file.values = {values, total};
+  if (reader.gzipped() && inflate_whole(path, file.memory.get(), header + total)) return file;
+  if (const size_t got = reader.read(values, total); got < total) {
+    throw InputError("{}: truncated: its header promises {} {} in {} bytes, and {} are there",
+                     path.native(), file.dimensions[0], holds, total, got);
   }
   if (uint8_t extra = 0; reader.read(&extra, 1) != 0) {
     throw InputError("{}: it holds more than the {} {} that its header promises", path.native(),

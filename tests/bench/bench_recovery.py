@@ -1,6 +1,7 @@
 """What failures, checkpoints and reproducibility cost, on two pinned ranks."""
 
 import itertools
+import json
 import os
 import re
 import signal
@@ -101,16 +102,24 @@ def their_restarts() -> list[float]:
 
 def rate_over(cluster: Cluster, seconds: float, batch: int, victim: int | None = None) -> float:
     """Committed samples a second, with the victim killed one second in."""
-    first, start = cluster.get(), time.monotonic()
+    job, start = cluster.get(), time.monotonic()
+    # The record is up to a second old, so the times are those at which it was written.
+    status = Path(job["record"]) / "status.json"
+    first = json.loads(status.read_text())
     if victim is not None:
         time.sleep(1)
-        kill(cluster, pids(first)[victim])
+        kill(cluster, pids(job)[victim])
         # The replacement gets its core late, since looking for it would take time from the ranks.
         time.sleep(1)
         pin(cluster)
     time.sleep(start + seconds - time.monotonic())
-    steps = cluster.get()["step"] - first["step"]
-    return float(batch * steps / (time.monotonic() - start))
+    last = json.loads(status.read_text())
+    return float(
+        1000
+        * batch
+        * (last["step"] - first["step"])
+        / (last["heartbeat_ms"] - first["heartbeat_ms"])
+    )
 
 
 def goodput() -> bench.Row:
