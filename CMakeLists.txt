@@ -17,6 +17,7 @@ include(cmake/Parts.cmake)
 include(cmake/Dependencies.cmake)
 
 add_subdirectory(base)
+add_subdirectory(cuda)
 add_subdirectory(comm)
 add_subdirectory(engine)
 add_subdirectory(launcher)

@@ -30,6 +30,7 @@ file(CREATE_LINK "${PROJECT_SOURCE_DIR}/job-templates" "${PROJECT_BINARY_DIR}/sh
      SYMBOLIC)
 add_custom_command(OUTPUT "${schema}" COMMAND sgang keys --schema > "${schema}" DEPENDS sgang VERBATIM)
 add_custom_target(schema ALL DEPENDS "${schema}")
+add_dependencies(programs schema)
 
 install(FILES "${schema}" DESTINATION share/sgang COMPONENT main)
 install(DIRECTORY job-templates DESTINATION share/sgang COMPONENT main PATTERN __pycache__ EXCLUDE)

@@ -2,9 +2,9 @@
 
 # -O2 builds faster, and the few hot loops ask for more through sgang_kernels().
 string(REPLACE "-O3" "-O2" CMAKE_CXX_FLAGS_RELEASE "${CMAKE_CXX_FLAGS_RELEASE}")
-add_compile_options(-Wall -Wextra -Wshadow -Wno-missing-field-initializers)
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wshadow;-Wno-missing-field-initializers>")
 if(SGANG_WERROR)
-  add_compile_options(-Werror)
+  add_compile_options($<$<COMPILE_LANGUAGE:CXX>:-Werror> $<$<COMPILE_LANGUAGE:CUDA>:-Werror=all-warnings>)
 endif()
 if(SGANG_SANITIZE)
   add_compile_options(-fsanitize=${SGANG_SANITIZE} -fno-sanitize-recover=all)
@@ -32,6 +32,19 @@ function(sgang_part name directory)
   target_link_libraries(sgang_${name} PUBLIC ${part_USES} PRIVATE ${part_PRIVATE})
 endfunction()
 
+# sgang_optional_part(NAME DIRECTORY HEADERS_FOUND ...) builds the part's absent.cpp alone, in place
+# of the rest, where its library's headers are missing.
+function(sgang_optional_part name directory found)
+  sgang_part(${name} ${directory} ${ARGN})
+  get_target_property(sources sgang_${name} SOURCES)
+  if(found)
+    list(FILTER sources EXCLUDE REGEX "/absent.cpp$")
+  else()
+    list(FILTER sources INCLUDE REGEX "/absent.cpp$")
+  endif()
+  set_target_properties(sgang_${name} PROPERTIES SOURCES "${sources}")
+endfunction()
+
 # Marks sources that hold vector loops. Fused multiply-add stays off so that replicas on processors
 # with and without it make the same update, bit for bit.
 function(sgang_kernels)
@@ -40,10 +53,13 @@ function(sgang_kernels)
     SKIP_UNITY_BUILD_INCLUSION ON)
 endfunction()
 
+add_custom_target(programs)
+
 # The build tree has the layout of an installation, so programs find each other the same way in both.
 function(sgang_place target directory component)
   set_target_properties(${target} PROPERTIES
     RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/${directory}"
     LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/${directory}")
+  add_dependencies(programs ${target})
   install(TARGETS ${target} DESTINATION "${directory}" COMPONENT ${component})
 endfunction()

@@ -4,6 +4,7 @@
 #include <csignal>
 
 #include "base/text.h"
+#include "comm/core/timeline.h"
 #include "comm/ucx/backend.h"
 #include "engine/model/threads.h"
 #include "engine/train/trainer.h"
@@ -46,14 +47,29 @@ int check(Config config) {
   }
 }
 
+std::unique_ptr<comm::Backend> make_backend(const Config& config, const comm::Identity& self) {
+  comm::UcxOptions options{.background_progress = config.threads > 1};
+  if (const auto text = get_env("SGANG_STALL_WARNING")) {
+    const auto seconds = to_number<uint32_t>(*text);
+    if (!seconds || *seconds == 0)
+      throw InputError("SGANG_STALL_WARNING must be a number of seconds, not {}", quote(*text));
+    options.stall_warning = std::chrono::seconds(*seconds);
+  }
+  auto backend = comm::make_ucx_backend(options);
+  const auto directory = get_env("SGANG_TIMELINE");
+  if (!directory) return backend;
+  make_directories(*directory);
+  return comm::with_timeline(std::move(backend),
+                             fmt::format("{}/{}.{}.json", *directory, self.name, self.id));
+}
+
 int train(Config config) {
   // Only a flag is set. The ranks then agree on a step to save at.
   for (const int number : {SIGTERM, SIGINT}) {
     std::signal(number, [](int) { comm::request_stop(); });
   }
-  const auto membership =
-      comm::make_membership(comm::make_ucx_backend({.background_progress = config.threads > 1}),
-                            comm::Identity::from_environment());
+  const comm::Identity self = comm::Identity::from_environment();
+  const auto membership = comm::make_membership(make_backend(config, self), self);
   try {
     use_threads(config.threads);
     const Job job(std::move(config));

@@ -84,10 +84,6 @@ extern "C" int slurm_spank_init_post_opt(spank_t /*spank*/, int /*count*/, char*
   return guarded([] { return check_submission(given); });
 }
 
-extern "C" int slurm_spank_local_user_init(spank_t spank, int /*count*/, char** /*arguments*/) {
-  return guarded([&] { return check_step(given, spank); });
-}
-
 extern "C" int slurm_spank_task_init(spank_t spank, int /*count*/, char** /*arguments*/) {
   return guarded([&] { return set_up_task(given, spank); });
 }

@@ -11,6 +11,7 @@ extern "C" {
 
 namespace sgang::spank {
 
+inline constexpr const char* framework_variable = "SLURM_SGANG_FRAMEWORK";
 inline constexpr const char* meeting_variable = "SLURM_SGANG_MEETING";
 // The checked job, and the option's argument that it came from.
 inline constexpr const char* job_variable = "SLURM_SGANG_JOB";
@@ -28,13 +29,8 @@ struct Settings {
 std::optional<std::string> ask_sgang(const Settings& settings, std::vector<std::string> arguments,
                                      char** environment);
 
-// False for a batch script, salloc's shell and the external step.
-bool runs_ranks(spank_t spank);
-
 // In sbatch, salloc and srun.
 bool check_submission(const Settings& settings);
-// In srun, once it has its step.
-bool check_step(const Settings& settings, spank_t spank);
 // In each task, as the user.
 bool set_up_task(const Settings& settings, spank_t spank);
 

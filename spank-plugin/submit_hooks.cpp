@@ -1,6 +1,5 @@
 #include <unistd.h>
 
-#include <cstdint>
 #include <cstdlib>
 #include <fstream>
 
@@ -38,19 +37,8 @@ bool check_submission(const Settings& settings) {
   std::vector<std::string> arguments{"plugin-meet", "--framework", settings.framework, "--srun",
                                      std::to_string(allocates ? 0 : ::getpid())};
   const auto meeting = ask_sgang(settings, std::move(arguments), environ);
-  return meeting && ::setenv(meeting_variable, meeting->c_str(), 1) == 0;
-}
-
-bool check_step(const Settings& settings, spank_t spank) {
-  if (settings.job.empty()) return true;
-  uint32_t tasks = 0;
-  uint32_t nodes = 0;
-  if (spank_get_item(spank, S_JOB_TOTAL_TASK_COUNT, &tasks) != ESPANK_SUCCESS ||
-      spank_get_item(spank, S_JOB_NNODES, &nodes) != ESPANK_SUCCESS || !runs_ranks(spank)) {
-    return true;  // Each task checks again.
-  }
-  return ask_sgang(settings, {"plugin-fit", std::to_string(tasks), std::to_string(nodes)}, environ)
-      .has_value();
+  return meeting && ::setenv(meeting_variable, meeting->c_str(), 1) == 0 &&
+         ::setenv(framework_variable, settings.framework.c_str(), 1) == 0;
 }
 
 }  // namespace sgang::spank

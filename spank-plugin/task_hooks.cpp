@@ -6,12 +6,18 @@
 
 namespace sgang::spank {
 
+namespace {
+
+// False for a batch script, salloc's shell and the external step.
 bool runs_ranks(spank_t spank) {
   uint32_t step = 0;
   return spank_get_item(spank, S_JOB_STEPID, &step) == ESPANK_SUCCESS &&
          step <= SLURM_MAX_NORMAL_STEP_ID;
 }
 
+}  // namespace
+
+// The step's shape is checked here too: srun would leave the step allocated if its own hook failed.
 bool set_up_task(const Settings& settings, spank_t spank) {
   if (!runs_ranks(spank)) return true;
   char** environment = nullptr;

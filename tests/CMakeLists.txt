@@ -13,10 +13,20 @@ function(sgang_unit_tests name directory)
 endfunction()
 
 add_custom_target(unit-tests)
-sgang_unit_tests(unit-threaded unit/threaded sgang_train sgang_zoo sgang_ucx sgang_supervisor)
+add_subdirectory(comm)
+sgang_unit_tests(unit-threaded unit/threaded sgang_train sgang_zoo sgang_ucx sgang_nccl comm-suite sgang_supervisor)
+if(TARGET nccl-double)
+  # It is found as the real library is, by its name on the search path.
+  add_dependencies(unit-threaded nccl-double)
+  set_tests_properties(unit-threaded PROPERTIES
+    ENVIRONMENT_MODIFICATION "LD_LIBRARY_PATH=path_list_prepend:${CMAKE_CURRENT_BINARY_DIR}/comm")
+else()
+  set_source_files_properties(unit/threaded/nccl_test.cpp PROPERTIES HEADER_FILE_ONLY ON)
+  message(WARNING "The tests of the NCCL back end are left out: there is no CUDA toolkit with nccl.h")
+endif()
 if(NOT SGANG_SANITIZE STREQUAL "thread")
   sgang_unit_tests(unit-plain unit
-    sgang_supervisor sgang_rank sgang_data sgang_zoo sgang_optimizer ZLIB::ZLIB PkgConfig::xxhash)
+    sgang_supervisor sgang_data sgang_zoo sgang_optimizer ZLIB::ZLIB PkgConfig::xxhash)
 endif()
 if(SGANG_SANITIZE)
   # UCX and the sanitizers would both intercept mmap. Ranks that are threads would share oneDNN's
@@ -32,9 +42,15 @@ set_source_files_properties(unit/roster_test.cpp PROPERTIES COMPILE_OPTIONS -O1
 
 add_subdirectory(nfs)
 add_executable(bench-floor bench/floor.cpp)
-target_link_libraries(bench-floor PRIVATE sgang_optimizer onednn)
+target_link_libraries(bench-floor PRIVATE sgang_optimizer sgang_zoo)
 add_executable(bench-pmix bench/pmix_fence.cpp)
 target_link_libraries(bench-pmix PRIVATE PkgConfig::pmix)
+pkg_check_modules(mpi REQUIRED IMPORTED_TARGET ompi-c)
+add_executable(bench-mpi bench/mpi_allreduce.cpp)
+target_link_libraries(bench-mpi PRIVATE PkgConfig::mpi)
+if(TARGET sgang_cuda_module)
+  add_subdirectory(gpu)
+endif()
 add_library(no-lookups MODULE cluster/no_lookups.cpp)
 
 # Each file of tests that use sgang as a user does is one test here. `./dev test` makes the

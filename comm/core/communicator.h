@@ -22,6 +22,13 @@ class Broken : public Error {
   std::optional<MemberId> lost_;
 };
 
+// The ranks started different operations. It ends the generation too, and another would fare no
+// better.
+class Disagreement : public InputError {
+ public:
+  using InputError::InputError;
+};
+
 enum class Verb : uint8_t {
   allreduce,
   reduce_scatter,
@@ -40,13 +47,18 @@ struct Operation {
   Reduction reduction = Reduction::sum;
   int peer = 0;              // the root of a broadcast; the other end of a send or receive
   Duration timeout = 30min;  // from its start; running out breaks the generation
-  void* stream = nullptr;    // orders an operation on device memory
+  // On device memory, it follows the work that is queued here. It is whole when wait() returns.
+  void* stream = nullptr;
+
+  bool pairwise() const { return verb == Verb::send || verb == Verb::receive; }
 };
 
 // Stands for an operation that has been started.
 enum class Ticket : uint64_t {};
 
-// The operations of one generation. Every rank starts the same collectives in the same order.
+// The operations of one generation. Every rank starts the same collectives in the same order. That
+// order must work even if each operation blocked; sends and receives that follow each other count
+// as one.
 //
 // One thread at a time may use a communicator, but any thread may call interrupt(). Once it has
 // thrown Broken it always will. The buffers of unfinished operations must then stay allocated and
@@ -81,7 +93,10 @@ class Endpoint {
   virtual std::unique_ptr<Communicator> connect(Generation generation, MemberId self) = 0;
 };
 
-// UCX, and in time MPI and NCCL.
+// The position of a member in its generation.
+int rank_of(const Generation& generation, MemberId self);
+
+// UCX, MPI or NCCL.
 class Backend {
  public:
   virtual ~Backend() = default;

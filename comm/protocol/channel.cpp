@@ -9,20 +9,29 @@
 
 namespace sgang::protocol {
 
-void Channel::send(const Message& message) {
+Channel::Line Channel::line_of(const Message& message) {
+  return std::make_shared<const std::string>(encode(message) + '\n');
+}
+
+void Channel::send(Line line) {
   if (!open()) return;
-  outbox_ += encode(message) + '\n';
+  queued_ += line->size();
+  outbox_.push_back(std::move(line));
   flush();
-  if (outbox_.size() > 2 * largest_message) close();
+  if (queued_ > 2 * largest_message) close();
 }
 
 void Channel::flush() {
   while (open() && !outbox_.empty()) {
+    const std::string_view rest = std::string_view(*outbox_.front()).substr(sent_);
     const ssize_t sent =
-        ::send(socket_.get(), outbox_.data(), outbox_.size(), MSG_DONTWAIT | MSG_NOSIGNAL);
+        ::send(socket_.get(), rest.data(), rest.size(), MSG_DONTWAIT | MSG_NOSIGNAL);
     if (sent < 0 && (errno == EAGAIN || errno == EINTR)) return;
-    // The peer has gone. The socket stays open for what it said before that.
-    outbox_.erase(0, sent < 0 ? outbox_.size() : static_cast<size_t>(sent));
+    // If the peer has gone, the socket stays open for what it said before that.
+    sent_ += sent < 0 ? rest.size() : static_cast<size_t>(sent);
+    if (sent_ < outbox_.front()->size()) continue;
+    queued_ -= std::exchange(sent_, 0);
+    outbox_.pop_front();
   }
 }
 

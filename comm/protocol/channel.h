@@ -2,6 +2,8 @@
 
 #include <poll.h>
 
+#include <deque>
+#include <memory>
 #include <string>
 #include <vector>
 
@@ -25,7 +27,12 @@ class Channel {
   // The longest message that will be accepted.
   void set_limit(size_t bytes) { limit_ = bytes; }
 
-  void send(const Message& message);
+  // A message as it travels. Many channels can send the same one with no copy.
+  using Line = std::shared_ptr<const std::string>;
+  static Line line_of(const Message& message);
+
+  void send(const Message& message) { send(line_of(message)); }
+  void send(Line line);
   // Writes what is queued, and returns the messages that have arrived whole.
   std::vector<Message> pump();
   // Waits up to a second for the queue to be written: for the last words before an exit.
@@ -39,7 +46,9 @@ class Channel {
   Fd socket_;
   size_t limit_ = largest_message;
   std::string inbox_;
-  std::string outbox_;
+  std::deque<Line> outbox_;
+  size_t sent_ = 0;  // of its first
+  size_t queued_ = 0;
 };
 
 }  // namespace sgang::protocol

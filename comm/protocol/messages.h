@@ -83,7 +83,7 @@ struct Start {
   bool echo = false;  // the program's output goes to the task's streams as well as to its log
   std::string record;
   std::string job;
-  std::string exports;  // in hexadecimal: what `setup` changed, for a step with no supervisor
+  std::string exports;  // in hexadecimal: what `setup` changed, where srun has not passed that on
 };
 struct Signal {
   int number = 0;

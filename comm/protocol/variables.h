@@ -9,6 +9,7 @@ inline constexpr const char* launch = "SGANG_LAUNCH";
 
 // To the tasks of a step that has no supervisor. Slurm passes SLURM_* on even under --export=NONE.
 inline constexpr const char* meeting = "SLURM_SGANG_MEETING";  // PORT:SECRET
+inline constexpr const char* framework = "SLURM_SGANG_FRAMEWORK";
 inline constexpr const char* job = "SLURM_SGANG_JOB";
 
 // From a rank agent to the engine.

@@ -19,25 +19,17 @@ constexpr auto yield_time = 1ms;
 // Bounds how late a deadline or UCX's keepalive is looked at.
 constexpr Duration longest_sleep = 20ms;
 
-int rank_of(const Generation& generation, MemberId self) {
-  const auto found = std::ranges::find(generation.members, self, &Member::id);
-  if (found == generation.members.end()) {
-    throw Error("member {} is not in generation {}", self, generation.number);
-  }
-  return static_cast<int>(found - generation.members.begin());
-}
-
 // Decides which thread drives the executor: the caller while it is in a call, and otherwise the
 // background thread, if there is one.
 class UcxCommunicator final : public Communicator {
  public:
-  UcxCommunicator(std::unique_ptr<ucx::Worker> worker, Generation generation, MemberId self,
+  UcxCommunicator(std::unique_ptr<ucx::Links> links, Generation generation, MemberId self,
                   const UcxOptions& options)
       : generation_(std::move(generation)),
         rank_(rank_of(generation_, self)),
-        worker_(std::move(worker)),
-        executor_(*worker_, generation_, rank_) {
-    worker_->set_peers(generation_.members);
+        links_(std::move(links)),
+        executor_(*links_, generation_, rank_, options) {
+    links_->connect(generation_, rank_);
     if (options.background_progress && size() > 1) background_ = std::thread([this] { drive(); });
   }
 
@@ -61,14 +53,26 @@ class UcxCommunicator final : public Communicator {
 
   void wait(Ticket ticket) override {
     const Turn turn(*this);
-    for (auto last_event = Clock::now(); !executor_.finished(ticket);) {
+    // The clock is read only now and then, since that takes as long as a message in shared memory.
+    constexpr int spins_per_look = 64;
+    Clock::time_point quiet_since;  // the epoch while things happen
+    for (int spins = 0; !executor_.finished(ticket);) {
       throw_if_failed();
       if (executor_.advance()) {
-        last_event = Clock::now();
-      } else if (const auto quiet = Clock::now() - last_event; quiet > yield_time) {
-        worker_->sleep(longest_sleep);
-      } else if (quiet > spin_time) {
+        spins = 0;
+        quiet_since = {};
+        continue;
+      }
+      if (++spins < spins_per_look) continue;
+      const auto now = Clock::now();
+      if (quiet_since == Clock::time_point{}) quiet_since = now;
+      const auto quiet = now - quiet_since;
+      if (quiet < spin_time) {
+        spins = 0;
+      } else if (quiet < yield_time) {
         ::sched_yield();
+      } else if (!executor_.watch()) {
+        links_->sleep(longest_sleep);
       }
     }
   }
@@ -83,13 +87,13 @@ class UcxCommunicator final : public Communicator {
     std::call_once(interrupt_once_, [&] {
       interruption_ = cause;
       interrupted_ = true;
-      worker_->wake();
+      links_->worker().wake();
     });
   }
 
   std::string transport(int peer) override {
     const Turn turn(*this);
-    return worker_->transport(peer);
+    return links_->transport(peer);
   }
 
  private:
@@ -97,15 +101,17 @@ class UcxCommunicator final : public Communicator {
   class Turn {
    public:
     explicit Turn(UcxCommunicator& owner) : owner_(owner) {
+      if (!owner_.background_.joinable()) return;
       owner_.wanted_ = true;
       if (!owner_.mutex_.try_lock()) {
-        owner_.worker_->wake();
+        owner_.links_->worker().wake();
         owner_.mutex_.lock();
       }
     }
     Turn(const Turn&) = delete;
     Turn& operator=(const Turn&) = delete;
     ~Turn() {
+      if (!owner_.background_.joinable()) return;
       owner_.wanted_ = false;
       const bool needed = owner_.background_has_work();
       owner_.mutex_.unlock();
@@ -126,7 +132,7 @@ class UcxCommunicator final : public Communicator {
       work_.wait(lock, [this] { return background_has_work(); });
       if (closing_) return;
       try {
-        if (!executor_.advance()) worker_->sleep(longest_sleep);
+        if (!executor_.advance() && !executor_.watch()) links_->sleep(longest_sleep);
       } catch (const Error&) {
         error_ = std::current_exception();
       }
@@ -135,13 +141,13 @@ class UcxCommunicator final : public Communicator {
 
   void throw_if_failed() {
     if (error_) std::rethrow_exception(error_);
-    if (interrupted_ && interruption_) executor_.fail(*interruption_);
-    if (const auto& failure = executor_.failure()) throw Broken(*failure);
+    if (interrupted_ && !executor_.failure()) executor_.fail(*interruption_);
+    if (executor_.failure()) std::rethrow_exception(executor_.failure());
   }
 
   Generation generation_;
   int rank_;
-  std::unique_ptr<ucx::Worker> worker_;
+  std::unique_ptr<ucx::Links> links_;
   ucx::Executor executor_;
 
   std::once_flag interrupt_once_;
@@ -159,22 +165,22 @@ class UcxCommunicator final : public Communicator {
 class UcxEndpoint final : public Endpoint {
  public:
   UcxEndpoint(const ucx::Context& context, const UcxOptions& options)
-      : worker_(std::make_unique<ucx::Worker>(context)), options_(options) {}
+      : links_(std::make_unique<ucx::Links>(context, options.host)), options_(options) {}
 
-  std::string address() const override { return worker_->address(); }
+  std::string address() const override { return links_->address(); }
   std::unique_ptr<Communicator> connect(Generation generation, MemberId self) override {
-    return std::make_unique<UcxCommunicator>(std::move(worker_), std::move(generation), self,
+    return std::make_unique<UcxCommunicator>(std::move(links_), std::move(generation), self,
                                              options_);
   }
 
  private:
-  std::unique_ptr<ucx::Worker> worker_;
+  std::unique_ptr<ucx::Links> links_;
   UcxOptions options_;
 };
 
 class UcxBackend final : public Backend {
  public:
-  explicit UcxBackend(const UcxOptions& options) : options_(options) {}
+  explicit UcxBackend(UcxOptions options) : options_(std::move(options)) {}
   std::unique_ptr<Endpoint> open() override {
     return std::make_unique<UcxEndpoint>(context_, options_);
   }

@@ -2,185 +2,185 @@
 
 #include <algorithm>
 
-#include "base/fault.h"
-
 namespace sgang::comm::ucx {
-namespace {
 
-// A tag is a sequence number above the sender's rank. Collectives count from 1; sends and receives
-// all use 0, and are matched in order.
-constexpr int rank_bits = 24;
-constexpr ucp_tag_t notice_tag = ~ucp_tag_t{0};
-
-ucp_tag_t make_tag(uint64_t sequence, int sender) {
-  return sequence << rank_bits | static_cast<uint64_t>(sender);
-}
-
-}  // namespace
-
-Executor::Executor(Worker& worker, const Generation& generation, int rank)
-    : worker_(worker),
+Executor::Executor(Links& links, const Generation& generation, int rank, const UcxOptions& options)
+    : links_(links),
       generation_(generation),
       rank_(rank),
-      notice_(worker.receive(notice_tag, notice_in_.data(), sizeof notice_in_)) {}
+      algorithm_(options.algorithm),
+      stalls_(links, generation, rank, options) {}
 
 Executor::~Executor() {
-  for (Running& running : running_) worker_.keep(std::move(running.scratch));
   // A send counts as finished once UCX has copied it, which may be before it has left.
-  if (!failure_ && idle()) linger(worker_.flush(), Clock::now() + 5s);
+  if (!failure_ && idle()) links_.linger(true, 5s);
 }
 
-Ticket Executor::start(const Operation& operation) {
-  const int size = static_cast<int>(generation_.members.size());
-  const bool pairwise = operation.verb == Verb::send || operation.verb == Verb::receive;
-  if (operation.buffer.memory != Memory::host) throw Error("the UCX back end takes host memory");
-  if (operation.peer < 0 || operation.peer >= size) {
-    throw Error("there is no rank {} among {}", operation.peer, size);
+std::shared_ptr<const std::vector<Round>> Executor::plan_for(const Operation& operation) {
+  constexpr size_t most_plans = 64;
+  const Buffer& buffer = operation.buffer;
+  for (const auto& [verb, type, count, peer, rounds] : plans_) {
+    if (count == buffer.count && verb == operation.verb && type == buffer.type &&
+        peer == operation.peer)
+      return rounds;
   }
-
-  Running& running = running_.emplace_back();
-  const Ticket ticket{++tickets_};
-  running.ticket = ticket;
-  running.operation = operation;
-  if (operation.verb == Verb::barrier) running.operation.buffer = {&running.token, 1};
-  running.sequence = pairwise ? 0 : ++collectives_;
-  running.deadline = Clock::now() + operation.timeout;
-  running.rounds = schedule(running.operation, rank_, size);
-  if (running.rounds.empty()) {
-    running_.pop_back();
-    return ticket;
-  }
-  if (!spare_scratch_.empty()) {
-    running.scratch = std::move(spare_scratch_.back());
-    spare_scratch_.pop_back();
-  }
-  post(running);
-  return ticket;
+  if (is_exchange(operation, links_.topology(), algorithm_)) return nullptr;
+  if (plans_.size() == most_plans) plans_.clear();
+  plans_.push_back({operation.verb, buffer.type, buffer.count, operation.peer,
+                    std::make_shared<const std::vector<Round>>(
+                        schedule(operation, rank_, links_.topology(), algorithm_))});
+  return plans_.back().rounds;
 }
 
-void Executor::post(Running& running) {
-  const Round& round = running.rounds[running.round];
-  const size_t width = size_of(running.operation.buffer.type);
-  auto* const data = static_cast<char*>(running.operation.buffer.data);
-  fault_point(round.reduce            ? "round.reducing"
-              : running.sequence == 0 ? "round.pairwise"
-                                      : "round.gathering");
-  running.receive = {};
-  running.send = {};
-  if (const Transfer& in = round.receive; in.count > 0) {
-    void* into = data + in.first * width;
-    if (round.reduce) {
-      running.scratch.reserve(divide_up(in.count * width, sizeof(float)));
-      into = running.scratch.data();
-    }
-    worker_.connect(in.peer);
-    running.receive = worker_.receive(make_tag(running.sequence, in.peer), into, in.count * width);
+Ticket Executor::start(const Operation& given) {
+  require_valid(given, links_.topology().size());
+  Operation operation = given;
+  if (operation.verb == Verb::barrier) operation.buffer = {};
+  if (operation.buffer.memory != Memory::host) {
+    throw Error("the UCX back end takes device memory only through with_staging()");
   }
-  if (const Transfer& out = round.send; out.count > 0) {
-    running.send = worker_.send(out.peer, make_tag(running.sequence, rank_),
-                                data + out.first * width, out.count * width);
+  if (spare_.empty()) spare_.emplace_back(links_);
+  Queue& queue = operation.pairwise() ? pairwise_ : collectives_;
+  queue.splice(queue.end(), spare_, spare_.begin());
+  Running& running = queue.back();
+  running.transfers.reset(operation, plan_for(operation));
+  running.ticket = Ticket{++tickets_};
+  running.since.reset();
+  if (!operation.pairwise()) ++started_;
+  if (queue.size() == 1) advance(queue, queue.begin());
+  return Ticket{tickets_};
+}
+
+bool Executor::advance(Queue& queue, Queue::iterator running) {
+  Transfers& transfers = running->transfers;
+  const bool moved = transfers.advance();
+  if (const auto& mismatch = transfers.mismatch()) {
+    disagree({.kind = Note::Kind::disagreed,
+              .witness = rank_,
+              .rank = mismatch->peer,
+              .ours = static_cast<uint64_t>(transfers.signature()),
+              .theirs = static_cast<uint64_t>(mismatch->theirs)});
+    return true;
   }
-  fault_point("round.posted");
+  if (!transfers.finished()) return moved;
+  spare_.splice(spare_.begin(), queue, running);
+  return true;
+}
+
+// By an earlier one that goes the same way.
+bool Executor::is_held_up(Queue::iterator pairwise) const {
+  const Operation& own = pairwise->transfers.operation();
+  return std::any_of(pairwise_.begin(), Queue::const_iterator(pairwise),
+                     [&](const Running& earlier) {
+                       const Operation& other = earlier.transfers.operation();
+                       return other.peer == own.peer && other.verb == own.verb;
+                     });
 }
 
 bool Executor::advance() {
   if (failure_) return false;
-  bool happened = worker_.progress();
-  if (notice_.status() == UCS_OK) {
-    const auto [lost, witness] = notice_in_;
-    const std::string& name = generation_.members.at(witness).name;
-    if (lost >= 0) {
-      lose(lost, "reported by " + name);
-    } else {
-      fail(Broken(std::nullopt, name + " has left the generation"));
-    }
-    return true;
-  }
-  const bool quiet = !happened;
-  for (auto it = running_.begin(); it != running_.end() && !failure_;) {
-    happened |= advance(*it, quiet);
-    if (it->round < it->rounds.size()) {
-      ++it;
-      continue;
-    }
-    if (it->scratch.size() > 0) spare_scratch_.push_back(std::move(it->scratch));
-    it = running_.erase(it);
+  bool happened = links_.progress();
+  if (!collectives_.empty()) happened |= advance(collectives_, collectives_.begin());
+  for (auto next = pairwise_.begin(); next != pairwise_.end() && !failure_;) {
+    const auto running = next++;
+    if (!is_held_up(running)) happened |= advance(pairwise_, running);
   }
   return happened;
 }
 
-bool Executor::advance(Running& running, bool quiet) {
-  const Round& round = running.rounds[running.round];
-  const bool received = transferred(running.receive, round.receive.peer, quiet);
-  const bool sent = transferred(running.send, round.send.peer, quiet);
-  if (!received || !sent) {
-    if (quiet && Clock::now() > running.deadline) {
-      // The peer may itself be waiting for another, so it is named but not declared lost.
-      const int peer = received ? round.send.peer : round.receive.peer;
-      fail(Broken(std::nullopt, fmt::format("timed out after {:g} s waiting for {}",
-                                            to_seconds(running.operation.timeout),
-                                            generation_.members[peer].name)));
+// A peer is blamed only if there is nothing more to read after it was seen gone: its last message,
+// or a note that it left because of another, may be just behind that news.
+bool Executor::watch() {
+  if (failure_) return false;
+  std::vector<Running*> waiting;
+  if (!collectives_.empty()) waiting.push_back(&collectives_.front());
+  for (Running& running : pairwise_) waiting.push_back(&running);
+  std::optional<std::pair<int, const char*>> suspect;
+  for (const Running* running : waiting) {
+    for (auto [peer, error] : running->transfers.awaited()) {
+      if (error == nullptr) error = links_.trouble(peer);
+      if (error != nullptr && !suspect) suspect = {peer, error};
     }
-    return false;
   }
-  if (round.reduce) {
-    const Buffer& buffer = running.operation.buffer;
-    reduce(static_cast<char*>(buffer.data) + round.receive.first * size_of(buffer.type),
-           running.scratch.data(), round.receive.count, buffer.type, running.operation.reduction);
+  if (advance()) return true;
+  if (const auto note = links_.hear()) {
+    hear(*note);
+    return true;
   }
-  if (++running.round < running.rounds.size()) post(running);
-  return true;
+  if (suspect) lose(suspect->first, suspect->second);
+  const auto now = Clock::now();
+  for (Running* running : waiting) check_time(*running, now);
+  return failure_ != nullptr;
 }
 
-// A peer is blamed only when the worker is quiet: its last message, or a notice that it left
-// because of another, may be just behind the news that its connection closed.
-bool Executor::transferred(const Request& request, int peer, bool quiet) {
-  ucs_status_t status = request.status();
-  if (status == UCS_OK) return true;
-  if (status == UCS_ERR_MESSAGE_TRUNCATED) {
-    throw Error("{} started a different operation, or one of another size",
-                generation_.members[peer].name);
+void Executor::check_time(Running& running, Clock::time_point now) {
+  if (!running.since) running.since = now;
+  const Operation& operation = running.transfers.operation();
+  const auto waited = now - *running.since;
+  if (!operation.pairwise()) {
+    stalls_.tick(started_ - collectives_.size() + 1, running.transfers.signature(), waited);
   }
-  if (status == UCS_INPROGRESS) status = worker_.health(peer);
-  if (status != UCS_OK && quiet) lose(peer, ucs_status_string(status));
-  return false;
+  if (waited <= operation.timeout) return;
+  // The peer may itself be waiting for another, so it is named but not declared lost.
+  const auto peers = running.transfers.awaited();
+  fail(Broken(std::nullopt,
+              fmt::format("timed out after {:g} s waiting for {}", to_seconds(operation.timeout),
+                          name(peers.empty() ? operation.peer : peers[0].first))));
+}
+
+void Executor::hear(const Note& note) {
+  if (note.kind == Note::Kind::disagreed) {
+    disagree(note);
+  } else if (note.kind != Note::Kind::lost) {
+    stalls_.hear(note, started_);
+  } else if (note.rank >= 0) {
+    lose(note.rank, "reported by " + name(note.sender));
+  } else {
+    fail(Broken(std::nullopt, name(note.sender) + " has left the generation"));
+  }
 }
 
 bool Executor::finished(Ticket ticket) const {
-  return std::ranges::find(running_, ticket, &Running::ticket) == running_.end();
+  const auto has = [&](const Queue& queue) {
+    return std::ranges::find(queue, ticket, &Running::ticket) != queue.end();
+  };
+  return !has(collectives_) && !has(pairwise_);
 }
 
 void Executor::lose(int peer, const std::string& how) {
-  const Member& member = generation_.members.at(peer);
-  fail(Broken(member.id, fmt::format("lost {} ({})", member.name, how)));
+  fail(Broken(generation_.members.at(peer).id, fmt::format("lost {} ({})", name(peer), how)));
+}
+
+void Executor::disagree(const Note& note) {
+  end(std::make_exception_ptr(Disagreement("the ranks disagree: {} started {}, and {} {}",
+                                           name(note.witness), describe(Signature{note.ours}),
+                                           name(note.rank), describe(Signature{note.theirs}))),
+      note);
+}
+
+void Executor::fail(const Broken& cause) {
+  const auto& members = generation_.members;
+  const auto lost = std::ranges::find(members, cause.lost(), &Member::id);
+  end(std::make_exception_ptr(cause),
+      {.rank = lost == members.end() ? -1 : static_cast<int>(lost - members.begin())});
 }
 
 // Only a dead rank's neighbours see it die. Each rank that fails passes the news on, round the ring
-// and to whoever it has talked to, so that all name the same rank and none waits for its deadline.
-void Executor::fail(const Broken& cause) {
+// and to whoever it may have talked to, so that all name the same rank and none waits for its
+// deadline.
+void Executor::end(std::exception_ptr failure, const Note& note) {
   if (failure_) return;
-  failure_ = cause;
-  const int size = static_cast<int>(generation_.members.size());
-  int lost = -1;
-  for (int peer = 0; peer < size; ++peer) {
-    if (generation_.members[peer].id == cause.lost()) lost = peer;
-  }
-  notice_out_ = {lost, rank_};
-  std::vector<Request> notices;
+  failure_ = std::move(failure);
+  const int size = links_.topology().size();
   for (int peer = 0; peer < size; ++peer) {
     const bool neighbour = (peer + 1) % size == rank_ || (rank_ + 1) % size == peer;
-    if (peer != rank_ && peer != lost && (neighbour || worker_.connected(peer))) {
-      notices.push_back(worker_.send(peer, notice_tag, notice_out_.data(), sizeof notice_out_));
+    const bool lost = note.kind == Note::Kind::lost && peer == note.rank;
+    if (peer != rank_ && !lost &&
+        (neighbour || links_.place(peer) >= 0 || links_.worker().connected(peer))) {
+      links_.tell(peer, note);
     }
   }
-  const auto deadline = Clock::now() + 100ms;
-  for (const Request& notice : notices) linger(notice, deadline);
-}
-
-void Executor::linger(const Request& request, Clock::time_point deadline) {
-  while (request.status() == UCS_INPROGRESS && Clock::now() < deadline) {
-    if (!worker_.progress()) worker_.sleep(1ms);
-  }
+  links_.linger(false, 100ms);
 }
 
 }  // namespace sgang::comm::ucx

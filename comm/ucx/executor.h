@@ -1,65 +1,76 @@
 #pragma once
 
+#include <exception>
 #include <list>
-#include <optional>
 
-#include "base/memory.h"
-#include "comm/core/schedule.h"
-#include "comm/ucx/worker.h"
+#include "comm/ucx/backend.h"
+#include "comm/ucx/stall.h"
+#include "comm/ucx/transfers.h"
 
 namespace sgang::comm::ucx {
 
-// Runs operations' schedules on a worker, and turns the first thing that goes wrong into the
-// generation's failure. Not thread-safe.
+// Runs operations on the links, and turns the first thing that goes wrong into the generation's
+// failure. Collectives run one after another, and sends and receives beside them. Not thread-safe.
 class Executor {
  public:
-  Executor(Worker& worker, const Generation& generation, int rank);
+  Executor(Links& links, const Generation& generation, int rank, const UcxOptions& options);
   Executor(const Executor&) = delete;
   Executor& operator=(const Executor&) = delete;
   ~Executor();
 
   Ticket start(const Operation& operation);
-  // True if anything happened.
+  // Moves data. True if anything happened.
   bool advance();
+  // When nothing has for a while: looks for lost peers, notes, stalls and deadlines. True likewise.
+  bool watch();
   bool finished(Ticket ticket) const;
-  bool idle() const { return running_.empty(); }
+  bool idle() const { return collectives_.empty() && pairwise_.empty(); }
 
   // Keeps only the first failure, and tells the neighbours of it.
   void fail(const Broken& cause);
-  const std::optional<Broken>& failure() const { return failure_; }
+  const std::exception_ptr& failure() const { return failure_; }
 
  private:
   struct Running {
+    explicit Running(Links& links) : transfers(links) {}
+
+    Transfers transfers;
     Ticket ticket{};
-    Operation operation;
-    uint64_t sequence = 0;
-    Clock::time_point deadline;
-    std::vector<Round> rounds;
-    size_t round = 0;
-    Floats scratch;
-    Request send;
-    Request receive;
-    uint8_t token = 0;  // what a barrier passes round
+    // From when it was first seen waiting, which spares a quick one the reading of the clock.
+    std::optional<Clock::time_point> since;
+  };
+  using Queue = std::list<Running>;
+
+  struct Plan {
+    Verb verb;
+    DataType type;
+    size_t count;
+    int peer;
+    std::shared_ptr<const std::vector<Round>> rounds;
   };
 
-  void post(Running& running);
-  bool advance(Running& running, bool quiet);
-  bool transferred(const Request& request, int peer, bool quiet);
+  std::shared_ptr<const std::vector<Round>> plan_for(const Operation& operation);
+  bool advance(Queue& queue, Queue::iterator running);
+  bool is_held_up(Queue::iterator pairwise) const;
+  void hear(const Note& note);
+  void check_time(Running& running, Clock::time_point now);
   void lose(int peer, const std::string& how);
-  void linger(const Request& request, Clock::time_point deadline);
+  void disagree(const Note& note);
+  void end(std::exception_ptr failure, const Note& note);
+  const std::string& name(int rank) const { return generation_.members.at(rank).name; }
 
-  Worker& worker_;
+  Links& links_;
   const Generation& generation_;
   int rank_;
+  Algorithm algorithm_;
+  StallWatch stalls_;
   uint64_t tickets_ = 0;
-  uint64_t collectives_ = 0;
-  std::list<Running> running_;
-  std::vector<Floats> spare_scratch_;
-  std::optional<Broken> failure_;
-  // A notice is the rank that was lost, or -1, and the rank that says so.
-  std::array<int32_t, 2> notice_in_{};
-  std::array<int32_t, 2> notice_out_{};
-  Request notice_;
+  uint64_t started_ = 0;  // collectives
+  Queue collectives_;
+  Queue pairwise_;
+  Queue spare_;
+  std::vector<Plan> plans_;  // a training step repeats the same few
+  std::exception_ptr failure_;
 };
 
 }  // namespace sgang::comm::ucx

@@ -50,6 +50,11 @@ Context make_context() {
   // connecting. If that one's event is in the same batch, UCX 1.13 fails an assertion.
   set_default("UCX_TCP_MAX_POLL", "1");
 
+  // A segment of a ring and its header then take one system call, and not sixteen.
+  if (!get_env("UCX_TCP_TX_SEG_SIZE") && !get_env("UCX_TCP_RX_SEG_SIZE")) {
+    set_default("UCX_TCP_TX_SEG_SIZE", "129k");
+    set_default("UCX_TCP_RX_SEG_SIZE", "129k");
+  }
   static std::once_flag once;
   std::call_once(once, ucs_log_push_handler, filter_log);
 
@@ -89,6 +94,12 @@ Request::~Request() {
 
 ucs_status_t Request::status() const {
   return handle_ != nullptr ? ucp_request_check_status(handle_) : immediate_;
+}
+
+ucp_tag_t Request::sender_tag() const {
+  ucp_tag_recv_info_t info{};
+  ucp_tag_recv_request_test(handle_, &info);
+  return info.sender_tag;
 }
 
 Worker::Worker(Context context)
@@ -135,8 +146,8 @@ std::string Worker::address() const {
   return bytes;
 }
 
-void Worker::set_peers(const std::vector<Member>& members) {
-  for (const Member& member : members) peers_.push_back({.address = member.address});
+void Worker::set_peers(std::vector<std::string> addresses) {
+  for (std::string& address : addresses) peers_.push_back({.address = std::move(address)});
 }
 
 void Worker::connect(int peer) {
@@ -194,9 +205,10 @@ Request Worker::send(int peer, ucp_tag_t tag, const void* data, size_t bytes) {
   return {worker_, ucp_tag_send_nbx(peers_[peer].endpoint, data, bytes, tag, &params)};
 }
 
-Request Worker::receive(ucp_tag_t tag, void* data, size_t bytes) {
-  const ucp_request_param_t params{};
-  return {worker_, ucp_tag_recv_nbx(worker_, data, bytes, tag, ~ucp_tag_t{0}, &params)};
+Request Worker::receive(ucp_tag_t tag, ucp_tag_t mask, void* data, size_t bytes) {
+  // With a request even if the message is there already, since that is where its tag is.
+  const ucp_request_param_t params{.op_attr_mask = UCP_OP_ATTR_FLAG_NO_IMM_CMPL};
+  return {worker_, ucp_tag_recv_nbx(worker_, data, bytes, tag, mask, &params)};
 }
 
 Request Worker::flush() {
@@ -204,13 +216,14 @@ Request Worker::flush() {
   return {worker_, ucp_worker_flush_nbx(worker_, &params)};
 }
 
-void Worker::sleep(Duration longest) {
+void Worker::sleep(Duration longest, int also, bool in_use) {
   // UCX will not arm while it has work, such as a send that waits for room in a peer's queue.
-  if (ucp_worker_arm(worker_) != UCS_OK) {
+  if (in_use && ucp_worker_arm(worker_) != UCS_OK) {
     ::sched_yield();
     return;
   }
-  std::array<pollfd, 2> fds{{{events_, POLLIN, 0}, {wake_.get(), POLLIN, 0}}};
+  std::array<pollfd, 3> fds{
+      {{in_use ? events_ : -1, POLLIN, 0}, {wake_.get(), POLLIN, 0}, {also, POLLIN, 0}}};
   ::poll(fds.data(), fds.size(), static_cast<int>(longest.count()));
   eventfd_t ignored = 0;
   if (fds[1].revents != 0) ::eventfd_read(wake_.get(), &ignored);

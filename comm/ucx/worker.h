@@ -9,7 +9,6 @@
 #include "base/clock.h"
 #include "base/fd.h"
 #include "base/memory.h"
-#include "comm/core/generation.h"
 
 namespace sgang::comm::ucx {
 
@@ -27,6 +26,8 @@ class Request {
 
   // UCS_INPROGRESS, UCS_OK or the error.
   ucs_status_t status() const;
+  // Of a receive that has ended.
+  ucp_tag_t sender_tag() const;
 
  private:
   ucp_worker_h worker_ = nullptr;
@@ -43,7 +44,7 @@ class Worker {
   ~Worker();
 
   std::string address() const;
-  void set_peers(const std::vector<Member>& members);
+  void set_peers(std::vector<std::string> addresses);
 
   // Connecting is also what makes UCX watch a peer.
   void connect(int peer);
@@ -53,7 +54,7 @@ class Worker {
   std::string transport(int peer);
 
   Request send(int peer, ucp_tag_t tag, const void* data, size_t bytes);
-  Request receive(ucp_tag_t tag, void* data, size_t bytes);
+  Request receive(ucp_tag_t tag, ucp_tag_t mask, void* data, size_t bytes);
   // Finishes when all that was sent has left.
   Request flush();
 
@@ -62,8 +63,9 @@ class Worker {
 
   // True if anything happened.
   bool progress() { return ucp_worker_progress(worker_) != 0; }
-  // Returns when there may be something to progress, after wake(), or after `longest`.
-  void sleep(Duration longest);
+  // Returns when `also` can be read, after wake() or `longest`, or if the worker is `in_use`, when
+  // there may be something to progress.
+  void sleep(Duration longest, int also, bool in_use);
   void wake();
 
  private:

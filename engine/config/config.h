@@ -32,6 +32,7 @@ struct TrainConfig {
   uint64_t batch = 128;
   OptimizerConfig optimizer;
   std::string strategy = "allreduce";
+  std::string compression = "none";
   uint64_t seed = 1;
   bool reproducible = false;
   uint64_t shards = 8;
@@ -54,6 +55,7 @@ struct Config {
   bool accept_changes = false;  // resume from a checkpoint whose settings differ
   std::string owner;            // recorded in the claim on the checkpoint directory
   int threads = 1;
+  bool needs_rdma = false;  // TCP between nodes is an error
 };
 
 std::string encode_config(const Config& config);

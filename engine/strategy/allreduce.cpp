@@ -2,20 +2,30 @@
 
 #include <algorithm>
 
+#include "comm/core/fusion.h"
 #include "comm/core/tree_sum.h"
 #include "engine/strategy/replicated.h"
 
 namespace sgang::engine {
 namespace {
 
+// The units lie side by side already, so nothing is packed but to be compressed.
+comm::Fusion::Options fusion_for(const std::string& compression) {
+  if (compression == "none") return {.bucket_bytes = 0};
+  return {
+      .bucket_bytes = 0,
+      .compression = compression == "fp16" ? comm::DataType::float16 : comm::DataType::bfloat16};
+}
+
 // One pass a step. Gradients start to travel as soon as the backward pass has left their unit.
 class Overlapped final : public Replicated {
  public:
-  using Replicated::Replicated;
+  Overlapped(const TrainConfig& config, const std::vector<Unit>& units)
+      : Replicated(config, units), fusion_(fusion_for(config.compression)) {}
 
   std::vector<Share> begin(comm::Communicator& communicator, size_t samples) override {
     communicator_ = &communicator;
-    tickets_.clear();
+    fusion_.begin(communicator);
     unsent_ = layout().size();
     const Share mine = share_of(samples, communicator.size(), communicator.rank());
     if (mine.count > 0) return {mine};
@@ -28,16 +38,14 @@ class Overlapped final : public Replicated {
   void gradient_ready(size_t unit) override {
     const size_t first = layout().unit_place(unit).first;
     if (const size_t count = unsent_ - first; count >= least_bucket || (unit == 0 && count > 0)) {
-      const auto bucket = comm::Buffer::of(gradients_.span().subspan(first, count));
-      tickets_.push_back(communicator_->start({.verb = comm::Verb::allreduce, .buffer = bucket}));
+      fusion_.add(comm::Buffer::of(gradients_.span().subspan(first, count)));
+      fusion_.flush();
       unsent_ = first;
     }
     communicator_->poll();
   }
 
-  void reduce() override {
-    for (const comm::Ticket ticket : tickets_) communicator_->wait(ticket);
-  }
+  void reduce() override { fusion_.finish(); }
   void commit(uint64_t update) override { apply(update, gradients_.data()); }
 
  private:
@@ -48,7 +56,7 @@ class Overlapped final : public Replicated {
 
   Floats gradients_{layout().size()};
   comm::Communicator* communicator_ = nullptr;
-  std::vector<comm::Ticket> tickets_;
+  comm::Fusion fusion_;
   size_t unsent_ = 0;
 };
 

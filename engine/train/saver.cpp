@@ -18,7 +18,7 @@ void copy_into(Floats& snapshot, std::vector<checkpoint::Slice>& slices) {
   snapshot.reserve(total);
   float* copy = snapshot.data();
   for (checkpoint::Slice& slice : slices) {
-    std::ranges::copy(slice.values, copy);
+    std::copy_n(slice.values.data(), slice.values.size(), copy);
     slice.values = {std::exchange(copy, copy + slice.values.size()), slice.values.size()};
   }
 }

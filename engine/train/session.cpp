@@ -59,9 +59,14 @@ bool Session::join(const std::string& cause) {
   saver_.begin_generation(*communicator_, incarnation_);
 
   const int size = communicator_->size();
-  membership_.report(protocol::Joined{
-      communicator_->generation().number, progress_.step,
-      size > 1 ? communicator_->transport((communicator_->rank() + 1) % size) : "none"});
+  const std::string transport =
+      size > 1 ? communicator_->transport((communicator_->rank() + 1) % size) : "none";
+  if (config_.needs_rdma && transport == "tcp") {
+    throw InputError(
+        "UCX has fallen back to TCP, which the job's fabric forbids; see `sgang doctor`");
+  }
+  membership_.report(
+      protocol::Joined{communicator_->generation().number, progress_.step, transport});
   return true;
 }
 

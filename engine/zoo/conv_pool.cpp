@@ -38,24 +38,23 @@ struct Convolutions {
       return Floats(layout.get_size() / sizeof(float));
     };
 
-    const dnnl::convolution_forward::primitive_desc ahead(
-        {dnnl::prop_kind::forward_training, direct, x, any, y, stride, none, none}, onednn::cpu());
+    const std::tuple settings(direct, x, any, y, stride, none, none);
+    const auto ahead = onednn::plan<dnnl::convolution_forward>(
+        std::tuple_cat(std::tuple(dnnl::prop_kind::forward_training), settings));
     auto packed = ahead.weights_desc();
     forward = {{dnnl::convolution_forward(ahead),
                 {{DNNL_ARG_SRC, x}, {DNNL_ARG_WEIGHTS, packed}, {DNNL_ARG_DST, y}}},
                onednn::reorder(plain, packed),
                room(packed)};
 
-    const dnnl::convolution_backward_data::primitive_desc back(
-        {direct, x, any, y, stride, none, none}, onednn::cpu(), ahead);
+    const auto back = onednn::plan<dnnl::convolution_backward_data>(settings, ahead);
     packed = back.weights_desc();
     to_input = {{dnnl::convolution_backward_data(back),
                  {{DNNL_ARG_DIFF_DST, y}, {DNNL_ARG_WEIGHTS, packed}, {DNNL_ARG_DIFF_SRC, x}}},
                 onednn::reorder(plain, packed),
                 room(packed)};
 
-    const dnnl::convolution_backward_weights::primitive_desc learn(
-        {direct, x, any, y, stride, none, none}, onednn::cpu(), ahead);
+    const auto learn = onednn::plan<dnnl::convolution_backward_weights>(settings, ahead);
     packed = learn.diff_weights_desc();
     to_weights = {{dnnl::convolution_backward_weights(learn),
                    {{DNNL_ARG_SRC, x}, {DNNL_ARG_DIFF_DST, y}, {DNNL_ARG_DIFF_WEIGHTS, packed}}},

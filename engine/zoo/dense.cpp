@@ -49,7 +49,7 @@ class Dense final : public Layer {
       const auto weights = describe({outputs_, inputs_}, Tag::ab);
       const auto x = describe({inputs_, samples}, Tag::ba);
       const auto y = describe({outputs_, samples}, Tag::ab);
-      it->second = {dnnl::matmul({{weights, x, y}, onednn::cpu()}),
+      it->second = {dnnl::matmul(onednn::plan<dnnl::matmul>(std::tuple(weights, x, y))),
                     {{DNNL_ARG_SRC, weights}, {DNNL_ARG_WEIGHTS, x}, {DNNL_ARG_DST, y}}};
     }
     return it->second;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <oneapi/dnnl/dnnl.hpp>
+#include <tuple>
 #include <unordered_map>
 
 namespace sgang::engine::zoo::onednn {
@@ -14,6 +15,21 @@ inline const dnnl::engine& cpu() {
 
 inline dnnl::memory::desc describe(std::initializer_list<size_t> shape, Tag tag) {
   return {dnnl::memory::dims(shape.begin(), shape.end()), dnnl::memory::data_type::f32, tag};
+}
+
+// oneDNN 3 takes an operation's settings after the engine, and 2 in an object before it.
+template <typename Primitive, typename... Settings, typename... Hint>
+typename Primitive::primitive_desc plan(const std::tuple<Settings...>& settings,
+                                        const Hint&... forward) {
+  return std::apply(
+      [&](const auto&... each) -> typename Primitive::primitive_desc {
+#if DNNL_VERSION_MAJOR >= 3
+        return {cpu(), each..., forward...};
+#else
+        return {typename Primitive::desc(each...), cpu(), forward...};
+#endif
+      },
+      settings);
 }
 
 // A primitive with its argument objects, which are made once and pointed at new data each call.

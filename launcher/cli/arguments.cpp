@@ -22,6 +22,7 @@ class Parser {
     add_job_commands();
     add_record_commands();
     add_checkpoint_commands();
+    add_cluster_commands();
     add_sandbox_command();
     add_internal_commands();
   }
@@ -141,6 +142,30 @@ class Parser {
     exporting.add_option("--step", step_, "Take this step in place of the newest");
   }
 
+  void add_cluster_commands() {
+    auto& showing =
+        add(app_, "fabric", "Show this node's ports and GPUs, and what each rank would use",
+            [this] { return show_fabric(fabric_, json_); });
+    showing.add_flag("--json", json_, "For programs");
+    showing.add_option("--sysfs", fabric_.sysfs, "Read a copy of /sys")
+        ->check(CLI::ExistingDirectory);
+    showing.add_option("--fabric", fabric_.fabric, "As the job's key")
+        ->check(CLI::IsMember({"auto", "infiniband", "roce", "tcp", "none"}));
+    showing
+        .add_option("--ranks", fabric_.ranks, "So many with no GPU, in place of one for each GPU")
+        ->check(CLI::Range(1, 4096));
+    CLI::App& checking =
+        add(app_, "doctor", "Check an allocation, or a new one made with srun's options", nullptr);
+    checking.allow_extras()->callback([this, &checking] {
+      action_ = [this, options = checking.remaining()] {
+        return run_doctor(options, text_, json_);
+      };
+    });
+    checking.add_flag("--json", json_, "For programs");
+    checking.add_option("--directory", text_,
+                        "The one that the nodes must share; by default $SGANG_HOME");
+  }
+
   void add_sandbox_command() {
     auto& command = add(app_, "sandbox", "Run a shell, or -- COMMAND, in a private Slurm cluster",
                         [this] { return run_sandbox(); });
@@ -160,7 +185,8 @@ class Parser {
     for (const auto& [action, help] : {std::pair("kill", "Cut a node's power"),
                                        {"start", "Boot a node that was killed"},
                                        {"cut", "Pull a node's cable"},
-                                       {"mend", "Put its cable back"}}) {
+                                       {"mend", "Put its cable back"},
+                                       {"slow", "Let only 200 Mbit/s reach a node"}}) {
       command.add_option(fmt::format("--{}-node", action), node_orders_[action], help)
           ->type_name("NODE")
           ->group("From inside a sandbox");
@@ -202,9 +228,6 @@ class Parser {
         hidden("plugin-check", [this] { return plugin_check(name_, flag_, after_dashes_); });
     checking.add_option("--job", name_)->required();
     checking.add_flag("--allocates", flag_);
-    auto& fitting = hidden("plugin-fit", [this] { return plugin_fit(count_, sandbox_.nodes); });
-    fitting.add_option("TASKS", count_)->required();
-    fitting.add_option("NODES", sandbox_.nodes)->required();
     auto& meeting = hidden("plugin-meet", [this] { return plugin_meet(text_, count_); });
     meeting.add_option("--framework", text_);
     meeting.add_option("--srun", count_);
@@ -218,6 +241,7 @@ class Parser {
 
   std::vector<std::string> after_dashes_;
   JobArguments job_;
+  FabricArguments fabric_;
   sandbox::Options sandbox_;
   std::vector<std::string> shared_;
   std::map<std::string, std::string> node_orders_;

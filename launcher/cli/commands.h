@@ -41,6 +41,18 @@ int task(std::vector<std::string> words);
 int unwrap(std::vector<std::string> words);
 int node_setup(std::vector<std::string> words);
 
+// fabric.cpp
+struct FabricArguments {
+  std::string sysfs;
+  std::string fabric = "auto";
+  int ranks = 0;  // with no GPU; 0 for one rank on each GPU
+};
+int show_fabric(const FabricArguments& arguments, bool json);
+
+// doctor.cpp
+int run_doctor(const std::vector<std::string>& srun_options, const std::string& directory,
+               bool json);
+
 // inspect.cpp
 int get(const std::string& name, bool json);
 int logs(const std::string& name, bool follow);
@@ -60,7 +72,6 @@ int export_checkpoint(const std::string& directory, const std::string& out,
 // plugin.cpp: what the SPANK plugin asks.
 int plugin_check(const std::string& file, bool allocates, const std::vector<std::string>& command);
 int plugin_meet(const std::string& framework, int srun);
-int plugin_fit(int tasks, int nodes);
 int plugin_task(const std::string& framework, const std::vector<std::string>& command);
 
 int main(std::vector<std::string> arguments);

@@ -4,6 +4,7 @@
 #include "base/text.h"
 #include "launcher/plan/plan.h"
 #include "launcher/spec/reference.h"
+#include "launcher/spec/slips.h"
 #include "launcher/store/record.h"
 
 namespace sgang::cli {
@@ -15,7 +16,11 @@ std::vector<spec::JobFile> read_job_files(const JobArguments& arguments) {
   std::vector<std::string> errors;
   for (const std::string& path : arguments.files) {
     try {
+      if (path.ends_with(".sbatch") || path.ends_with(".slurm")) {
+        throw InputError("{}: this takes a job file; give a batch script to sbatch", path);
+      }
       files.push_back(spec::read_job_file(path, options));
+      for (const std::string& warning : spec::find_slips(files.back())) log_line(warning);
     } catch (const InputError& error) {
       errors.emplace_back(error.what());
     }

@@ -44,11 +44,6 @@ int plugin_check(const std::string& file, bool allocates, const std::vector<std:
   return 0;
 }
 
-int plugin_fit(int tasks, int nodes) {
-  plan::require_fit(passed_job(), {.tasks = tasks, .nodes = nodes});
-  return 0;
-}
-
 int plugin_meet(const std::string& framework, int srun) {
   const bool has_job = get_env(protocol::variables::job).has_value();
   spec::JobSpec job = has_job ? passed_job() : spec::JobSpec{};

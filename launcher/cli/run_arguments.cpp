@@ -42,7 +42,7 @@ void take_options(const Words& words, size_t& at, RunArguments& run) {
     if (option.name == "set") {
       run.job.overrides.push_back(value);
     } else if (option.name == "framework" || option.name == "sgang-framework") {
-      run.framework = checked_framework("--" + option.name, value);
+      run.framework = value == "none" ? value : checked_framework("--" + option.name, value);
     } else if (option.name == "sgang-job") {
       run.plugin_job = value;
     } else if (option.name == "resume" || option.name == "fresh") {

@@ -4,7 +4,6 @@
 #include "launcher/cli/run.h"
 #include "launcher/plan/plan.h"
 #include "launcher/slurm/client.h"
-#include "launcher/spec/array.h"
 #include "launcher/spec/expand.h"
 #include "launcher/spec/slurm_options.h"
 #include "launcher/spec/srun_options.h"
@@ -57,7 +56,7 @@ spec::JobFile read_with_options(RunArguments& run, bool allocates) {
     for (const std::string& word : command) words.push_back(spec::escape_variables(word));
     arguments.overrides.push_back("command=" + dump_json(words));
   }
-  if (!run.framework.empty())
+  if (!run.framework.empty() && run.framework != "none")
     arguments.flags.push_back({"--framework", {"framework"}, run.framework});
   spec::SlurmOptions gpus;
   for (const spec::SlurmOption& option : options) {
@@ -75,6 +74,13 @@ spec::JobFile read_with_options(RunArguments& run, bool allocates) {
     arguments.flags.push_back({"--" + option.name, key_for(option, allocates), value});
   }
   spec::JobFile file = read_job_files(arguments).front();
+  for (const spec::Role& role : file.job.roles) {
+    if (command.empty() || role.command.empty()) continue;
+    file.where("roles." + role.name + ".command")
+        .refuse(
+            "the role would run this, and not the command after --; use --set roles.{}.command=...",
+            role.name);
+  }
   for (const spec::SlurmOption& option : gpus) share_gpus(option, file.job);
   return file;
 }
@@ -84,7 +90,7 @@ spec::JobFile read_with_options(RunArguments& run, bool allocates) {
 int run_job(RunArguments run) {
   const auto allocation = slurm::current_job();
   spec::JobFile file = read_with_options(run, !allocation);
-  if (allocation && allocation->task) file.job = spec::array_task(file.job, *allocation->task);
+  file.job = slurm::as_current_task(file.job);
   if (file.job.slurm_option("array") != nullptr) {
     file.where("slurm.array").refuse("an array cannot run in the foreground; use sgang submit");
   }

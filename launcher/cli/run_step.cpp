@@ -8,7 +8,9 @@
 #include "launcher/rank/task.h"
 #include "launcher/slurm/client.h"
 #include "launcher/slurm/mpi.h"
+#include "launcher/spec/field.h"
 #include "launcher/spec/launchers.h"
+#include "launcher/store/site_files.h"
 #include "launcher/supervisor/meeting.h"
 
 namespace sgang::cli {
@@ -22,6 +24,25 @@ bool has_option(const Component& component, std::initializer_list<const char*> n
   });
 }
 
+int gpus_per_node(const Component& component) {
+  for (const auto& [name, value] : component.options) {
+    const std::string text = value.value_or("");
+    if (name != "gpus-per-node" && !(name == "gres" && text.starts_with("gpu:"))) continue;
+    return spec::Gpus::parse(text.substr(name == "gres" ? 4 : 0)).value_or(spec::Gpus{}).count;
+  }
+  return 0;
+}
+
+// Those that say where a new allocation goes, and who pays for it.
+void add_site_options(Component& component) {
+  const yaml::Node* const options = store::site().defaults.find("slurm");
+  for (const char* name : {"partition", "account", "qos", "constraint", "reservation"}) {
+    const yaml::Node* const value = options != nullptr ? options->find(name) : nullptr;
+    if (value == nullptr || has_option(component, {name}) || slurm::current_job()) continue;
+    component.options.push_back({name, spec::Field(*value, name).joined_line()});
+  }
+}
+
 // What the launcher asks for, where srun has not been told.
 void size_by_launcher(const spec::Launcher& launcher, Component& component) {
   // An allocation that was made for one launcher on each node may have room for no more tasks.
@@ -33,7 +54,8 @@ void size_by_launcher(const spec::Launcher& launcher, Component& component) {
   };
   if (!has_option(component, {"ntasks", "ntasks-per-node"}) && launcher.unsupported.empty()) {
     add("ntasks", launcher.ranks != 0 ? launcher.ranks : launcher.nodes * launcher.per_node);
-    add("ntasks-per-node", launcher.per_node);
+    add("ntasks-per-node", launcher.per_gpu && !launcher.runs_per_node() ? gpus_per_node(component)
+                                                                         : launcher.per_node);
   }
   add("nodes", launcher.nodes);
 }
@@ -60,7 +82,9 @@ void run_step(RunArguments run) {
   slurm::require_command("srun");
   const std::optional<spec::JobSpec> job = job_for_step(run.plugin_job);
   spec::JobSpec shared = job.value_or(spec::JobSpec{});
-  if (!run.framework.empty()) shared.framework = run.framework;
+  if (run.framework.empty())
+    run.framework = lower(get_env(protocol::variables::framework).value_or(""));
+  if (!run.framework.empty() && run.framework != "none") shared.framework = run.framework;
   bool wrapped = true;
   for (Component& component : run.components) {
     // These two look at the program that srun is given.
@@ -95,6 +119,7 @@ void run_step(RunArguments run) {
         (slurm::current_job() || !get_env("SLURM_JOB_NAME"))) {
       component.options.push_back({"job-name", fs::path(command[0]).filename()});
     }
+    add_site_options(component);
     plan::bind_typed_gpus(component.options);
     if (srun.arguments.size() > 1) srun.arguments.emplace_back(":");
     for (std::string& word : plan::as_arguments(component.options))

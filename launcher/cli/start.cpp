@@ -7,7 +7,6 @@
 #include "launcher/cli/job_files.h"
 #include "launcher/cli/rivals.h"
 #include "launcher/rank/program.h"
-#include "launcher/spec/array.h"
 #include "launcher/store/array.h"
 #include "launcher/store/queue.h"
 #include "launcher/supervisor/supervisor.h"
@@ -32,8 +31,15 @@ std::optional<int> number_in(const char* variable) {
 
 int await(const std::vector<Record>& records) {
   int exit_code = 0;
-  for (const Record& record : records) {
-    const store::Status status = follow(record);
+  std::vector<store::Status> known;  // of the rest, once one has ended without ever starting
+  for (size_t i = 0; i < records.size(); ++i) {
+    const Record& record = records[i];
+    if (records.size() > 1) fmt::print("{}:\n", record.name());
+    const bool never_ran = !known.empty() && at_rest(known[i]) && known[i].ledger.supervisors == 0;
+    const store::Status status = never_ran ? known[i] : follow(record);
+    if (!never_ran && status.ledger.supervisors == 0 && record.origin().array_task) {
+      known = store::observe_array(records);
+    }
     const int code = status.exit_code.value_or(exit_failure);
     if (code != 0) {
       log_line(fmt::format("{} {}: {}", record.name(), lower(store::name_of(status.state)),
@@ -89,7 +95,7 @@ int batch(const std::string& record, const std::string& foreground_job) {
   const bool foreground = !foreground_job.empty();
   spec::Submission submission =
       spec::decode_submission(read_file(foreground ? foreground_job : "/dev/stdin"));
-  if (id->task) submission.job = spec::array_task(submission.job, *id->task);
+  submission.job = slurm::as_current_task(submission.job);
   // The output of `sgang render`, handed to sbatch by the user, finds its record again by its id.
   const auto last = Record::latest(submission.job.name);
   if (last && number_in("SLURM_RESTART_COUNT") > 0 && store::batch_job(last->origin()) == id) {
@@ -114,9 +120,7 @@ int engine(const JobArguments& arguments) {
   if (!submission.job.train)
     throw InputError("the job {} has no train section", submission.job.name);
   submission.resume = arguments.resume;
-  if (const auto id = slurm::current_job(); id && id->task) {
-    submission.job = spec::array_task(submission.job, *id->task);
-  }
+  submission.job = slurm::as_current_task(submission.job);
 
   plan::Place place = plan::place_from_slurm(process::current_environment());
   const auto pmix_rank = number_in("PMIX_RANK");

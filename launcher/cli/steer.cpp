@@ -68,6 +68,8 @@ void cancel_job(const Record& record) {
   await_supervisor(record);
   if (!store::has_ended(record.status().state)) {
     if (tears_down) tell_slurm();
+    if (!record.submission().job.teardown.empty())
+      log_line("teardown has not run, since the job had no nodes");
     settle(record, State::Cancelled, "cancelled", 128 + SIGTERM);
   }
   fmt::print("{} {}\n", record.name(), lower(store::name_of(record.status().state)));

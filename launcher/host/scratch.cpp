@@ -33,6 +33,12 @@ fs::path users_directory() {
   return own;
 }
 
+// Under /tmp it is the same path on every node. Any other TMPDIR may be shared after all.
+fs::path jobs_directory() {
+  const fs::path own = users_directory();
+  return own / (own.parent_path() == "/tmp" ? "jobs" : node_name());
+}
+
 bool in_use(const fs::path& scratch) {
   return std::ranges::any_of(list_directory(scratch / "users"), [](const std::string& name) {
     const auto pid = to_number<pid_t>(name);
@@ -61,11 +67,9 @@ void sweep(const fs::path& directory) {
 
 }  // namespace
 
-// By node, since TMPDIR may be shared after all.
 Scratch::Scratch(const std::string& job, pid_t user)
-    : path_(users_directory() / node_name() /
-            fmt::format("{}-{}-{}", job, get_env("SLURM_JOB_ID").value_or("0"),
-                        get_env("SLURM_RESTART_COUNT").value_or("0"))),
+    : path_(jobs_directory() / fmt::format("{}-{}-{}", job, get_env("SLURM_JOB_ID").value_or("0"),
+                                           get_env("SLURM_RESTART_COUNT").value_or("0"))),
       mark_(path_ / "users" / std::to_string(user)) {
   make_directories(mark_.parent_path());
   open_file(mark_, O_WRONLY | O_CREAT);

@@ -1,56 +1,82 @@
 #include "launcher/host/variables.h"
 
+#include <sched.h>
 #include <sys/resource.h>
+
+#include <algorithm>
 
 #include "base/error.h"
 #include "base/text.h"
+#include "comm/fabric/choice.h"
 #include "comm/protocol/sockets.h"
 
 namespace sgang::host {
 namespace {
 
-bool has_active_port(const fs::path& sysfs, std::string_view link_layer) {
-  const fs::path devices = sysfs / "class/infiniband";
-  for (const std::string& device : list_directory(devices)) {
-    for (const std::string& number : list_directory(devices / device / "ports")) {
-      const fs::path port = devices / device / "ports" / number;
-      if (fs::exists(port / "state") && fs::exists(port / "link_layer") &&
-          read_file(port / "state").starts_with("4:") &&
-          trim(read_file(port / "link_layer")) == link_layer) {
-        return true;
-      }
-    }
-  }
-  return false;
+// Slurm numbers a task's GPUs from 0 where cgroups hide the others.
+std::optional<size_t> gpu_on_the_node(const plan::Environment& environment) {
+  const auto list = [&](const char* name) { return split(spec::value_of(environment, name), ','); };
+  const std::vector<std::string> visible = list("CUDA_VISIBLE_DEVICES");
+  const std::vector<std::string> given = list("SLURM_STEP_GPUS");
+  const auto own = to_number<size_t>(list("SGANG_GPUS").front());
+  const auto number =
+      own && *own < visible.size() ? to_number<size_t>(visible[*own]) : std::nullopt;
+  const bool renumbered = std::ranges::any_of(
+      visible, [&](const auto& id) { return std::ranges::count(given, id) == 0; });
+  return number && renumbered && *number < given.size() && !given[0].empty()
+             ? to_number<size_t>(given[*number])
+             : number;
 }
 
-void add_fabric(const std::string& fabric, const plan::Place& place, const fs::path& sysfs,
-                plan::Environment& environment) {
-  if (fabric == "none") return;
-  // gloo would otherwise publish whatever the host's name resolves to, which is often loopback.
-  if (const std::string interface = protocol::interface_of(place.address); !interface.empty()) {
-    environment.try_emplace("GLOO_SOCKET_IFNAME", interface);
+// Only where Slurm has left the node's tasks to share their CPUs, and the rank loses none by it.
+void bind(pid_t pid, const std::vector<int>& near, int wanted, int local_size) {
+  cpu_set_t allowed;
+  cpu_set_t chosen;
+  CPU_ZERO(&chosen);
+  if (::sched_getaffinity(pid, sizeof allowed, &allowed) != 0) return;
+  for (const int cpu : near) {
+    if (cpu < CPU_SETSIZE && CPU_ISSET(cpu, &allowed)) CPU_SET(cpu, &chosen);
   }
-  if (fabric == "tcp") {
-    environment.try_emplace("NCCL_NET", "Socket");
-    if (!list_directory(sysfs / "class/infiniband").empty())
-      environment.try_emplace("UCX_TLS", "^ib");
-  } else if (fabric != "auto") {
-    if (!has_active_port(sysfs, fabric == "roce" ? "Ethernet" : "InfiniBand")) {
-      throw InputError("the job has fabric: {}, and {} has no such port that is active", fabric,
-                       node_name());
-    }
-    environment.try_emplace("NCCL_NET", "IB");
-    environment.try_emplace("UCX_TLS", "^tcp");
+  if (wanted > 0 && CPU_COUNT(&chosen) >= wanted && CPU_COUNT(&allowed) >= wanted * local_size) {
+    ::sched_setaffinity(pid, sizeof chosen, &chosen);
   }
 }
 
 }  // namespace
 
-void add_variables(const spec::JobSpec& job, const plan::Place& place, const Scratch& scratch,
-                   plan::Environment& environment, const fs::path& sysfs) {
+void join_fabric(const spec::JobSpec& job, const plan::Place& place, pid_t pid,
+                 plan::Environment& environment) {
+  if (job.fabric == "none") return;
+  const fabric::Machine machine = fabric::discover(fabric::sysfs());
+  const auto gpu = gpu_on_the_node(environment);
+  fabric::Choice choice =
+      gpu && *gpu < machine.gpus.size()
+          ? fabric::choose_for_gpus(machine, job.fabric)[*gpu]
+          : fabric::choose_for_ranks(machine, job.fabric, place.local_size).at(place.local_rank);
+  if (choice.port == nullptr && job.fabric != "auto" && job.fabric != "tcp") {
+    throw InputError("the job has fabric: {}, and {} has no such port: {}", job.fabric, node_name(),
+                     choice.reason);
+  }
+  auto variables =
+      fabric::variables_for(machine, job.fabric, choice, protocol::interface_of(place.address));
+  // A launcher's ranks would all inherit the first one's port.
+  if (job.per_node) {
+    variables.erase("UCX_NET_DEVICES");
+    variables.erase("OMPI_MCA_btl_openib_if_include");
+  }
+  for (const auto& [name, value] : job.env) variables.erase(name);
+  environment.merge(variables);
+
+  const spec::Role& role = *plan::replica_at(job, place.rank).role;
+  if (!job.per_node && role.gpus.count <= 1 && spec::find_option(job.srun, "cpu-bind") == nullptr &&
+      spec::value_of(environment, "SLURM_CPU_BIND_TYPE") != "none") {
+    bind(pid, choice.cpus, role.cpus, place.local_size);
+  }
+}
+
+void add_directories(const spec::JobSpec& job, const Scratch& scratch,
+                     plan::Environment& environment) {
   environment["SGANG_TMPDIR"] = scratch.tmpdir();
-  add_fabric(job.fabric, place, sysfs, environment);
   if (job.framework.empty()) return;
   // By default these are in the home directory, where the nodes' compilers trip over each other.
   const fs::path caches = cache_directory();

@@ -5,10 +5,16 @@
 
 namespace sgang::host {
 
-// Adds what only this node can tell: its directories and its network. It keeps whatever the user
-// has set. Throws InputError if the node lacks the job's `fabric`.
-void add_variables(const spec::JobSpec& job, const plan::Place& place, const Scratch& scratch,
-                   plan::Environment& environment, const fs::path& sysfs = "/sys");
+// These two keep whatever the user has set.
+
+// Adds the node's directories, before the job's `env`, which may use them.
+void add_directories(const spec::JobSpec& job, const Scratch& scratch,
+                     plan::Environment& environment);
+
+// To a rank's whole environment, adds the settings for its port, and moves `pid` to the CPUs near
+// that and its GPU. Throws InputError if the node lacks the job's `fabric`.
+void join_fabric(const spec::JobSpec& job, const plan::Place& place, pid_t pid,
+                 plan::Environment& environment);
 
 // Slurm passes on the submit host's limit, which is often too low for RDMA.
 void raise_memlock();

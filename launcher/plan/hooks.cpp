@@ -37,7 +37,9 @@ std::string module_commands(const spec::JobSpec& job, const Environment& environ
         "module use " + spec::quote_for_bash(resolve_path(job, directory, environment)) + "; ";
   }
   for (const std::string& name : load)
-    commands += "module load " + spec::quote_for_bash(name) + " || exit; ";
+    commands +=
+        fmt::format("module load {0} || {{ echo cannot load the module {0} >&2; exit 1; }}; ",
+                    spec::quote_for_bash(name));
   return commands;
 }
 
@@ -56,7 +58,8 @@ std::string setup_script(const spec::JobSpec& job, const Environment& environmen
          fmt::format(define_on_first_use, "conda", R"("${CONDA_EXE:-conda}" shell.bash hook)") +
          fmt::format(define_on_first_use, "micromamba", "micromamba shell hook --shell bash") +
          fmt::format("trap '{}' EXIT; ", dump) +
-         hook_script("setup", fmt::format("cd {}; {}{}\n\n{}", spec::quote_for_bash(directory),
+         hook_script("setup", fmt::format("cd {}; {}{}\n\nsgang_status=$?; {}; exit $sgang_status",
+                                          spec::quote_for_bash(directory),
                                           module_commands(job, environment), job.setup, dump));
 }
 

@@ -102,6 +102,10 @@ std::vector<std::string> command_line(const spec::JobSpec& job, const spec::Role
     for (const spec::ScriptLauncher& launcher : std::views::reverse(found)) {
       if (!job.per_node) script.insert(launcher.offset, spec::quote_for_bash(sgang) + " unwrap ");
     }
+    // Slurm's SIGTERM would end it, and the program would break its pipe while saving.
+    if (script.find("tee") != std::string::npos) {
+      script.insert(0, R"(tee() (trap '' TERM; exec tee "$@"); )");
+    }
     return {"bash", "-c", "--", script};
   }
   std::vector<std::string> arguments;
@@ -123,7 +127,8 @@ engine::Config engine_config(const spec::Submission& submission, const Environme
                         .settings = spec::result_settings(job),
                         .accept_changes = submission.resume,
                         .owner = submission.id,
-                        .threads = job.roles.front().cpus};
+                        .threads = job.roles.front().cpus,
+                        .needs_rdma = job.fabric == "infiniband" || job.fabric == "roce"};
   config.train.data = resolve_path(job, job.train->data, environment);
   config.checkpoint.dir = spec::value_of(environment, "SGANG_CHECKPOINT_DIR");
   return config;

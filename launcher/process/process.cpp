@@ -46,6 +46,7 @@ class Prepared {
     sigset_t none;
     ::sigemptyset(&none);
     ::pthread_sigmask(SIG_SETMASK, &none, nullptr);
+    if (command_.ignored_signal != 0) std::signal(command_.ignored_signal, SIG_IGN);
     if (command_.own_group) ::setpgid(0, 0);
     for (const auto& [target, source] : moves_) ::dup2(source.get(), target);
     if (!command_.directory.empty() && ::chdir(command_.directory.c_str()) != 0) return -errno;

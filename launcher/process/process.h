@@ -33,6 +33,7 @@ struct Command {
   std::string directory;
   std::map<int, int> descriptors;  // the child's number, and the parent's descriptor for it
   bool own_group = false;          // out of reach of the terminal's and the caller's group signals
+  int ignored_signal = 0;          // unless it installs a handler
   int death_signal = 0;            // what it gets when the thread that started it ends
 };
 

@@ -6,6 +6,7 @@
 #include <csignal>
 
 #include "base/error.h"
+#include "base/text.h"
 #include "comm/protocol/variables.h"
 #include "launcher/host/variables.h"
 #include "launcher/rank/family.h"
@@ -21,11 +22,14 @@ constexpr Duration time_to_terminate = 3s;
 }  // namespace
 
 process::Command rank_command(const spec::Submission& submission, const plan::Place& place,
-                              const host::Scratch& scratch) {
+                              const host::Scratch& scratch, std::string_view exports) {
   const spec::JobSpec& job = submission.job;
-  process::Command command;
-  host::add_variables(job, place, scratch, command.environment);
+  process::Command command{.environment =
+                               plan::with_changes(process::current_environment(), exports)};
+  host::add_directories(job, scratch, command.environment);
   command.environment = plan::task_environment(job, place, std::move(command.environment));
+  // This thread is bound, for the program to inherit that.
+  host::join_fabric(job, place, 0, command.environment);
   command.directory = plan::resolve_path(job, job.workdir, command.environment);
   command.environment["PWD"] = command.directory;
   if (job.train) {
@@ -61,13 +65,17 @@ Program::Program(const protocol::Start& start, const spec::Submission& submissio
     place.rank = start.place.rank;
     place.size = start.place.size;
     place.restarts = start.place.restarts;
+    place.address = start.place.address;
   }
-  process::Command command = rank_command(submission, place, scratch);
+  process::Command command =
+      rank_command(submission, place, scratch, from_hex(start.exports).value_or(""));
   // Under --pty the program has the terminal itself, and no log.
   const bool terminal =
       spec::find_option(submission.job.srun, "pty") != nullptr && ::isatty(STDOUT_FILENO) != 0;
   if (!terminal) command.descriptors = output_.descriptors();
   command.death_signal = SIGKILL;
+  // Slurm sends its own to every process, and would end a program that waits for another signal.
+  if (!engine_ && submission.job.restart.signal != "TERM") command.ignored_signal = SIGTERM;
 
   Fd theirs;
   if (engine_) {

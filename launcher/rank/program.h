@@ -14,7 +14,7 @@ inline constexpr const char* node_setup_variable = "SGANG_NODE_SETUP";
 
 // What a rank runs: the engine, or the user's program, in the task's environment.
 process::Command rank_command(const spec::Submission& submission, const plan::Place& place,
-                              const host::Scratch& scratch);
+                              const host::Scratch& scratch, std::string_view exports = {});
 
 // One run of a rank's program, as its agent's child.
 class Program {

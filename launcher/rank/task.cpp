@@ -9,7 +9,6 @@
 #include "launcher/plan/plan.h"
 #include "launcher/rank/unwrap.h"
 #include "launcher/slurm/client.h"
-#include "launcher/spec/array.h"
 #include "launcher/spec/consistency.h"
 #include "launcher/spec/launchers.h"
 
@@ -51,6 +50,15 @@ spec::JobSpec job_of_step(const plan::Place& place, const std::string& framework
           .roles = {{.min_replicas = place.size, .max_replicas = place.size, .cpus = cpus}}};
 }
 
+void require_jobs_shape(const spec::JobSpec& job, const plan::Place& place) {
+  try {
+    plan::require_fit(job, {place.size, place.nodes, place.local_size,
+                            to_number<int>(get_env("SLURM_CPUS_PER_TASK").value_or(""))});
+  } catch (const InputError& error) {
+    throw InputError("{}, or exempt this step with --sgang-job=none", error.what());
+  }
+}
+
 // One task on each node, and a launcher that has more to start there, is how most scripts are
 // written. It is left to work.
 void leave_to_launcher(const spec::Launcher& launcher, const plan::Place& place, bool fixed,
@@ -83,6 +91,13 @@ process::Command prepare_task(const Task& task) {
   process::Command command{task.command};
   plan::Environment& environment = command.environment;
   plan::Place place = plan::place_from_slurm(environment);
+  const auto launcher = spec::find_launcher(task.command);
+  const auto text = get_env(variables::job);
+  spec::JobSpec job = text ? slurm::as_current_task(spec::decode_submission(*text).job)
+                           : job_of_step(place, task.framework);
+  if (!task.framework.empty()) job.framework = task.framework;
+  if (job.framework.empty() && launcher) job.framework = launcher->framework;
+  if (text) require_jobs_shape(job, place);
   if (const auto invitation = get_env(variables::meeting)) {
     const protocol::Start start = meet(*invitation, place);
     const int restarts = std::exchange(place, start.place).restarts;
@@ -91,26 +106,21 @@ process::Command prepare_task(const Task& task) {
     environment.erase(variables::meeting);
   }
 
-  const auto launcher = spec::find_launcher(task.command);
-  const auto text = get_env(variables::job);
-  spec::JobSpec job =
-      text ? spec::decode_submission(*text).job : job_of_step(place, task.framework);
-  if (!task.framework.empty()) job.framework = task.framework;
-  if (job.framework.empty() && launcher) job.framework = launcher->framework;
-  if (text) {
-    plan::require_fit(job, {place.size, place.nodes, place.local_size,
-                            to_number<int>(get_env("SLURM_CPUS_PER_TASK").value_or(""))});
-    const auto id = slurm::current_job();
-    if (id && id->task) job = spec::array_task(std::move(job), *id->task);
-  }
   if (launcher) leave_to_launcher(*launcher, place, task.fixed, job, command.arguments);
   if (launcher && task.fixed && !job.per_node) {
     throw InputError("{} would start in every task; leave it out, or put `sgang run` for `srun`",
                      launcher->name);
   }
 
-  host::add_variables(job, place, host::Scratch(job.name, task.pid), environment);
+  if (launcher && !text && !job.per_node && launcher->per_node != 0 &&
+      launcher->per_node < place.local_size) {
+    throw InputError("{} asks for {} on a node, and srun has started {}; make them agree",
+                     launcher->name, counted(launcher->per_node, "rank"), place.local_size);
+  }
+
+  host::add_directories(job, host::Scratch(text ? job.name : "steps", task.pid), environment);
   environment = plan::task_environment(job, place, std::move(environment));
+  host::join_fabric(job, place, task.pid, environment);
   if (!job.node_setup.empty()) host::set_up_node(job.node_setup, environment);
   if (!job.per_node) unwrap(command);
   return command;

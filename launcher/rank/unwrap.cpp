@@ -40,6 +40,12 @@ void require_same_shape(const Launcher& launcher, const process::Environment& en
     throw InputError("{} asks for {}, and sgang has started {}; make them agree", launcher.name,
                      counted(asked, "rank"), ranks);
   }
+  if (const size_t gpus = split(spec::value_of(environment, "SGANG_GPUS"), ',').size();
+      launcher.per_gpu && gpus > 1) {
+    throw InputError(
+        "{} would start a rank for each GPU, and this task has {}; ask for a task for each",
+        launcher.name, gpus);
+  }
   if (const int64_t here = number("SGANG_LOCAL_SIZE"); asked == 0 && launcher.per_node > here) {
     throw InputError("{} asks for {} on a node, and sgang has started {}; make them agree",
                      launcher.name, counted(launcher.per_node, "rank"), here);

@@ -271,6 +271,10 @@ void Cluster::control(const std::string& action, const std::string& node) {
   if (action == "kill") kill_node(number);
   if (action == "cut") run_ip(fmt::format("link set port{} nomaster", number));
   if (action == "mend") run_ip(plug(number));
+  if (action == "slow")
+    run_ip(fmt::format("qdisc replace dev port{} root tbf rate 200mbit burst 256k latency 200ms",
+                       number),
+           "tc");
 }
 
 void Cluster::cancel_jobs() const {

@@ -109,9 +109,9 @@ void bind(const fs::path& source, const fs::path& target) {
   }
 }
 
-void run_ip(const std::string& lines) {
+void run_ip(const std::string& lines, const std::string& program) {
   const Fd input = process::memory_file(lines + "\n");
-  const process::Command command{.arguments = {require_program("ip", "iproute2"), "-batch", "-"},
+  const process::Command command{.arguments = {require_program(program, "iproute2"), "-batch", "-"},
                                  .descriptors = {{0, input.get()}}};
   lend_network_capability(true);
   const process::Captured result = process::capture(command);

@@ -18,7 +18,7 @@ struct Options {
 // Runs a private Slurm cluster for as long as the command runs, and returns the command's status.
 int run(Options options);
 
-// From inside a sandbox: "kill", "start", "cut" or "mend" one of its nodes.
+// From inside a sandbox: "kill", "start", "cut", "mend" or "slow" one of its nodes.
 void control(const std::string& action, const std::string& node);
 
 }  // namespace sgang::sandbox

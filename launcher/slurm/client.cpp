@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/text.h"
+#include "launcher/spec/array.h"
 
 namespace sgang::slurm {
 namespace {
@@ -102,9 +103,11 @@ int count_waiting(const std::vector<uint64_t>& arrays) {
   }));
 }
 
-std::map<std::string, std::string> waiting_tasks(uint64_t array) {
-  const process::Captured result = call({{"squeue", "--noheader", "--array", "--states=PD",
-                                          fmt::format("--jobs={}", array), "--format=%i|%r"}});
+std::optional<std::map<std::string, std::string>> live_tasks(uint64_t array) {
+  const process::Captured result = call(
+      {{"squeue", "--noheader", "--array", fmt::format("--jobs={}", array), "--format=%i|%r"}});
+  if (!result.exit.ok() && result.err.find("Invalid job id") == std::string::npos)
+    return std::nullopt;
   std::map<std::string, std::string> reasons;
   for (const std::string& line : split(result.out, '\n')) {
     const size_t bar = line.find('|');
@@ -126,6 +129,11 @@ std::optional<JobId> current_job() {
   const auto task = number("SLURM_ARRAY_TASK_ID");
   if (!own) return std::nullopt;
   return array && task ? JobId{*array, static_cast<uint32_t>(*task)} : JobId{*own};
+}
+
+spec::JobSpec as_current_task(spec::JobSpec job) {
+  const auto id = current_job();
+  return id && id->task ? spec::array_task(std::move(job), *id->task) : job;
 }
 
 bool has_mpi(std::string_view plugin) {

@@ -8,7 +8,7 @@
 
 #include "base/error.h"
 #include "launcher/process/process.h"
-#include "launcher/spec/units.h"
+#include "launcher/spec/job_spec.h"
 
 namespace sgang::slurm {
 
@@ -55,14 +55,17 @@ std::optional<JobInfo> query(JobId job);
 // The jobs of these arrays that have not begun.
 int count_waiting(const std::vector<uint64_t>& arrays);
 
-// Why each waiting task of an array waits, by its id. None if Slurm cannot be asked.
-std::map<std::string, std::string> waiting_tasks(uint64_t array);
+// An array's tasks that have not ended, by id, with why each waits. Nothing if Slurm cannot be
+// asked.
+std::optional<std::map<std::string, std::string>> live_tasks(uint64_t array);
 
 // One line for each partition, of NAME=VALUE words.
 std::string describe_partitions();
 
 // These make no request.
 std::optional<JobId> current_job();
+// Inside a task of an array, the job as that task.
+spec::JobSpec as_current_task(spec::JobSpec job);
 // Whether srun offers this --mpi.
 bool has_mpi(std::string_view plugin);
 // The options of srun, and of the site's plugins, that take a value.

@@ -107,6 +107,10 @@ void check_train(const JobFile& file, const engine::TrainConfig& train) {
           .refuse("{} is for {}, not for {}", key, owner, train.optimizer.type);
     }
   }
+  if (train.reproducible && train.compression != "none") {
+    file.where("train.compression")
+        .refuse("compression rounds by rank, so it cannot be reproducible");
+  }
   if (train.reproducible && std::cmp_greater(job.ranks(), train.shards)) {
     file.where("train.reproducible")
         .refuse("{} are more than train.shards, which is {}", counted(job.ranks(), "replica"),

@@ -39,7 +39,7 @@ const Key* find_key(const std::string& path) {
     if (const size_t star = place.find('*'); star != std::string::npos) {
       place.replace(star, 1, "worker");
     }
-    if (nearest(name, names)) break;
+    if (nearest(name, names) && name != "nodes") break;
     field.node().key_location.refuse("unknown key {} here; did you mean {}?", quote(name), place);
   }
   field.unknown(names);

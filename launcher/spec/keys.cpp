@@ -301,6 +301,9 @@ const std::vector<Key>& keys() {
        t.train().strategy = supported(f, {"allreduce"}, {"ps", "zero1", "zero2", "zero3"});
      },
      [](Target t) { return Json(t.train().strategy); }},
+    {"train.compression", "`fp16` or `bf16` halves the bytes of the gradients that travel; or `none`.",
+     [](F f, Target t) { t.train().compression = f.choice({"none", "fp16", "bf16"}); },
+     [](Target t) { return when(t.train().compression != "none", t.train().compression); }, true},
     {"train.seed", "Decides the initial weights and the order of the samples.",
      [](F f, Target t) { t.train().seed = f.whole(0, UINT64_MAX); },
      [](Target t) { return Json(t.train().seed); }, true},

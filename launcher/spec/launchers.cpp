@@ -134,6 +134,7 @@ class OptionReader {
   bool take_common(const std::string& name) {
     if (listed(dialect_.ranks, name)) {
       launcher_.ranks = count_in(value());
+      launcher_.per_gpu = false;
     } else if (listed(dialect_.nodes, name)) {
       launcher_.nodes = count_in(value());
     } else if (listed(dialect_.per_node, name)) {
@@ -249,7 +250,8 @@ std::optional<Launcher> find_launcher(const std::vector<std::string>& command) {
   };
   const std::string program = fs::path(word(0)).filename();
   if (program == "torchrun") return read(torchrun, {});
-  if (program == "accelerate" && word(1) == "launch") return read(accelerate, {.words = 2});
+  if (program == "accelerate" && word(1) == "launch")
+    return read(accelerate, {.words = 2, .per_gpu = true});
   if (program == "deepspeed") {
     return read(deepspeed, {.per_gpu = true, .local_rank_option = "--local_rank"});
   }

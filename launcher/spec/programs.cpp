@@ -56,6 +56,12 @@ bool take_from_launcher(JobFile& file, Role& role) {
                    launcher.name, role.gpus.count * std::max(role.per_node, 1));
     }
     if (job.roles.size() > 1) continue;
+    if (role.per_node == 0 && launcher.per_node > 1 && role.gpus.count == launcher.per_node) {
+      where.refuse(
+          "gpus is for each of a node's {0} ranks; write gpus: 1, or per_node: {0} if you mean "
+          "that",
+          launcher.per_node);
+    }
     const auto take = [&](int asked, int& ours, const char* key) {
       if (asked != 0 && ours != 0 && asked != ours) {
         where.refuse("{} asks for {}: {}, and the role has {}; keep one, or make them agree",

@@ -45,6 +45,21 @@ std::string take_word(std::string_view& text) {
   return word;
 }
 
+// From the end of the line before it to the end of its last line.
+void skip_document(std::string_view& text, const std::string& delimiter) {
+  for (bool last = false; !last && !text.empty();) {
+    const size_t end = std::min(text.find('\n', 1), text.size());
+    last = trim(text.substr(0, end)) == delimiter;
+    text.remove_prefix(end);
+  }
+}
+
+void drop_patterns(std::vector<SimpleCommand>& commands, std::string_view script) {
+  for (bool more = true; more && commands.size() > 1; commands.pop_back()) {
+    more = trim(script.substr(0, commands.back().offset)).ends_with('|');
+  }
+}
+
 bool comes_before_program(const std::string& word) {
   const auto keywords = {"exec", "time", "env", "nohup", "if", "then", "else", "do", "{", "!"};
   const size_t equals = word.find('=');
@@ -68,16 +83,28 @@ std::string quote_for_bash(std::string_view text) {
 std::vector<SimpleCommand> simple_commands(std::string_view script) {
   std::vector<SimpleCommand> commands(1);
   bool redirected = false;
-  for (std::string_view rest = script; !rest.empty() && !rest.starts_with("<<");) {
+  std::vector<std::string> delimiters;  // of the here-documents that follow this line
+  int depth = 0;
+  for (std::string_view rest = script; !rest.empty();) {
     const size_t offset = script.size() - rest.size();
     if (rest.starts_with("\\\n")) {
       rest.remove_prefix(2);
+    } else if (rest.starts_with("<<") && !rest.starts_with("<<<") && depth < 2) {
+      rest.remove_prefix(std::min(rest.find_first_not_of("<- \t"), rest.size()));
+      delimiters.push_back(take_word(rest));
+    } else if (rest[0] == '\n' && !delimiters.empty()) {
+      for (const std::string& delimiter : std::exchange(delimiters, {}))
+        skip_document(rest, delimiter);
     } else if (rest[0] == '#') {
       rest.remove_prefix(std::min(rest.find('\n'), rest.size()));
     } else if (rest[0] == '<' || rest[0] == '>') {
-      rest.remove_prefix(rest.substr(1).starts_with('&') ? 2 : 1);
+      rest.remove_prefix(rest.starts_with("<<<") ? 3 : rest.substr(1).starts_with('&') ? 2 : 1);
       redirected = true;
     } else if (word_ends.find(rest[0]) != std::string::npos) {
+      // A parenthesis that closes nothing ends a pattern of `case`.
+      if (rest[0] == ')' && depth == 0) drop_patterns(commands, script);
+      depth =
+          std::max(depth + static_cast<int>(rest[0] == '(') - static_cast<int>(rest[0] == ')'), 0);
       if (command_ends.find(rest[0]) != std::string::npos) commands.emplace_back();
       rest.remove_prefix(1);
     } else {

@@ -18,7 +18,7 @@ struct SimpleCommand {
   std::vector<std::string> words;
 };
 
-// Those up to the first here-document, and outside any command substitution.
+// Not those in a here-document or a command substitution.
 std::vector<SimpleCommand> simple_commands(std::string_view script);
 
 }  // namespace sgang::spec

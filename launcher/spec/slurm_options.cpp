@@ -131,7 +131,10 @@ bool repeats_roles(const Field& field, const std::string& name, const JobSpec& j
   if (name == "nodes" && !agrees(role.nodes, "as nodes")) {
     if (const auto nodes = parse_whole(field.text());
         nodes && std::cmp_greater(*nodes, job.ranks())) {
-      where.refuse("{} is more than the roles' {}", field.path(), counted(job.ranks(), "replica"));
+      where.refuse(
+          "{} is more than the job's {}; give its shape as roles: {{worker: {{nodes: N, per_node: "
+          "M}}}}",
+          field.path(), counted(job.ranks(), "replica"));
     }
     return false;
   }

@@ -1,5 +1,7 @@
 #include "launcher/store/array.h"
 
+#include <csignal>
+
 #include "base/text.h"
 #include "launcher/plan/plan.h"
 #include "launcher/spec/array.h"
@@ -95,22 +97,25 @@ std::vector<Record> latest_array(const std::string& name) {
 }
 
 std::vector<Status> observe_array(const std::vector<Record>& tasks) {
-  std::optional<std::map<std::string, std::string>> waiting;
+  std::map<uint64_t, std::optional<std::map<std::string, std::string>>> answers;
   std::vector<Status> statuses;
   for (const Record& task : tasks) {
-    Status status = task.status();
+    Status& status = statuses.emplace_back(task.status());
     const Origin origin = task.origin();
-    if (const auto job = batch_job(origin);
-        job && status.state == State::Pending && origin.sandbox == sandbox_id()) {
-      if (!waiting) waiting = slurm::waiting_tasks(job->number);
-      if (const auto found = waiting->find(job->text()); found != waiting->end()) {
-        status.reason = found->second == "None" ? "" : found->second;
-        status.slurm_jobs = {job->number};
-        statuses.push_back(std::move(status));
-        continue;
-      }
+    const auto job = batch_job(origin);
+    const bool waits = job && job->task && status.state == State::Pending &&
+                       status.ledger.supervisors == 0 && origin.sandbox == sandbox_id();
+    if (waits && !answers.contains(job->number))
+      answers[job->number] = slurm::live_tasks(job->number);
+    if (!waits || !answers[job->number]) {
+      status = observe(task);
+    } else if (const auto found = answers[job->number]->find(job->text());
+               found != answers[job->number]->end()) {
+      status.reason = found->second == "None" ? "" : found->second;
+      status.slurm_jobs = {job->number};
+    } else if (status = task.status(); status.ledger.supervisors == 0) {
+      status.settle(State::Cancelled, "cancelled", 128 + SIGTERM);
     }
-    statuses.push_back(observe(task));
   }
   return statuses;
 }

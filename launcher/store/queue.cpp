@@ -18,6 +18,9 @@ constexpr int64_t handover_ms = 60'000;
 
 void settle_without_supervisor(Status& status, const std::optional<slurm::JobInfo>& job,
                                const Origin& origin, bool cancelled) {
+  // Slurm keeps no trace of an array's task that was cancelled while it waited.
+  cancelled |=
+      !job && origin.array_task && origin.sandbox == sandbox_id() && status.ledger.supervisors == 0;
   if (cancelled || (job && job->state == "CANCELLED")) {
     status.settle(State::Cancelled, "cancelled", 128 + SIGTERM);
   } else if (job) {

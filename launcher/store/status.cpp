@@ -28,9 +28,10 @@ static void from_json(const Json& json, State& state) {
 SGANG_JSON_FIELDS(RankStatus, role, index, node, pid, state, transport)
 SGANG_JSON_FIELDS(Event, time_ms, text)
 SGANG_JSON_FIELDS(Holder, rank, launch, task, member)
+SGANG_JSON_FIELDS(Decision, kind, reason, exit_code)
 SGANG_JSON_FIELDS(Ledger, supervisors, launches, members, generation, strikes, highest_step,
                   capped_requeues, step_at_requeue, checkpoint_dir, moved_aside, formed, stranded,
-                  holders, joiner_arrays, first_started_ms)
+                  holders, joiner_arrays, first_started_ms, decision)
 SGANG_JSON_FIELDS(Status, state, reason, exit_code, slurm_jobs, restarts, replacements, step,
                   total_steps, resumed_from, saved_step, loss, accuracy, samples_per_second, ranks,
                   events, heartbeat_ms, boot_id, ledger)

@@ -43,6 +43,13 @@ struct Holder {
   uint64_t member = 0;
 };
 
+// Why the ranks are stopping, or have stopped, in this allocation.
+struct Decision {
+  int kind = 0;
+  std::string reason;
+  int exit_code = 0;
+};
+
 // What the supervisor must remember across its own death and across requeues.
 struct Ledger {
   uint64_t supervisors = 0;
@@ -60,6 +67,7 @@ struct Ledger {
   std::vector<Holder> holders;
   std::vector<uint64_t> joiner_arrays;
   int64_t first_started_ms = 0;
+  std::optional<Decision> decision;
 };
 
 // The state of a job. The supervisor is its only writer while one runs.

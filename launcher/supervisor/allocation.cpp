@@ -58,6 +58,11 @@ std::string Allocation::mpi() const {
   return slurm::mpi_for(words, environment, host::hook_directory(job_, environment));
 }
 
+std::string Allocation::exports_for_agents() const {
+  if (spec::find_option(job_.srun, "export") == nullptr) return "";
+  return to_hex(plan::changes_between(process::current_environment(), hooks_.environment()));
+}
+
 uint64_t Allocation::launch(const plan::Step& step) {
   const uint64_t number = ++journal_.ledger().launches;
   process::Command srun{.arguments = plan::as_arguments(plan::srun_options(job_, step)),

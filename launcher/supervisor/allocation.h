@@ -28,6 +28,9 @@ class Allocation {
   // srun's --mpi for the job's programs, or empty for the site's default.
   std::string mpi() const;
 
+  // In hexadecimal, what `setup` exported, where the job keeps srun from passing it on.
+  std::string exports_for_agents() const;
+
   // Starts an agent for each task of a step, and returns the launch's number.
   uint64_t launch(const plan::Step& step);
   // The launches whose srun has ended since the last call.

@@ -84,9 +84,13 @@ void Gang::adopt() {
   size_ = allocation_.ranks();
   // The ledger may be a moment out of date, and numbers must not be used twice.
   ledger().members += slots_.size();
+  std::optional<Ending> decided;
+  if (const auto& stored = ledger().decision) {
+    decided = {static_cast<Ending::Kind>(stored->kind), stored->reason, stored->exit_code};
+  }
   if (holders.empty() || (engine() && !ledger().formed)) {
     ++ledger().launches;
-    return launch();
+    return decided ? end(*decided) : launch();
   }
   roster_.set_quorum(job_.least_ranks());
   for (const store::Holder& holder : holders) {
@@ -100,6 +104,7 @@ void Gang::adopt() {
     }
     if (engine() && slot.member != 0) roster_.adopt(slot.member, slot.name, 0);
   }
+  if (decided) stop(*decided);
 }
 
 // A program is told where the others are, so none starts until every agent has reported.
@@ -119,7 +124,8 @@ void Gang::start(Slot& slot) {
   slot.phase = Phase::running;
   slot.due.reset();
   slot.fatal.clear();
-  plan::Place place{.rank = slot.rank, .size = std::max(size_, live())};
+  plan::Place place{
+      .rank = slot.rank, .size = std::max(size_, live()), .address = slot.seat.address};
   if (!engine()) {
     std::vector<protocol::Seat> seats;
     for (size_t i = 0; !seating_ && i < slots_.size(); ++i) seats.push_back(slots_[i].seat);
@@ -133,7 +139,8 @@ void Gang::start(Slot& slot) {
                                .pmix_generation = ledger().formed ? 0 : pmix_generation_,
                                .echo = echo_,
                                .record = journal_.record().path(),
-                               .job = encoded_job_});
+                               .job = encoded_job_,
+                               .exports = allocation_.exports_for_agents()});
 }
 
 void Gang::release(Slot& slot, Phase next) {
@@ -161,6 +168,7 @@ void Gang::stop(Ending ending) {
   journal_.note(ending.reason + "; stopping the ranks");
   ending_ = std::move(ending);
   mode_ = Mode::stopping;
+  changed_ = true;
   deadline_ = now_ + job_.restart.grace;
   for (Slot& slot : slots_) {
     if (!slot.live()) continue;
@@ -247,12 +255,16 @@ void Gang::deliver_letters() {
   if (letters.empty()) return;
   std::map<MemberId, Slot*> by_member;
   for (Slot& slot : slots_) by_member[slot.member] = &slot;
+  const protocol::Message* encoded = nullptr;
+  protocol::Channel::Line line;
   for (const auto& [to, message] : letters) {
     const auto it = by_member.find(to);
     if (it == by_member.end()) continue;
-    if (std::holds_alternative<protocol::Issue>(message)) progressed_ = now_;
-    if (std::holds_alternative<protocol::Abort>(message)) it->second->aborted = now_;
-    server_.send(it->second->client, message);
+    if (std::holds_alternative<protocol::Issue>(*message)) progressed_ = now_;
+    if (std::holds_alternative<protocol::Abort>(*message)) it->second->aborted = now_;
+    if (std::exchange(encoded, message.get()) != message.get())
+      line = protocol::Channel::line_of(*message);
+    server_.send(it->second->client, line);
   }
 }
 
@@ -260,6 +272,9 @@ void Gang::publish() {
   status().ranks.clear();
   ledger().holders.clear();
   ledger().generation = roster_.generation();
+  if (ending_) {
+    ledger().decision = {static_cast<int>(ending_->kind), ending_->reason, ending_->exit_code};
+  }
   for (const Slot& slot : slots_) {
     if (slot.phase == Phase::vacant) continue;
     status().ranks.push_back(slot.view);

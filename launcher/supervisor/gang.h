@@ -133,6 +133,7 @@ class Gang {
   std::optional<Ending> ending_;
   bool concluded_ = false;  // the engine has written its last checkpoint
   bool give_back_ = false;
+  bool told_unsaved_ = false;
   uint64_t joined_generation_ = 0;
   // The newest member and generation at the last strike. Failures among no newer ones are its
   // echoes.

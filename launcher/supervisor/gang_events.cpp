@@ -175,6 +175,12 @@ void Gang::exited(Slot& slot, const protocol::Exited& exit) {
   if (concluded_ || (!engine() && (clean || mode_ == Mode::stopping))) {
     slot.phase = Phase::done;
     if (mode_ == Mode::running) slot.view.state = State::Succeeded;
+    // Now, since a peer that fails for the loss of this one may be the very next event.
+    if (mode_ == Mode::running && !engine()) check_success();
+    if (how.signal != 0 && ending_ && ending_->kind > Ending::Kind::cancelled &&
+        !std::exchange(told_unsaved_, true)) {
+      journal_.note(fmt::format("{} {}, so it may not have saved", slot.name, how.text()));
+    }
   } else if (clean) {
     // No rank of the engine gets here before the last checkpoint is published.
     concluded_ = true;

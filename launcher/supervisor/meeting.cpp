@@ -6,8 +6,10 @@
 
 #include "base/text.h"
 #include "launcher/host/hook.h"
+#include "launcher/host/scratch.h"
 #include "launcher/plan/frameworks.h"
 #include "launcher/plan/task.h"
+#include "launcher/slurm/client.h"
 #include "launcher/supervisor/server.h"
 
 namespace sgang::supervisor {
@@ -58,8 +60,15 @@ class Meeting {
 
   std::string run_setup() const {
     if (!job_.has_setup()) return "";
-    host::Hook hook =
-        host::Hook::setup(job_, plan::job_environment(job_, process::current_environment()));
+    const spec::JobSpec job = slurm::as_current_task(job_);
+    plan::Environment variables = plan::job_environment(job, process::current_environment());
+    variables["SGANG_TMPDIR"] = host::Scratch(job.name, srun_).tmpdir();
+    try {
+      variables["SGANG_CHECKPOINT_DIR"] = plan::resolve_path(job, job.checkpoint.dir, variables);
+    } catch (const InputError&) {
+      variables.erase("SGANG_CHECKPOINT_DIR");  // It needs a variable that `setup` exports.
+    }
+    host::Hook hook = host::Hook::setup(job, variables);
     hook.command().descriptors[STDOUT_FILENO] = STDERR_FILENO;
     const pid_t child = process::spawn(hook.command());
     std::optional<process::Exit> exit;

@@ -20,13 +20,13 @@ void Roster::adopt(MemberId id, std::string name, uint64_t generation) {
       .name = std::move(name), .phase = Phase::aborting, .veteran = true, .has_state = true};
   generation_ = std::max(generation_, generation);
   if (generation != 0) {
-    letters_.push_back({id, protocol::Abort{generation, 0, "the supervisor was replaced"}});
+    post(id, protocol::Abort{generation, 0, "the supervisor was replaced"});
   }
 }
 
 void Roster::ready(MemberId id, std::string address, const std::string& cause) {
   const auto it = members_.find(id);
-  if (it == members_.end()) return letters_.push_back({id, protocol::Dismiss{}});
+  if (it == members_.end()) return post(id, protocol::Dismiss{});
   Entry& entry = it->second;
   const bool was_inside = inside(entry);
   entry.phase = Phase::waiting;
@@ -70,18 +70,22 @@ bool Roster::veteran(MemberId id) const {
   return it != members_.end() && it->second.veteran;
 }
 
+void Roster::post(MemberId to, protocol::Message message) {
+  letters_.push_back({to, std::make_shared<const protocol::Message>(std::move(message))});
+}
+
 void Roster::abort(MemberId lost, const std::string& reason) {
   for (auto& [id, entry] : members_) {
     if (!inside(entry) || entry.phase == Phase::aborting) continue;
     entry.phase = Phase::aborting;
-    letters_.push_back({id, protocol::Abort{generation_, lost, reason}});
+    post(id, protocol::Abort{generation_, lost, reason});
   }
 }
 
 void Roster::dismiss_if(bool (*unwanted)(const Entry&)) {
   std::erase_if(members_, [&](const auto& member) {
     const bool goes = member.second.phase == Phase::waiting && unwanted(member.second);
-    if (goes) letters_.push_back({member.first, protocol::Dismiss{}});
+    if (goes) post(member.first, protocol::Dismiss{});
     return goes;
   });
 }
@@ -101,7 +105,7 @@ void Roster::advance() {
     for (auto& [id, entry] : members_) {
       if (!(joiner || leaver) || entry.phase != Phase::working) continue;
       entry.phase = Phase::regrouping;
-      letters_.push_back({id, protocol::Regroup{generation_}});
+      post(id, protocol::Regroup{generation_});
     }
     return;
   }
@@ -113,11 +117,12 @@ void Roster::advance() {
   }
   if (next.members.empty() || next.members.size() < quorum_) return;
   generation_ = next.number;
+  const auto issue = std::make_shared<const protocol::Message>(protocol::Issue{next});
   for (const comm::Member& member : next.members) {
     Entry& entry = members_[member.id];
     entry.phase = Phase::working;
     entry.veteran = true;
-    letters_.push_back({member.id, protocol::Issue{next}});
+    letters_.push_back({member.id, issue});
   }
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <map>
+#include <memory>
 #include <utility>
 #include <vector>
 
@@ -19,7 +20,8 @@ class Roster {
  public:
   struct Letter {
     MemberId to = 0;
-    protocol::Message message;
+    // One generation goes to all its members, and grows with their number.
+    std::shared_ptr<const protocol::Message> message;
   };
 
   explicit Roster(uint64_t last_generation = 0) : generation_(last_generation) {}
@@ -61,6 +63,7 @@ class Roster {
   };
 
   static bool inside(const Entry& entry) { return entry.phase >= Phase::working; }
+  void post(MemberId to, protocol::Message message);
   void abort(MemberId lost, const std::string& reason);
   void advance();
   void dismiss_if(bool (*unwanted)(const Entry&));

@@ -90,8 +90,9 @@ std::vector<Server::Event> Server::wait(Duration timeout, pollfd also) {
   return events;
 }
 
-void Server::send(Client client, const protocol::Message& message) {
-  if (const auto it = clients_.find(client); it != clients_.end()) it->second.channel.send(message);
+void Server::send(Client client, protocol::Channel::Line line) {
+  if (const auto it = clients_.find(client); it != clients_.end())
+    it->second.channel.send(std::move(line));
 }
 
 std::optional<std::string> Server::own_address(Client client) const {

@@ -28,7 +28,10 @@ class Server {
 
   // Waits for clients, for `also`, or for the timeout.
   std::vector<Event> wait(Duration timeout, pollfd also);
-  void send(Client client, const protocol::Message& message);
+  void send(Client client, const protocol::Message& message) {
+    send(client, protocol::Channel::line_of(message));
+  }
+  void send(Client client, protocol::Channel::Line line);
   // Closes it with no Event, after writing what the socket will take.
   void drop(Client client) { clients_.erase(client); }
 

@@ -132,6 +132,7 @@ class Supervisor {
     status.reason.clear();
     status.exit_code.reset();
     status.ledger.stranded = false;
+    status.ledger.decision.reset();
     journal_.note(fmt::format("{} in Slurm job {} on {}", again ? "started again" : "started",
                               allocation_.id().text(), node_list()));
     // The last allocation may have been killed before it could cancel them.
@@ -228,6 +229,8 @@ class Supervisor {
   }
 
   void tear_down(Verdict& verdict) {
+    // So that a successor would not run the job again.
+    if (!job_.teardown.empty()) journal_.flush();
     const auto failure = hooks_.tear_down(verdict.state, verdict.exit_code, [this] {
       return std::ranges::none_of(signals_.wait(static_cast<int>(tick_interval.count())),
                                   [](const auto& signal) { return signal.number == SIGINT; });

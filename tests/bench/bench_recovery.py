@@ -106,12 +106,13 @@ def rate_over(cluster: Cluster, seconds: float, batch: int, victim: int | None =
     # The record is up to a second old, so the times are those at which it was written.
     status = Path(job["record"]) / "status.json"
     first = json.loads(status.read_text())
+    time.sleep(1)
     if victim is not None:
-        time.sleep(1)
         kill(cluster, pids(job)[victim])
-        # The replacement gets its core late, since looking for it would take time from the ranks.
-        time.sleep(1)
-        pin(cluster)
+    # A replacement gets its core late, since looking for it takes time from the ranks. So that this
+    # is not counted against the kill, it is done without one too.
+    time.sleep(1)
+    pin(cluster)
     time.sleep(start + seconds - time.monotonic())
     last = json.loads(status.read_text())
     return float(
@@ -127,10 +128,10 @@ def goodput() -> bench.Row:
     the calm ones on either side of it."""
     disturbed: list[float] = []
     with training({"hidden": HIDDEN[100]}) as cluster:
-        calm = [rate_over(cluster, 5, 128)]
-        for victim in (0, 1) * 6:
+        calm = [rate_over(cluster, 10, 128)]
+        for victim in (0, 1) * 5:
             disturbed.append(rate_over(cluster, 10, 128, victim))
-            calm.append(rate_over(cluster, 5, 128))
+            calm.append(rate_over(cluster, 10, 128))
     around = [(before + after) / 2 for before, after in itertools.pairwise(calm)]
     ratios = [ours / theirs for ours, theirs in zip(disturbed, around, strict=True)]
     low, middle, high = (round(cut, 3) for cut in statistics.quantiles(ratios))

@@ -11,6 +11,7 @@
 #include "base/memory.h"
 #include "engine/model/threads.h"
 #include "engine/optimizer/optimizer.h"
+#include "engine/zoo/onednn.h"
 
 namespace {
 
@@ -19,7 +20,8 @@ using dnnl::memory;
 using Tag = memory::format_tag;
 
 constexpr int64_t batch = 64;
-const dnnl::engine cpu(dnnl::engine::kind::cpu, 0);
+using sgang::engine::zoo::onednn::plan;
+const dnnl::engine& cpu = sgang::engine::zoo::onednn::cpu();
 
 double fastest(const std::function<void()>& work) {
   double best = 1e9;
@@ -51,7 +53,7 @@ double product(int64_t rows, int64_t columns, int64_t k) {
     const auto a = describe({m, k}, Tag::ab);
     const auto b = describe({k, n}, Tag::ab);
     const auto c = describe({m, n}, Tag::ab);
-    best = std::min(best, fastest(dnnl::matmul({{a, b, c}, cpu}),
+    best = std::min(best, fastest(dnnl::matmul(plan<dnnl::matmul>(std::tuple(a, b, c))),
                                   {{DNNL_ARG_SRC, a}, {DNNL_ARG_WEIGHTS, b}, {DNNL_ARG_DST, c}}));
     const Floats x(m * k);
     const Floats y(k * n);
@@ -75,12 +77,12 @@ double convolution(int64_t side, int64_t inputs, int64_t outputs, bool first) {
     const auto w = describe({outputs, inputs, 3, 3}, Tag::any);
     const auto y = describe({images, outputs, side - 2, side - 2}, tag);
     const auto direct = dnnl::algorithm::convolution_direct;
-    const dnnl::convolution_forward::primitive_desc ahead(
-        {dnnl::prop_kind::forward_training, direct, x, w, y, {1, 1}, {0, 0}, {0, 0}}, cpu);
-    const dnnl::convolution_backward_weights::primitive_desc learn(
-        {direct, x, w, y, {1, 1}, {0, 0}, {0, 0}}, cpu, ahead);
-    const dnnl::convolution_backward_data::primitive_desc back(
-        {direct, x, w, y, {1, 1}, {0, 0}, {0, 0}}, cpu, ahead);
+    const std::tuple settings(direct, x, w, y, memory::dims{1, 1}, memory::dims{0, 0},
+                              memory::dims{0, 0});
+    const auto ahead = plan<dnnl::convolution_forward>(
+        std::tuple_cat(std::tuple(dnnl::prop_kind::forward_training), settings));
+    const auto learn = plan<dnnl::convolution_backward_weights>(settings, ahead);
+    const auto back = plan<dnnl::convolution_backward_data>(settings, ahead);
     const std::array times{
         fastest(dnnl::convolution_forward(ahead), {{DNNL_ARG_SRC, ahead.src_desc()},
                                                    {DNNL_ARG_WEIGHTS, ahead.weights_desc()},

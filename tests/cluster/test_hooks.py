@@ -37,19 +37,19 @@ def test_hooks_run_once_where_they_should_through_a_restart(cluster, reports):
     assert (lines(cluster, "setups"), sorted(lines(cluster, "nodes"))) == (["x"], ["n1", "n2"])
     assert lines(cluster, "ends") == [f"Succeeded 0 n1 {cluster.path}/out/ckpt"]
     assert not list(cluster.path.rglob("pwned"))
-    look = ("srun", "-wn1,n2", "sh", "-c", "ls -d /tmp/sgang-*/n?/* 2>/dev/null; true")
+    look = ("srun", "-wn1,n2", "sh", "-c", "ls -d /tmp/sgang-*/jobs/* 2>/dev/null; true")
     wait_for(lambda: cluster.run(*look).out == "", "the nodes' directories to go")
 
 
 def test_the_plugin_alone_runs_setup_and_node_setup(cluster, reports):
     job = cluster.write_job(
         roles=TWO_BY_TWO,
-        setup="export WORD='a b'; echo x >>setups",
+        setup='export WORD="a b ${SGANG_CHECKPOINT_DIR##*/}"; echo x >>setups',
         node_setup="hostname >>nodes",
         command="true",
     )
     cluster.run("srun", "-N2", "--ntasks-per-node=2", f"--sgang-job={job}", *REPORT)
-    assert column(reports(), "WORD") == ["a b"] * 4
+    assert column(reports(), "WORD") == ["a b job"] * 4
     assert (lines(cluster, "setups"), sorted(lines(cluster, "nodes"))) == (["x"], ["n1", "n2"])
 
 
@@ -74,6 +74,7 @@ def test_a_new_supervisor_keeps_the_exports_and_they_reach_no_file(cluster, repo
     ("keys", "status", "reason"),
     [
         ({"setup": "echo why\n(exit 4)\ntouch ran"}, 4, "setup exited with status 4"),
+        ({"setup": "echo why; false && true"}, 1, "setup exited with status 1"),
         ({"node_setup": "echo why; false", "restart": {"max": 0}}, 1, "node_setup exited"),
         ({"command": "echo why; exit 3", "restart": {"max": 0}}, 3, "worker-0 on n1 exited"),
     ],
@@ -188,3 +189,23 @@ def test_an_array_of_the_users_own_keeps_its_runs_apart(cluster):
         assert cluster.ended(f"job_{task}")["state"] == "Succeeded"
         listing = cluster.run("sgang", "checkpoint", "list", f"job.ckpt/{task}", "--json").out
         assert [entry["step"] for entry in json.loads(listing)] == [20]
+
+
+def test_a_supervisor_that_dies_in_teardown_does_not_run_the_job_again(cluster):
+    teardown = "[ -e once ] || { touch once; kill -9 $PPID; sleep 600; }"
+    job = cluster.write_job(command="echo x >>runs", teardown=teardown)
+    assert "taken over" in cluster.run("sgang", "submit", "--wait", job).out
+    assert lines(cluster, "runs") == ["x"]
+
+
+def test_exports_reach_the_ranks_whatever_srun_passes_on(cluster):
+    job = cluster.write_job(setup="export A=b", srun={"export": "NONE"}, command="echo $A$V")
+    assert cluster.run("sgang", "run", job, env={"V": "x"}).out == "b\n"
+
+
+def test_an_array_that_slurm_cancels_before_it_starts_is_cancelled(cluster):
+    cluster.run(
+        "sgang", "submit", cluster.write_job(slurm={"array": "0-2", "hold": True}, command="true")
+    )
+    cluster.run("scancel", "1")
+    assert (cluster.get()["state"], cluster.get("job_1")["state"]) == ("Cancelled", "Cancelled")

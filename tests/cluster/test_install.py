@@ -143,3 +143,18 @@ def test_new_lists_the_templates_and_overwrites_nothing(outside):
     assert "exists already" in outside.run("sgang", "new", "sbatch-run", "d", status=2).err
     assert sorted(os.listdir(outside.path / "d")) == ["pytorch.yaml", "pytorch_train.py"]
     assert (outside.path / "d/pytorch_train.py").read_text() == "mine"
+
+
+@pytest.mark.skipif(
+    "SGANG_TEST_CLONE" not in os.environ, reason="it builds sgang again; set SGANG_TEST_CLONE"
+)
+@pytest.mark.parametrize("module_system", ["lmod"], indirect=True)
+def test_a_clone_installs_as_the_manual_says(outside, module_system):
+    outside.run("git", "clone", "--quiet", f"file://{ROOT}", "clone")
+    row = next(
+        line for line in (ROOT / "docs/admin.md").read_text().splitlines() if "| source" in line
+    )
+    steps = [step.replace("/opt/sgang", "../prefix") for step in re.findall(r"`(cmake .*?)`", row)]
+    outside.run("bash", "-ec", "\n".join(["cd clone", *steps]), seconds=1800)
+    shutil.rmtree(outside.path / "clone")
+    run_main_job(outside, module_system, outside.path / "prefix", 30)

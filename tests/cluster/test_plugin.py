@@ -69,3 +69,9 @@ def test_the_engine_trains_through_the_plugin_alone(cluster):
     assert "--mpi=pmix" in cluster.run(*srun, "sgang", "engine", status=2).err
     assert "on 4 ranks" in cluster.run(*srun, "--mpi=pmix", "sgang", "engine").err
     assert cluster.saved_steps() == [20]
+
+
+def test_a_step_that_does_not_fit_frees_its_place(cluster, job):
+    output = cluster.batch(f"#SBATCH -n3 --sgang-job={job}\nsrun -n1 true || srun echo fits")
+    assert "--sgang-job=none" in output
+    assert output.count("fits\n") == 3

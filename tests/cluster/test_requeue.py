@@ -193,3 +193,25 @@ def test_a_command_asks_for_a_requeue_by_its_exit_code_up_to_the_cap(cluster):
     result = cluster.run("sgang", "submit", "--wait", job, status=75)
     assert "restart.requeue allows 1 requeue" in result.err
     assert cluster.get()["restarts"] == 1
+
+
+@pytest.mark.parametrize("signal", ["TERM", "USR2"])
+def test_slurms_own_sigterm_ends_neither_a_program_that_saves_nor_its_tee(cluster, signal):
+    (cluster.path / "saves.py").write_text(
+        "import pathlib, signal, time\n"
+        "warned = []\n"
+        f"signal.signal(signal.SIG{signal}, lambda *_: warned.append(1))\n"
+        "print('waiting', flush=True)\n"
+        "while not warned or not pathlib.Path('go').exists(): time.sleep(0.02)\n"
+        "print('saved', flush=True)\n"
+    )
+    job = cluster.write_job(
+        command=f"{sys.executable} saves.py | tee out", restart={"signal": signal}
+    )
+    cluster.run("sgang", "submit", job)
+    wait_for(lambda: "waiting" in cluster.logs(), "the program")
+    cluster.run("scancel", "1")
+    wait_for(lambda: "stopping the ranks" in cluster.logs(), "the warning")
+    (cluster.path / "go").touch()
+    cluster.ended()
+    assert (cluster.path / "out").read_text() == "waiting\nsaved\n"

@@ -7,6 +7,7 @@ import pytest
 
 from harness.cluster import Cluster
 from harness.ranks import REPORT, column
+from harness.workspace import wait_for
 
 
 @pytest.fixture
@@ -140,3 +141,29 @@ def test_a_job_fails_at_its_deadline_however_many_restarts_are_left(cluster):
     assert (
         "passed its deadline of 2s" in cluster.run("sgang", "submit", "--wait", job, status=1).err
     )
+
+
+def test_a_failure_that_follows_the_deciding_success_changes_nothing(cluster):
+    after = "until [ -e {} ]; do sleep 0.02; done".format
+    job = cluster.write_job(
+        roles={"chief": {"command": after("go")}, "ps": {"command": after("fail") + "; exit 1"}},
+        success="chief",
+    )
+    cluster.run("sgang", "submit", job)
+    ranks = cluster.wait_until(lambda job: job["state"] == "Running")["ranks"]
+    supervisor = cluster.run("pgrep", "-f", "sgang supervise").out.strip()
+    cluster.kill(supervisor, "STOP")
+    for mark, rank in zip(("go", "fail"), ranks, strict=True):
+        (cluster.path / mark).touch()
+        wait_for(
+            lambda pid=rank["pid"]: cluster.run("kill", "-0", pid, status=None).status, "its end"
+        )
+    cluster.kill(supervisor, "CONT")
+    assert (cluster.ended()["state"], cluster.get()["restarts"]) == ("Succeeded", 0)
+
+
+def test_a_launcher_that_counts_gpus_gets_a_rank_for_each(gpus, reports):
+    deepspeed = ("--gres=gpu:a100:2", "deepspeed", "--no_python", "--no_local_rank", *REPORT)
+    gpus.run("sgang", "run", "-N1", *deepspeed)
+    assert column(reports(), "SGANG_GPUS") == ["0", "1"]
+    assert "a rank for each GPU" in gpus.run("sgang", "run", "-n1", *deepspeed, status=2).err

@@ -108,6 +108,7 @@ def test_every_way_of_starting_gives_the_same_environment(cluster, reports):
         f"{directive}\nsgang run --framework pytorch {report}",
         f"srun {shape} --sgang-framework=pytorch {report}",
         f"{directive} --sgang-framework=pytorch\nsrun {report}",
+        f"{directive} --sgang-framework=pytorch\nsgang run {report}",
         f"sgang run {job}",
         f"{directive}\nsgang run {job}",
         f"sgang submit --wait {job}",

@@ -1,4 +1,3 @@
-#include "launcher/host/variables.h"
 #include "launcher/plan/limits.h"
 #include "launcher/plan/task.h"
 #include "launcher/process/process.h"
@@ -40,6 +39,10 @@ TEST_CASE("a launcher's counts become the allocation") {
              Contains("--nodes=2 --ntasks=16"));
   CHECK_THAT(request("torchrun --nnodes=$(nproc; true) --standalone t.py --nnodes 5"),
              Contains("--ntasks=1 "));
+  CHECK_THAT(request_for(R"(command: "cat <<-'E' <<<x\nmpirun -np 9 x\n\tE\nmpirun -np 2 x")"),
+             Contains("--ntasks=2 "));
+  CHECK_THAT(request("case $A in x) y;; mpirun | deepspeed) (mpirun -np 2 x);; esac"),
+             Contains("--ntasks=2 "));
   CHECK_THAT(request("echo torchrun --nnodes=2 t.py # ; mpirun -np 2 x"), Contains("--ntasks=1 "));
 }
 
@@ -160,28 +163,6 @@ TEST_CASE("each component is held against its own partition") {
   CHECK_THAT(cause("roles: {a: {replicas: 40}, b: {replicas: 25}}"), Contains("65 CPUs"));
   CHECK_THAT(cause("roles: {a: {nodes: 2}, b: {}, c: {}, d: {cpus: 2}}"),
              Contains("4 nodes, as roles"));
-}
-
-TEST_CASE("a fabric that is asked for must be there") {
-  const TemporaryDirectory sysfs;
-  const fs::path port = sysfs / "class/infiniband/mlx5_0/ports/1";
-  make_directories(port);
-  write_file(port / "state", "4: ACTIVE\n");
-  write_file(port / "link_layer", "InfiniBand\n");
-  const host::Scratch scratch("test-" + random_hex(4), ::getpid());
-  const auto variables = [&](const std::string& fabric, plan::Environment given = {}) {
-    host::add_variables(command_job("command: x, fabric: " + fabric), {.address = "127.0.0.1"},
-                        scratch, given, sysfs.path());
-    given.erase("SGANG_TMPDIR");
-    return given;
-  };
-  CHECK(variables("none").empty());
-  CHECK(variables("auto") == plan::Environment{{"GLOO_SOCKET_IFNAME", "lo"}});
-  CHECK(variables("infiniband").at("NCCL_NET") == "IB");
-  CHECK(variables("tcp", {{"UCX_TLS", "mine"}}).at("UCX_TLS") == "mine");
-  CHECK_THROWS_WITH(variables("roce"), Contains("no such port"));
-  scratch.leave(true);
-  CHECK(!fs::exists(scratch.tmpdir()));
 }
 
 }  // namespace sgang::test

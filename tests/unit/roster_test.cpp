@@ -181,7 +181,8 @@ class Simulation {
   }
 
   void post() {
-    for (auto& [to, message] : roster_.take_letters()) {
+    for (auto& [to, shared] : roster_.take_letters()) {
+      protocol::Message message = *shared;
       if (const auto* issue = std::get_if<protocol::Issue>(&message)) check(issue->generation);
       if (std::holds_alternative<protocol::Dismiss>(message)) check_dismissal(to);
       ranks_[to].down.push_back(std::move(message));

@@ -111,7 +111,7 @@ std::vector<float> train_on(int size, engine::TrainConfig train, const Meddler& 
       }
       if (!channel.open()) roster.lose(id, "it has gone");
     }
-    for (const auto& [to, message] : roster.take_letters()) channels[to].send(message);
+    for (const auto& [to, message] : roster.take_letters()) channels[to].send(*message);
     std::erase_if(channels, [](const auto& entry) { return !entry.second.open(); });
   }
 

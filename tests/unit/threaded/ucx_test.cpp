@@ -1,8 +1,11 @@
-#include <barrier>
-#include <future>
+#include <latch>
 #include <thread>
 
+#include "../../comm/host_device.h"
+#include "../../comm/suite.h"
+#include "../../comm/threads.h"
 #include "../support/support.h"
+#include "comm/core/staging.h"
 #include "comm/core/tree_sum.h"
 #include "comm/ucx/backend.h"
 
@@ -11,85 +14,90 @@ namespace {
 
 using comm::Buffer;
 using comm::Verb;
-using Rank = std::unique_ptr<comm::Communicator>;
 
-// Runs `body` on a thread for each rank. Returns each rank's result, or the text of its Broken.
-std::vector<std::string> on_ranks(int size, bool background,
-                                  const std::function<std::string(Rank&)>& body) {
-  const auto backend = comm::make_ucx_backend({background});
-  comm::Generation generation{.number = 1};
-  std::vector<std::unique_ptr<comm::Endpoint>> endpoints;
-  for (int rank = 0; rank < size; ++rank) {
-    endpoints.push_back(backend->open());
-    generation.members.push_back(
-        {rank + 10U, fmt::format("worker-{}", rank), endpoints.back()->address()});
+// `hosts` has a letter for each rank. Those with the same share memory.
+std::vector<std::unique_ptr<comm::Backend>> ucx_backends(std::string_view hosts,
+                                                         comm::UcxOptions options = {}) {
+  std::vector<std::unique_ptr<comm::Backend>> backends;
+  for (const char host : hosts) {
+    options.host = host;
+    backends.push_back(comm::make_ucx_backend(options));
   }
-  std::vector<Rank> ranks;
-  for (int rank = 0; rank < size; ++rank)
-    ranks.push_back(endpoints[rank]->connect(generation, rank + 10));
-  std::barrier all_done(size);
-  std::vector<std::future<std::string>> futures;
-  for (Rank& rank : ranks) {
-    futures.push_back(std::async(std::launch::async, [&] {
-      std::string result;
-      try {
-        result = body(rank);
-      } catch (const comm::Broken& broken) {
-        result = fmt::format("{} [{}]", broken.what(), broken.lost().value_or(0));
-      }
-      all_done.arrive_and_wait();
-      rank.reset();
-      return result;
-    }));
-  }
-  std::vector<std::string> results;
-  for (auto& future : futures) results.push_back(future.get());
-  return results;
+  return backends;
 }
 
 }  // namespace
 
-TEST_CASE("operations on UCX give the right values, several at a time") {
-  const int size = GENERATE(1, 2, 3, 5);
-  const bool background = GENERATE(false, true);
-  const auto results = on_ranks(size, background, [&](Rank& self) {
-    const int rank = self->rank();
-    std::vector<float> large(300'001, static_cast<float>(rank + 1));
-    std::vector<int64_t> small(3, rank);
-    std::vector<double> gathered(size);
-    gathered[rank] = rank;
-    std::vector<int32_t> root(50'000, rank);
-    std::vector<int32_t> passed(1, rank);
-    std::vector<int32_t> taken(1, -1);
-    const int next = (rank + 1) % size;
-    const int previous = (rank + size - 1) % size;
-    for (const comm::Ticket ticket : {
-             self->start({.verb = Verb::allreduce, .buffer = Buffer::of(std::span(large))}),
-             self->start({Verb::allreduce, Buffer::of(std::span(small)), comm::Reduction::max}),
-             self->start({.verb = Verb::allreduce}),
-             self->start({.verb = Verb::allgather, .buffer = Buffer::of(std::span(gathered))}),
-             self->start({.verb = Verb::broadcast,
-                          .buffer = Buffer::of(std::span(root)),
-                          .peer = size / 2}),
-             self->start(
-                 {.verb = Verb::send, .buffer = Buffer::of(std::span(passed)), .peer = next}),
-             self->start(
-                 {.verb = Verb::receive, .buffer = Buffer::of(std::span(taken)), .peer = previous}),
-             self->start({.verb = Verb::barrier}),
-         }) {
-      self->wait(ticket);
-    }
-    const bool right = std::ranges::count(large, size * (size + 1) / 2) == std::ssize(large) &&
-                       small == std::vector<int64_t>(3, size - 1) && gathered.back() == size - 1 &&
-                       root == std::vector(50'000, size / 2) && taken[0] == previous;
-    return right ? "right" : "wrong";
+TEST_CASE("every algorithm on UCX passes the suite") {
+  using enum comm::Algorithm;
+  const auto [hosts, algorithm, background] =
+      GENERATE(table<std::string, comm::Algorithm, bool>({{"a", by_size, false},
+                                                          {"aa", by_size, true},
+                                                          {"ab", by_size, false},
+                                                          {"aaa", ring, false},
+                                                          {"aaa", exchange, false},
+                                                          {"abc", doubling, true},
+                                                          {"abab", two_level, false},
+                                                          {"aaabb", two_level, false},
+                                                          {"aabbc", ring, true}}));
+  CAPTURE(hosts, algorithm, background);
+  const auto results = on_threads(ucx_backends(hosts, {background, algorithm}), [](Rank& self) {
+    check_operations(*self, nullptr, 40'009);
+    check_fusion(*self, nullptr);
+    return "right";
   });
-  CHECK(results == std::vector<std::string>(size, "right"));
+  CHECK(results == std::vector<std::string>(hosts.size(), "right"));
+}
+
+TEST_CASE("device memory is staged through the host") {
+  HostDevice device;
+  auto backends = ucx_backends("aab");
+  for (auto& backend : backends) backend = comm::with_staging(std::move(backend), device);
+  const auto results = on_threads(backends, [&](Rank& self) {
+    check_operations(*self, &device, 5003);
+    check_fusion(*self, &device);
+    return "right";
+  });
+  CHECK(results == std::vector<std::string>(3, "right"));
+}
+
+TEST_CASE("ranks that disagree all get an error that says how") {
+  const std::string hosts = GENERATE("aa", "aaa", "ab", "aabbc");
+  for (int way = 0; way < ways_to_disagree; ++way) {
+    CAPTURE(hosts, way);
+    for (const std::string& result : on_threads(
+             ucx_backends(hosts), [&](Rank& self) { return provoke_disagreement(*self, way); })) {
+      CHECK_THAT(result, Catch::StartsWith("the ranks disagree: worker-"));
+      if (way == 0) CHECK_THAT(result, Contains("of 100 float32") && Contains("of 50000 float32"));
+    }
+  }
+}
+
+TEST_CASE("a stall report names the ranks that have not come, and only those") {
+  std::promise<std::string> report;
+  const std::shared_future<std::string> reported = report.get_future();
+  std::once_flag once;
+  std::latch started(3);
+  const comm::UcxOptions options{.stall_warning = 1s, .report = [&](const std::string& text) {
+                                   std::call_once(once, [&] { report.set_value(text); });
+                                 }};
+  const auto results = on_threads(ucx_backends("aabbc", options), [&](Rank& self) {
+    if (self->rank() == 0 || self->rank() == 3) {
+      std::shared_future(reported).wait_for(60s);
+    } else {
+      started.arrive_and_wait();
+    }
+    self->run({.verb = Verb::barrier});
+    return "finished";
+  });
+  CHECK(results == std::vector<std::string>(5, "finished"));
+  CHECK_THAT(reported.get(),
+             Catch::Matches("warning: a barrier has waited .* s for worker-0, worker-3"));
 }
 
 TEST_CASE("with background progress an operation finishes while its caller is elsewhere") {
   std::promise<void> peer_finished;
-  const auto results = on_ranks(2, true, [&](Rank& self) {
+  const auto results = on_threads(ucx_backends(GENERATE("aa", "ab"), {true}), [&](Rank& self) {
     std::vector<float> values(1'000'000, 1);
     const auto ticket = self->start(
         {.verb = Verb::allreduce, .buffer = Buffer::of(std::span(values)), .timeout = 30s});
@@ -102,22 +110,24 @@ TEST_CASE("with background progress an operation finishes while its caller is el
 }
 
 TEST_CASE("one rank's news of a loss ends every rank's collective with that name") {
-  const auto results = on_ranks(6, GENERATE(false, true), [](Rank& self) -> std::string {
-    if (self->rank() == 2) return "gone";
-    std::vector<float> values(100'000);
-    const std::jthread supervisor([&] {
-      if (self->rank() == 4) self->interrupt(comm::Broken(12, "lost worker-2 (as told)"));
-    });
-    self->run({.verb = Verb::allreduce, .buffer = Buffer::of(std::span(values)), .timeout = 30s});
-    return "finished";
-  });
+  const auto results =
+      on_threads(ucx_backends("aabbbc", {GENERATE(false, true)}), [](Rank& self) -> std::string {
+        if (self->rank() == 2) return "gone";
+        std::vector<float> values(100'000);
+        const std::jthread supervisor([&] {
+          if (self->rank() == 4) self->interrupt(comm::Broken(12, "lost worker-2 (as told)"));
+        });
+        self->run(
+            {.verb = Verb::allreduce, .buffer = Buffer::of(std::span(values)), .timeout = 30s});
+        return "finished";
+      });
   for (const int rank : {0, 1, 3, 4, 5}) {
     CHECK_THAT(results[rank], Catch::StartsWith("lost worker-2 (") && Catch::EndsWith("[12]"));
   }
 }
 
 TEST_CASE("an operation that passes its deadline says whom it waited for") {
-  const auto results = on_ranks(2, false, [](Rank& self) {
+  const auto results = on_threads(ucx_backends("aa"), [](Rank& self) {
     if (self->rank() == 0) self->run({.verb = Verb::barrier, .timeout = 50ms});
     return "finished";
   });
@@ -139,16 +149,17 @@ TEST_CASE("a tree sum has the same bits on any number of ranks") {
     }
   }
   for (const int size : {1, 2, 3, 5}) {
-    const auto results = on_ranks(size, false, [&](Rank& self) {
-      comm::TreeSum tree(leaves, count);
-      const Share mine = tree.begin(*self);
-      for (size_t leaf = mine.first; leaf < mine.first + mine.count; ++leaf) {
-        std::copy_n(&inputs[leaf * count], count, tree.next());
-        tree.push();
-      }
-      return std::equal(wanted.begin(), wanted.begin() + count, tree.finish()) ? "same"
-                                                                               : "different";
-    });
+    const auto results =
+        on_threads(ucx_backends(std::string("aabbc").substr(0, size)), [&](Rank& self) {
+          comm::TreeSum tree(leaves, count);
+          const Share mine = tree.begin(*self);
+          for (size_t leaf = mine.first; leaf < mine.first + mine.count; ++leaf) {
+            std::copy_n(&inputs[leaf * count], count, tree.next());
+            tree.push();
+          }
+          return std::equal(wanted.begin(), wanted.begin() + count, tree.finish()) ? "same"
+                                                                                   : "different";
+        });
     CHECK(results == std::vector<std::string>(size, "same"));
   }
 }

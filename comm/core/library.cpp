@@ -1,0 +1,152 @@
+#include "comm/core/library.h"
+
+#include <array>
+#include <atomic>
+#include <deque>
+#include <mutex>
+#include <thread>
+
+#include "comm/core/signature.h"
+
+namespace sgang::comm {
+namespace {
+
+class LibraryCommunicator final : public Communicator {
+ public:
+  LibraryCommunicator(std::unique_ptr<Library> library, Generation generation, int rank)
+      : generation_(std::move(generation)), rank_(rank), library_(std::move(library)) {}
+
+  ~LibraryCommunicator() override {
+    if (!failure_ && !queue_.empty()) library_->abort();
+  }
+
+  const Generation& generation() const override { return generation_; }
+  int rank() const override { return rank_; }
+  std::string transport(int /*peer*/) override { return library_->name(); }
+
+  Ticket start(const Operation& operation) override {
+    require_valid(operation, size());
+    if (failure_) std::rethrow_exception(failure_);
+    queue_.push_back({operation, Clock::now() + operation.timeout});
+    const Ticket ticket{finished_ + queue_.size()};
+    // A send or receive waits for those that follow it.
+    if (!operation.pairwise()) poll();
+    return ticket;
+  }
+
+  void wait(Ticket ticket) override {
+    for (const auto began = Clock::now(); finished_ < static_cast<uint64_t>(ticket);) {
+      if (failure_) std::rethrow_exception(failure_);
+      poll();
+      if (Clock::now() - began > 100ms) {
+        std::this_thread::sleep_for(50us);
+      } else {
+        std::this_thread::yield();
+      }
+    }
+  }
+
+  void poll() override {
+    if (failure_) return;
+    try {
+      if (interrupted_) throw Broken(*interruption_);
+      while (!queue_.empty() && advance()) {
+      }
+      if (!queue_.empty() && Clock::now() > queue_.front().deadline) {
+        throw Broken(std::nullopt, fmt::format("timed out after {:g} s in {}",
+                                               to_seconds(queue_.front().operation.timeout),
+                                               describe(signature_of(queue_.front().operation))));
+      }
+    } catch (const Disagreement&) {
+      // Nothing is under way, and aborting could keep the others from finding out too.
+      failure_ = std::current_exception();
+    } catch (const std::exception&) {
+      failure_ = std::current_exception();
+      library_->abort();
+    }
+  }
+
+  void interrupt(const Broken& cause) override {
+    std::call_once(interrupt_once_, [&] {
+      interruption_ = cause;
+      interrupted_ = true;
+    });
+  }
+
+ private:
+  struct Queued {
+    Operation operation;
+    Clock::time_point deadline;
+    // The greatest signature among the ranks, and the negative of the least.
+    std::array<int64_t, 2> extremes{};
+  };
+  enum class Phase : uint8_t { idle, comparing, working };
+
+  bool advance() {
+    if (phase_ != Phase::idle && !library_->finished()) return false;
+    if (phase_ == Phase::idle) {
+      compare();
+    } else if (phase_ == Phase::comparing) {
+      work();
+    } else {
+      queue_.erase(queue_.begin(), queue_.begin() + static_cast<std::ptrdiff_t>(batch_));
+      finished_ += batch_;
+      phase_ = Phase::idle;
+    }
+    return true;
+  }
+
+  void compare() {
+    std::vector<Operation> exchanges;
+    for (batch_ = 0; batch_ < queue_.size(); ++batch_) {
+      auto& [operation, deadline, extremes] = queue_[batch_];
+      if (batch_ > 0 && !(operation.pairwise() && queue_.front().operation.pairwise())) break;
+      const auto own = static_cast<int64_t>(signature_of(operation));
+      extremes = {own, -own};
+      exchanges.push_back({operation.pairwise() ? operation.verb : Verb::allreduce,
+                           Buffer::of(std::span(extremes)), Reduction::max, operation.peer});
+    }
+    library_->issue(exchanges);
+    phase_ = Phase::comparing;
+  }
+
+  void work() {
+    std::vector<Operation> operations;
+    for (size_t i = 0; i < batch_; ++i) {
+      const auto& [operation, deadline, extremes] = queue_[i];
+      const Signature own = signature_of(operation);
+      for (const auto other :
+           {static_cast<Signature>(extremes[0]), static_cast<Signature>(-extremes[1])}) {
+        if (other == own) continue;
+        throw Disagreement("the ranks disagree: {} started {}, and another {}",
+                           generation_.members[rank_].name, describe(own), describe(other));
+      }
+      if (operation.verb != Verb::barrier && operation.buffer.count > 0)
+        operations.push_back(operation);
+    }
+    if (!operations.empty()) library_->issue(operations);
+    phase_ = Phase::working;
+  }
+
+  Generation generation_;
+  int rank_;
+  std::deque<Queued> queue_;
+  std::unique_ptr<Library> library_;
+  uint64_t finished_ = 0;
+  size_t batch_ = 0;
+  Phase phase_ = Phase::idle;
+  std::exception_ptr failure_;
+
+  std::once_flag interrupt_once_;
+  std::optional<Broken> interruption_;
+  std::atomic<bool> interrupted_ = false;
+};
+
+}  // namespace
+
+std::unique_ptr<Communicator> make_communicator(std::unique_ptr<Library> library,
+                                                Generation generation, int rank) {
+  return std::make_unique<LibraryCommunicator>(std::move(library), std::move(generation), rank);
+}
+
+}  // namespace sgang::comm

@@ -1,0 +1,238 @@
+#include "comm/mpi/backend.h"
+
+#define OMPI_SKIP_MPICXX
+#include <mpi.h>
+
+#include <array>
+
+#include "base/memory.h"
+#include "comm/core/library.h"
+#include "comm/core/shared_object.h"
+
+namespace sgang::comm {
+namespace {
+
+// MPI counts in ints, and some of its algorithms count bytes in them.
+constexpr size_t most_bytes = size_t{256} << 20;
+
+template <DataType Type, Reduction How>
+void reduce_for_mpi(void* from, void* into, int* count, MPI_Datatype* /*type*/) {
+  reduce(into, from, *count, Type, How);
+}
+
+struct Mpi {
+  // Global, since Open MPI's own components look for its symbols.
+  SharedObject object{"libmpi.so.40", RTLD_GLOBAL,
+                      "load Open MPI's module, or set LD_LIBRARY_PATH"};
+  SGANG_IMPORT(MPI_Init_thread);
+  SGANG_IMPORT(MPI_Initialized);
+  SGANG_IMPORT(MPI_Finalize);
+  SGANG_IMPORT(MPI_Error_string);
+  SGANG_IMPORT(MPI_Comm_rank);
+  SGANG_IMPORT(MPI_Comm_size);
+  SGANG_IMPORT(MPI_Comm_group);
+  SGANG_IMPORT(MPI_Comm_create_group);
+  SGANG_IMPORT(MPI_Comm_free);
+  SGANG_IMPORT(MPI_Group_incl);
+  SGANG_IMPORT(MPI_Group_free);
+  SGANG_IMPORT(MPI_Op_create);
+  SGANG_IMPORT(MPI_Iallreduce);
+  SGANG_IMPORT(MPI_Ireduce);
+  SGANG_IMPORT(MPI_Iallgatherv);
+  SGANG_IMPORT(MPI_Ibcast);
+  SGANG_IMPORT(MPI_Isend);
+  SGANG_IMPORT(MPI_Irecv);
+  SGANG_IMPORT(MPI_Testall);
+
+  // Open MPI's constants are the addresses of its variables.
+  MPI_Comm world = object.find<MPI_Comm>("ompi_mpi_comm_world");
+  std::array<MPI_Datatype, 7> types{type("uint8_t"),  type("int32_t"),  type("int64_t"),
+                                    type("uint16_t"), type("uint16_t"), type("float"),
+                                    type("double")};
+  // By type and reduction.
+  std::array<std::array<MPI_Op, 3>, 7> operators{};
+
+  MPI_Datatype type(const std::string& name) const {
+    return object.find<MPI_Datatype>(("ompi_mpi_" + name).c_str());
+  }
+
+  void check(int status) const {
+    if (status == MPI_SUCCESS) return;
+    std::array<char, MPI_MAX_ERROR_STRING> text{};
+    int length = 0;
+    MPI_Error_string(status, text.data(), &length);
+    throw Broken(std::nullopt, std::string("MPI failed: ") + text.data());
+  }
+
+  // MPI knows no 16-bit numbers.
+  template <DataType Type>
+  void add_own_operators() {
+    const std::array<MPI_User_function*, 3> functions{reduce_for_mpi<Type, Reduction::sum>,
+                                                      reduce_for_mpi<Type, Reduction::min>,
+                                                      reduce_for_mpi<Type, Reduction::max>};
+    for (size_t i = 0; i < functions.size(); ++i) {
+      check(MPI_Op_create(functions[i], 1, &operators[static_cast<size_t>(Type)][i]));
+    }
+  }
+
+  void make_operators() {
+    operators.fill({object.find<MPI_Op>("ompi_mpi_op_sum"), object.find<MPI_Op>("ompi_mpi_op_min"),
+                    object.find<MPI_Op>("ompi_mpi_op_max")});
+    add_own_operators<DataType::float16>();
+    add_own_operators<DataType::bfloat16>();
+    // Its vector code saturates a sum of bytes, where the others wrap.
+    add_own_operators<DataType::byte>();
+  }
+};
+
+Mpi& mpi() {
+  static Mpi loaded;
+  return loaded;
+}
+
+class MpiLibrary final : public Library {
+ public:
+  MpiLibrary(const Generation& generation, int rank)
+      : rank_(rank), size_(static_cast<int>(generation.members.size())) {
+    std::vector<int> ranks;
+    for (const Member& member : generation.members) ranks.push_back(std::stoi(member.address));
+    MPI_Group all = nullptr;
+    MPI_Group chosen = nullptr;
+    mpi_.check(mpi_.MPI_Comm_group(mpi_.world, &all));
+    mpi_.check(mpi_.MPI_Group_incl(all, size_, ranks.data(), &chosen));
+    mpi_.check(mpi_.MPI_Comm_create_group(mpi_.world, chosen,
+                                          static_cast<int>(generation.number % 32767), &comm_));
+    mpi_.MPI_Group_free(&chosen);
+    mpi_.MPI_Group_free(&all);
+  }
+  ~MpiLibrary() override {
+    if (requests_.empty()) mpi_.MPI_Comm_free(&comm_);
+  }
+
+  std::string name() const override { return "mpi"; }
+
+  void issue(std::span<const Operation> operations) override {
+    for (const Operation& operation : operations) {
+      const Buffer& buffer = operation.buffer;
+      if (buffer.memory != Memory::host) throw Error("the MPI back end takes host memory");
+      if (operation.verb == Verb::allgather && buffer.bytes() <= most_bytes) {
+        gather(buffer);
+      } else if (operation.verb == Verb::allgather || operation.verb == Verb::reduce_scatter) {
+        for (int owner = 0; owner < size_; ++owner) {
+          const Share part = share_of(buffer.count, size_, owner);
+          in_pieces(operation, buffer.part(part.first, part.count), owner);
+        }
+      } else {
+        in_pieces(operation, buffer, operation.peer);
+      }
+    }
+  }
+
+  bool finished() override {
+    int all = 0;
+    mpi_.check(mpi_.MPI_Testall(static_cast<int>(requests_.size()), requests_.data(), &all,
+                                MPI_STATUSES_IGNORE));
+    if (all != 0) requests_.clear();
+    return all != 0;
+  }
+
+  // MPI cannot cancel a collective. What is left of one moves only if MPI is called again.
+  void abort() override {}
+
+ private:
+  void gather(const Buffer& buffer) {
+    counts_.clear();
+    offsets_.clear();
+    for (int owner = 0; owner < size_; ++owner) {
+      const Share part = share_of(buffer.count, size_, owner);
+      counts_.push_back(static_cast<int>(part.count));
+      offsets_.push_back(static_cast<int>(part.first));
+    }
+    MPI_Datatype type = mpi_.types[static_cast<size_t>(buffer.type)];
+    mpi_.check(mpi_.MPI_Iallgatherv(MPI_IN_PLACE, 0, type, buffer.data, counts_.data(),
+                                    offsets_.data(), type, comm_, &requests_.emplace_back()));
+  }
+
+  void in_pieces(const Operation& operation, const Buffer& buffer, int peer) {
+    const auto kind = static_cast<size_t>(buffer.type);
+    MPI_Datatype type = mpi_.types[kind];
+    MPI_Op how = mpi_.operators[kind][static_cast<size_t>(operation.reduction)];
+    const size_t most = most_bytes / size_of(buffer.type);
+    for (size_t first = 0; first < buffer.count; first += most) {
+      void* const data = buffer.part(first, 0).data;
+      const auto count = static_cast<int>(std::min(most, buffer.count - first));
+      MPI_Request* const request = &requests_.emplace_back();
+      const Verb verb = operation.verb;
+      if (verb == Verb::allreduce) {
+        mpi_.check(mpi_.MPI_Iallreduce(MPI_IN_PLACE, data, count, type, how, comm_, request));
+      } else if (verb == Verb::reduce_scatter) {
+        mpi_.check(mpi_.MPI_Ireduce(peer == rank_ ? MPI_IN_PLACE : data,
+                                    peer == rank_ ? data : nullptr, count, type, how, peer, comm_,
+                                    request));
+      } else if (verb == Verb::send) {
+        mpi_.check(mpi_.MPI_Isend(data, count, type, peer, 0, comm_, request));
+      } else if (verb == Verb::receive) {
+        mpi_.check(mpi_.MPI_Irecv(data, count, type, peer, 0, comm_, request));
+      } else {
+        mpi_.check(mpi_.MPI_Ibcast(data, count, type, peer, comm_, request));
+      }
+    }
+  }
+
+  Mpi& mpi_ = mpi();
+  int rank_;
+  int size_;
+  MPI_Comm comm_ = nullptr;
+  std::vector<MPI_Request> requests_;
+  std::vector<int> counts_;
+  std::vector<int> offsets_;
+};
+
+class MpiEndpoint final : public Endpoint {
+ public:
+  std::string address() const override { return std::to_string(mpi_world().second - 1); }
+
+  std::unique_ptr<Communicator> connect(Generation generation, MemberId self) override {
+    const int rank = rank_of(generation, self);
+    auto library = std::make_unique<MpiLibrary>(generation, rank);
+    return make_communicator(std::move(library), std::move(generation), rank);
+  }
+};
+
+class MpiBackend final : public Backend {
+ public:
+  MpiBackend() {
+    int provided = 0;
+    mpi().check(mpi().MPI_Initialized(&borrowed_));
+    if (borrowed_ == 0)
+      mpi().check(mpi().MPI_Init_thread(nullptr, nullptr, MPI_THREAD_SERIALIZED, &provided));
+    mpi().make_operators();
+  }
+  // After an error the others may never come to finalize. Exiting without it has MPI end them.
+  ~MpiBackend() override {
+    if (borrowed_ == 0 && std::uncaught_exceptions() == 0) mpi().MPI_Finalize();
+  }
+
+  std::unique_ptr<Endpoint> open() override { return std::make_unique<MpiEndpoint>(); }
+
+ private:
+  int borrowed_ = 0;  // the program has initialized MPI itself
+};
+
+}  // namespace
+
+std::unique_ptr<Backend> make_mpi_backend() { return std::make_unique<MpiBackend>(); }
+
+std::pair<Generation, MemberId> mpi_world() {
+  int rank = 0;
+  int size = 0;
+  mpi().check(mpi().MPI_Comm_rank(mpi().world, &rank));
+  mpi().check(mpi().MPI_Comm_size(mpi().world, &size));
+  Generation generation{.number = 1};
+  for (int i = 0; i < size; ++i) {
+    generation.members.push_back({i + MemberId{1}, fmt::format("rank-{}", i), std::to_string(i)});
+  }
+  return {generation, rank + 1};
+}
+
+}  // namespace sgang::comm

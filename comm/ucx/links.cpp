@@ -1,0 +1,116 @@
+#include "comm/ucx/links.h"
+
+#include <cstring>
+
+namespace sgang::comm::ucx {
+namespace {
+
+// A tag is the sender, the lane and the signature. Between two ranks UCX keeps messages in order.
+constexpr int sender_shift = signature_bits + 2;
+constexpr ucp_tag_t signature_mask = (ucp_tag_t{1} << signature_bits) - 1;
+
+ucp_tag_t make_tag(int sender, Lane lane, Signature signature = {}) {
+  return static_cast<ucp_tag_t>(sender) << sender_shift |
+         static_cast<ucp_tag_t>(lane) << signature_bits | static_cast<ucp_tag_t>(signature);
+}
+
+}  // namespace
+
+Links::Links(const Context& context, const std::string& host) : memory_(host), worker_(context) {}
+
+std::string Links::address() const {
+  return std::string(reinterpret_cast<const char*>(&memory_.address()), sizeof(MemoryAddress)) +
+         worker_.address();
+}
+
+void Links::connect(const Generation& generation, int rank) {
+  std::vector<uint64_t> hosts;
+  std::vector<MemoryAddress> near;
+  std::vector<std::string> far;
+  for (const Member& member : generation.members) {
+    MemoryAddress address;
+    if (member.address.size() <= sizeof address) throw Error("{} has no address", member.name);
+    std::memcpy(&address, member.address.data(), sizeof address);
+    hosts.push_back(address.host);
+    const bool is_near = address.host == memory_.address().host;
+    places_.push_back(is_near ? static_cast<int>(near.size()) : -1);
+    if (is_near) near.push_back(address);
+    far.push_back(is_near ? "" : member.address.substr(sizeof address));
+  }
+  rank_ = rank;
+  topology_.emplace(hosts);
+  has_network_ = topology_->hosts().size() > 1;
+  memory_.set_peers(near, place(rank));
+  worker_.set_peers(std::move(far));
+  if (has_network_) listen();
+}
+
+Request Links::send(int peer, Lane lane, Signature signature, const void* data, size_t bytes) {
+  return worker_.send(peer, make_tag(rank_, lane, signature), data, bytes);
+}
+
+Request Links::receive(int peer, Lane lane, void* data, size_t bytes) {
+  worker_.connect(peer);
+  return worker_.receive(make_tag(peer, lane), ~signature_mask, data, bytes);
+}
+
+Signature Links::signature_in(ucp_tag_t tag) { return Signature{tag & signature_mask}; }
+
+const char* Links::trouble(int peer) {
+  if (place(peer) >= 0) return memory_.alive(place(peer)) ? nullptr : "it has gone";
+  return worker_.health(peer) == UCS_OK ? nullptr : ucs_status_string(worker_.health(peer));
+}
+
+void Links::sleep(Duration longest) {
+  // Peers do not fence between writing and looking for a sleeper, which would cost every message.
+  const bool unsure = topology_->beside(rank_).size() > 1 && memory_.prepare_to_sleep();
+  worker_.sleep(unsure ? 1ms : longest, memory_.bell(), has_network_);
+}
+
+void Links::listen() {
+  hearing_ = worker_.receive(make_tag(0, Lane::control), ucp_tag_t{3} << signature_bits, &heard_,
+                             sizeof heard_);
+}
+
+void Links::tell(int peer, Note note) {
+  note.sender = rank_;
+  if (place(peer) >= 0) {
+    memory_.push(place(peer), Lane::control, {},
+                 {reinterpret_cast<const char*>(&note), sizeof note});
+    return;
+  }
+  while (!telling_.empty() && telling_.front().status() != UCS_INPROGRESS) {
+    telling_.pop_front();
+    told_.pop_front();
+  }
+  telling_.push_back(send(peer, Lane::control, {}, &told_.emplace_back(note), sizeof note));
+}
+
+std::optional<Note> Links::hear() {
+  Note note;
+  for (const int peer : topology_->beside(rank_)) {
+    if (const auto fragment = memory_.peek(place(peer), Lane::control)) {
+      std::memcpy(&note, fragment->bytes.data(), sizeof note);
+      memory_.pop(place(peer), Lane::control);
+      return note;
+    }
+  }
+  if (!has_network_ || hearing_.status() != UCS_OK) return std::nullopt;
+  note = heard_;
+  listen();
+  return note;
+}
+
+void Links::linger(bool everything, Duration longest) {
+  if (!has_network_) return;
+  const auto deadline = Clock::now() + longest;
+  const auto await = [&](const Request& request) {
+    while (request.status() == UCS_INPROGRESS && Clock::now() < deadline) {
+      if (!worker_.progress()) worker_.sleep(1ms, -1, true);
+    }
+  };
+  for (const Request& request : telling_) await(request);
+  if (everything) await(worker_.flush());
+}
+
+}  // namespace sgang::comm::ucx

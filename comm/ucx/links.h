@@ -1,0 +1,76 @@
+#pragma once
+
+#include <list>
+
+#include "comm/ucx/shared_memory.h"
+#include "comm/ucx/worker.h"
+
+namespace sgang::comm::ucx {
+
+// What ranks tell each other outside any operation.
+struct Note {
+  enum class Kind : uint32_t {
+    lost,       // `rank` has been lost; or it is -1, and the sender has left for another reason
+    disagreed,  // `witness` started `ours`, and `rank` started `theirs`
+    question,   // how many collectives have you started? The sender waits in number `ours`.
+    answer,     // `ours`
+  };
+  Kind kind = Kind::lost;
+  int32_t sender = 0;
+  int32_t witness = 0;
+  int32_t rank = -1;
+  uint64_t ours = 0;
+  uint64_t theirs = 0;
+};
+
+// A rank's ways to the others in one generation: shared memory on its host, and UCX beyond it.
+class Links {
+ public:
+  Links(const Context& context, const std::string& host);
+
+  std::string address() const;
+  void connect(const Generation& generation, int rank);
+
+  int rank() const { return rank_; }
+  const Topology& topology() const { return *topology_; }
+  // The peer's place in shared memory, or -1 if it is on another host.
+  int place(int peer) const { return places_[peer]; }
+  SharedMemory& memory() { return memory_; }
+  Worker& worker() { return worker_; }
+  std::string transport(int peer) { return place(peer) >= 0 ? "shm" : worker_.transport(peer); }
+
+  Request send(int peer, Lane lane, Signature signature, const void* data, size_t bytes);
+  // Takes the peer's next message in that lane, whatever its signature.
+  Request receive(int peer, Lane lane, void* data, size_t bytes);
+  static Signature signature_in(ucp_tag_t tag);
+
+  // True if anything happened.
+  bool progress() { return has_network_ && worker_.progress(); }
+  // Why the peer cannot be reached, or null.
+  const char* trouble(int peer);
+  // Returns when there may be something to do, after Worker::wake(), or after `longest`.
+  void sleep(Duration longest);
+
+  // It may be lost, and is if the peer is not reading.
+  void tell(int peer, Note note);
+  std::optional<Note> hear();
+  // Waits until what was told, or with `everything` all that was sent, has left.
+  void linger(bool everything, Duration longest);
+
+ private:
+  void listen();
+
+  SharedMemory memory_;
+  // Before the worker, which may use them until it has gone.
+  Note heard_;
+  std::list<Note> told_;
+  Worker worker_;
+  std::optional<Topology> topology_;
+  std::vector<int> places_;
+  int rank_ = 0;
+  bool has_network_ = false;
+  Request hearing_;
+  std::list<Request> telling_;
+};
+
+}  // namespace sgang::comm::ucx

@@ -1,0 +1,215 @@
+#include "comm/ucx/shared_memory.h"
+
+#include <fcntl.h>
+#include <poll.h>
+#include <sys/mman.h>
+#include <sys/prctl.h>
+#include <sys/stat.h>
+
+#include <array>
+#include <cstring>
+
+#include "base/file.h"
+#include "base/text.h"
+
+namespace sgang::comm::ucx {
+namespace {
+
+constexpr size_t slots = 16;
+constexpr size_t lane_count = static_cast<size_t>(Lane::count);
+// A multiple of any size of page.
+constexpr size_t header_bytes = size_t{64} << 10;
+
+std::shared_ptr<char> map(int file, size_t offset, size_t bytes) {
+  void* const data =
+      ::mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file, static_cast<off_t>(offset));
+  if (data == MAP_FAILED) throw_errno("cannot map shared memory");
+  return {static_cast<char*>(data), [bytes](char* start) { ::munmap(start, bytes); }};
+}
+
+// Alike for two processes exactly when each can open the other's descriptors through /proc.
+uint64_t host_key(const std::string& host) {
+  std::string key = fmt::format("{} {} {} {}", host, read_file("/proc/sys/kernel/random/boot_id"),
+                                ::geteuid(), ::getegid());
+  for (const char* space : {"ipc", "pid", "user"}) {
+    std::error_code ignored;
+    key += fs::read_symlink(fs::path("/proc/self/ns") / space, ignored).native();
+  }
+  std::error_code ignored;
+  const bool findable = fs::read_symlink("/proc/self", ignored) == std::to_string(::getpid());
+  if (!findable || ::prctl(PR_GET_DUMPABLE) != 1) key += random_hex(8);
+  return std::hash<std::string>{}(key);
+}
+
+}  // namespace
+
+// A short fragment shares a cache line with the number that announces it.
+struct alignas(128) SharedMemory::Slot {
+  std::atomic<uint32_t> number;
+  uint32_t size;
+  Signature signature;
+  std::array<char, 48> few;
+  std::array<char, largest_fragment> many;
+
+  char* bytes(size_t length) { return length <= few.size() ? few.data() : many.data(); }
+};
+
+struct SharedMemory::Header {
+  uint64_t token;
+  std::atomic<bool> sleeping;
+};
+
+struct SharedMemory::Queue {
+  alignas(128) std::atomic<uint32_t> popped;
+  std::array<Slot, slots> ring;
+
+  // Each peer's queues start on a page, so that it can map them alone.
+  static constexpr size_t bytes_for_peer();
+};
+
+constexpr size_t SharedMemory::Queue::bytes_for_peer() {
+  return (lane_count * sizeof(Queue) / header_bytes + 1) * header_bytes;
+}
+
+struct SharedMemory::Peer {
+  MemoryAddress address;
+  bool tried = false;
+  std::shared_ptr<char> header;
+  std::shared_ptr<char> queues;  // those that we write to; null if it cannot be reached
+  Fd bell;
+  Fd lifeline;
+  std::array<uint32_t, lane_count> pushed{};
+  std::array<uint32_t, lane_count> seen_popped{};  // its count, as of when we last needed it
+  std::array<uint32_t, lane_count> popped{};
+};
+
+SharedMemory::SharedMemory(const std::string& host)
+    : memory_(::memfd_create("sgang", MFD_CLOEXEC)) {
+  std::array<int, 2> bell{-1, -1};
+  std::array<int, 2> lifeline{-1, -1};
+  if (!memory_ || ::pipe2(bell.data(), O_CLOEXEC | O_NONBLOCK) != 0)
+    throw_errno("cannot share memory");
+  // One descriptor for both ends, so that the pipe never looks closed.
+  const std::array<Fd, 2> ends{Fd(bell[0]), Fd(bell[1])};
+  bell_ = open_file(fmt::format("/proc/self/fd/{}", bell[0]), O_RDWR | O_NONBLOCK);
+  if (::pipe2(lifeline.data(), O_CLOEXEC) != 0) throw_errno("cannot share memory");
+  ::close(lifeline[0]);
+  lifeline_.reset(lifeline[1]);
+  address_ = {host_key(host), std::hash<std::string>{}(random_hex(8)),
+              ::getpid(),     memory_.get(),
+              bell_.get(),    lifeline_.get()};
+  if (::pwrite(memory_.get(), &address_.token, sizeof address_.token, 0) < 0)
+    throw_errno("cannot share memory");
+}
+
+SharedMemory::~SharedMemory() = default;
+
+void SharedMemory::set_peers(const std::vector<MemoryAddress>& peers, int own) {
+  for (const MemoryAddress& peer : peers) peers_.emplace_back().address = peer;
+  place_ = own;
+  // Only the pages that are used take memory.
+  bytes_ = header_bytes + peers.size() * Queue::bytes_for_peer();
+  if (::ftruncate(memory_.get(), static_cast<off_t>(bytes_)) != 0)
+    throw_errno("cannot share memory");
+  own_ = map(memory_.get(), 0, bytes_);
+}
+
+SharedMemory::Peer& SharedMemory::reach(int place) {
+  Peer& peer = peers_[place];
+  if (std::exchange(peer.tried, true)) return peer;
+  const auto open = [&](int number, int flags, mode_t kind) {
+    const std::string path = fmt::format("/proc/{}/fd/{}", peer.address.pid, number);
+    struct stat status{};
+    const bool right_kind = ::stat(path.c_str(), &status) == 0 && (status.st_mode & S_IFMT) == kind;
+    return Fd(right_kind ? ::open(path.c_str(), flags | O_CLOEXEC | O_NONBLOCK) : -1);
+  };
+  // The memory last: if that is still the peer's, then so were the pipes.
+  peer.bell = open(peer.address.bell, O_RDWR, S_IFIFO);
+  peer.lifeline = open(peer.address.lifeline, O_RDONLY, S_IFIFO);
+  const Fd memory = open(peer.address.memory, O_RDWR, S_IFREG);
+  uint64_t token = 0;
+  // It may not have sized its memory yet. Both give it the same size.
+  if (!peer.bell || !peer.lifeline || ::pread(memory.get(), &token, sizeof token, 0) < 0 ||
+      token != peer.address.token || ::ftruncate(memory.get(), static_cast<off_t>(bytes_)) != 0) {
+    return peer;
+  }
+  peer.header = map(memory.get(), 0, header_bytes);
+  peer.queues =
+      map(memory.get(), header_bytes + place_ * Queue::bytes_for_peer(), Queue::bytes_for_peer());
+  return peer;
+}
+
+SharedMemory::Queue& SharedMemory::inbound(int peer, Lane lane) const {
+  char* const queues = own_.get() + header_bytes + peer * Queue::bytes_for_peer();
+  return reinterpret_cast<Queue*>(queues)[static_cast<size_t>(lane)];
+}
+
+void SharedMemory::wake(Peer& peer) {
+  if (!peer.queues) return;
+  std::atomic<bool>& sleeping = reinterpret_cast<Header*>(peer.header.get())->sleeping;
+  if (sleeping.load(std::memory_order_relaxed) && sleeping.exchange(false))
+    write_fully(peer.bell.get(), "!");
+}
+
+bool SharedMemory::push(int place, Lane lane, Signature signature, std::span<const char> bytes) {
+  Peer& peer = reach(place);
+  if (!peer.queues) return false;
+  const auto index = static_cast<size_t>(lane);
+  Queue& queue = reinterpret_cast<Queue*>(peer.queues.get())[index];
+  uint32_t& pushed = peer.pushed[index];
+  if (pushed - peer.seen_popped[index] == slots) {
+    peer.seen_popped[index] = queue.popped.load(std::memory_order_acquire);
+    if (pushed - peer.seen_popped[index] == slots) return false;
+  }
+  Slot& slot = queue.ring[pushed % slots];
+  // The line that the reader is watching is written last, and once.
+  if (!bytes.empty()) std::memcpy(slot.bytes(bytes.size()), bytes.data(), bytes.size());
+  slot.size = static_cast<uint32_t>(bytes.size());
+  slot.signature = signature;
+  slot.number.store(++pushed, std::memory_order_release);
+  wake(peer);
+  return true;
+}
+
+std::optional<SharedMemory::Fragment> SharedMemory::peek(int peer, Lane lane) {
+  const uint32_t popped = peers_[peer].popped[static_cast<size_t>(lane)];
+  Slot& slot = inbound(peer, lane).ring[popped % slots];
+  if (slot.number.load(std::memory_order_acquire) != popped + 1) return std::nullopt;
+  return Fragment{slot.signature, {slot.bytes(slot.size), slot.size}};
+}
+
+void SharedMemory::pop(int place, Lane lane) {
+  Peer& peer = reach(place);
+  inbound(place, lane)
+      .popped.store(++peer.popped[static_cast<size_t>(lane)], std::memory_order_release);
+  wake(peer);
+}
+
+std::optional<std::span<const char>> SharedMemory::returned(int place, size_t ago) {
+  Peer& peer = peers_[place];
+  constexpr auto index = static_cast<size_t>(Lane::collective);
+  Queue& queue = reinterpret_cast<Queue*>(peer.queues.get())[index];
+  const uint32_t pushed = peer.pushed[index];
+  if (pushed - peer.seen_popped[index] >= ago) {
+    peer.seen_popped[index] = queue.popped.load(std::memory_order_acquire);
+    if (pushed - peer.seen_popped[index] >= ago) return std::nullopt;
+  }
+  Slot& slot = queue.ring[(pushed - ago) % slots];
+  return std::span<const char>(slot.bytes(slot.size), slot.size);
+}
+
+bool SharedMemory::alive(int place) {
+  const Peer& peer = reach(place);
+  // With nothing written, a pipe reads as ended once it has no writer.
+  char byte = 0;
+  return peer.queues && ::read(peer.lifeline.get(), &byte, 1) != 0;
+}
+
+bool SharedMemory::prepare_to_sleep() {
+  std::array<char, 64> rings{};
+  while (::read(bell_.get(), rings.data(), rings.size()) > 0) {
+  }
+  return !reinterpret_cast<Header*>(own_.get())->sleeping.exchange(true);
+}
+
+}  // namespace sgang::comm::ucx

@@ -1,0 +1,30 @@
+#include "cuda/api/device.h"
+
+#include <dlfcn.h>
+
+namespace sgang::cuda {
+namespace {
+
+template <typename Function>
+Function* from_module(const std::string& module, const char* name) {
+  // Never closed: what it returns has its code there.
+  void* const handle = ::dlopen(module.c_str(), RTLD_NOW | RTLD_LOCAL);
+  void* const function = handle != nullptr ? ::dlsym(handle, name) : nullptr;
+  if (function == nullptr) {
+    throw Error(std::string("cannot use a GPU, for sgang was built without CUDA: ") + ::dlerror());
+  }
+  return reinterpret_cast<Function*>(function);
+}
+
+}  // namespace
+
+int count_devices(const std::string& module) {
+  return from_module<decltype(sgang_cuda_count)>(module, "sgang_cuda_count")();
+}
+
+std::unique_ptr<Device> open_device(const std::string& module, int index) {
+  return std::unique_ptr<Device>(
+      from_module<decltype(sgang_cuda_open)>(module, "sgang_cuda_open")(index));
+}
+
+}  // namespace sgang::cuda

@@ -1,0 +1,70 @@
+#include "base/json.h"
+#include "base/text.h"
+#include "launcher/cli/commands.h"
+#include "launcher/cli/table.h"
+#include "launcher/doctor/findings.h"
+#include "launcher/plan/task.h"
+#include "launcher/slurm/client.h"
+#include "launcher/store/site_files.h"
+
+namespace sgang::cli {
+namespace {
+
+using doctor::Finding;
+
+doctor::Cluster probe(const std::vector<std::string>& srun_options, const fs::path& directory) {
+  doctor::Cluster cluster{
+      .pmix = slurm::has_mpi("pmix"),
+      .plugin = std::ranges::count(slurm::srun_options_with_values(), "sgang-job") > 0,
+      .directory = directory};
+  make_directories(directory);
+  const fs::path mark = directory / (".doctor-" + random_hex(6));
+  replace_file(mark, "", Durability::synced);
+
+  process::Command srun{{"srun", "--job-name=sgang-doctor", "--ntasks-per-node=1",
+                         cluster.pmix ? "--mpi=pmix" : "--mpi=none"},
+                        plan::without_plugin(process::current_environment())};
+  for (const char* name : {"SGANG_RANK", "SLURM_NTASKS", "SLURM_NPROCS"})
+    srun.environment.erase(name);
+  srun.arguments.emplace_back(slurm::current_job() ? "--overlap" : "--time=10");
+  if (cluster.plugin) srun.arguments.emplace_back("--sgang-framework=mpi");
+  srun.arguments.insert(srun.arguments.end(), srun_options.begin(), srun_options.end());
+  srun.arguments.insert(srun.arguments.end(),
+                        {process::prefix() / "libexec/sgang/sgang-probe", mark});
+  srun.descriptors[STDERR_FILENO] = STDERR_FILENO;
+  const process::Captured result = process::capture(srun);
+  fs::remove(mark);
+  for (const std::string& line : split(result.out, '\n')) {
+    if (auto report = doctor::decode(line)) cluster.nodes.push_back(*std::move(report));
+  }
+  if (!result.exit.ok() || cluster.nodes.empty()) {
+    throw Error("srun {}; is {} on every node?", result.exit.text(), process::prefix().native());
+  }
+  std::ranges::sort(cluster.nodes, {}, &doctor::Report::node);
+  return cluster;
+}
+
+}  // namespace
+
+int run_doctor(const std::vector<std::string>& srun_options, const std::string& directory,
+               bool json) {
+  const doctor::Cluster cluster =
+      probe(srun_options, directory.empty() ? store::home() : fs::absolute(directory));
+  constexpr std::array levels{"ok", "note", "problem"};
+  Json report{{"findings", Json::array()}, {"nodes", Json::array()}};
+  Table table{{"CHECK", "RESULT", counted(cluster.nodes.size(), "node")}};
+  int status = 0;
+  for (const auto& [check, level, text, fix] : doctor::examine(cluster)) {
+    const char* const word = levels[static_cast<size_t>(level)];
+    report["findings"].push_back({{"check", check}, {"level", word}, {"text", text}, {"fix", fix}});
+    table.push_back({check, word, text});
+    if (!fix.empty()) table.push_back({"", "", "fix: " + fix});
+    if (level == Finding::Level::problem) status = exit_failure;
+  }
+  for (const doctor::Report& node : cluster.nodes)
+    report["nodes"].push_back(parse_json(doctor::encode(node)));
+  json ? fmt::print("{}\n", dump_json(report, 2)) : print_table(table);
+  return status;
+}
+
+}  // namespace sgang::cli

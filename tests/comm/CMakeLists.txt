@@ -1,0 +1,15 @@
+add_library(comm-suite STATIC suite.cpp)
+target_link_libraries(comm-suite PUBLIC sgang_comm)
+
+if(NOT SGANG_SANITIZE)
+  add_executable(comm-rank rank.cpp)
+  target_link_libraries(comm-rank PRIVATE comm-suite sgang_ucx sgang_mpi sgang_bootstrap)
+  set_target_properties(comm-rank PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/tests")
+endif()
+
+if(NCCL_INCLUDE_DIR)
+  add_library(nccl-double SHARED nccl_double.cpp)
+  target_link_libraries(nccl-double PRIVATE sgang_cuda)
+  target_include_directories(nccl-double SYSTEM PRIVATE "${NCCL_INCLUDE_DIR}" ${CUDAToolkit_INCLUDE_DIRS})
+  set_target_properties(nccl-double PROPERTIES OUTPUT_NAME nccl SOVERSION 2)
+endif()

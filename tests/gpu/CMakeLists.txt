@@ -1,0 +1,32 @@
+# `./dev gpu-check` builds this alone, on a machine that may have only nvcc, CMake and a compiler. The
+# main build includes it as well, so that it is always compiled.
+cmake_minimum_required(VERSION 3.25)
+
+cmake_path(SET root NORMALIZE "${CMAKE_CURRENT_SOURCE_DIR}/../..")
+if(CMAKE_CURRENT_SOURCE_DIR STREQUAL CMAKE_SOURCE_DIR)
+  find_program(CMAKE_CUDA_COMPILER nvcc PATHS /usr/local/cuda/bin REQUIRED)
+  set(CMAKE_CUDA_ARCHITECTURES "75-virtual;80-real;90-real")
+  set(CMAKE_BUILD_TYPE Release)
+  set(CMAKE_CXX_STANDARD 20)
+  project(sgang-gpu-check LANGUAGES CXX CUDA)
+  find_package(Threads REQUIRED)
+  find_path(NCCL_INCLUDE_DIR nccl.h HINTS ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES} REQUIRED)
+  find_library(NCCL_LIBRARY nccl HINTS ${CMAKE_CUDA_IMPLICIT_LINK_DIRECTORIES})
+  add_subdirectory("${root}/cuda/module" module)
+
+  set(sources base/memory.cpp cuda/api/device.cpp comm/nccl/backend.cpp tests/comm/suite.cpp
+      comm/core/fusion.cpp comm/core/library.cpp comm/core/reduce.cpp comm/core/signature.cpp)
+  list(TRANSFORM sources PREPEND "${root}/")
+  add_executable(gpu-check check.cpp ${sources})
+  target_include_directories(gpu-check PRIVATE "${root}" plain "${NCCL_INCLUDE_DIR}" ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+  target_link_libraries(gpu-check PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
+  if(NCCL_LIBRARY)
+    cmake_path(GET NCCL_LIBRARY PARENT_PATH nccl_directory)
+    set_target_properties(gpu-check PROPERTIES BUILD_RPATH "${nccl_directory}")
+  endif()
+else()
+  add_executable(gpu-check check.cpp)
+  target_link_libraries(gpu-check PRIVATE comm-suite sgang_nccl)
+endif()
+add_dependencies(gpu-check sgang_cuda_module)
+target_compile_definitions(gpu-check PRIVATE SGANG_CUDA_MODULE="$<TARGET_FILE:sgang_cuda_module>")

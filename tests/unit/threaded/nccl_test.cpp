@@ -1,0 +1,108 @@
+// Against tests/comm/nccl_double.cpp. `./dev gpu-check` runs the real library.
+
+#include <dlfcn.h>
+
+#include <latch>
+
+#include "../../comm/host_device.h"
+#include "../../comm/suite.h"
+#include "../../comm/threads.h"
+#include "../support/support.h"
+#include "comm/nccl/backend.h"
+
+namespace sgang::test {
+namespace {
+
+HostDevice nccl_device;
+
+std::vector<std::unique_ptr<comm::Backend>> nccl_backends(int size) {
+  std::vector<std::unique_ptr<comm::Backend>> backends(size);
+  for (auto& backend : backends) backend = comm::make_nccl_backend(nccl_device);
+  return backends;
+}
+
+std::string nccl_calls() {
+  void* const library = ::dlopen("libnccl.so.2", RTLD_NOW | RTLD_NOLOAD);
+  auto* const log = reinterpret_cast<const char* (*)()>(::dlsym(library, "nccl_double_log"));
+  return log != nullptr ? log() : "this is the real NCCL; run the test through ctest";
+}
+
+void sum_once(comm::Communicator& communicator, Duration timeout = 30s) {
+  static thread_local std::array<float, 3> values;
+  values.fill(1);
+  communicator.run({.verb = comm::Verb::allreduce,
+                    .buffer = comm::Buffer::of(std::span(values)),
+                    .timeout = timeout});
+  if (values[2] != static_cast<float>(communicator.size())) throw Error("a wrong sum");
+}
+
+}  // namespace
+
+TEST_CASE("the NCCL back end passes the suite, and makes no call that NCCL forbids") {
+  const int size = GENERATE(1, 2, 3);
+  const auto results = on_threads(nccl_backends(size), [](Rank& self) {
+    for (cuda::Device* device : std::array<cuda::Device*, 2>{&nccl_device, nullptr}) {
+      check_operations(*self, device, 5003);
+      check_fusion(*self, device);
+    }
+    self.reset();
+    return nccl_calls();
+  });
+  for (const std::string& calls : results) {
+    CHECK_THAT(calls, Catch::StartsWith("Init ") && Catch::EndsWith(" Finalize Destroy") &&
+                          !Contains("MISUSE"));
+    CHECK_THAT(calls,
+               Contains(" ReduceScatter ") && Contains(" AllGather ") && Contains(" Send Recv "));
+  }
+}
+
+TEST_CASE("after a loss the NCCL communicator is aborted, and the next is built from a new id") {
+  const bool told = GENERATE(false, true);
+  auto backends = nccl_backends(3);
+  std::latch summed(3);
+  const auto first = on_threads(backends, [&](Rank& self) -> std::string {
+    sum_once(*self);
+    summed.arrive_and_wait();
+    if (self->rank() == 0) {
+      if (!told) self.reset();
+      return "gone";
+    }
+    std::array<float, 1> value{};
+    const auto ticket =
+        self->start({.verb = comm::Verb::allreduce, .buffer = comm::Buffer::of(std::span(value))});
+    if (told) self->interrupt(comm::Broken(10, "lost worker-0"));
+    try {
+      self->wait(ticket);
+    } catch (const comm::Broken&) {
+      self.reset();
+    }
+    return nccl_calls();
+  });
+  // Each operation is the ranks' comparison, and then its own.
+  CHECK(first[1] == "Init AllReduce AllReduce AllReduce Abort");
+  CHECK(first[2] == first[1]);
+
+  backends.erase(backends.begin());
+  const auto second = on_threads(backends, [](Rank& self) {
+    sum_once(*self);
+    self.reset();
+    return nccl_calls();
+  });
+  CHECK(second == std::vector<std::string>(2, "Init AllReduce AllReduce Finalize Destroy"));
+}
+
+TEST_CASE("on NCCL, a rank that never comes and ranks that disagree are errors") {
+  const auto late = on_threads(nccl_backends(2), [](Rank& self) {
+    if (self->rank() == 0) sum_once(*self, 50ms);
+    return "";
+  });
+  CHECK(late[0] == "timed out after 0.05 s in an allreduce (sum) of 3 float32 [0]");
+  for (int way = 0; way < ways_to_disagree; ++way) {
+    const auto results =
+        on_threads(nccl_backends(3), [&](Rank& self) { return provoke_disagreement(*self, way); });
+    for (const std::string& result : results)
+      CHECK_THAT(result, Catch::StartsWith("the ranks disagree"));
+  }
+}
+
+}  // namespace sgang::test
