@@ -1,4 +1,4 @@
-"""Fits a line with ParameterServerStrategy. Each role runs this, and learns which from TF_CONFIG."""
+"""Fits a line with ParameterServerStrategy. Each role learns which it is from TF_CONFIG."""
 
 import os
 from typing import Any

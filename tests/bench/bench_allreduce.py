@@ -1,4 +1,4 @@
-"""An allreduce of float32 on two pinned ranks, beside the best setting of each peer for that size."""
+"""An allreduce of float32 on two pinned ranks, beside the peers' best for each size."""
 
 import statistics
 import tempfile
@@ -58,7 +58,10 @@ def peers(medium: str) -> dict[str, Command]:
 
 
 def measure(cluster: Cluster, medium: str, sizes: list[int], rounds: int) -> list[bench.Row]:
-    sides = {"sgang": ([BUILD / "tests/comm-rank", "ucx", "time"], {}), **peers(medium)}
+    sides: dict[str, Command] = {
+        "sgang": ([BUILD / "tests/comm-rank", "ucx", "time"], {}),
+        **peers(medium),
+    }
     times: dict[tuple[str, int], list[float]] = defaultdict(list)
     start = [
         "sgang",
@@ -70,7 +73,7 @@ def measure(cluster: Cluster, medium: str, sizes: list[int], rounds: int) -> lis
     ]
     for turn in range(rounds):
         for name, (command, variables) in sides.items():
-            # After the first round, a setting is measured only at the sizes where it may be the best.
+            # After the first round, a setting is measured only where it may be the best.
             wanted = [
                 size
                 for size in sizes

@@ -153,7 +153,8 @@ def test_each_task_of_an_array_is_a_job_of_its_own(cluster):
     # The last task has the array's own id, by which a requeue would reach them all.
     command = (
         'echo "task $SLURM_ARRAY_TASK_ID" >>"$SGANG_CHECKPOINT_DIR/runs"; case '
-        "$SLURM_ARRAY_TASK_ID-$SGANG_RESTART_COUNT in 1-*) exit 4;; 3-*) sleep 600;; 5-0) exit 75;; esac"
+        "$SLURM_ARRAY_TASK_ID-$SGANG_RESTART_COUNT in "
+        "1-*) exit 4;; 3-*) sleep 600;; 5-0) exit 75;; esac"
     )
     restart = {"max": 0, "requeue": 1, "requeue_on_exit": [75]}
     job = cluster.write_job(

@@ -104,7 +104,8 @@ def test_the_man_page_and_the_completion_know_every_command(prefix, outside):
     assert [name for name in commands if not re.search(rf"(^ +|, ){name} ", page.out, re.M)] == []
 
     def complete(*words):
-        script = 'source "$0"; COMP_WORDS=("$@"); COMP_CWORD=$(($# - 1)); _sgang "$1"; echo "${COMPREPLY[@]}"'
+        script = 'source "$0"; COMP_WORDS=("$@"); COMP_CWORD=$(($# - 1)); _sgang "$1"; '
+        script += 'echo "${COMPREPLY[@]}"'
         completion = prefix / "share/bash-completion/completions/sgang"
         return outside.run("bash", "-c", script, completion, "sgang", *words).out.split()
 

@@ -123,7 +123,8 @@ def test_every_way_of_starting_gives_the_same_environment(cluster, reports):
         first = f"10.77.0.1{ranks[0]['SLURMD_NODENAME'][1]}"
         assert column(ranks, "MASTER_ADDR") == [first] * 4, script
         assert len(set(column(ranks, "MASTER_PORT"))) == 1
-        varying = r"SLURM(?!_NTASKS_PER)|_SLURM|SRUN|PMI|.*MASTER_|SGANG_(TMPDIR|JOB|CHECK)|_$|SHLVL|HOSTN|ENVIRONM|TMPDIR|OLDPWD"
+        varying = r"SLURM(?!_NTASKS_PER)|_SLURM|SRUN|PMI|.*MASTER_"
+        varying += r"|SGANG_(TMPDIR|JOB|CHECK)|_$|SHLVL|HOSTN|ENVIRONM|TMPDIR|OLDPWD"
         seen.append([{k: v for k, v in r.items() if not re.match(varying, k)} for r in ranks])
         assert seen[-1] == seen[0], script
         assert not [name for name in ranks[0] if "SECRET" in name or "MEETING" in name], script
@@ -132,7 +133,8 @@ def test_every_way_of_starting_gives_the_same_environment(cluster, reports):
 def test_two_jobs_on_a_node_get_ports_of_their_own(cluster):
     hold = (
         "import os, pathlib, socket, sys, time\n"
-        "server = socket.create_server((os.environ['MASTER_ADDR'], int(os.environ['MASTER_PORT'])))\n"
+        "address = os.environ['MASTER_ADDR'], int(os.environ['MASTER_PORT'])\n"
+        "server = socket.create_server(address)\n"
         "pathlib.Path(sys.argv[1]).touch()\n"
         "while not pathlib.Path(sys.argv[2]).exists(): time.sleep(0.02)\n"
     )

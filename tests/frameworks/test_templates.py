@@ -39,7 +39,8 @@ def test_tensorflow_reduces_among_its_chief_and_workers(cluster):
     (cluster.path / "mirrored.py").write_text(
         "import tensorflow as tf\n"
         "strategy = tf.distribute.MultiWorkerMirroredStrategy()\n"
-        "rank = strategy.run(lambda: tf.distribute.get_replica_context().replica_id_in_sync_group)\n"
+        "context = tf.distribute.get_replica_context\n"
+        "rank = strategy.run(lambda: context().replica_id_in_sync_group)\n"
         "total = strategy.reduce('SUM', strategy.run(lambda r: r + 1, (rank,)), axis=None)\n"
         "print(f'rank {rank} of {strategy.num_replicas_in_sync}: the ranks add up to {total}')\n"
     )

@@ -54,7 +54,7 @@ class Cluster(Workspace):
     def batch(
         self, script: str, *options: str, status: int = 0, env: dict[str, str] | None = None
     ) -> str:
-        """Runs lines of bash as a batch job, and returns its output. sbatch --wait would be slow."""
+        """Runs lines of bash as a batch job, and returns its output."""
         done = self.path / "batch.status"
         done.unlink(missing_ok=True)
         directives = [line for line in script.splitlines() if line.startswith("#SBATCH")]

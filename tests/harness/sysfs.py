@@ -27,7 +27,8 @@ class Machine:
         """Switches 0 to 3 hang from the first NUMA node, and the rest from the second."""
         bus, numa = 0x10 + 0x18 * switch, switch // 4
         name = f"0000:{bus + 3 + slot:02x}:00.{function}"
-        above = f"pci0000:{bus:02x}/0000:{bus:02x}:01.0/0000:{bus + 1:02x}:00.0/0000:{bus + 2:02x}:{slot:02x}.0"
+        above = f"pci0000:{bus:02x}/0000:{bus:02x}:01.0"
+        above += f"/0000:{bus + 1:02x}:00.0/0000:{bus + 2:02x}:{slot:02x}.0"
         device = self.root / "devices" / above / name
         near = f"{16 * numa}-{16 * numa + 15},{16 * numa + 32}-{16 * numa + 47}"
         for attribute, text in {
