@@ -85,7 +85,9 @@ std::vector<Choice> choose_for_gpus(const Machine& machine, const std::string& f
     order.emplace_back(nearness(machine.gpus[gpu].location, nearest(gpu, users)->location).first,
                        gpu);
   }
-  std::ranges::stable_sort(order, std::greater(), &std::pair<Nearness, size_t>::first);
+  std::ranges::sort(order, [](auto a, auto b) {
+    return std::tie(b.first, a.second) < std::tie(a.first, b.second);
+  });
   for (const auto& [how_near, gpu] : order) {
     const Port* const port = choices[gpu].port = nearest(gpu, users);
     ++users[port];

@@ -18,7 +18,7 @@ class Executor {
   Executor& operator=(const Executor&) = delete;
   ~Executor();
 
-  Ticket start(const Operation& operation);
+  Ticket start(const Operation& given);
   // Moves data. True if anything happened.
   bool advance();
   // When nothing has for a while: looks for lost peers, notes, stalls and deadlines. True likewise.

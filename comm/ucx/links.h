@@ -9,7 +9,7 @@ namespace sgang::comm::ucx {
 
 // What ranks tell each other outside any operation.
 struct Note {
-  enum class Kind : uint32_t {
+  enum class Kind : uint8_t {
     lost,       // `rank` has been lost; or it is -1, and the sender has left for another reason
     disagreed,  // `witness` started `ours`, and `rank` started `theirs`
     question,   // how many collectives have you started? The sender waits in number `ours`.

@@ -139,8 +139,8 @@ SharedMemory::Peer& SharedMemory::reach(int place) {
   return peer;
 }
 
-SharedMemory::Queue& SharedMemory::inbound(int peer, Lane lane) const {
-  char* const queues = own_.get() + header_bytes + peer * Queue::bytes_for_peer();
+SharedMemory::Queue& SharedMemory::inbound(int place, Lane lane) const {
+  char* const queues = own_.get() + header_bytes + place * Queue::bytes_for_peer();
   return reinterpret_cast<Queue*>(queues)[static_cast<size_t>(lane)];
 }
 
@@ -171,9 +171,9 @@ bool SharedMemory::push(int place, Lane lane, Signature signature, std::span<con
   return true;
 }
 
-std::optional<SharedMemory::Fragment> SharedMemory::peek(int peer, Lane lane) {
-  const uint32_t popped = peers_[peer].popped[static_cast<size_t>(lane)];
-  Slot& slot = inbound(peer, lane).ring[popped % slots];
+std::optional<SharedMemory::Fragment> SharedMemory::peek(int place, Lane lane) {
+  const uint32_t popped = peers_[place].popped[static_cast<size_t>(lane)];
+  Slot& slot = inbound(place, lane).ring[popped % slots];
   if (slot.number.load(std::memory_order_acquire) != popped + 1) return std::nullopt;
   return Fragment{slot.signature, {slot.bytes(slot.size), slot.size}};
 }

@@ -55,14 +55,14 @@ class SharedMemory {
   void set_peers(const std::vector<MemoryAddress>& peers, int own);
 
   // False if there is no room, or the peer has gone.
-  bool push(int peer, Lane lane, Signature signature, std::span<const char> bytes);
+  bool push(int place, Lane lane, Signature signature, std::span<const char> bytes);
   // The oldest that has not been popped.
-  std::optional<Fragment> peek(int peer, Lane lane);
-  void pop(int peer, Lane lane);
+  std::optional<Fragment> peek(int place, Lane lane);
+  void pop(int place, Lane lane);
   // The collective fragment that was pushed so many ago, as the peer left it, once it has popped
   // it.
-  std::optional<std::span<const char>> returned(int peer, size_t ago);
-  bool alive(int peer);
+  std::optional<std::span<const char>> returned(int place, size_t ago);
+  bool alive(int place);
 
   // Has peers ring the bell from now on. True if they might not have seen that in time for what
   // they are doing at this moment, so that the caller should look again soon.
@@ -75,9 +75,9 @@ class SharedMemory {
   struct Queue;
   struct Peer;
 
-  Peer& reach(int peer);
+  Peer& reach(int place);
   void wake(Peer& peer);
-  Queue& inbound(int peer, Lane lane) const;
+  Queue& inbound(int place, Lane lane) const;
 
   Fd memory_;
   Fd bell_;

@@ -19,10 +19,9 @@ inline dnnl::memory::desc describe(std::initializer_list<size_t> shape, Tag tag)
 
 // oneDNN 3 takes an operation's settings after the engine, and 2 in an object before it.
 template <typename Primitive, typename... Settings, typename... Hint>
-typename Primitive::primitive_desc plan(const std::tuple<Settings...>& settings,
-                                        const Hint&... forward) {
+Primitive::primitive_desc plan(const std::tuple<Settings...>& settings, const Hint&... forward) {
   return std::apply(
-      [&](const auto&... each) -> typename Primitive::primitive_desc {
+      [&](const auto&... each) -> Primitive::primitive_desc {
 #if DNNL_VERSION_MAJOR >= 3
         return {cpu(), each..., forward...};
 #else

@@ -79,6 +79,8 @@ Environment task_environment(const spec::JobSpec& job, const Place& place, Envir
   if (const int cpus = replica.role->cpus; cpus > 0) {
     inherited.try_emplace("OMP_NUM_THREADS", std::to_string(cpus));
   }
+  // srun's components each set this in one environment, and a task may get another's.
+  if (job.heterogeneous()) set("SLURM_CPUS_PER_TASK", replica.role->task_cpus());
   add_framework_variables(job, place, inherited);
   // The job's own variables may use this one, so it cannot use them.
   if (!job.checkpoint.dir.empty()) {

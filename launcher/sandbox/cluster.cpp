@@ -87,7 +87,8 @@ std::string write_gpus(const std::vector<std::string>& kinds) {
 std::string cable(int host) {
   return fmt::format(
       "link set lo up\n"
-      "link add eth0 address 02:77:00:00:00:{0:02x} type veth peer name port{0} netns 1\n"
+      "link add eth0 address 02:77:00:00:00:{0:02x} type veth peer name port{0} netns "
+      "/proc/self/fd/3\n"
       "address add {1}/24 dev eth0\n"
       "link set eth0 up",
       host, address_of(host));

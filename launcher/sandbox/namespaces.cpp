@@ -110,9 +110,10 @@ void bind(const fs::path& source, const fs::path& target) {
 }
 
 void run_ip(const std::string& lines, const std::string& program) {
+  static const Fd first_network = open_file("/proc/self/ns/net", O_RDONLY);
   const Fd input = process::memory_file(lines + "\n");
   const process::Command command{.arguments = {require_program(program, "iproute2"), "-batch", "-"},
-                                 .descriptors = {{0, input.get()}}};
+                                 .descriptors = {{0, input.get()}, {3, first_network.get()}}};
   lend_network_capability(true);
   const process::Captured result = process::capture(command);
   lend_network_capability(false);

@@ -22,7 +22,8 @@ void mount_proc();
 void cover(const fs::path& directory, const std::vector<fs::path>& kept);
 void bind(const fs::path& source, const fs::path& target);
 
-// Runs lines of iproute2's `ip`, or its `tc`, in the present network namespace.
+// Runs lines of iproute2's `ip`, or its `tc`, in the present network namespace. To them,
+// /proc/self/fd/3 is the namespace of the first call: newer releases cannot open that by a pid.
 void run_ip(const std::string& lines, const std::string& program = "ip");
 // Also looks in the sbin directories, which are not on users' PATH.
 std::string require_program(const std::string& name, const std::string& package);

@@ -23,7 +23,7 @@ class Gang {
   // Takes over the ranks of a supervisor that died, or launches if there were none.
   void adopt();
 
-  void handle(const Server::Event& event);
+  void handle(const std::vector<Server::Event>& events);
   void tick();
 
   // The ranks get restart.grace to save and exit.
@@ -90,6 +90,7 @@ class Gang {
   void deliver_letters();
   void publish();
 
+  void handle(const Server::Event& event);
   void greet(Server::Client client, const protocol::Hello& hello);
   Slot* slot_for(const protocol::Hello& hello);
   void hear(Slot& slot, const protocol::Message& message);

@@ -8,6 +8,21 @@ namespace sgang::supervisor {
 
 using store::State;
 
+// Their order in time is lost. A command's successes go first, since a failure beside the deciding
+// one is most likely its consequence.
+void Gang::handle(const std::vector<Server::Event>& events) {
+  std::set<Server::Client> first;
+  for (const auto& [client, message] : events) {
+    const auto* const exit = message ? std::get_if<protocol::Exited>(&*message) : nullptr;
+    if (!engine() && exit != nullptr && exit->code == 0 && exit->signal == 0) first.insert(client);
+  }
+  for (const bool early : {true, false}) {
+    for (const Server::Event& event : events) {
+      if (first.contains(event.client) == early) handle(event);
+    }
+  }
+}
+
 void Gang::handle(const Server::Event& event) {
   now_ = stopwatch_.now();
   const auto known = by_client_.find(event.client);

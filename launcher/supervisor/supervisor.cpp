@@ -157,9 +157,7 @@ class Supervisor {
   }
 
   void turn() {
-    for (const Server::Event& event : server_.wait(tick_interval, signals_.interest())) {
-      gang_.handle(event);
-    }
+    gang_.handle(server_.wait(tick_interval, signals_.interest()));
     listen(signals_.take());
     gang_.tick();
 

@@ -13,8 +13,9 @@ from harness.workspace import wait_for
 def debian(cluster):
     """Debian's Python, which has PyTorch, and an ssh that must not be used."""
     cluster.write_program("bin/ssh", "#!/bin/sh\necho used >ssh\nexit 255\n")
-    # On Python 3.11 this release's torchrun fails on its own default for these two.
-    yield cluster.path_with("bin", "/usr/bin") | {"PET_REDIRECTS": "1", "PET_TEE": "1"}
+    # Debian 12's torchrun fails on its own defaults for the first two, and 13's on the third.
+    defaults = {"PET_REDIRECTS": "1", "PET_TEE": "1", "USE_LIBUV": "0"}
+    yield cluster.path_with("bin", "/usr/bin") | defaults
     assert not (cluster.path / "ssh").exists()
 
 

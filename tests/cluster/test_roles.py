@@ -66,6 +66,7 @@ def test_roles_get_their_own_resources_and_tf_config(gpus, reports, start):
     ranks = reports()
     assert column(ranks, "arguments") == [["chief"]] + [[]] * 7
     assert column(ranks, "SLURM_CPUS_PER_TASK") == list("12222331")
+    assert column(ranks, "SLURM_CPUS_ON_NODE") == list("14444661")
     assert column(ranks[5:7], "SLURMD_NODENAME") == ["n4"] * 2
     assert ranks[0]["CUDA_VISIBLE_DEVICES"] == "4"
     assert len(set(devices(ranks[:5], "SGANG_GPUS"))) == 5
@@ -146,14 +147,14 @@ def test_a_job_fails_at_its_deadline_however_many_restarts_are_left(cluster):
 def test_a_failure_that_follows_the_deciding_success_changes_nothing(cluster):
     after = "until [ -e {} ]; do sleep 0.02; done".format
     job = cluster.write_job(
-        roles={"chief": {"command": after("go")}, "ps": {"command": after("fail") + "; exit 1"}},
+        roles={"ps": {"command": after("fail") + "; exit 1"}, "chief": {"command": after("go")}},
         success="chief",
     )
     cluster.run("sgang", "submit", job)
     ranks = cluster.wait_until(lambda job: job["state"] == "Running")["ranks"]
     supervisor = cluster.run("pgrep", "-f", "sgang supervise").out.strip()
     cluster.kill(supervisor, "STOP")
-    for mark, rank in zip(("go", "fail"), ranks, strict=True):
+    for mark, rank in zip(("go", "fail"), reversed(ranks), strict=True):
         (cluster.path / mark).touch()
         wait_for(
             lambda pid=rank["pid"]: cluster.run("kill", "-0", pid, status=None).status, "its end"
