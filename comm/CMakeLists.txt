@@ -1,7 +1,7 @@
 sgang_part(comm core USES sgang_base sgang_cuda)
 sgang_kernels(core/reduce.cpp)
 sgang_part(fabric fabric USES sgang_base)
-sgang_part(ucx ucx USES sgang_comm PRIVATE PkgConfig::ucx)
+sgang_part(ucx ucx USES sgang_comm PRIVATE sgang_fabric PkgConfig::ucx)
 sgang_part(protocol protocol USES sgang_comm)
 sgang_part(bootstrap bootstrap USES sgang_protocol PRIVATE PkgConfig::pmix)
 

@@ -5,6 +5,7 @@
 
 #include "base/text.h"
 #include "comm/bootstrap/membership.h"
+#include "comm/bootstrap/pmix.h"
 #include "comm/fabric/choice.h"
 #include "comm/ucx/backend.h"
 #include "launcher/doctor/report.h"
@@ -42,6 +43,16 @@ void try_directory(const fs::path& mark, Report& report) {
     fs::remove(own);
   } catch (const std::exception& error) {
     report.directory_error = error.what();
+  }
+}
+
+std::unique_ptr<comm::Backend> start_ucx() {
+  try {
+    return comm::make_ucx_backend({});
+  } catch (const Error&) {
+    // The others would wait for this node's address.
+    comm::pmix_allgather("none");
+    throw;
   }
 }
 
@@ -100,8 +111,7 @@ int main(int argc, char** argv) {
     comm::Identity self = comm::Identity::from_environment();
     self.name = report.node;
     if (self.pmix_generation != 0) {
-      doctor::measure_links(*comm::make_membership(comm::make_ucx_backend({}), self)->join(""),
-                            report);
+      doctor::measure_links(*comm::make_membership(doctor::start_ucx(), self)->join(""), report);
     }
   } catch (const std::exception& error) {
     report.link_error = error.what();

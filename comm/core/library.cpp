@@ -58,8 +58,10 @@ class LibraryCommunicator final : public Communicator {
                                                describe(signature_of(queue_.front().operation))));
       }
     } catch (const Disagreement&) {
-      // Nothing is under way, and aborting could keep the others from finding out too.
       failure_ = std::current_exception();
+      // After a comparison nothing is under way, and aborting could keep the others from finding
+      // out.
+      if (phase_ != Phase::comparing) library_->abort();
     } catch (const std::exception&) {
       failure_ = std::current_exception();
       library_->abort();
@@ -85,7 +87,7 @@ class LibraryCommunicator final : public Communicator {
   bool advance() {
     if (phase_ != Phase::idle && !library_->finished()) return false;
     if (phase_ == Phase::idle) {
-      compare();
+      begin();
     } else if (phase_ == Phase::comparing) {
       work();
     } else {
@@ -96,36 +98,35 @@ class LibraryCommunicator final : public Communicator {
     return true;
   }
 
-  void compare() {
-    std::vector<Operation> exchanges;
-    for (batch_ = 0; batch_ < queue_.size(); ++batch_) {
-      auto& [operation, deadline, extremes] = queue_[batch_];
-      if (batch_ > 0 && !(operation.pairwise() && queue_.front().operation.pairwise())) break;
-      const auto own = static_cast<int64_t>(signature_of(operation));
-      extremes = {own, -own};
-      exchanges.push_back({operation.pairwise() ? operation.verb : Verb::allreduce,
-                           Buffer::of(std::span(extremes)), Reduction::max, operation.peer});
+  // Sends and receives go with no comparison, since their two ends may batch them differently.
+  void begin() {
+    auto& [first, deadline, extremes] = queue_.front();
+    std::vector<Operation> operations;
+    for (batch_ = 0; batch_ < queue_.size() && queue_[batch_].operation.pairwise(); ++batch_) {
+      operations.push_back(queue_[batch_].operation);
     }
-    library_->issue(exchanges);
-    phase_ = Phase::comparing;
+    phase_ = first.pairwise() ? Phase::working : Phase::comparing;
+    if (!first.pairwise()) {
+      const auto own = static_cast<int64_t>(signature_of(first));
+      extremes = {own, -own};
+      operations = {{Verb::allreduce, Buffer::of(std::span(extremes)), Reduction::max}};
+      batch_ = 1;
+    }
+    library_->issue(operations);
   }
 
   void work() {
-    std::vector<Operation> operations;
-    for (size_t i = 0; i < batch_; ++i) {
-      const auto& [operation, deadline, extremes] = queue_[i];
-      const Signature own = signature_of(operation);
-      for (const auto other :
-           {static_cast<Signature>(extremes[0]), static_cast<Signature>(-extremes[1])}) {
-        if (other == own) continue;
-        throw Disagreement("the ranks disagree: {} started {}, and another {}",
-                           generation_.members[rank_].name, describe(own), describe(other));
-      }
-      if (operation.verb != Verb::barrier && operation.buffer.count > 0)
-        operations.push_back(operation);
+    const auto& [operation, deadline, extremes] = queue_.front();
+    const Signature own = signature_of(operation);
+    for (const auto other :
+         {static_cast<Signature>(extremes[0]), static_cast<Signature>(-extremes[1])}) {
+      if (other == own) continue;
+      throw Disagreement("the ranks disagree: {} started {}, and another {}",
+                         generation_.members[rank_].name, describe(own), describe(other));
     }
-    if (!operations.empty()) library_->issue(operations);
     phase_ = Phase::working;
+    if (operation.verb != Verb::barrier && operation.buffer.count > 0)
+      library_->issue({&operation, 1});
   }
 
   Generation generation_;

@@ -13,7 +13,7 @@ class Library {
 
   virtual std::string name() const = 0;
   // One collective, or sends and receives that must go together. Never a barrier or an empty
-  // buffer, and only when the last call's have finished.
+  // collective, and only when the last call's have finished.
   virtual void issue(std::span<const Operation> operations) = 0;
   virtual bool finished() = 0;
   // Gives up what is under way. No other call follows.
@@ -21,7 +21,7 @@ class Library {
 };
 
 // Queues operations for a library, and adds what it lacks: deadlines, interruption, and a check
-// that the ranks agree, without which it would hang or corrupt memory.
+// that the ranks agree on a collective, without which it would hang or corrupt memory.
 std::unique_ptr<Communicator> make_communicator(std::unique_ptr<Library> library,
                                                 Generation generation, int rank);
 

@@ -7,6 +7,11 @@
 namespace sgang::comm {
 namespace {
 
+bool overlap(const Buffer& a, const Buffer& b) {
+  const auto start = [](const Buffer& buffer) { return reinterpret_cast<uintptr_t>(buffer.data); };
+  return start(a) < start(b) + b.bytes() && start(b) < start(a) + a.bytes();
+}
+
 class Staged final : public Relay {
  public:
   Staged(std::unique_ptr<Communicator> inner, cuda::Device& device)
@@ -16,6 +21,12 @@ class Staged final : public Relay {
   Ticket start(const Operation& operation) override {
     const Buffer& buffer = operation.buffer;
     if (buffer.memory == Memory::host) return inner().start(operation);
+    // Its values are not there until an earlier operation on the same memory has put them back.
+    for (auto next = copies_.begin(); next != copies_.end();) {
+      const auto& [ticket, earlier] = *next++;
+      if (earlier.operation.verb != Verb::send && overlap(earlier.operation.buffer, buffer))
+        wait(ticket);
+    }
     Copy copy{operation, buffer.bytes()};
     if (const auto spare = spare_.lower_bound(copy.capacity); spare != spare_.end()) {
       copy.capacity = spare->first;

@@ -53,6 +53,12 @@ const float* TreeSum::finish() {
   const int size = communicator.size();
   const int rank = communicator.rank();
   if (size == 1) return stack_.front().values;
+  // One sum is left, which has the same bits whichever way round it is taken.
+  if (size == 2 && subtrees_of(0).size() == 1 && subtrees_of(1).size() == 1) {
+    float* const values = stack_.front().values;
+    communicator.run({.verb = Verb::allreduce, .buffer = Buffer::of(std::span(values, count_))});
+    return values;
+  }
 
   const Share mine = share_of(count_, size, rank);
   std::vector<std::vector<Node>> theirs;

@@ -48,20 +48,26 @@ void divide_cpus(std::vector<Choice>& choices) {
 }  // namespace
 
 std::vector<const Port*> usable_ports(const Machine& machine, const std::string& fabric) {
-  std::vector<const Port*> ports;
+  // The fastest of each kind, from the kind that is likeliest to be meant for training.
+  std::map<std::pair<bool, bool>, std::vector<const Port*>> kinds;
   for (const Port& port : machine.ports) {
-    const bool wanted =
-        fabric == "auto" || fabric == (port.link_layer == "Ethernet" ? "roce" : "infiniband");
-    if (port.active && port.known() && wanted) ports.push_back(&port);
+    const bool roce = port.link_layer == "Ethernet";
+    if (!port.active || !port.known() ||
+        (fabric != "auto" && fabric != (roce ? "roce" : "infiniband")))
+      continue;
+    std::vector<const Port*>& fastest = kinds[{roce, port.bonded()}];
+    if (!fastest.empty() && fastest[0]->gbps < port.gbps) fastest.clear();
+    if (fastest.empty() || fastest[0]->gbps == port.gbps) fastest.push_back(&port);
   }
   // The others serve storage or management. By distance alone, one of them might be the nearest.
-  const auto merit = [](const Port* port) {
-    return std::tuple(port->link_layer == "InfiniBand", !port->bonded(), port->gbps);
+  const auto total = [](const std::vector<const Port*>& ports) {
+    return ports[0]->gbps * static_cast<double>(ports.size());
   };
-  if (ports.empty()) return ports;
-  const auto best = merit(std::ranges::max(ports, {}, merit));
-  std::erase_if(ports, [&](const Port* port) { return merit(port) != best; });
-  return ports;
+  std::vector<const Port*> best;
+  for (const auto& [kind, ports] : kinds) {
+    if (best.empty() || total(ports) > 2 * total(best)) best = ports;
+  }
+  return best;
 }
 
 std::vector<Choice> choose_for_gpus(const Machine& machine, const std::string& fabric) {
@@ -126,6 +132,8 @@ std::map<std::string, std::string> variables_for(const Machine& machine, const s
   if (!interface.empty()) variables["GLOO_SOCKET_IFNAME"] = interface;
   if (fabric == "tcp") {
     variables["NCCL_NET"] = "Socket";
+    if (!interface.empty())
+      variables.insert({{"UCX_NET_DEVICES", interface}, {"NCCL_SOCKET_IFNAME", "=" + interface}});
     // What is left out, and not what is kept, so that CUDA's transports stay.
     if (!machine.ports.empty())
       variables.insert({{"UCX_TLS", "^ib"}, {"OMPI_MCA_btl", "^openib,ofi"}});
@@ -141,7 +149,8 @@ std::map<std::string, std::string> variables_for(const Machine& machine, const s
     variables.insert({{"UCX_NET_DEVICES", choice.port->name()},
                       {"UCX_TLS", "^tcp"},
                       {"NCCL_NET", "IB"},
-                      {"OMPI_MCA_btl", "^tcp"}});
+                      {"OMPI_MCA_pml", "ucx"},
+                      {"OMPI_MCA_btl", "^tcp,openib,ofi,uct"}});
   } else if (!interface.empty()) {
     // With the interface, UCX can still fall back.
     variables["UCX_NET_DEVICES"] = choice.port->name() + "," + interface;

@@ -58,7 +58,8 @@ Location locate(const fs::path& root, const fs::path& device) {
 std::string Port::name() const { return fmt::format("{}:{}", device, number); }
 
 bool Port::known() const {
-  const auto others = {"hfi1", "qib", "efa", "rdmap", "cxi", "usnic", "rxe", "siw", "cxgb", "iw"};
+  const auto others = {"hfi1",  "opa", "qib", "efa",  "rdmap", "cxi",
+                       "usnic", "rxe", "siw", "cxgb", "iw"};
   return (link_layer == "InfiniBand" || link_layer == "Ethernet") &&
          std::ranges::none_of(others, [&](const char* name) { return device.starts_with(name); });
 }

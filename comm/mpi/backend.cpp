@@ -4,10 +4,12 @@
 #include <mpi.h>
 
 #include <array>
+#include <deque>
 
 #include "base/memory.h"
 #include "comm/core/library.h"
 #include "comm/core/shared_object.h"
+#include "comm/core/signature.h"
 
 namespace sgang::comm {
 namespace {
@@ -42,7 +44,8 @@ struct Mpi {
   SGANG_IMPORT(MPI_Ibcast);
   SGANG_IMPORT(MPI_Isend);
   SGANG_IMPORT(MPI_Irecv);
-  SGANG_IMPORT(MPI_Testall);
+  SGANG_IMPORT(MPI_Test);
+  SGANG_IMPORT(MPI_Comm_set_errhandler);
 
   // Open MPI's constants are the addresses of its variables.
   MPI_Comm world = object.find<MPI_Comm>("ompi_mpi_comm_world");
@@ -51,6 +54,9 @@ struct Mpi {
                                     type("double")};
   // By type and reduction.
   std::array<std::array<MPI_Op, 3>, 7> operators{};
+
+  // An operation was given up. MPI would go on with it, in freed memory, if it were called again.
+  bool spoiled = false;
 
   MPI_Datatype type(const std::string& name) const {
     return object.find<MPI_Datatype>(("ompi_mpi_" + name).c_str());
@@ -102,11 +108,12 @@ class MpiLibrary final : public Library {
     mpi_.check(mpi_.MPI_Group_incl(all, size_, ranks.data(), &chosen));
     mpi_.check(mpi_.MPI_Comm_create_group(mpi_.world, chosen,
                                           static_cast<int>(generation.number % 32767), &comm_));
+    mpi_.MPI_Comm_set_errhandler(comm_, mpi_.object.find<MPI_Errhandler>("ompi_mpi_errors_return"));
     mpi_.MPI_Group_free(&chosen);
     mpi_.MPI_Group_free(&all);
   }
   ~MpiLibrary() override {
-    if (requests_.empty()) mpi_.MPI_Comm_free(&comm_);
+    if (!mpi_.spoiled) mpi_.MPI_Comm_free(&comm_);
   }
 
   std::string name() const override { return "mpi"; }
@@ -129,17 +136,32 @@ class MpiLibrary final : public Library {
   }
 
   bool finished() override {
-    int all = 0;
-    mpi_.check(mpi_.MPI_Testall(static_cast<int>(requests_.size()), requests_.data(), &all,
-                                MPI_STATUSES_IGNORE));
-    if (all != 0) requests_.clear();
-    return all != 0;
+    while (!requests_.empty()) {
+      int done = 0;
+      MPI_Status status{};
+      const int result = mpi_.MPI_Test(&requests_.front().handle, &done, &status);
+      if (done == 0 && result == MPI_SUCCESS) return false;
+      const auto [handle, operation, tag] = requests_.front();
+      requests_.pop_front();
+      if (operation.verb == Verb::receive && status.MPI_TAG != tag) {
+        throw Disagreement("the ranks disagree: rank {} expected {}, and rank {} sent another",
+                           rank_, describe(signature_of(operation)), operation.peer);
+      }
+      mpi_.check(result);
+    }
+    return true;
   }
 
-  // MPI cannot cancel a collective. What is left of one moves only if MPI is called again.
-  void abort() override {}
+  // MPI cannot cancel a collective.
+  void abort() override { mpi_.spoiled |= !requests_.empty(); }
 
  private:
+  struct Request {
+    MPI_Request handle = nullptr;
+    Operation operation;
+    int tag = 0;
+  };
+
   void gather(const Buffer& buffer) {
     counts_.clear();
     offsets_.clear();
@@ -150,7 +172,8 @@ class MpiLibrary final : public Library {
     }
     MPI_Datatype type = mpi_.types[static_cast<size_t>(buffer.type)];
     mpi_.check(mpi_.MPI_Iallgatherv(MPI_IN_PLACE, 0, type, buffer.data, counts_.data(),
-                                    offsets_.data(), type, comm_, &requests_.emplace_back()));
+                                    offsets_.data(), type, comm_,
+                                    &requests_.emplace_back().handle));
   }
 
   void in_pieces(const Operation& operation, const Buffer& buffer, int peer) {
@@ -158,10 +181,14 @@ class MpiLibrary final : public Library {
     MPI_Datatype type = mpi_.types[kind];
     MPI_Op how = mpi_.operators[kind][static_cast<size_t>(operation.reduction)];
     const size_t most = most_bytes / size_of(buffer.type);
-    for (size_t first = 0; first < buffer.count; first += most) {
+    // The least that MPI allows for tags is 15 bits.
+    const auto tag = static_cast<int>(static_cast<uint64_t>(signature_of(operation)) % 32749);
+    for (size_t first = 0; first < buffer.count || (first == 0 && operation.pairwise());
+         first += most) {
       void* const data = buffer.part(first, 0).data;
       const auto count = static_cast<int>(std::min(most, buffer.count - first));
-      MPI_Request* const request = &requests_.emplace_back();
+      MPI_Request* const request =
+          &requests_.emplace_back(Request{.operation = operation, .tag = tag}).handle;
       const Verb verb = operation.verb;
       if (verb == Verb::allreduce) {
         mpi_.check(mpi_.MPI_Iallreduce(MPI_IN_PLACE, data, count, type, how, comm_, request));
@@ -170,9 +197,9 @@ class MpiLibrary final : public Library {
                                     peer == rank_ ? data : nullptr, count, type, how, peer, comm_,
                                     request));
       } else if (verb == Verb::send) {
-        mpi_.check(mpi_.MPI_Isend(data, count, type, peer, 0, comm_, request));
+        mpi_.check(mpi_.MPI_Isend(data, count, type, peer, tag, comm_, request));
       } else if (verb == Verb::receive) {
-        mpi_.check(mpi_.MPI_Irecv(data, count, type, peer, 0, comm_, request));
+        mpi_.check(mpi_.MPI_Irecv(data, count, type, peer, MPI_ANY_TAG, comm_, request));
       } else {
         mpi_.check(mpi_.MPI_Ibcast(data, count, type, peer, comm_, request));
       }
@@ -183,7 +210,7 @@ class MpiLibrary final : public Library {
   int rank_;
   int size_;
   MPI_Comm comm_ = nullptr;
-  std::vector<MPI_Request> requests_;
+  std::deque<Request> requests_;
   std::vector<int> counts_;
   std::vector<int> offsets_;
 };
@@ -210,10 +237,13 @@ class MpiBackend final : public Backend {
   }
   // After an error the others may never come to finalize. Exiting without it has MPI end them.
   ~MpiBackend() override {
-    if (borrowed_ == 0 && std::uncaught_exceptions() == 0) mpi().MPI_Finalize();
+    if (borrowed_ == 0 && std::uncaught_exceptions() == 0 && !mpi().spoiled) mpi().MPI_Finalize();
   }
 
-  std::unique_ptr<Endpoint> open() override { return std::make_unique<MpiEndpoint>(); }
+  std::unique_ptr<Endpoint> open() override {
+    if (mpi().spoiled) throw Error("MPI cannot go on after an operation was given up");
+    return std::make_unique<MpiEndpoint>();
+  }
 
  private:
   int borrowed_ = 0;  // the program has initialized MPI itself

@@ -42,6 +42,8 @@ struct Nccl {
   }
 };
 
+bool failed(ncclResult_t result) { return result != ncclSuccess && result != ncclInProgress; }
+
 const Nccl& nccl() {
   static const Nccl loaded;
   return loaded;
@@ -77,7 +79,8 @@ class NcclLibrary final : public Library {
 
   void issue(std::span<const Operation> operations) override {
     batch_.assign(operations.begin(), operations.end());
-    phase_ = Phase::waiting;
+    std::erase_if(batch_, [](const Operation& operation) { return operation.buffer.count == 0; });
+    phase_ = batch_.empty() ? Phase::idle : Phase::waiting;
   }
 
   bool finished() override {
@@ -166,7 +169,7 @@ class NcclLibrary final : public Library {
     nccl_.check(nccl_.ncclGroupStart());
     // A group that is left open would swallow the next communicator's calls.
     ncclResult_t result = ncclSuccess;
-    for (size_t i = 0; i < batch_.size() && result == ncclSuccess; ++i)
+    for (size_t i = 0; i < batch_.size() && !failed(result); ++i)
       result = call(batch_[i], buffers[i]);
     const ncclResult_t ended = nccl_.ncclGroupEnd();
     nccl_.check(result);
@@ -202,7 +205,7 @@ class NcclLibrary final : public Library {
     }
     // NCCL's own two take only equal parts.
     ncclResult_t result = ncclSuccess;
-    for (int owner = 0; owner < size_ && result == ncclSuccess; ++owner) {
+    for (int owner = 0; owner < size_ && !failed(result); ++owner) {
       const auto [first, length] = share_of(count, size_, owner);
       void* const part = buffer.part(first, length).data;
       if (length == 0) break;
@@ -226,7 +229,8 @@ class NcclLibrary final : public Library {
   std::vector<Copy> copies_;
 };
 
-// Any member may be the first of the next generation, so each offers an id as its address.
+// Any member may be the first of the next generation, so each offers an id as its address. NCCL
+// keeps a thread listening for each id that is not used.
 class NcclEndpoint final : public Endpoint {
  public:
   explicit NcclEndpoint(cuda::Device& device) : device_(device) {

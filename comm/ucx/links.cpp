@@ -63,8 +63,9 @@ const char* Links::trouble(int peer) {
 
 void Links::sleep(Duration longest) {
   // Peers do not fence between writing and looking for a sleeper, which would cost every message.
-  const bool unsure = topology_->beside(rank_).size() > 1 && memory_.prepare_to_sleep();
-  worker_.sleep(unsure ? 1ms : longest, memory_.bell(), has_network_);
+  // So the caller looks once more after it has said that it will sleep.
+  if (topology_->beside(rank_).size() > 1 && memory_.prepare_to_sleep()) return;
+  worker_.sleep(longest, memory_.bell(), has_network_);
 }
 
 void Links::listen() {

@@ -121,7 +121,11 @@ SharedMemory::Peer& SharedMemory::reach(int place) {
     const std::string path = fmt::format("/proc/{}/fd/{}", peer.address.pid, number);
     struct stat status{};
     const bool right_kind = ::stat(path.c_str(), &status) == 0 && (status.st_mode & S_IFMT) == kind;
-    return Fd(right_kind ? ::open(path.c_str(), flags | O_CLOEXEC | O_NONBLOCK) : -1);
+    Fd file(right_kind ? ::open(path.c_str(), flags | O_CLOEXEC | O_NONBLOCK) : -1);
+    // These say nothing about the peer.
+    if (right_kind && !file && (errno == EMFILE || errno == ENFILE || errno == ENOMEM))
+      throw_errno("cannot share memory");
+    return file;
   };
   // The memory last: if that is still the peer's, then so were the pipes.
   peer.bell = open(peer.address.bell, O_RDWR, S_IFIFO);

@@ -65,7 +65,7 @@ class SharedMemory {
   bool alive(int place);
 
   // Has peers ring the bell from now on. True if they might not have seen that in time for what
-  // they are doing at this moment, so that the caller should look again soon.
+  // they are doing at this moment, so that the caller should look again first.
   bool prepare_to_sleep();
   int bell() const { return bell_.get(); }
 

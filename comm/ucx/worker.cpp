@@ -12,8 +12,8 @@
 #include <mutex>
 
 #include "base/error.h"
-#include "base/file.h"
 #include "base/text.h"
+#include "comm/fabric/choice.h"
 
 namespace sgang::comm::ucx {
 namespace {
@@ -45,7 +45,9 @@ Context make_context() {
   set_default("UCX_RNDV_SCHEME", "get_zcopy");
   // Without RDMA a handshake saves no copy. Its first use on a connection also starts an exchange
   // in which UCX 1.13 fails an assertion if the peer dies or leaves.
-  if (list_directory("/sys/class/infiniband").empty()) set_default("UCX_RNDV_THRESH", "inf");
+  const bool rdma = !fabric::usable_ports(fabric::discover("/sys"), "auto").empty() &&
+                    get_env("UCX_TLS") != "^ib";
+  if (!rdma) set_default("UCX_RNDV_THRESH", "inf");
   // Handling one socket's event can close another's, when a peer dies while both sides are
   // connecting. If that one's event is in the same batch, UCX 1.13 fails an assertion.
   set_default("UCX_TCP_MAX_POLL", "1");

@@ -94,14 +94,18 @@ SGANG_ELEMENTWISE T narrow(Wide value) {
   }
 }
 
-// A NaN wins from either side, so that two ranks that swap their values get the same. Integers
-// wrap.
+// A NaN wins from either side and -0 is less than 0, so that two ranks that swap their values get
+// the same. Integers wrap.
 template <Reduction How, typename T>
 SGANG_ELEMENTWISE T combine(T left, T right) {
   const auto a = widen(left);
   const auto b = widen(right);
   if constexpr (How != Reduction::sum) {
-    const bool second = How == Reduction::min ? b < a : b > a;
+    bool second = How == Reduction::min ? b < a : b > a;
+    if constexpr (!std::is_integral_v<T>) {
+      using Signed = std::conditional_t<sizeof b == 8, int64_t, int32_t>;
+      second |= a == b && (same_bits<Signed>(b) < 0) == (How == Reduction::min);
+    }
     return second || b != b ? right : left;  // NOLINT(misc-redundant-expression): is it NaN?
   } else if constexpr (std::is_integral_v<T>) {
     using Unsigned = std::make_unsigned_t<T>;

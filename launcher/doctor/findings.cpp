@@ -162,6 +162,9 @@ class Examination {
     }
     if (rates.empty())
       return add(Level::note, "not measured", "run this on two nodes or more, with PMIx");
+    // After an error, some links were never measured.
+    std::erase_if(
+        best, [](const auto& node) { return node.second.first == 0 || node.second.second == 0; });
     std::vector<double> bests;
     for (const auto& [node, both] : best) bests.push_back(std::min(both.first, both.second));
     const double usual = median(bests);

@@ -6,6 +6,7 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "base/memory.h"
 #include "base/text.h"
 #include "comm/fabric/choice.h"
 #include "comm/protocol/sockets.h"
@@ -28,8 +29,21 @@ std::optional<size_t> gpu_on_the_node(const plan::Environment& environment) {
              : number;
 }
 
+// The environment would override them.
+void keep_configured(std::map<std::string, std::string>& variables,
+                     const plan::Environment& environment) {
+  const std::string home = spec::value_of(environment, "HOME");
+  for (const std::string& path : {std::string("/etc/nccl.conf"), home + "/.nccl.conf",
+                                  spec::value_of(environment, "NCCL_CONF_FILE"),
+                                  std::string("/etc/ucx/ucx.conf"), home + "/ucx.conf"}) {
+    if (::access(path.c_str(), R_OK) != 0) continue;
+    for (const std::string& line : split(read_file(path), '\n'))
+      variables.erase(std::string(trim(split(line, '=').front())));
+  }
+}
+
 // Only where Slurm has left the node's tasks to share their CPUs, and the rank loses none by it.
-void bind(pid_t pid, const std::vector<int>& near, int wanted, int local_size) {
+void bind(pid_t pid, const std::vector<int>& near, int wanted, int sharers, int local_size) {
   cpu_set_t allowed;
   cpu_set_t chosen;
   CPU_ZERO(&chosen);
@@ -37,7 +51,8 @@ void bind(pid_t pid, const std::vector<int>& near, int wanted, int local_size) {
   for (const int cpu : near) {
     if (cpu < CPU_SETSIZE && CPU_ISSET(cpu, &allowed)) CPU_SET(cpu, &chosen);
   }
-  if (wanted > 0 && CPU_COUNT(&chosen) >= wanted && CPU_COUNT(&allowed) >= wanted * local_size) {
+  if (wanted > 0 && CPU_COUNT(&chosen) >= wanted * sharers &&
+      CPU_COUNT(&allowed) >= wanted * local_size) {
     ::sched_setaffinity(pid, sizeof chosen, &chosen);
   }
 }
@@ -65,12 +80,15 @@ void join_fabric(const spec::JobSpec& job, const plan::Place& place, pid_t pid,
     variables.erase("OMPI_MCA_btl_openib_if_include");
   }
   for (const auto& [name, value] : job.env) variables.erase(name);
+  keep_configured(variables, environment);
   environment.merge(variables);
 
   const spec::Role& role = *plan::replica_at(job, place.rank).role;
   if (!job.per_node && role.gpus.count <= 1 && spec::find_option(job.srun, "cpu-bind") == nullptr &&
       spec::value_of(environment, "SLURM_CPU_BIND_TYPE") != "none") {
-    bind(pid, choice.cpus, role.cpus, place.local_size);
+    const size_t seen = split(spec::value_of(environment, "CUDA_VISIBLE_DEVICES"), ',').size();
+    const size_t sharers = gpu && role.gpus.count == 0 ? divide_up(place.local_size, seen) : 1;
+    bind(pid, choice.cpus, role.cpus, static_cast<int>(sharers), place.local_size);
   }
 }
 

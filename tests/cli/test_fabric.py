@@ -69,6 +69,15 @@ def test_a_nearer_port_is_passed_over_if_it_is_slow_bonded_or_not_infiniband(
     assert show()["ranks"][0]["environment"]["NCCL_IB_HCA"] == "=mlx5_10:1"
 
 
+def test_bonded_rails_are_preferred_to_one_small_port(root, show):
+    machine = Machine(root)
+    machine.card("mlx5_0", 0, 25, "Ethernet", slot=5)
+    for rail in range(4):
+        machine.gpu(rail)
+        machine.card(f"mlx5_bond_{rail}", rail, 200, "Ethernet")
+    assert chosen(show()) == [f"mlx5_bond_{rail}:1" for rail in range(4)]
+
+
 def test_the_jobs_fabric_decides_the_kind_of_port(root, show):
     eight_rails(root).card("mlx5_0", 0, 100, "Ethernet", slot=5)
     assert set(chosen(show("--fabric", "roce"))) == {"mlx5_0:1"}

@@ -34,6 +34,12 @@ def test_ranks_that_disagree_on_mpi_get_an_error(cluster):
     assert cluster.run(*SRUN, "-N2", "-n3", RANK, "mpi", ways).out.count("the ranks disagree") == 18
 
 
+@pytest.mark.parametrize("backend", ["ucx", "mpi"])
+def test_a_receive_of_another_size_is_an_error(cluster, backend):
+    out = cluster.run(*SRUN, "-n2", RANK, backend, "short-send", status=None).out
+    assert "the ranks disagree" in out
+
+
 def test_64_ranks_on_16_nodes(tmp_path):
     with Cluster(tmp_path, "--nodes", 16) as cluster:
         out = cluster.run(

@@ -12,7 +12,8 @@ from harness.sysfs import Machine, eight_rails
 
 def test_ranks_get_the_port_of_their_gpu_unless_the_user_has_chosen(tmp_path, reports):
     eight_rails(tmp_path / "sys")
-    sysfs = {"SGANG_SYSFS": str(tmp_path / "sys")}
+    (tmp_path / ".nccl.conf").write_text("NCCL_IB_HCA = mine\n")
+    sysfs = {"SGANG_SYSFS": str(tmp_path / "sys"), "HOME": str(tmp_path)}
     with Cluster(tmp_path, "--gpus", 8) as cluster:
         job = cluster.write_job(
             roles={"worker": {"per_node": 3, "gpus": 1}},
@@ -26,11 +27,12 @@ def test_ranks_get_the_port_of_their_gpu_unless_the_user_has_chosen(tmp_path, re
                 job,
                 "--set",
                 f"gpu_request={style}",
-                env=sysfs | {"NCCL_IB_HCA": "mine"},
+                env=sysfs | {"GLOO_SOCKET_IFNAME": "mine"},
             )
             ranks = reports()
             assert column(ranks, "UCX_NET_DEVICES") == [f"mlx5_{n}:1,eth0" for n in (4, 5, 6)]
-            assert column(ranks, "NCCL_IB_HCA") == ["mine"] * 3
+            assert column(ranks, "GLOO_SOCKET_IFNAME") == ["mine"] * 3
+            assert column(ranks, "NCCL_IB_HCA") == [None] * 3
             assert column(ranks, "OMPI_MCA_btl_openib_if_include") == [None] * 3
 
 

@@ -9,7 +9,7 @@
 namespace sgang::test {
 
 // Stands in for a GPU. Its memory is the host's, and its work is done as it is queued.
-class HostDevice final : public cuda::Device {
+class HostDevice : public cuda::Device {
  public:
   std::string name() const override { return "the host"; }
   void activate() override {}

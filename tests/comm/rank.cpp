@@ -59,6 +59,13 @@ void run(comm::Communicator& communicator, const std::string& what) {
   if (what == "costs") return report_costs(communicator);
   if (what == "for-ever") reduce_for_ever(communicator);
   if (what == "huge") check_over_2_gib(communicator);
+  if (what == "short-send") {
+    static std::array<float, 4> values{};
+    const bool sends = communicator.rank() == 0;
+    communicator.run({.verb = sends ? Verb::send : Verb::receive,
+                      .buffer = comm::Buffer::of(std::span(values).first(sends ? 3 : 4)),
+                      .peer = sends ? 1 : 0});
+  }
   if (what == "suite") {
     check_operations(communicator, nullptr, communicator.size() > 8 ? 40'009 : 300'007);
     check_fusion(communicator, nullptr);

@@ -1,14 +1,21 @@
 // Checks each kernel against the host's arithmetic, and NCCL with a rank on each GPU. With
 // --stand-in it checks itself, against the host and whatever is loaded as NCCL.
 
+#include <sys/mman.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <array>
+#include <atomic>
 #include <cmath>
 #include <cstring>
+#include <functional>
 #include <iostream>
 #include <random>
+#include <thread>
 
 #include "../comm/host_device.h"
 #include "../comm/suite.h"
-#include "../comm/threads.h"
 #include "comm/nccl/backend.h"
 
 namespace sgang::test {
@@ -84,33 +91,85 @@ void check_kernels(cuda::Device& device) {
   }
 }
 
-void check_nccl(const std::vector<std::unique_ptr<cuda::Device>>& devices) {
-  std::vector<std::unique_ptr<comm::Backend>> backends;
-  for (const auto& device : devices) backends.push_back(comm::make_nccl_backend(*device));
-  const auto require = [&](const std::string& wanted,
-                           const std::function<std::string(Rank&)>& body) {
-    for (const std::string& result : on_threads(backends, body)) {
-      if (!result.starts_with(wanted)) throw Error("NCCL: {}", result);
+// In memory that the ranks share.
+struct Board {
+  std::atomic<int> gpus;
+  std::atomic<int> arrivals;
+  std::atomic<bool> failed;
+  std::array<std::array<char, 128>, 3> ids;  // by generation
+};
+
+void check_nccl(cuda::Device& device, int rank, Board& board, bool real) {
+  const int size = board.gpus;
+  const auto backend = comm::make_nccl_backend(device);
+  int meetings = 0;
+  const auto meet = [&] {
+    ++board.arrivals;
+    for (++meetings; board.arrivals < meetings * size; std::this_thread::sleep_for(1ms)) {
+      if (board.failed) throw Error("another rank has failed");
     }
   };
-  const auto suite = [&](Rank& self) {
-    for (cuda::Device* device :
-         {devices[self->rank()].get(), static_cast<cuda::Device*>(nullptr)}) {
-      check_operations(*self, device, 300'007);
-      check_fusion(*self, device);
+  for (size_t number = 0; number < board.ids.size(); ++number) {
+    auto& id = board.ids[number];
+    const auto endpoint = backend->open();
+    if (rank == 0) endpoint->address().copy(id.data(), id.size());
+    meet();
+    comm::Generation generation{.number = number + 1, .nccl_id = {id.data(), id.size()}};
+    for (int i = 0; i < size; ++i) generation.members.push_back({i + 1U, fmt::format("gpu-{}", i)});
+    const auto communicator = endpoint->connect(generation, rank + 1);
+    for (cuda::Device* memory : {&device, static_cast<cuda::Device*>(nullptr)}) {
+      check_operations(*communicator, memory, 300'007);
+      check_fusion(*communicator, memory);
     }
-    return "right";
-  };
-  require("right", suite);
-  // The last rank stays away, so that the others are aborted with a kernel running.
-  require("on purpose", [](Rank& self) {
-    self->run({.verb = comm::Verb::barrier});
-    if (self->rank() + 1 < self->size()) self->start({.verb = comm::Verb::barrier});
-    self->interrupt(comm::Broken(std::nullopt, "on purpose"));
-    self->run({.verb = comm::Verb::barrier});
-    return "not interrupted";
+    if (number == 0 && real) check_over_2_gib(*communicator);
+    if (number == 1) {
+      // The last rank stays away, so that the others give up with a kernel running.
+      if (rank + 1 == size) meet();
+      if (rank + 1 == size) communicator->interrupt(comm::Broken(std::nullopt, "on purpose"));
+      try {
+        communicator->run({.verb = comm::Verb::barrier, .timeout = 1s});
+        throw Error("a barrier ended without one of its ranks");
+      } catch (const comm::Broken&) {
+        if (rank + 1 != size) meet();
+      }
+    }
+  }
+}
+
+int reporting(Board& board, const std::function<void()>& work) {
+  try {
+    work();
+    return 0;
+  } catch (const std::exception& error) {
+    std::cout << std::string("FAILED: ") + error.what() + '\n' << std::flush;
+    board.failed = true;
+    return exit_failure;
+  }
+}
+
+int check_rank(int rank, Board& board, bool real) {
+  return reporting(board, [&] {
+    const std::unique_ptr<cuda::Device> device =
+        real ? cuda::open_device(SGANG_CUDA_MODULE, rank) : std::make_unique<HostDevice>();
+    check_kernels(*device);
+    std::cout << "ok: the kernels on " + device->name() + '\n' << std::flush;
+    check_nccl(*device, rank, board, real);
   });
-  require("right", suite);
+}
+
+// Ranks that were threads could block each other inside CUDA. This process never starts it, so
+// that it may fork.
+void in_processes(int ranks, Board& board, const std::function<int(int)>& work) {
+  for (int rank = 0; rank < ranks; ++rank) {
+    if (::fork() != 0) continue;
+    ::alarm(540);
+    ::_exit(work(rank));
+  }
+  for (int status = 0; ::wait(&status) > 0;) {
+    if (WIFSIGNALED(status))
+      std::cout << "FAILED: a rank died of signal " << WTERMSIG(status) << '\n';
+    if (status != 0) board.failed = true;
+  }
 }
 
 }  // namespace
@@ -118,20 +177,19 @@ void check_nccl(const std::vector<std::unique_ptr<cuda::Device>>& devices) {
 
 int main(int argc, char** argv) {
   using namespace sgang;
-  try {
-    const bool stand_in = argc > 1 && std::string_view(argv[1]) == "--stand-in";
-    std::vector<std::unique_ptr<cuda::Device>> devices(
-        stand_in ? 2 : cuda::count_devices(SGANG_CUDA_MODULE));
-    for (size_t i = 0; i < devices.size(); ++i) {
-      devices[i] = stand_in ? std::make_unique<test::HostDevice>()
-                            : cuda::open_device(SGANG_CUDA_MODULE, static_cast<int>(i));
-      test::check_kernels(*devices[i]);
-      std::cout << "ok: the kernels on " << devices[i]->name() << '\n' << std::flush;
-    }
-    test::check_nccl(devices);
-    std::cout << "ok: NCCL on " << devices.size() << " of them, before and after an abort\n";
-  } catch (const std::exception& error) {
-    std::cout << "FAILED: " << error.what() << '\n';
-    return exit_failure;
+  auto& board = *new (::mmap(nullptr, sizeof(test::Board), PROT_READ | PROT_WRITE,
+                             MAP_SHARED | MAP_ANONYMOUS, -1, 0)) test::Board{};
+  if (argc > 1 && std::string_view(argv[1]) == "--stand-in") {
+    board.gpus = 2;
+    const std::jthread other([&] { test::check_rank(1, board, false); });
+    test::check_rank(0, board, false);
+  } else {
+    test::in_processes(1, board, [&](int) {
+      return test::reporting(board, [&] { board.gpus = cuda::count_devices(SGANG_CUDA_MODULE); });
+    });
+    test::in_processes(board.gpus, board,
+                       [&](int rank) { return test::check_rank(rank, board, true); });
   }
+  if (board.failed || board.gpus == 0) return exit_failure;
+  std::cout << "ok: NCCL on " << board.gpus << " of them, before and after an abort\n";
 }

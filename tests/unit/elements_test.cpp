@@ -52,6 +52,8 @@ TEST_CASE("a NaN wins a reduction from either side, and integers wrap") {
     comm::reduce(into.data(), from.data(), 2, comm::DataType::float32, how);
     CHECK((std::isnan(into[0]) && std::isnan(into[1])));
   }
+  for (const float zero : {0.0F, -0.0F})
+    CHECK(std::signbit(cuda::combine<comm::Reduction::min>(zero, -zero)));
   CHECK(cuda::combine<comm::Reduction::sum>(INT32_MAX, 1) == INT32_MIN);
 }
 

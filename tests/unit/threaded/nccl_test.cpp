@@ -56,6 +56,38 @@ TEST_CASE("the NCCL back end passes the suite, and makes no call that NCCL forbi
   }
 }
 
+TEST_CASE("NCCL's work follows the caller's stream, and is waited for on its own") {
+  struct Watched final : HostDevice {
+    std::string calls;
+    int looks = 0;
+    void* caller = &calls;
+
+    void add(const std::string& call) { calls += nccl_calls() + " " + call + " "; }
+    void record(const cuda::Event& /*event*/, void* stream) override {
+      add(stream == caller ? "mark" : "end");
+    }
+    void hold(void* stream, const cuda::Event& /*event*/) override {
+      add(stream == caller ? "wrong" : "hold");
+    }
+    bool reached(const cuda::Event& /*event*/) override {
+      add("look");
+      return ++looks % 2 == 0;
+    }
+  } device;
+  std::vector<std::unique_ptr<comm::Backend>> backends;
+  backends.push_back(comm::make_nccl_backend(device));
+  on_threads(backends, [&](Rank& self) {
+    float value = 0;
+    self->run({.verb = comm::Verb::allreduce,
+               .buffer = {&value, 1, comm::DataType::float32, comm::Memory::device},
+               .stream = device.caller});
+    return "";
+  });
+  CHECK_THAT(
+      device.calls,
+      Catch::Matches("Init AllReduce end +look +look +mark +hold AllReduce end +look +look "));
+}
+
 TEST_CASE("after a loss the NCCL communicator is aborted, and the next is built from a new id") {
   const bool told = GENERATE(false, true);
   auto backends = nccl_backends(3);
