@@ -50,17 +50,21 @@ int check(Config config) {
 std::unique_ptr<comm::Backend> make_backend(const Config& config, const comm::Identity& self) {
   comm::UcxOptions options{.background_progress = config.threads > 1};
   if (const auto text = get_env("SGANG_STALL_WARNING")) {
-    const auto seconds = to_number<uint32_t>(*text);
+    const auto seconds =
+        to_number<uint32_t>(text->substr(0, text->size() - (text->ends_with('s') ? 1 : 0)));
     if (!seconds || *seconds == 0)
-      throw InputError("SGANG_STALL_WARNING must be a number of seconds, not {}", quote(*text));
+      throw InputError("SGANG_STALL_WARNING must be seconds above zero, such as 30s, not {}",
+                       quote(*text));
     options.stall_warning = std::chrono::seconds(*seconds);
   }
   auto backend = comm::make_ucx_backend(options);
   const auto directory = get_env("SGANG_TIMELINE");
   if (!directory) return backend;
-  make_directories(*directory);
+  std::error_code error;
+  fs::create_directories(*directory, error);
+  if (error) throw InputError("SGANG_TIMELINE: cannot create {}: {}", *directory, error.message());
   return comm::with_timeline(std::move(backend),
-                             fmt::format("{}/{}.{}.json", *directory, self.name, self.id));
+                             fmt::format("{}/{}.{}.json", *directory, self.name, unix_ms()));
 }
 
 int train(Config config) {

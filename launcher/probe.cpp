@@ -21,12 +21,20 @@ void look_at_node(Report& report) {
   ::setrlimit(RLIMIT_MEMLOCK, &limit);
 
   const fabric::Machine machine = fabric::discover(fabric::sysfs());
-  for (const fabric::Port* port : fabric::usable_ports(machine, "auto")) {
+  const std::vector<const fabric::Port*> used = fabric::usable_ports(machine, "auto");
+  for (const fabric::Port* port : used) {
     report.ports_in_use.push_back(port->name());
     report.port_gbps = port->gbps;
   }
   for (const fabric::Port& port : machine.ports) {
-    if (!port.active) report.ports_down.push_back(port.name());
+    const bool slower =
+        !used.empty() && port.link_layer == used[0]->link_layer && port.gbps < used[0]->gbps;
+    if (port.state == "DOWN") {
+      report.ports_down.push_back(port.name());
+    } else if (!port.active || slower) {
+      report.ports_amiss.push_back(
+          fmt::format("{} ({}, {:g} Gb/s)", port.name(), port.state, port.gbps));
+    }
   }
   report.gpus = static_cast<int>(machine.gpus.size());
   if (const fs::path version = fabric::sysfs() / "module/nvidia/version"; fs::exists(version)) {
@@ -77,7 +85,9 @@ double exchange(comm::Communicator& communicator, int peer, bool sends, std::spa
 void measure_links(comm::Communicator& communicator, Report& report) {
   std::vector<char> bytes(size_t{8} << 20);
   const int size = communicator.size();
-  for (int from = 0; from < size; ++from) {
+  // Twice round, so that a passing load is not taken for a slow node.
+  for (int turn = 0; turn < 2 * size; ++turn) {
+    const int from = turn % size;
     for (int distance = 1; distance < std::min(size, 4); ++distance) {
       const int to = (from + distance) % size;
       const bool sends = from == communicator.rank();
@@ -86,10 +96,12 @@ void measure_links(comm::Communicator& communicator, Report& report) {
         const double there_and_back =
             exchange(communicator, peer, sends, std::span(bytes).first(1), 20);
         const double seconds = exchange(communicator, peer, sends, bytes, 4);
-        if (sends) {
-          report.links.push_back(
-              {communicator.generation().members[to].name, communicator.transport(to),
-               8e-9 * static_cast<double>(bytes.size()) / seconds, 0.5e6 * there_and_back});
+        const double gbps = 8e-9 * static_cast<double>(bytes.size()) / seconds;
+        if (sends && turn < size) {
+          report.links.push_back({communicator.generation().members[to].name,
+                                  communicator.transport(to), gbps, 0.5e6 * there_and_back});
+        } else if (sends) {
+          report.links[distance - 1].gbps = std::max(report.links[distance - 1].gbps, gbps);
         }
       }
       communicator.run({.verb = comm::Verb::barrier, .timeout = 5min});

@@ -68,3 +68,5 @@ foreach(suite IN LISTS suites)
                    "--basetemp=${CMAKE_CURRENT_BINARY_DIR}/${name}")
   set_tests_properties(${name} PROPERTIES TIMEOUT 900 ENVIRONMENT "SGANG_BUILD=${PROJECT_BINARY_DIR}")
 endforeach()
+# The longest start first.
+set_tests_properties(cluster-requeue cluster-recovery cluster-collectives cluster-site PROPERTIES COST 100)

@@ -27,7 +27,8 @@ std::string why_no_port(const Machine& machine, const std::string& fabric) {
   if (fabric == "tcp" || fabric == "none") return "the job has fabric: " + fabric;
   if (machine.ports.empty()) return "the node has no InfiniBand or RoCE port";
   if (std::ranges::none_of(machine.ports, &Port::known)) {
-    return fmt::format("sgang does not know {}, and sets nothing", machine.ports[0].device);
+    return fmt::format("sgang does not know {}, so leaves it to the libraries under fabric: auto",
+                       machine.ports[0].device);
   }
   return fmt::format("no {} is active", fabric == "auto" ? "port" : fabric + " port");
 }
@@ -48,16 +49,14 @@ void divide_cpus(std::vector<Choice>& choices) {
 }  // namespace
 
 std::vector<const Port*> usable_ports(const Machine& machine, const std::string& fabric) {
-  // The fastest of each kind, from the kind that is likeliest to be meant for training.
-  std::map<std::pair<bool, bool>, std::vector<const Port*>> kinds;
+  // From the kind that is likeliest to be meant for training: InfiniBand, not bonded, and fast.
+  std::map<std::tuple<bool, bool, double>, std::vector<const Port*>> kinds;
   for (const Port& port : machine.ports) {
     const bool roce = port.link_layer == "Ethernet";
     if (!port.active || !port.known() ||
         (fabric != "auto" && fabric != (roce ? "roce" : "infiniband")))
       continue;
-    std::vector<const Port*>& fastest = kinds[{roce, port.bonded()}];
-    if (!fastest.empty() && fastest[0]->gbps < port.gbps) fastest.clear();
-    if (fastest.empty() || fastest[0]->gbps == port.gbps) fastest.push_back(&port);
+    kinds[{roce, port.bonded(), -port.gbps}].push_back(&port);
   }
   // The others serve storage or management. By distance alone, one of them might be the nearest.
   const auto total = [](const std::vector<const Port*>& ports) {

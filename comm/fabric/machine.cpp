@@ -80,7 +80,7 @@ Machine discover(const fs::path& root) {
           to_number<double>(split(attribute(port / "rate"), ' ').front()).value_or(0);
       machine.ports.push_back({name, *number, attribute(port / "state").starts_with("4:"),
                                gbps > 0 && gbps < 1e6 ? gbps : 0, attribute(port / "link_layer"),
-                               location});
+                               location, split(attribute(port / "state"), ' ').back()});
     }
   }
   std::vector<std::string> bus = entries_of(root / "bus/pci/devices");

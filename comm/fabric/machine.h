@@ -22,6 +22,7 @@ struct Port {
   double gbps = 0;
   std::string link_layer;  // "InfiniBand", or "Ethernet" for RoCE
   Location location;
+  std::string state;  // "ACTIVE", "DOWN", "INIT"
 
   // "mlx5_0:1", as UCX, NCCL and Open MPI all write it.
   std::string name() const;

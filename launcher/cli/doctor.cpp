@@ -5,6 +5,7 @@
 #include "launcher/doctor/findings.h"
 #include "launcher/plan/task.h"
 #include "launcher/slurm/client.h"
+#include "launcher/spec/srun_options.h"
 #include "launcher/store/site_files.h"
 
 namespace sgang::cli {
@@ -12,12 +13,23 @@ namespace {
 
 using doctor::Finding;
 
+// It runs one task on each node, and reads their output itself.
+void require_plain_options(const std::vector<std::string>& words) {
+  size_t at = 0;
+  const auto own = {"ntasks", "ntasks-per-node", "label", "output", "pty", "mpi"};
+  for (const spec::SlurmOption& option : spec::read_srun_arguments(words, at)) {
+    if (std::ranges::count(own, option.name) > 0)
+      throw InputError("the doctor decides --{} itself; give the nodes, as in -N4", option.name);
+  }
+  if (at < words.size())
+    throw InputError("{} is not an option of srun; give the nodes, as in -N4", quote(words[at]));
+}
+
 doctor::Cluster probe(const std::vector<std::string>& srun_options, const fs::path& directory) {
   doctor::Cluster cluster{
       .pmix = slurm::has_mpi("pmix"),
       .plugin = std::ranges::count(slurm::srun_options_with_values(), "sgang-job") > 0,
       .directory = directory};
-  make_directories(directory);
   const fs::path mark = directory / (".doctor-" + random_hex(6));
   replace_file(mark, "", Durability::synced);
 
@@ -38,7 +50,10 @@ doctor::Cluster probe(const std::vector<std::string>& srun_options, const fs::pa
     if (auto report = doctor::decode(line)) cluster.nodes.push_back(*std::move(report));
   }
   if (!result.exit.ok() || cluster.nodes.empty()) {
-    throw Error("srun {}; is {} on every node?", result.exit.text(), process::prefix().native());
+    throw Error(
+        "srun {}, and says why above. If it names a node, that one is down, out of reach or lacks "
+        "{}: check the others with --exclude",
+        result.exit.text(), process::prefix().native());
   }
   std::ranges::sort(cluster.nodes, {}, &doctor::Report::node);
   return cluster;
@@ -48,6 +63,10 @@ doctor::Cluster probe(const std::vector<std::string>& srun_options, const fs::pa
 
 int run_doctor(const std::vector<std::string>& srun_options, const std::string& directory,
                bool json) {
+  if (directory.empty()) make_directories(store::home());
+  if (!directory.empty() && !fs::is_directory(directory))
+    throw InputError("--directory: there is no directory {}", directory);
+  require_plain_options(srun_options);
   const doctor::Cluster cluster =
       probe(srun_options, directory.empty() ? store::home() : fs::absolute(directory));
   constexpr std::array levels{"ok", "note", "problem"};

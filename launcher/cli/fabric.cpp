@@ -18,8 +18,8 @@ int show_fabric(const FabricArguments& arguments, bool json) {
                                {"gbps", port.gbps},
                                {"link_layer", port.link_layer},
                                {"numa_node", port.location.numa_node}});
-    ports.push_back({port.name(), port.active ? "active" : "down", fmt::format("{:g}", port.gbps),
-                     port.link_layer, std::to_string(port.location.numa_node)});
+    ports.push_back({port.name(), port.state, fmt::format("{:g}", port.gbps), port.link_layer,
+                     std::to_string(port.location.numa_node)});
   }
   for (const fabric::Gpu& gpu : machine.gpus) {
     report["gpus"].push_back({{"index", report["gpus"].size()},

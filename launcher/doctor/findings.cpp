@@ -102,14 +102,21 @@ class Examination {
     for (const Report& report : cluster_.nodes) {
       const std::string down =
           report.ports_down.empty() ? "" : "; down: " + join(report.ports_down, ", ");
+      const std::string amiss =
+          report.ports_amiss.empty() ? "" : "; unused: " + join(report.ports_amiss, ", ");
       const std::string fix =
           "check its cables and the subnet manager with ibstat; until then, exclude it";
       if (report.ports_in_use.size() < most || report.port_gbps < fastest) {
         add(Level::problem,
             fmt::format("{} has {} at {:g} Gb/s, where others have {} at {:g}{}", report.node,
                         counted(report.ports_in_use.size(), "port"), report.port_gbps, most,
-                        fastest, down),
+                        fastest, down + amiss),
             fix);
+      } else if (!report.ports_amiss.empty()) {
+        add(Level::note,
+            fmt::format("{} does not use {}", report.node, join(report.ports_amiss, ", ")),
+            "if they are meant for training: INIT needs a subnet manager, and a low rate another "
+            "cable");
       } else if (most == 0 && !down.empty()) {
         add(Level::note, fmt::format("{} has no active port{}", report.node, down), fix);
       }
@@ -179,6 +186,13 @@ class Examination {
                 "leave it out with slurm: {{exclude: {}}}, and have its cable and port checked",
                 node));
       }
+    }
+    // With two nodes, either may be at fault.
+    if (const auto [least, most] = std::ranges::minmax(rates);
+        cluster_.nodes.size() == 2 && least < 0.2 * most) {
+      add(Level::problem,
+          fmt::format("one direction carries {:.2f} Gb/s, and the other {:.1f}", least, most),
+          "run this with a third node, to tell which is slow");
     }
     if (transport == "tcp" && has_ports()) {
       add(Level::problem, "UCX takes TCP although there are active ports",

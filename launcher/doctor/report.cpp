@@ -5,8 +5,8 @@
 namespace sgang::doctor {
 
 SGANG_JSON_FIELDS(Link, to, transport, gbps, microseconds)
-SGANG_JSON_FIELDS(Report, node, plugin, memlock_kib, ports_in_use, ports_down, port_gbps, gpus,
-                  driver, directory_error, link_error, links)
+SGANG_JSON_FIELDS(Report, node, plugin, memlock_kib, ports_in_use, ports_down, ports_amiss,
+                  port_gbps, gpus, driver, directory_error, link_error, links)
 
 std::string encode(const Report& report) { return dump_json(report); }
 

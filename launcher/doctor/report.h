@@ -23,6 +23,7 @@ struct Report {
   std::optional<uint64_t> memlock_kib;  // the hard limit, if there is one
   std::vector<std::string> ports_in_use;
   std::vector<std::string> ports_down;
+  std::vector<std::string> ports_amiss;  // cabled, but not ready or slower than their kind
   double port_gbps = 0;
   int gpus = 0;        // on the bus
   std::string driver;  // NVIDIA's version, if it is loaded

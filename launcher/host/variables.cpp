@@ -62,15 +62,18 @@ void bind(pid_t pid, const std::vector<int>& near, int wanted, int sharers, int 
 void join_fabric(const spec::JobSpec& job, const plan::Place& place, pid_t pid,
                  plan::Environment& environment) {
   if (job.fabric == "none") return;
-  const fabric::Machine machine = fabric::discover(fabric::sysfs());
+  const std::string copy = spec::value_of(environment, "SGANG_SYSFS");
+  if (!copy.empty() && !fs::is_directory(copy))
+    throw InputError("SGANG_SYSFS: there is no directory {}", copy);
+  const fabric::Machine machine = fabric::discover(copy.empty() ? "/sys" : copy);
   const auto gpu = gpu_on_the_node(environment);
   fabric::Choice choice =
       gpu && *gpu < machine.gpus.size()
           ? fabric::choose_for_gpus(machine, job.fabric)[*gpu]
           : fabric::choose_for_ranks(machine, job.fabric, place.local_size).at(place.local_rank);
   if (choice.port == nullptr && job.fabric != "auto" && job.fabric != "tcp") {
-    throw InputError("the job has fabric: {}, and {} has no such port: {}", job.fabric, node_name(),
-                     choice.reason);
+    throw InputError("the job has fabric: {}, and {} has no such port that sgang can use ({})",
+                     job.fabric, node_name(), choice.reason);
   }
   auto variables =
       fabric::variables_for(machine, job.fabric, choice, protocol::interface_of(place.address));

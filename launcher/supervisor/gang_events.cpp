@@ -215,6 +215,10 @@ void Gang::exited(Slot& slot, const protocol::Exited& exit) {
     slot.phase = Phase::done;
     stop({Ending::Kind::asked, fmt::format("{} {}, to be requeued", slot.name, how.text())});
   } else {
+    // The engine cannot report what is wrong before it has a line to us.
+    if (engine() && how.code == exit_bad_input && slot.fatal.empty() && !exit.last_lines.empty()) {
+      slot.fatal = exit.last_lines.back();
+    }
     std::string detail;
     // What a program last printed says nothing about why someone killed it.
     if (how.signal != SIGKILL) {

@@ -78,6 +78,11 @@ def test_bonded_rails_are_preferred_to_one_small_port(root, show):
     assert chosen(show()) == [f"mlx5_bond_{rail}:1" for rail in range(4)]
 
 
+def test_one_faster_port_does_not_replace_eight_rails(root, show):
+    eight_rails(root).card("mlx5_0", 0, 400, slot=5)
+    assert chosen(show()) == RAILS
+
+
 def test_the_jobs_fabric_decides_the_kind_of_port(root, show):
     eight_rails(root).card("mlx5_0", 0, 100, "Ethernet", slot=5)
     assert set(chosen(show("--fabric", "roce"))) == {"mlx5_0:1"}

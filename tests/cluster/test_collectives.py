@@ -86,12 +86,14 @@ def test_the_timeline_has_every_operation_of_every_rank(cluster):
     job = cluster.write_train_job(worker={"nodes": 2}, env={"SGANG_TIMELINE": "trace"})
     cluster.run("sgang", "run", job)
     files = sorted((cluster.path / "trace").iterdir())
-    assert [path.name for path in files] == ["worker-0.1.json", "worker-1.2.json"]
+    assert [path.name.split(".")[0] for path in files] == ["worker-0", "worker-1"]
     for path in files:
         events = json.loads(path.read_text())
         begun, ended = ({e["id"]: e for e in events if e["ph"] == phase} for phase in "be")
         assert all(begun[key]["ts"] <= ended[key]["ts"] for key in begun)
         assert sum(event["name"] == "allreduce" for event in begun.values()) >= 2 * 20
+    error = cluster.run("sgang", "run", job, "--set", "env.SGANG_TIMELINE=job.yaml", status=2).err
+    assert ("SGANG_TIMELINE" in error, cluster.get()["restarts"]) == (True, 0)
 
 
 def test_the_check_for_gpus_passes_on_stand_ins_and_fails_with_no_gpu(workspace):

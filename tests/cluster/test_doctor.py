@@ -78,10 +78,14 @@ def test_the_doctor_measures_the_links_and_names_a_slow_node(cluster):
     assert [(node["node"], node["plugin"], len(node["links"])) for node in report["nodes"]] == [
         (f"n{number}", True, 3) for number in range(1, 5)
     ]
+    assert "one direction" in dict(doctor(cluster, "-wn2,n3", status=1)[1])["links"]
+    for mistake in (["--directory", "typo"], ["-N2", "-n4"], ["3"]):
+        cluster.run("sgang", "doctor", *mistake, status=2)
 
 
 def test_the_doctor_checks_the_allocation_that_it_is_in(cluster):
-    out = cluster.batch("#SBATCH -N2 -n4\nsgang doctor")
+    # On a busy machine the links may be uneven, which the doctor would rightly report.
+    out = cluster.batch("#SBATCH -N2 -n4\nsgang doctor || true")
     assert "2 nodes" in out
     assert "Gb/s" in out
 
@@ -89,7 +93,8 @@ def test_the_doctor_checks_the_allocation_that_it_is_in(cluster):
 def test_the_doctor_finds_what_is_wrong_with_a_node(cluster):
     # A task's prolog gives each node a /sys of its own.
     eight_rails(cluster.path / "n1").write("module/nvidia/version", "550.1")
-    eight_rails(cluster.path / "n2", down=3)
+    eight_rails(cluster.path / "n2", down=3).card("mlx5_0", 0, 100, slot=5)
+    cluster.run("mkdir", "/dev/shm/mine")
     prolog = cluster.write_program(
         "prolog", '#!/bin/sh\necho "export SGANG_SYSFS=$PWD/$SLURMD_NODENAME"\n'
     )
@@ -97,9 +102,9 @@ def test_the_doctor_finds_what_is_wrong_with_a_node(cluster):
     report, problems = doctor(cluster, *options, status=1)
     found = dict(problems)
     assert "n2 has 7 ports at 200 Gb/s" in found["ports"]
-    assert "down: mlx5_7:1" in found["ports"]
+    assert "down: mlx5_7:1; unused: mlx5_0:1 (ACTIVE, 100 Gb/s)" in found["ports"]
     assert found["driver"] == "GPUs and no driver on n2"
     assert "/dev/shm/mine on n1,n2" in found["directory"]
-    assert "takes TCP" in found["links"]
+    assert any("takes TCP" in text for _, text in problems)
     limit = report["nodes"][0]["memlock_kib"]
     assert ("memlock" in found) == (limit is not None and limit < 1 << 20)

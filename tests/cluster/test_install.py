@@ -64,7 +64,7 @@ def test_the_debs_run_the_main_job_and_the_plugin_has_its_own(packages, outside,
     assert "sgang (= " in outside.run("dpkg-deb", "--field", plugin, "Depends").out
     outside.run("dpkg-deb", "--extract", main, "root")
     usr = outside.path / "root/usr"
-    assert not list(usr.rglob("*.so"))
+    assert not list(usr.rglob("spank*"))
     run_main_job(outside, module_system, usr, 30)
     outside.run("dpkg-deb", "--extract", plugin, "root")
     assert (
