@@ -85,16 +85,22 @@ std::optional<Hooks::Failure> Hooks::run(const std::string& name, process::Comma
 
   journal_.status().reason = "running " + name;
   std::optional<process::Exit> exit;
+  std::optional<Clock::time_point> kill_at;
   for (auto next_beat = Clock::now(); !(exit = process::try_wait(child));) {
     if (Clock::now() >= next_beat) {
       next_beat = Clock::now() + job_.restart.beat_interval();
       journal_.publish();
     }
-    if (!go_on()) ::kill(-child, SIGKILL);
+    // Politely first, so that a profile or an installer can release its locks.
+    if (!go_on() && !kill_at) {
+      ::kill(-child, SIGTERM);
+      kill_at = Clock::now() + 3s;
+    }
+    if (kill_at && Clock::now() > *kill_at) ::kill(-child, SIGKILL);
   }
   journal_.status().reason.clear();
-  if (exit->ok()) return std::nullopt;
-  Failure failure{name + " " + exit->text(), exit->status()};
+  if (exit->ok() && !kill_at) return std::nullopt;
+  Failure failure{name + " " + exit->text(), std::max(exit->status(), exit_failure)};
   for (const std::string& line : output.last_lines()) failure.reason += "\n  " + line;
   return failure;
 }

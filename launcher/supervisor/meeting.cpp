@@ -74,7 +74,7 @@ class Meeting {
     std::optional<process::Exit> exit;
     while (!(exit = process::try_wait(child))) {
       // This process leads the group, and has nothing more to do.
-      if (!srun_lives()) ::kill(0, SIGKILL);
+      if (!srun_lives()) ::kill(0, SIGTERM);
       ::poll(nullptr, 0, 5);
     }
     if (!exit->ok()) throw Error("setup {}", exit->text());

@@ -91,7 +91,7 @@ def test_a_failure_is_named_and_teardown_still_runs(cluster, keys, status, reaso
 
 def test_a_teardown_that_hangs_is_ended(cluster):
     job = cluster.write_job(command="true", teardown="sleep 600", teardown_timeout="1s")
-    assert "teardown_timeout" in cluster.run("sgang", "submit", "--wait", job, status=137).err
+    assert "teardown_timeout" in cluster.run("sgang", "submit", "--wait", job, status=143).err
 
 
 def test_a_job_can_be_cancelled_in_its_setup(cluster):

@@ -64,6 +64,8 @@ class Workspace:
         self.path = path
         self.env = {
             **os.environ,
+            # A job's setup is a login shell, which must not run the profile of whoever is testing.
+            "HOME": str(path),
             "SGANG_HOME": str(path / "home"),
             "XDG_CONFIG_HOME": str(path / "config"),
             "PATH": f"{SGANG.parent}:{os.environ['PATH']}",
