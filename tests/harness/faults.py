@@ -69,16 +69,20 @@ class Run:
         """Ranks kill themselves at chosen points. Members are numbered as they start, from 1."""
         first, second, *_ = self.random.sample(range(1, MOST + 1), MOST)
         plan = [
-            ("step", first, self.random.choice(IN_A_STEP), self.random.randrange(100, 300)),
-            ("recovery", second, self.random.choice(IN_A_JOIN), self.random.randrange(2, 5)),
+            (first, self.random.choice(IN_A_STEP), self.random.randrange(100, 300)),
+            (second, self.random.choice(IN_A_JOIN), self.random.randrange(2, 5)),
         ]
         for member in range(MOST + 1, MOST + faults - 1):
             if self.random.random() < 0.25:
-                plan.append(("join", member, self.random.choice([*IN_A_JOIN, "round.posted"]), 1))
+                plan.append((member, self.random.choice([*IN_A_JOIN, "round.posted"]), 1))
             else:
                 point = self.random.choice([*IN_A_STEP, "round.gathering"])
-                plan.append(("step", member, point, self.random.randrange(20, 120)))
-        self.submit([f"{member}:{point}:{count}" for _, member, point, count in plan])
+                plan.append((member, point, self.random.randrange(20, 120)))
+        # Some algorithms never take a rank past some points, as when its node's leader adds up for it.
+        self.submit(
+            [f"{member}:{point}:{count}" for member, point, count in plan]
+            + [f"{member}:step.reduced:{count + 500}" for member, _, count in plan]
+        )
         spared = [index for index in range(MOST) if index + 1 not in (first, second)]
         before = pids(self.cluster.wait_until(lambda job: all(pids(job).get(i) for i in spared)))
 
@@ -87,7 +91,7 @@ class Run:
         assert all(pids(after)[index] == before[index] for index in spared), self.cluster.logs()
         self.finish()
         assert self.cluster.get()["resumed_from"] is None
-        self.tally.update(f"kill in a {phase}: {point}" for phase, _, point, _ in plan)
+        self.tally.update(re.findall(r"injected (fault at \S+)", self.cluster.logs()))
         self.tally["first rung"] += faults
 
     def outside(self, kinds: list[str]) -> None:
