@@ -1,12 +1,12 @@
 sgang_part(config config USES sgang_base)
 sgang_part(checkpoint checkpoint USES sgang_base PRIVATE PkgConfig::xxhash)
 sgang_part(model model USES sgang_base PRIVATE OpenMP::OpenMP_CXX)
-sgang_part(data data USES sgang_model PRIVATE ZLIB::ZLIB PkgConfig::deflate PkgConfig::xxhash)
+add_subdirectory(data)
 sgang_part(zoo zoo USES sgang_model sgang_config onednn)
 sgang_part(optimizer optimizer USES sgang_model sgang_config)
 sgang_part(strategy strategy USES sgang_optimizer sgang_checkpoint sgang_comm)
 sgang_part(train train USES sgang_strategy sgang_data sgang_bootstrap)
-sgang_kernels(data/pixels.cpp optimizer/optimizer.cpp zoo/kernels.cpp zoo/sparse_backward.cpp)
+sgang_kernels(optimizer/optimizer.cpp zoo/kernels.cpp zoo/sparse_backward.cpp)
 # Gradients differ from rank to rank anyway.
 set_property(SOURCE zoo/sparse_backward.cpp APPEND PROPERTY COMPILE_OPTIONS -ffp-contract=fast)
 

@@ -12,7 +12,7 @@ namespace sgang::engine {
 inline constexpr const char* config_variable = "SGANG_ENGINE_CONFIG";
 
 struct OptimizerConfig {
-  std::string type = "adam";
+  std::string type = "adam";  // or adamw, sgd
   double lr = 0.001;
   double momentum = 0;
   double beta1 = 0.9;
@@ -21,22 +21,80 @@ struct OptimizerConfig {
   double weight_decay = 0;
 };
 
+// The learning rate rises from `warmup_from` to optimizer.lr, and then falls to `final_lr`.
+struct ScheduleConfig {
+  std::string type = "constant";        // or linear, cosine
+  uint64_t warmup = 0;                  // updates
+  std::string warmup_shape = "linear";  // or log
+  double warmup_from = 0;
+  double final_lr = 0;
+  uint64_t steps = 0;  // where the fall ends; 0 for the job's last step
+};
+
+// For fp16.
+struct LossScaleConfig {
+  bool dynamic = true;
+  double initial = 65536;
+  uint64_t window = 1000;   // steps without an overflow, after which it doubles
+  uint64_t hysteresis = 1;  // overflows that it takes to halve it
+  double least = 1;
+};
+
+struct BertConfig {
+  // A Hugging Face folder. Its files then decide the sizes, the vocabulary and `lowercase`.
+  std::string pretrained;
+  uint64_t layers = 6;
+  uint64_t heads = 8;
+  uint64_t hidden = 256;
+  uint64_t feed_forward = 512;
+  uint64_t sequence = 128;  // tokens in a sample, with [CLS] and [SEP]
+  double dropout = 0.1;
+  double mask = 0.15;
+  std::string vocabulary;            // a vocab.txt; empty to build one from the text
+  uint64_t vocabulary_size = 30522;  // the most that is built
+  bool lowercase = true;
+};
+
+// For `strategy: ps`.
+struct ServersConfig {
+  bool async = false;
+  uint64_t grads_to_wait = 0;  // synchronous: the parts of a batch; 0 for one for each worker
+  uint64_t staleness = 8;      // asynchronous: the most versions that a gradient may be behind
+  bool scale_lr = false;       // asynchronous: divide the learning rate by the staleness
+};
+
+// The role whose replicas are parameter servers.
+inline constexpr std::string_view server_role = "ps";
+
 // The job file's `train` section.
 struct TrainConfig {
-  std::string model = "mlp";
+  std::string model = "mlp";                   // or cnn, bert, or the path of a shared library
+  std::map<std::string, std::string> options;  // for a shared library
   std::vector<uint64_t> hidden = {500};
+  BertConfig bert;
   uint64_t classes = 10;
   std::string data;
+  std::string test_data;  // empty for what `data` holds
+  std::string label;      // the column of a CSV file; empty for the default
   uint64_t epochs = 1;
   uint64_t steps = 0;  // decides the length when it is not 0
   uint64_t batch = 128;
+  uint64_t micro_batch = 0;  // the most samples in one pass of the model; 0 for no limit
   OptimizerConfig optimizer;
-  std::string strategy = "allreduce";
+  ScheduleConfig schedule;
+  double clip = 0;                 // the largest norm of the whole gradient; 0 for no limit
+  std::string precision = "fp32";  // or bf16, fp16
+  LossScaleConfig loss_scale;
+  std::string strategy = "allreduce";  // or ps, zero1, zero2, zero3
+  bool offload = false;                // ZeRO on a GPU keeps the optimizer on the host
+  ServersConfig ps;
   std::string compression = "none";
   uint64_t seed = 1;
   bool reproducible = false;
   uint64_t shards = 8;
   uint64_t evaluate_every = 0;  // steps; 0 for the end of each epoch
+
+  bool has_own_model() const { return model.find('/') != std::string::npos; }
 };
 
 // The job file's `checkpoint` section.
@@ -55,6 +113,7 @@ struct Config {
   bool accept_changes = false;  // resume from a checkpoint whose settings differ
   std::string owner;            // recorded in the claim on the checkpoint directory
   int threads = 1;
+  bool gpu = false;         // this rank computes on one
   bool needs_rdma = false;  // TCP between nodes is an error
 };
 

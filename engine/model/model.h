@@ -44,13 +44,21 @@ class Parameters {
   virtual void gradient_ready(size_t unit) = 0;
 };
 
+// A sample is numbers and a label, or else tokens.
 struct SampleShape {
+  // A row of a table has a height of 1. Channels vary fastest.
   size_t height = 0;
   size_t width = 0;
+  size_t channels = 1;
+  size_t tokens = 0;
 
-  size_t size() const { return height * width; }
+  size_t size() const { return height * width * channels; }
+  size_t labels() const { return tokens != 0 ? tokens : 1; }
   bool operator==(const SampleShape&) const = default;
 };
+
+// After the end of a short sample of text.
+inline constexpr int32_t no_token = -1;
 
 struct Batch {
   // Never empty. Random draws must be functions of seed, epoch and sample id alone.
