@@ -33,8 +33,15 @@ void require_writable(const spec::JobFile& file, const fs::path& directory) {
 }
 
 void check_with_engine(const spec::JobFile& file, spec::Submission submission,
-                       const std::string& data, const std::string& checkpoints) {
-  submission.job.train.value().data = spec::escape_variables(data);
+                       const std::string& checkpoints) {
+  spec::JobSpec& job = submission.job;
+  // The hooks may be what fetches the data.
+  const bool fetched = !job.setup.empty() || !job.node_setup.empty();
+  for (std::string* path : spec::paths_in(job.train.value())) {
+    const auto local = local_path(job, *path);
+    if (!local || (fetched && !fs::exists(*local))) return;
+    *path = spec::escape_variables(*local);
+  }
   process::Command check{{process::engine_program(), "--check"}};
   check.environment[engine::config_variable] = engine::encode_config(
       plan::engine_config(submission, {{"SGANG_CHECKPOINT_DIR", checkpoints}}));
@@ -85,17 +92,9 @@ void preflight(const spec::JobFile& file, const spec::Submission& submission) {
     }
     return;
   }
-  if (const spec::Role& role = job.roles.front(); role.gpus.count > 0) {
-    file.where("roles." + role.name + ".gpus")
-        .refuse("the engine trains on CPUs only; set gpus to 0");
-  }
   const auto checkpoints = local_path(job, job.checkpoint.dir);
   if (checkpoints) require_writable(file, *checkpoints);
-  // The hooks may be what fetches the data.
-  const bool fetched = !job.setup.empty() || !job.node_setup.empty();
-  if (const auto data = local_path(job, job.train->data); data && (!fetched || fs::exists(*data))) {
-    check_with_engine(file, submission, *data, submission.fresh ? "" : checkpoints.value_or(""));
-  }
+  check_with_engine(file, submission, submission.fresh ? "" : checkpoints.value_or(""));
 }
 
 }  // namespace sgang::cli

@@ -129,7 +129,17 @@ int engine(const JobArguments& arguments) {
   }
   // Whoever started the ranks has decided how many there are.
   place.rank = pmix_rank.value_or(0);
-  submission.job.roles.front().max_replicas = place.rank + 1;
+  if (const auto size = number_in("OMPI_COMM_WORLD_SIZE"); size && pmix_rank) {
+    place.size = *size;
+    place.local_rank = number_in("OMPI_COMM_WORLD_LOCAL_RANK").value_or(0);
+    place.local_size = number_in("OMPI_COMM_WORLD_LOCAL_SIZE").value_or(place.local_rank + 1);
+  }
+  const int servers = submission.job.servers();
+  if (place.size <= servers) {
+    throw InputError("the job has {}, so it needs at least {} ranks, not {}; use mpirun or srun",
+                     counted(servers, "parameter server"), servers + 1, place.size);
+  }
+  submission.job.roles.front().max_replicas = servers == 0 ? place.rank + 1 : place.size - servers;
   const process::Command command =
       rank::rank_command(submission, place, host::Scratch(submission.job.name, ::getpid()));
   if (arguments.fresh && place.rank == 0) {

@@ -163,13 +163,14 @@ int scale(const std::string& name, int replicas, const std::string& partition) {
     throw InputError("{} has a fixed size; only a job with replicas: {{min, max}} can be scaled",
                      name);
   }
-  if (replicas < job.least_ranks() || replicas > job.ranks()) {
-    throw InputError("{} runs on {} to {} replicas, not {}", name, job.least_ranks(), job.ranks(),
-                     replicas);
+  if (const spec::Role& workers = job.roles.front();
+      replicas < workers.min_replicas || replicas > workers.max_replicas) {
+    throw InputError("{} runs on {} to {} replicas, not {}", name, workers.min_replicas,
+                     workers.max_replicas, replicas);
   }
   if (!partition.empty()) slurm::control({"show", "partition", partition});
   request(record, [&](store::Request& wanted) {
-    wanted.replicas = replicas;
+    wanted.replicas = replicas + job.servers();
     wanted.partition = partition;
   });
   fmt::print("{} will run on {}\n", name, counted(replicas, "replica"));

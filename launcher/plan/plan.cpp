@@ -1,6 +1,7 @@
 #include "launcher/plan/plan.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "base/error.h"
 #include "base/memory.h"
@@ -121,7 +122,9 @@ Options step_options(const JobSpec& job, const Role& role, const Step& step, int
   }
   // srun does not inherit this from the allocation in 22.05 and 23.02.
   add(options, "cpus-per-task", role.task_cpus());
-  add_gpus(options, job, role, per_node);
+  // A replacement asks for all of the role's GPUs on its node, since Slurm would not know which one
+  // is free.
+  add_gpus(options, job, role, std::max(per_node, role.tasks_per_node()));
   bind_typed_gpus(options);
   // A step that names any generic resource gets only those that it names.
   if (const auto* others = job.slurm_option("gres"); others != nullptr && role.gpus.count > 0)
@@ -268,18 +271,37 @@ std::string joiner_script(const std::string& sgang) {
 }
 
 Options srun_options(const JobSpec& job, const Step& step) {
+  const std::vector<Role> parts = components(job);
+  if (parts.size() == 1) return step_options(job, parts.front(), step, step.tasks);
+  if (!step.node.empty()) {
+    const size_t part = step.rank < parts.front().tasks() ? 0 : 1;
+    Options options = step_options(job, parts[part], step, step.tasks);
+    add(options, "het-group", part);
+    return options;
+  }
+  // Only the first role can be elastic.
+  int missing = job.elastic() ? job.ranks() - step.tasks : 0;
   Options options;
-  for (const Role& role : components(job)) {
-    append_component(
-        options, step_options(job, role, step, job.heterogeneous() ? role.tasks() : step.tasks));
+  for (const Role& role : parts) {
+    append_component(options,
+                     step_options(job, role, step, role.tasks() - std::exchange(missing, 0)));
   }
   return options;
 }
 
 int ranks_in(const JobSpec& job, int nodes, int tasks) {
-  const int per_node = job.roles.front().tasks_per_node();
-  return std::clamp(per_node != 0 && nodes != 0 ? nodes * per_node : tasks, job.least_ranks(),
-                    job.ranks());
+  const Role first = components(job).front();
+  const int per_node = first.tasks_per_node();
+  return job.ranks() - first.tasks() +
+         std::clamp(per_node != 0 && nodes != 0 ? nodes * per_node : tasks, first.least_tasks(),
+                    first.tasks());
+}
+
+std::optional<int> task_of(const JobSpec& job, int tasks, int rank) {
+  const int vacant = job.ranks() - tasks;
+  const int first_server = job.ranks() - job.servers();
+  if (rank >= first_server) return rank - vacant;
+  return rank < first_server - vacant ? std::optional(rank) : std::nullopt;
 }
 
 void require_room(const JobSpec& job, const Shape& shape) { require(job, shape, false); }

@@ -38,11 +38,15 @@ struct Step {
   int tasks = 1;
   std::string node;  // where a replacement goes; empty for the whole allocation
   std::string mpi;   // empty for the site's default
+  int rank = 0;      // of a replacement
 };
 Options srun_options(const spec::JobSpec& job, const Step& step);
 
-// How many ranks to start in an allocation of so many nodes and tasks. 0 means not known.
+// How many ranks to start in an allocation of so many nodes and tasks, counted in its first
+// component. 0 means not known.
 int ranks_in(const spec::JobSpec& job, int nodes, int tasks);
+// Which task of a first step of `tasks` holds a rank. Those left without one are the last workers.
+std::optional<int> task_of(const spec::JobSpec& job, int tasks, int rank);
 
 // What a step or allocation has, as far as it is known.
 struct Shape {

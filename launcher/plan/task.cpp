@@ -121,17 +121,20 @@ std::vector<std::string> command_line(const spec::JobSpec& job, const spec::Role
 engine::Config engine_config(const spec::Submission& submission, const Environment& environment) {
   const spec::JobSpec& job = submission.job;
   if (!job.train) throw InputError("the job {} has no train section", job.name);
-  if (job.roles.front().gpus.count > 0) {
-    throw InputError("the engine trains on CPUs only, and the job {} asks for GPUs", job.name);
-  }
+  const auto role = std::ranges::find(
+      job.roles, spec::value_of(environment, protocol::variables::role), &spec::Role::name);
+  const bool is_rank = role != job.roles.end();
   engine::Config config{.train = *job.train,
                         .checkpoint = job.checkpoint,
                         .settings = spec::result_settings(job),
                         .accept_changes = submission.resume,
                         .owner = submission.id,
-                        .threads = job.roles.front().cpus,
+                        .threads = (is_rank ? *role : job.roles.front()).cpus,
+                        .gpu = is_rank && role->gpus.count > 0,
                         .needs_rdma = job.fabric == "infiniband" || job.fabric == "roce"};
-  config.train.data = resolve_path(job, job.train->data, environment);
+  for (std::string* path : spec::paths_in(config.train)) {
+    *path = resolve_path(job, *path, environment);
+  }
   config.checkpoint.dir = spec::value_of(environment, "SGANG_CHECKPOINT_DIR");
   return config;
 }

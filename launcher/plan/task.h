@@ -15,7 +15,7 @@ struct Replica {
 
   std::string name() const;
 };
-// Ranks are numbered through the roles in the order of the job file.
+// Ranks are numbered through the roles in the order of the job file, but servers come last.
 Replica replica_at(const spec::JobSpec& job, int rank);
 
 // What is the same for the ranks, `setup` and `teardown`.
@@ -32,6 +32,7 @@ std::string resolve_path(const spec::JobSpec& job, const std::string& path,
                          const Environment& environment);
 std::vector<std::string> command_line(const spec::JobSpec& job, const spec::Role& role,
                                       const Environment& environment, const std::string& sgang);
+// For the rank whose environment this is. The check at submission is no rank, and gets no GPU.
 engine::Config engine_config(const spec::Submission& submission, const Environment& environment);
 
 // NAME=VALUE to set, or NAME to unset, each ending with a NUL.

@@ -5,6 +5,7 @@
 
 #include "base/text.h"
 #include "launcher/spec/programs.h"
+#include "launcher/spec/train_checks.h"
 
 namespace sgang::spec {
 namespace {
@@ -79,45 +80,6 @@ void check_roles(JobFile& file) {
   }
 }
 
-void check_train(const JobFile& file, const engine::TrainConfig& train) {
-  const JobSpec& job = file.job;
-  if (!job.command.empty()) file.where("command").refuse("a job has train or command, not both");
-  if (job.roles.size() > 1) {
-    file.where("roles." + job.roles[1].name).refuse("the allreduce strategy takes one role");
-  }
-  for (const std::string key : {"framework", "launch", "success"}) {
-    const bool plain = job.framework.empty() && !job.per_node && job.success == "all";
-    if (!plain && file.given({key})) file.where(key).refuse("{} is for a command, not train", key);
-  }
-  if (const std::string& policy = job.restart_policy(job.roles.front());
-      policy != "on-failure" && policy != "never") {
-    file.where("restart.policy").refuse("the policy {} is for a command, not train", policy);
-  }
-  if (train.data.empty()) file.where("train").refuse("train needs data: a directory of IDX files");
-  if (train.steps != 0 && file.given({"train", "epochs"})) {
-    file.where("train.steps").refuse("train has both epochs and steps; keep one");
-  }
-  if (train.model != "mlp" && file.given({"train", "hidden"})) {
-    file.where("train.hidden").refuse("train.hidden is for the mlp, not the {}", train.model);
-  }
-  for (const std::string key : {"momentum", "beta1", "beta2", "eps"}) {
-    const std::string owner = key == "momentum" ? "sgd" : "adam";
-    if (owner != train.optimizer.type && file.given({"train", "optimizer", key})) {
-      file.where("train.optimizer." + key)
-          .refuse("{} is for {}, not for {}", key, owner, train.optimizer.type);
-    }
-  }
-  if (train.reproducible && train.compression != "none") {
-    file.where("train.compression")
-        .refuse("compression rounds by rank, so it cannot be reproducible");
-  }
-  if (train.reproducible && std::cmp_greater(job.ranks(), train.shards)) {
-    file.where("train.reproducible")
-        .refuse("{} are more than train.shards, which is {}", counted(job.ranks(), "replica"),
-                train.shards);
-  }
-}
-
 }  // namespace
 
 bool is_name(std::string_view name) {
@@ -134,7 +96,7 @@ void complete_and_check(JobFile& file) {
     file.where("name").refuse("{} cannot name a job: {}", quote(job.name), name_rule);
   }
   check_roles(file);
-  if (job.train) return check_train(file, *job.train);
+  if (job.train) return complete_train(file);
   complete_program(file);
   if (!job.restart.requeue_on_exit.empty() && !job.restart.requeue) {
     file.where("restart.requeue_on_exit").refuse("requeue_on_exit needs restart.requeue, its cap");

@@ -55,8 +55,13 @@ std::string canonical_job(const JobSpec& job) { return dump_json(to_json(job)); 
 std::map<std::string, std::string> result_settings(const JobSpec& job) {
   std::map<std::string, std::string> settings;
   for_each_value(job, [&](const Key& key, const auto&, const Json& value) {
-    if (key.affects_result) settings.emplace(key.path, plain_text(value));
+    if (key.counts == Counts::always ||
+        (key.counts == Counts::unless_default && value != default_of(key))) {
+      settings.emplace(key.path, plain_text(value));
+    }
   });
+  // A library may move.
+  if (job.train) settings["train.model"] = fs::path(job.train->model).filename();
   // The number of threads decides the order of sums.
   if (job.train && job.train->reproducible) {
     settings["cpus"] = std::to_string(job.roles.front().cpus);

@@ -8,6 +8,7 @@
 #include "launcher/spec/keys.h"
 #include "launcher/spec/overrides.h"
 #include "launcher/spec/slurm_options.h"
+#include "launcher/spec/train_keys.h"
 
 namespace sgang::spec {
 namespace {
@@ -61,6 +62,9 @@ void read_roles(const Field& section, JobSpec& job) {
 void read_section(const Field& section, const std::string& prefix, Target target) {
   if (const Key* type = find_key(prefix + "type"); type != nullptr && section.is(Kind::scalar)) {
     return type->read(section, target);
+  }
+  if (prefix == "train.loss_scale." && section.is(Kind::scalar)) {
+    return read_short_loss_scale(section, target.train().loss_scale);
   }
   const std::vector<std::string> names = names_in(prefix);
   for (const Field& field : section.entries()) {

@@ -15,7 +15,11 @@ struct JobFile {
   yaml::Node root;
 
   int spread_over = 0;  // the nodes that a launcher asks for, where no role can say it
+  std::vector<std::string> warnings;
 
+  void warn(const yaml::Location& where, std::string_view text) {
+    warnings.push_back(fmt::format("{}: warning: {}", where.text(), text));
+  }
   bool given(std::initializer_list<std::string_view> path) const;
   // Where a key such as "train.data" is, or else the nearest section above it.
   yaml::Location where(std::string_view path) const;

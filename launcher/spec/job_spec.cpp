@@ -34,6 +34,23 @@ const std::vector<std::string>& framework_names() {
   return names;
 }
 
+const std::vector<std::string>& built_in_models() {
+  static const std::vector<std::string> names{"mlp", "cnn", "bert"};
+  return names;
+}
+
+bool is_built_in(const std::string& model) {
+  return std::ranges::count(built_in_models(), model) > 0;
+}
+
+std::vector<std::string*> paths_in(engine::TrainConfig& train) {
+  std::vector<std::string*> paths{&train.data, &train.test_data, &train.bert.pretrained,
+                                  &train.bert.vocabulary};
+  if (!is_built_in(train.model)) paths.push_back(&train.model);
+  std::erase_if(paths, [](const std::string* path) { return path->empty(); });
+  return paths;
+}
+
 bool Role::can_share_with(const Role& other) const {
   return nodes == 0 && other.nodes == 0 && cpus == other.cpus && gpus == other.gpus &&
          memory == other.memory && slurm == other.slurm;
@@ -49,6 +66,10 @@ int JobSpec::least_ranks() const {
   int total = 0;
   for (const Role& role : roles) total += role.least_tasks();
   return total;
+}
+
+int JobSpec::servers() const {
+  return train && roles.back().name == engine::server_role ? roles.back().tasks() : 0;
 }
 
 bool JobSpec::heterogeneous() const {

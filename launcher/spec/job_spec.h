@@ -65,6 +65,11 @@ struct Role {
 const std::map<std::string, int>& warning_signals();
 const std::vector<std::string>& framework_names();
 
+const std::vector<std::string>& built_in_models();
+bool is_built_in(const std::string& model);
+// The settings that name a file or a directory, and are not empty.
+std::vector<std::string*> paths_in(engine::TrainConfig& train);
+
 struct Restart {
   std::string policy = "on-failure";
   int max = 3;
@@ -141,6 +146,8 @@ struct JobSpec {
   // Slurm's tasks, each with an agent. At most; an elastic job may run with fewer.
   int ranks() const;
   int least_ranks() const;
+  // Those of the ranks that are the engine's parameter servers. They come after the workers.
+  int servers() const;
   bool elastic() const { return least_ranks() < ranks(); }
   // Whether the roles need more than one component in the allocation.
   bool heterogeneous() const;

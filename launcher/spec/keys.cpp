@@ -6,6 +6,7 @@
 #include "launcher/spec/expand.h"
 #include "launcher/spec/slurm_options.h"
 #include "launcher/spec/srun_options.h"
+#include "launcher/spec/train_keys.h"
 
 namespace sgang::spec {
 namespace {
@@ -13,34 +14,6 @@ namespace {
 using Kind = yaml::Node::Kind;
 
 constexpr int most_replicas = 100'000;
-constexpr uint64_t most_steps = 1'000'000'000'000;
-
-template <typename T>
-Json when(bool applies, const T& value) {
-  return applies ? Json(value) : Json();
-}
-
-double real_in(const Field& field, bool (*valid)(double), std::string_view wanted) {
-  const double value = field.real();
-  if (!valid(value)) field.expected(wanted);
-  return value;
-}
-double positive(const Field& field) {
-  return real_in(field, [](double v) { return v >= 1e-30 && v <= 1e30; }, "a number above 0");
-}
-double fraction(const Field& field) {
-  return real_in(field, [](double v) { return v >= 0 && v < 1; }, "at least 0 and below 1");
-}
-
-// `later` are values that a job file may well hold, but that this release cannot honour.
-std::string supported(const Field& field, const std::vector<std::string>& names,
-                      const std::vector<std::string>& later) {
-  if (field.is(Kind::scalar) && std::ranges::count(later, lower(field.node().text)) > 0) {
-    field.node().location.refuse("{} {} is not supported; expected one of: {}", field.path(),
-                                 quote(field.text()), join(names, ", "));
-  }
-  return field.choice(names);
-}
 
 Command read_command(const Field& field) {
   if (field.is(Kind::scalar) && !trim(field.node().text).empty()) return {.script = field.text()};
@@ -118,11 +91,6 @@ Json write_memory(Target t) {
   return *t.role.memory == Mebibytes{0} ? "all" : format_memory(*t.role.memory);
 }
 
-void read_hidden(const Field& field, Target t) {
-  t.train().hidden.clear();
-  for (const Field& item : field.items()) t.train().hidden.push_back(item.whole(1, 1 << 20));
-}
-
 void read_every(const Field& field, Target t) {
   if (field.is(Kind::scalar) && parse_real(field.text())) {
     t.job.checkpoint.every_steps = field.whole(1, most_steps);
@@ -168,8 +136,6 @@ std::string read_script(const Field& field) {
   return join(lines, "\n");
 }
 
-Json given_text(const std::string& text) { return when(!text.empty(), text); }
-
 std::vector<std::string> read_module_names(const Field& field) {
   std::vector<std::string> names;
   for (const Field& item : field.items()) {
@@ -210,14 +176,10 @@ std::string read_policy(const Field& field) {
   return field.choice({"on-failure", "never", "always", "exit-code"});
 }
 
-bool adam(Target t) { return t.optimizer().type == "adam"; }
-
-}  // namespace
-
 // clang-format off
-const std::vector<Key>& keys() {
+std::vector<Key> general_keys() {
   using F = const Field&;
-  static const std::vector<Key> table{
+  return {
     {"name", "Names the job and its records. Up to 64 letters, digits, `.`, `_` and `-`. Required.",
      [](F f, Target t) { t.job.name = f.text(); },
      [](Target t) { return when(!t.job.name.empty(), t.job.name); }},
@@ -242,7 +204,7 @@ const std::vector<Key>& keys() {
     {"roles.*.cpus", "CPUs for each replica. The engine runs a thread on each.",
      [](F f, Target t) { t.role.cpus = f.count(1, 4096); },
      [](Target t) { return Json(t.role.cpus); }},
-    {"roles.*.gpus", "GPUs for each replica of a `command`. `\"a100:1\"` names a type.",
+    {"roles.*.gpus", "GPUs for each replica: for `train`, 0 or 1. `\"a100:1\"` names a type.",
      read_gpus, write_gpus},
     {"roles.*.memory", "Memory for each replica, or `all` of each node.", read_memory, write_memory},
     {"roles.*.command", "This role's own `command`.",
@@ -254,68 +216,6 @@ const std::vector<Key>& keys() {
     {"roles.*.slurm", "This role's own `partition`, `constraint`, `qos`, `reservation` or `nodelist`.",
      [](F f, Target t) { t.role.slurm = read_role_options(f); },
      [](Target t) { return write_options(t.role.slurm, is_sbatch_option); }},
-
-    {"train.model", "`mlp` or `cnn`.",
-     [](F f, Target t) { t.train().model = supported(f, {"mlp", "cnn"}, {"bert"}); },
-     [](Target t) { return Json(t.train().model); }, true},
-    {"train.hidden", "The widths of the `mlp`'s hidden layers: a number or a list.",
-     read_hidden, [](Target t) { return when(t.train().model == "mlp", t.train().hidden); }, true},
-    {"train.classes", "How many classes. Labels run from 0.",
-     [](F f, Target t) { t.train().classes = f.whole(2, 256); },
-     [](Target t) { return Json(t.train().classes); }, true},
-    {"train.data", "A directory of IDX files. Required.",
-     [](F f, Target t) { t.train().data = f.file_path(t.job.directory); },
-     [](Target t) { return when(!t.train().data.empty(), t.train().data); }},
-    {"train.epochs", "Passes over the data.",
-     [](F f, Target t) { t.train().epochs = f.whole(1, 1'000'000); },
-     [](Target t) { return when(t.train().steps == 0, t.train().epochs); }},
-    {"train.steps", "The step to stop at, in place of `epochs`.",
-     [](F f, Target t) { t.train().steps = f.whole(1, most_steps); },
-     [](Target t) { return when(t.train().steps != 0, t.train().steps); }},
-    {"train.batch", "Samples in a step, over all ranks together.",
-     [](F f, Target t) { t.train().batch = f.whole(1, 1 << 24); },
-     [](Target t) { return Json(t.train().batch); }, true},
-    {"train.optimizer.type", "`adam` or `sgd`. `optimizer: sgd` is short for this.",
-     [](F f, Target t) { t.optimizer().type = supported(f, {"adam", "sgd"}, {"adamw"}); },
-     [](Target t) { return Json(t.optimizer().type); }, true},
-    {"train.optimizer.lr", "The learning rate.",
-     [](F f, Target t) { t.optimizer().lr = positive(f); },
-     [](Target t) { return Json(t.optimizer().lr); }, true},
-    {"train.optimizer.momentum", "For `sgd`, which has none unless it is given.",
-     [](F f, Target t) { t.optimizer().momentum = fraction(f); },
-     [](Target t) { return when(!adam(t), t.optimizer().momentum); }, true},
-    {"train.optimizer.beta1", "For `adam`: the decay of the mean.",
-     [](F f, Target t) { t.optimizer().beta1 = fraction(f); },
-     [](Target t) { return when(adam(t), t.optimizer().beta1); }, true},
-    {"train.optimizer.beta2", "For `adam`: the decay of the square.",
-     [](F f, Target t) { t.optimizer().beta2 = fraction(f); },
-     [](Target t) { return when(adam(t), t.optimizer().beta2); }, true},
-    {"train.optimizer.eps", "For `adam`: added to the denominator.",
-     [](F f, Target t) { t.optimizer().eps = positive(f); },
-     [](Target t) { return when(adam(t), t.optimizer().eps); }, true},
-    {"train.optimizer.weight_decay", "This times the weight is added to its gradient.",
-     [](F f, Target t) { t.optimizer().weight_decay = fraction(f); },
-     [](Target t) { return Json(t.optimizer().weight_decay); }, true},
-    {"train.strategy", "`allreduce`: every rank holds the whole model.",
-     [](F f, Target t) {
-       t.train().strategy = supported(f, {"allreduce"}, {"ps", "zero1", "zero2", "zero3"});
-     },
-     [](Target t) { return Json(t.train().strategy); }},
-    {"train.compression", "`fp16` or `bf16` halves the bytes of the gradients that travel; or `none`.",
-     [](F f, Target t) { t.train().compression = f.choice({"none", "fp16", "bf16"}); },
-     [](Target t) { return when(t.train().compression != "none", t.train().compression); }, true},
-    {"train.seed", "Decides the initial weights and the order of the samples.",
-     [](F f, Target t) { t.train().seed = f.whole(0, UINT64_MAX); },
-     [](Target t) { return Json(t.train().seed); }, true},
-    {"train.reproducible", "The same weights, bit for bit, on any number of ranks.",
-     [](F f, Target t) { t.train().reproducible = f.boolean(); },
-     [](Target t) { return Json(t.train().reproducible); }, true},
-    {"train.shards", "With `reproducible`: the parts of a batch, and so the most ranks. 8 by default.",
-     [](F f, Target t) { t.train().shards = f.whole(1, 4096); },
-     [](Target t) { return when(t.train().reproducible, t.train().shards); }, true},
-    {"train.evaluate_every", "Steps between evaluations. By default, each epoch. Always at the end.",
-     [](F f, Target t) { t.train().evaluate_every = f.whole(1, most_steps); },
-     [](Target t) { return when(t.train().evaluate_every != 0, t.train().evaluate_every); }},
 
     {"checkpoint.dir", "Where checkpoints go. By default `checkpoints/NAME` in `$SGANG_HOME`.",
      [](F f, Target t) { t.job.checkpoint.dir = f.file_path(t.job.directory); },
@@ -387,8 +287,34 @@ const std::vector<Key>& keys() {
      [](F f, Target t) { t.job.restart.stall = f.duration(); },
      [](Target t) { return Json(format_duration(t.job.restart.stall)); }},
   };
-  return table;
 }
 // clang-format on
+
+}  // namespace
+
+const std::vector<Key>& keys() {
+  static const std::vector<Key> table = [] {
+    std::vector<Key> all = general_keys();
+    const std::vector<Key> train = train_keys();
+    all.insert(std::ranges::find(all, "checkpoint.dir", &Key::path), train.begin(), train.end());
+    return all;
+  }();
+  return table;
+}
+
+Json default_of(const Key& key) {
+  // A key that applies only beside another has its default there.
+  const std::vector<engine::TrainConfig> samples{
+      {},
+      {.model = "bert", .precision = "fp16", .strategy = "ps"},
+      {.schedule = {.type = "linear", .warmup = 1}, .strategy = "zero1"},
+      {.strategy = "ps", .ps = {.async = true}}};
+  for (const engine::TrainConfig& train : samples) {
+    JobSpec job{.train = train};
+    Role role;
+    if (Json value = key.write({job, role}); !value.is_null()) return value;
+  }
+  return {};
+}
 
 }  // namespace sgang::spec

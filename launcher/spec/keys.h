@@ -15,6 +15,14 @@ struct Target {
   engine::OptimizerConfig& optimizer() const { return train().optimizer; }
 };
 
+// Whether a checkpoint records the key, so that resuming with another value is refused.
+enum class Counts : uint8_t {
+  never,
+  always,
+  // For a key that older checkpoints lack: they were written with its default.
+  unless_default,
+};
+
 // One key of the job file. The parser, its messages, `render --json`, the check before resuming and
 // the reference page all come from the table of these.
 struct Key {
@@ -22,9 +30,19 @@ struct Key {
   std::string_view help;
   void (*read)(const Field&, Target);
   Json (*write)(Target);  // null where the key does not apply
-  bool affects_result = false;
+  Counts counts = Counts::never;
 };
 
 const std::vector<Key>& keys();
+// Null if it has none.
+Json default_of(const Key& key);
+
+inline constexpr uint64_t most_steps = 1'000'000'000'000;
+
+template <typename T>
+Json when(bool applies, const T& value) {
+  return applies ? Json(value) : Json();
+}
+inline Json given_text(const std::string& text) { return when(!text.empty(), text); }
 
 }  // namespace sgang::spec

@@ -29,12 +29,22 @@ Node read_value(const std::string& text, const yaml::Location& where) {
   return value;
 }
 
-Node& entry(Node& map, const std::string& key, const yaml::Location& where) {
-  if (map.kind == Kind::scalar && map.key == "optimizer") {
-    map.children = {{Kind::scalar, map.location, map.text, {}, "type", map.key_location}};
-  } else if (map.kind != Kind::map) {
-    map.children.clear();
+// A section that was written as one word keeps what that said.
+void spell_out(Node& section) {
+  const auto add = [&](const char* key, const std::string& text) {
+    section.children.push_back(
+        {Kind::scalar, section.location, text, {}, key, section.key_location});
+  };
+  if (section.key == "optimizer" || section.key == "schedule") add("type", section.text);
+  if (section.key == "loss_scale" && lower(section.text) != "dynamic") {
+    add("dynamic", "false");
+    add("initial", section.text);
   }
+}
+
+Node& entry(Node& map, const std::string& key, const yaml::Location& where) {
+  if (map.kind != Kind::map) map.children.clear();
+  if (map.kind == Kind::scalar) spell_out(map);
   map.kind = Kind::map;
   const auto it = std::ranges::find(map.children, key, &Node::key);
   if (it != map.children.end()) return *it;

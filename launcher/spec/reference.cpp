@@ -6,12 +6,6 @@
 namespace sgang::spec {
 namespace {
 
-Json default_of(const Key& key) {
-  JobSpec defaults{.train = engine::TrainConfig{}};
-  Role role;
-  return key.write({defaults, role});
-}
-
 // Found by trying, so that the schema cannot disagree with the parser.
 bool accepts(const Key& key, const char* text) {
   JobSpec job{.directory = "/"};
@@ -72,6 +66,7 @@ std::string job_schema() {
       if (!section->contains("type")) (*section)["type"] = {"null", "object"};
       // A section that has a `type` may be written as that alone.
       if (name == "type") (*section)["type"].push_back("string");
+      if (name == "dynamic") (*section)["type"] = {"null", "object", "string", "number"};
       if (name != "*") (*section)["additionalProperties"] = false;
       section = name == "*" ? &(*section)["additionalProperties"] : &(*section)["properties"][name];
     }

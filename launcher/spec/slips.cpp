@@ -52,7 +52,7 @@ std::string slip_in(const Command& command) {
 }  // namespace
 
 std::vector<std::string> find_slips(const JobFile& file) {
-  std::vector<std::string> warnings;
+  std::vector<std::string> warnings = file.warnings;
   const auto add = [&](const std::string& key, const std::string& slip) {
     if (!slip.empty())
       warnings.push_back(fmt::format("{}: warning: {}", file.where(key).text(), slip));
