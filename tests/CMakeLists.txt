@@ -40,6 +40,7 @@ endif()
 set_source_files_properties(unit/roster_test.cpp PROPERTIES COMPILE_OPTIONS -O1
   SKIP_UNITY_BUILD_INCLUSION ON)
 
+add_subdirectory(data)
 add_subdirectory(nfs)
 add_executable(bench-floor bench/floor.cpp)
 target_link_libraries(bench-floor PRIVATE sgang_optimizer sgang_zoo)

@@ -4,7 +4,7 @@
 build_packages=(
   g++ cmake ninja-build ccache pkg-config catch2 libcli11-dev libdnnl-dev
   libfmt-dev libpmix-dev libslurm-dev libucx-dev libxxhash-dev libyaml-cpp-dev nlohmann-json3-dev
-  libdeflate-dev zlib1g-dev
+  libdeflate-dev libicu-dev zlib1g-dev
 )
 sandbox_packages=(
   slurmctld slurmd slurm-client slurm-wlm-basic-plugins munge iproute2 dataset-fashion-mnist

@@ -1,2 +1,3 @@
-sgang_part(data . USES sgang_model sgang_config PRIVATE ZLIB::ZLIB PkgConfig::deflate PkgConfig::xxhash)
+sgang_part(data . USES sgang_model sgang_config
+  PRIVATE Threads::Threads ZLIB::ZLIB PkgConfig::deflate PkgConfig::icu PkgConfig::xxhash)
 sgang_kernels(pixels.cpp)

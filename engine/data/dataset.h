@@ -31,7 +31,17 @@ struct Data {
   std::vector<std::string> vocabulary;  // of text, by id
 };
 
-// IDX files by MNIST's names, plain or gzipped. Throws InputError for anything amiss.
+// Reads train.data and train.test_data. Throws InputError for anything amiss. What takes a whole
+// pass over large files is done once and kept in `cache`, a directory that is made when needed and
+// that all ranks may fill at once. With an empty `cache` nothing is written, and it stays in
+// memory.
+Data load_data(const TrainConfig& train, const fs::path& cache);
+
+// Looks only at headers and first lines, and writes nothing. Throws InputError for anything amiss.
+// True if the data is small enough for a login node to go on to load_data() without a cache.
+bool check_data(const TrainConfig& train);
+
+// load_data() for a directory of IDX files, without a cache.
 Data load_idx(const fs::path& directory, size_t classes);
 
 }  // namespace sgang::engine

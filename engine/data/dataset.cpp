@@ -1,0 +1,98 @@
+#include "engine/data/dataset.h"
+
+#include "base/error.h"
+#include "engine/data/formats.h"
+#include "engine/data/reader.h"
+#include "engine/data/storage.h"
+
+namespace sgang::engine {
+namespace {
+
+std::string shape_text(const SampleShape& shape) {
+  return fmt::format("{}x{}{}", shape.height, shape.width,
+                     shape.channels == 1 ? "" : fmt::format("x{}", shape.channels));
+}
+
+void require_same_shape(const Sources& sources, const SampleShape& train, const SampleShape& test) {
+  if (train == test) return;
+  const std::string files =
+      fmt::format("mismatched files {} and {}", sources.train.files[0].native(),
+                  sources.test->files[0].native());
+  if (sources.train.format != DataFormat::idx && train.height == 1 && test.height == 1 &&
+      train.width != test.width) {
+    throw InputError("{}: beside its label, a training sample has {} values and a test sample {}",
+                     files, train.width, test.width);
+  }
+  throw InputError("{}: training images are {}, test images {}", files, shape_text(train),
+                   shape_text(test));
+}
+
+// Of text or a table. Once they pass `limit`, the rest are not counted.
+uint64_t unpacked_bytes(const Source& source, uint64_t limit) {
+  uint64_t bytes = 0;
+  for (const fs::path& path : source.files) {
+    if (bytes > limit) break;
+    FileReader reader(path);
+    const uint64_t stored = size_of(open_input(path), path);
+    if (!reader.gzipped() || stored > limit) {
+      bytes += stored;
+      continue;
+    }
+    std::vector<char> block(64 << 10);
+    for (size_t got = 1; got != 0 && bytes <= limit; bytes += got) {
+      got = reader.read(block.data(), block.size());
+    }
+  }
+  return bytes;
+}
+
+}  // namespace
+
+Data load_data(const TrainConfig& train, const fs::path& cache) {
+  const Sources sources = find_sources(train);
+  if (sources.train.format == DataFormat::text) return load_text(sources, train.bert, cache);
+  TableNames names;
+  const auto load = [&](const Source& source, bool is_test) {
+    if (source.format == DataFormat::idx) return load_idx_pair(source, train.classes, cache);
+    if (source.format == DataFormat::npy) return load_npy(source, train.classes, cache);
+    return load_csv(source, train, is_test, names, cache);
+  };
+  Data data{load(sources.train, false)};
+  if (sources.test) {
+    data.test = load(*sources.test, true);
+    require_same_shape(sources, data.train->shape(), data.test->shape());
+  }
+  return data;
+}
+
+bool check_data(const TrainConfig& train) {
+  constexpr uint64_t small_numbers = uint64_t{256} << 20;
+  constexpr uint64_t small_table = uint64_t{64} << 20;
+  constexpr uint64_t small_text = uint64_t{16} << 20;
+  const Sources sources = find_sources(train);
+  if (sources.train.format == DataFormat::text) {
+    glance_at_text(sources, train.bert);
+    return unpacked_bytes(sources.train, small_text) +
+               (sources.test ? unpacked_bytes(*sources.test, small_text) : 0) <=
+           small_text;
+  }
+  uint64_t numbers = 0;
+  uint64_t tables = 0;
+  const auto shape_of = [&](const Source& source) {
+    const Glance glance = source.format == DataFormat::idx   ? glance_at_idx(source)
+                          : source.format == DataFormat::npy ? glance_at_npy(source, train.classes)
+                                                             : glance_at_csv(source, train);
+    numbers += glance.bytes;
+    if (source.format == DataFormat::csv) tables += unpacked_bytes(source, small_table);
+    return glance.shape;
+  };
+  const SampleShape shape = shape_of(sources.train);
+  if (sources.test) require_same_shape(sources, shape, shape_of(*sources.test));
+  return numbers <= small_numbers && tables <= small_table;
+}
+
+Data load_idx(const fs::path& directory, size_t classes) {
+  return load_data({.classes = classes, .data = directory}, {});
+}
+
+}  // namespace sgang::engine
