@@ -22,6 +22,7 @@ class Parser {
     add_job_commands();
     add_record_commands();
     add_checkpoint_commands();
+    add_zoo_commands();
     add_cluster_commands();
     add_sandbox_command();
     add_internal_commands();
@@ -89,7 +90,8 @@ class Parser {
     submitting.add_flag("--wait", flag_, "Show the log, and exit with the job's status");
     with_job(submitting, true);
 
-    // Only for the list of commands: main() hands it its words unread.
+    // Only for the list of commands: main() hands these their words unread.
+    app_.add_subcommand("train", "Submit a job from ElasticDL's flags");
     app_.add_subcommand("run", "Run a command as srun would, or a job file, in the foreground");
     with_job(add(app_, "engine", "Be one rank of a train job: alone, or under srun or mpirun",
                  [this] { return engine(job_); }),
@@ -140,6 +142,23 @@ class Parser {
                            [this] { return export_checkpoint(name_, text_, step_); }));
     exporting.add_option("OUT", text_, "The file to write")->required();
     exporting.add_option("--step", step_, "Take this step in place of the newest");
+  }
+
+  void add_zoo_commands() {
+    CLI::App& group = *app_.add_subcommand("zoo", "Start, build and list models of your own");
+    group.require_subcommand(1)->footer("");
+    const auto with_directory = [this](CLI::App& command) -> CLI::App& {
+      command.add_option("DIR", zoo_, "The model's directory; by default, here");
+      return command;
+    };
+    with_directory(add(group, "init", "Write a model in C++, and a job for it, to start from",
+                       [this] { return zoo_init(zoo_); }));
+    with_directory(add(group, "build", "Build it with CMake, and print the path of each .so",
+                       [this] { return zoo_build(zoo_, text_); }))
+        .add_option("--image", text_, "ElasticDL's; no image is made");
+    with_directory(add(group, "list", "The built-in models, and those that are built there",
+                       [this] { return zoo_list(zoo_, json_); }))
+        .add_flag("--json", json_, "For programs");
   }
 
   void add_cluster_commands() {
@@ -247,6 +266,7 @@ class Parser {
   std::map<std::string, std::string> node_orders_;
   std::string name_;
   std::string text_;
+  std::string zoo_ = ".";
   std::optional<uint64_t> step_;
   int count_ = 0;
   bool json_ = false;
@@ -256,9 +276,13 @@ class Parser {
 }  // namespace
 
 int main(std::vector<std::string> arguments) {
-  // What follows these is another program's command line.
+  // What follows these is in another program's syntax.
   const std::map<std::string, std::function<int(std::vector<std::string>)>> verbatim{
-      {"run", run}, {"task", task}, {"unwrap", unwrap}, {"node-setup", node_setup}};
+      {"run", run},
+      {"train", train},
+      {"task", task},
+      {"unwrap", unwrap},
+      {"node-setup", node_setup}};
   if (!arguments.empty() && verbatim.contains(arguments[0])) {
     return verbatim.at(arguments[0])({arguments.begin() + 1, arguments.end()});
   }

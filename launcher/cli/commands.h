@@ -33,6 +33,14 @@ int engine(const JobArguments& arguments);
 // Without a record, it makes one for the job in `foreground_job`, or else on standard input.
 int batch(const std::string& record, const std::string& foreground_job);
 
+// train.cpp. It reads its own arguments, which are ElasticDL's.
+int train(const std::vector<std::string>& words);
+
+// zoo.cpp
+int zoo_init(const std::string& directory);
+int zoo_build(const std::string& directory, const std::string& image);
+int zoo_list(const std::string& directory, bool json);
+
 // run.cpp. It reads its own arguments, which are srun's.
 int run(const std::vector<std::string>& words);
 

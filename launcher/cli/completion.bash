@@ -18,17 +18,17 @@ _sgang() {
   local command=("${COMP_WORDS[@]:0:2}")
   [[ $before == = ]] && before=${COMP_WORDS[COMP_CWORD - 2]}
   [[ $word == = ]] && word=
-  [[ ${command[1]} == checkpoint ]] && ((COMP_CWORD > 2)) && command+=("${COMP_WORDS[2]}")
+  [[ ${command[1]} =~ ^(checkpoint|zoo)$ ]] && ((COMP_CWORD > 2)) && command+=("${COMP_WORDS[2]}")
 
   if ((COMP_CWORD == 1)); then
     choices=$(_sgang_subcommands "$1")
   elif [[ $before == --framework ]]; then
     choices='pytorch tensorflow deepspeed horovod mpi lightning jax'
   elif [[ $word == -* ]]; then
-    choices=$("${command[@]}" --help 2>/dev/null | grep -E '^ +-' | grep -oE -- '--[a-z][a-z-]*')
+    choices=$("${command[@]}" --help 2>/dev/null | grep -E '^ +-' | grep -oE -- '--[a-z][a-z_-]*')
   elif ((COMP_CWORD == 2)); then
     case ${command[1]} in
-      checkpoint) choices=$(_sgang_subcommands "${command[@]}") ;;
+      checkpoint | zoo) choices=$(_sgang_subcommands "${command[@]}") ;;
       new) choices=$("$1" new | sed '1d; s/ .*//') ;;
       get | logs | cancel | suspend | resume | scale) choices=$(_sgang_job_names) ;;
     esac

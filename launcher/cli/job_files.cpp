@@ -9,9 +9,13 @@
 
 namespace sgang::cli {
 
+spec::ReadOptions read_options(const JobArguments& arguments) {
+  return {arguments.overrides, store::home() / "checkpoints", arguments.flags, store::site(),
+          process::current_environment()};
+}
+
 std::vector<spec::JobFile> read_job_files(const JobArguments& arguments) {
-  const spec::ReadOptions options{arguments.overrides, store::home() / "checkpoints",
-                                  arguments.flags, store::site()};
+  const spec::ReadOptions options = read_options(arguments);
   std::vector<spec::JobFile> files;
   std::vector<std::string> errors;
   for (const std::string& path : arguments.files) {

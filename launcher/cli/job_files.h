@@ -6,6 +6,7 @@
 
 namespace sgang::cli {
 
+spec::ReadOptions read_options(const JobArguments& arguments);
 // Throws one InputError with what is wrong in each of the files.
 std::vector<spec::JobFile> read_job_files(const JobArguments& arguments);
 
@@ -18,6 +19,9 @@ void require_within_limits(const spec::JobFile& file);
 
 // Makes every check on a job that is about to be started, for each task if it is an array.
 spec::Submission prepare(const spec::JobFile& file, const JobArguments& arguments);
+
+// Checks them all, and then queues them. Returns the exit status.
+int submit_jobs(const std::vector<spec::JobFile>& files, const JobArguments& arguments, bool wait);
 
 // Throws InputError unless it is one, or empty.
 std::string checked_framework(const std::string& option, const std::string& name);

@@ -66,9 +66,13 @@ spec::Submission prepare(const spec::JobFile& file, const JobArguments& argument
 }
 
 int submit(const JobArguments& arguments, bool wait) {
+  return submit_jobs(read_job_files(arguments), arguments, wait);
+}
+
+int submit_jobs(const std::vector<spec::JobFile>& files, const JobArguments& arguments, bool wait) {
   std::vector<spec::Submission> submissions;
   std::set<std::string> taken;
-  for (const spec::JobFile& file : read_job_files(arguments)) {
+  for (const spec::JobFile& file : files) {
     if (!taken.insert(file.job.name).second) file.where("name").refuse("two files have this name");
     if (file.job.train && !taken.insert(file.job.checkpoint.dir).second) {
       file.where("checkpoint.dir").refuse("two files have this checkpoint directory");

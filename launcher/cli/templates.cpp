@@ -1,3 +1,5 @@
+#include "launcher/cli/templates.h"
+
 #include "base/error.h"
 #include "base/text.h"
 #include "launcher/cli/commands.h"
@@ -27,6 +29,23 @@ std::string summary_of(const std::string& file) {
 
 }  // namespace
 
+void copy_templates(const fs::path& source, const std::vector<std::string>& names,
+                    const fs::path& directory) {
+  std::map<fs::path, std::string> wanted;
+  for (const std::string& name : names) {
+    const fs::path target = (directory / name).lexically_normal();
+    const std::string& text = wanted[target] = read_file(source / name);
+    if (fs::exists(target) && read_file(target) != text) {
+      throw InputError("{} exists already; move it, or name another directory", target.native());
+    }
+  }
+  make_directories(directory);
+  for (const auto& [target, text] : wanted) {
+    replace_file(target, text, Durability::cached);
+    fmt::print("wrote {}\n", target.native());
+  }
+}
+
 int new_job(const std::string& name, const std::string& directory) {
   const std::map<std::string, std::string> files = template_files();
   if (name.empty()) {
@@ -44,20 +63,11 @@ int new_job(const std::string& name, const std::string& directory) {
 
   const std::string& main_file = found->second;
   const std::string main_text = read_file(templates() / main_file);
-  std::map<fs::path, std::string> wanted;
-  for (const std::string& file : list_directory(templates())) {
-    if (file != main_file && main_text.find(file) == std::string::npos) continue;
-    const fs::path target = (fs::path(directory) / file).lexically_normal();
-    const std::string& text = wanted[target] = read_file(templates() / file);
-    if (fs::exists(target) && read_file(target) != text) {
-      throw InputError("{} exists already; move it, or name another directory", target.native());
-    }
-  }
-  make_directories(directory);
-  for (const auto& [target, text] : wanted) {
-    replace_file(target, text, Durability::cached);
-    fmt::print("wrote {}\n", target.native());
-  }
+  std::vector<std::string> wanted = list_directory(templates());
+  std::erase_if(wanted, [&](const std::string& file) {
+    return file != main_file && main_text.find(file) == std::string::npos;
+  });
+  copy_templates(templates(), wanted, directory);
   return 0;
 }
 

@@ -89,13 +89,17 @@ bool is_name(std::string_view name) {
                              [&](char c) { return plain(c) || c == '.' || c == '_' || c == '-'; });
 }
 
-void complete_and_check(JobFile& file) {
+void complete_roles(JobFile& file) {
   const JobSpec& job = file.job;
   if (!file.given({"name"})) file.where("name").refuse("the job needs a name");
   if (!is_name(job.name)) {
     file.where("name").refuse("{} cannot name a job: {}", quote(job.name), name_rule);
   }
   check_roles(file);
+}
+
+void complete_and_check(JobFile& file) {
+  const JobSpec& job = file.job;
   if (job.train) return complete_train(file);
   complete_program(file);
   if (!job.restart.requeue_on_exit.empty() && !job.restart.requeue) {

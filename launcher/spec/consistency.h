@@ -4,7 +4,9 @@
 
 namespace sgang::spec {
 
-// Works out what follows from several keys together, and refuses what they cannot mean together.
+// These work out what follows from several keys together, and refuse what they cannot mean
+// together: first for the name and each role, and then for the rest.
+void complete_roles(JobFile& file);
 void complete_and_check(JobFile& file);
 
 // For a job or a role. Such a name is safe in a path.

@@ -4,6 +4,7 @@
 
 #include "base/text.h"
 #include "launcher/spec/consistency.h"
+#include "launcher/spec/deepspeed.h"
 #include "launcher/spec/expand.h"
 #include "launcher/spec/keys.h"
 #include "launcher/spec/overrides.h"
@@ -121,7 +122,8 @@ yaml::Location JobFile::where(std::string_view path) const {
   return location;
 }
 
-JobFile read_job(yaml::Node root, const fs::path& directory, const fs::path& checkpoint_root) {
+JobFile read_job(yaml::Node root, const fs::path& directory, const fs::path& checkpoint_root,
+                 const Environment& environment) {
   JobFile file{.root = std::move(root)};
   if (file.root.kind == Kind::null) {
     file.root.location.refuse("the file is empty; a job needs a name, and train or command");
@@ -134,6 +136,12 @@ JobFile read_job(yaml::Node root, const fs::path& directory, const fs::path& che
   Role none;
   read_section(Field(file.root, ""), "", {job, none});
   if (job.roles.empty()) job.roles.emplace_back();
+  complete_roles(file);
+  if (file.given({"train", "deepspeed_config"})) {
+    merge_deepspeed_config(file, environment);
+    job.train.emplace();
+    read_section(Field(*file.root.find("train"), "train"), "train.", {job, none});
+  }
   complete_and_check(file);
   if (const yaml::Node* slurm = file.root.find("slurm")) {
     read_slurm_options(Field(*slurm, "slurm"), job);
@@ -150,11 +158,14 @@ JobFile read_job(yaml::Node root, const fs::path& directory, const fs::path& che
 
 JobFile parse_job(std::string_view text, const std::string& source, const fs::path& directory,
                   const ReadOptions& options) {
-  yaml::Node root = yaml::parse(text, source);
+  return job_from_tree(yaml::parse(text, source), directory, options);
+}
+
+JobFile job_from_tree(yaml::Node root, const fs::path& directory, const ReadOptions& options) {
   apply_overrides(root, options.overrides);
   apply_flags(root, options.flags);
   options.site.fill_in(root);
-  JobFile file = read_job(std::move(root), directory, options.checkpoint_root);
+  JobFile file = read_job(std::move(root), directory, options.checkpoint_root, options.environment);
   enforce(options.site.policy, file);
   return file;
 }

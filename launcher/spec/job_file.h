@@ -3,6 +3,7 @@
 #include <map>
 
 #include "base/file.h"
+#include "launcher/spec/expand.h"
 #include "launcher/spec/overrides.h"
 #include "launcher/spec/site.h"
 #include "launcher/yaml/node.h"
@@ -30,12 +31,16 @@ struct ReadOptions {
   fs::path checkpoint_root;            // the default checkpoint.dir is NAME in here
   std::vector<Flag> flags;
   Site site;
+  Environment environment;  // for the paths of files that are read along with the job
 };
 
 // These throw InputError, as "file:line:column: cause".
 JobFile read_job_file(const fs::path& path, const ReadOptions& options);
 JobFile parse_job(std::string_view text, const std::string& source, const fs::path& directory,
                   const ReadOptions& options);
-JobFile read_job(yaml::Node root, const fs::path& directory, const fs::path& checkpoint_root);
+JobFile job_from_tree(yaml::Node root, const fs::path& directory, const ReadOptions& options);
+// The tree as it is: with no overrides, and nothing from the site.
+JobFile read_job(yaml::Node root, const fs::path& directory, const fs::path& checkpoint_root,
+                 const Environment& environment = {});
 
 }  // namespace sgang::spec

@@ -29,28 +29,6 @@ Node read_value(const std::string& text, const yaml::Location& where) {
   return value;
 }
 
-// A section that was written as one word keeps what that said.
-void spell_out(Node& section) {
-  const auto add = [&](const char* key, const std::string& text) {
-    section.children.push_back(
-        {Kind::scalar, section.location, text, {}, key, section.key_location});
-  };
-  if (section.key == "optimizer" || section.key == "schedule") add("type", section.text);
-  if (section.key == "loss_scale" && lower(section.text) != "dynamic") {
-    add("dynamic", "false");
-    add("initial", section.text);
-  }
-}
-
-Node& entry(Node& map, const std::string& key, const yaml::Location& where) {
-  if (map.kind != Kind::map) map.children.clear();
-  if (map.kind == Kind::scalar) spell_out(map);
-  map.kind = Kind::map;
-  const auto it = std::ranges::find(map.children, key, &Node::key);
-  if (it != map.children.end()) return *it;
-  return map.children.emplace_back(Node{.location = where, .key = key, .key_location = where});
-}
-
 // A flag wins over the file, where the file says the same thing another way.
 void drop_superseded(Node& section, const std::string& key) {
   const auto drop = [&](std::string_view name) {
@@ -86,6 +64,31 @@ void refuse_mistyped_role(const Node& root, const std::vector<std::string>& path
 }
 
 }  // namespace
+
+void spell_out(Node& section) {
+  const bool has_type = section.key == "optimizer" || section.key == "schedule";
+  if (section.kind != Kind::scalar || (!has_type && section.key != "loss_scale")) return;
+  const auto add = [&](const char* key, const std::string& text) {
+    section.children.push_back(
+        {Kind::scalar, section.location, text, {}, key, section.key_location});
+  };
+  section.kind = Kind::map;
+  if (has_type) {
+    add("type", section.text);
+  } else if (lower(section.text) != "dynamic") {
+    add("dynamic", "false");
+    add("initial", section.text);
+  }
+}
+
+Node& entry(Node& map, const std::string& key, const yaml::Location& where) {
+  spell_out(map);
+  if (map.kind != Kind::map) map.children.clear();
+  map.kind = Kind::map;
+  const auto it = std::ranges::find(map.children, key, &Node::key);
+  if (it != map.children.end()) return *it;
+  return map.children.emplace_back(Node{.location = where, .key = key, .key_location = where});
+}
 
 std::string option_name(std::string key) {
   if (key.starts_with("--")) return key.substr(2);

@@ -9,13 +9,8 @@ namespace {
 
 using engine::TrainConfig;
 
-// `key` is under `train`, as in "optimizer.lr".
 bool has_key(const JobFile& file, std::string_view key) {
-  const yaml::Node* node = file.root.find("train");
-  for (const std::string& name : split(key, '.')) {
-    if (node != nullptr) node = node->find(name);
-  }
-  return node != nullptr;
+  return train_entry(file, key) != nullptr;
 }
 
 // Refuses any of `keys` that is given, unless they apply.
@@ -80,8 +75,7 @@ void arrange_roles(JobFile& file, const std::string& strategy) {
                                         .slurm = workers.slurm}));
 }
 
-void complete_bert(const JobFile& file, TrainConfig& train) {
-  const engine::BertConfig& bert = train.bert;
+void check_bert(const JobFile& file, const engine::BertConfig& bert) {
   only_if(file, false, "classes label", "is not for bert, which learns from the text alone");
   only_if(file, bert.pretrained.empty(),
           "bert.layers bert.heads bert.hidden bert.feed_forward bert.vocabulary "
@@ -93,17 +87,14 @@ void complete_bert(const JobFile& file, TrainConfig& train) {
     file.where(has_key(file, "bert.heads") ? "train.bert.heads" : "train.bert.hidden")
         .refuse("{} do not divide the hidden size, {}", counted(bert.heads, "head"), bert.hidden);
   }
-  // As in DeepSpeed's tutorial.
-  if (!has_key(file, "optimizer.lr")) train.optimizer.lr = 1e-4;
-  if (!has_key(file, "batch")) train.batch = 8;
 }
 
-void complete_model(const JobFile& file, TrainConfig& train) {
+void check_model(const JobFile& file, const TrainConfig& train) {
   const std::string model = is_built_in(train.model) ? "the " + train.model : "your own model";
   only_if(file, train.model == "mlp", "hidden", "is for the mlp, not " + model);
   only_if(file, train.model == "bert", "bert", "is for model: bert, not " + model);
   only_if(file, !is_built_in(train.model), "options", "is for your own model, not " + model);
-  if (train.model == "bert") complete_bert(file, train);
+  if (train.model == "bert") check_bert(file, train.bert);
 }
 
 void complete_optimizer(const JobFile& file, engine::OptimizerConfig& optimizer) {
@@ -181,6 +172,21 @@ void check_reproducible(const JobFile& file, const TrainConfig& train) {
 
 }  // namespace
 
+const yaml::Node* train_entry(const JobFile& file, std::string_view key) {
+  const yaml::Node* node = file.root.find("train");
+  for (const std::string& name : split(key, '.')) {
+    if (node != nullptr) node = node->find(name);
+  }
+  return node;
+}
+
+void add_model_defaults(const JobFile& file, TrainConfig& train) {
+  if (train.model != "bert") return;
+  // As in DeepSpeed's tutorial.
+  if (!has_key(file, "optimizer.lr")) train.optimizer.lr = 1e-4;
+  if (!has_key(file, "batch")) train.batch = 8;
+}
+
 void complete_train(JobFile& file) {
   TrainConfig& train = file.job.train.value();
   refuse_keys_for_commands(file);
@@ -189,7 +195,8 @@ void complete_train(JobFile& file) {
   if (train.steps != 0 && has_key(file, "epochs")) {
     file.where("train.steps").refuse("train has both epochs and steps; keep one");
   }
-  complete_model(file, train);
+  add_model_defaults(file, train);
+  check_model(file, train);
   complete_optimizer(file, train.optimizer);
   check_schedule(file, train.schedule);
   check_loss_scale(file, train);

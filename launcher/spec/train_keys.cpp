@@ -6,7 +6,6 @@
 namespace sgang::spec {
 namespace {
 
-constexpr uint64_t most_samples = 1 << 24;
 constexpr uint64_t most_width = 1 << 20;
 
 double real_in(const Field& field, bool (*valid)(double), std::string_view wanted) {
@@ -29,8 +28,7 @@ double share(const Field& field) {
 
 void read_model(const Field& field, Target t) {
   const std::string text = field.text();
-  const std::string name = fs::path(text).filename();
-  if (name.ends_with(".so") || name.find(".so.") != std::string::npos || name.ends_with('}')) {
+  if (names_a_library(text) || text.ends_with('}')) {
     t.train().model = field.file_path(t.job.directory);
   } else if (text.find_first_of("./") == std::string::npos) {
     t.train().model = field.choice(built_in_models());
@@ -65,6 +63,11 @@ bool is_dynamic(Target t) { return is_fp16(t) && scale(t).dynamic; }
 Json unless_zero(auto value) { return when(value != 0, value); }
 
 }  // namespace
+
+bool names_a_library(const std::string& path) {
+  const std::string name = fs::path(path).filename();
+  return name.ends_with(".so") || name.find(".so.") != std::string::npos;
+}
 
 void read_short_loss_scale(const Field& field, engine::LossScaleConfig& scale) {
   if (lower(field.text()) == "dynamic") return;
@@ -231,6 +234,9 @@ std::vector<Key> train_keys() {
      [](F f, Target t) { t.train().compression = f.choice({"none", "fp16", "bf16"}); },
      [](Target t) { return when(t.train().compression != "none", t.train().compression); }, always},
 
+    {"train.deepspeed_config", "A DeepSpeed JSON file, whose values win over these. See [DeepSpeed's settings](deepspeed.md).",
+     [](F f, Target t) { f.file_path(t.job.directory); /* merged once the roles are known */ },
+     [](Target) { return Json(); }},
     {"train.seed", "Decides the initial weights and the order of the samples.",
      [](F f, Target t) { t.train().seed = f.whole(0, UINT64_MAX); },
      [](Target t) { return Json(t.train().seed); }, always},

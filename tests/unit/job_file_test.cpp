@@ -24,6 +24,10 @@ spec::JobSpec parse(const std::string& text, const std::vector<std::string>& ove
   return spec::parse_job(text, "job.yaml", "/jobs", {overrides, "/home/checkpoints"}).job;
 }
 
+spec::JobSpec train_job(const std::string& train, const std::string& roles = "") {
+  return parse(fmt::format("{{name: a, roles: {{{}}}, train: {{data: d, {}}}}}", roles, train));
+}
+
 std::string with(std::string_view from, std::string_view to, std::string text = clean_job) {
   REQUIRE(text.find(from) != std::string::npos);
   return text.replace(text.find(from), from.size(), to);
@@ -154,6 +158,81 @@ TEST_CASE("a mistake is refused with its place and cause") {
   }
 }
 
+TEST_CASE("a model and an optimizer bring their own defaults, and sections have short forms") {
+  const auto bert = *train_job("model: BERT, optimizer: adamw, schedule: cosine").train;
+  CHECK(std::tuple(bert.batch, bert.optimizer.lr, bert.optimizer.weight_decay,
+                   bert.schedule.type) == std::tuple(8U, 1e-4, 0.01, "cosine"));
+  const auto own =
+      *train_job("model: b/m.so, options: {width: 3}, precision: fp16, loss_scale: 8").train;
+  CHECK(own.model == "/jobs/b/m.so");
+  CHECK(own.options.at("width") == "3");
+  CHECK(std::tuple(own.loss_scale.dynamic, own.loss_scale.initial) == std::tuple(false, 8.0));
+  CHECK(
+      parse(clean_job, {"train.schedule=linear", "train.schedule.warmup=5"}).train->schedule.type ==
+      "linear");
+}
+
+TEST_CASE("a key of train that does not apply is refused") {
+  const std::vector<std::array<std::string, 3>> cases{
+      {"model: net.py", "", "or the path of a .so"},
+      {"options: {a: b}", "", "train.options is for your own model, not the mlp"},
+      {"bert: {layers: 2}", "", "train.bert is for model: bert"},
+      {"model: bert, classes: 3", "", "train.classes is not for bert"},
+      {"model: bert, bert: {heads: 3}", "", "3 heads do not divide the hidden size, 256"},
+      {"model: bert, bert: {pretrained: p, lowercase: no}", "", "beside bert.pretrained"},
+      {"loss_scale: 8", "", "is for precision: fp16, not fp32"},
+      {"precision: fp16, loss_scale: {dynamic: no, window: 5}", "", "is for a dynamic scale"},
+      {"precision: fp16, loss_scale: {initial: 0.5}", "", "below its least"},
+      {"schedule: {final_lr: 0}", "", "of type linear or cosine"},
+      {"schedule: {warmup: 1, warmup_shape: log}", "", "at least 2"},
+      {"schedule: {type: linear, warmup: 9, steps: 9}", "", "more than the warm-up"},
+      {"offload: true", "", "train.offload is for the strategies zero1"},
+      {"strategy: zero1, compression: fp16", "", "is for the strategy allreduce, not zero1"},
+      {"ps: {async: true}", "", "train.ps is for the strategy ps"},
+      {"strategy: ps, ps: {staleness: 2}", "", "is for ps.async: true"},
+      {"strategy: ps, ps: {async: true, grads_to_wait: 2}", "", "is for synchronous servers"},
+      {"strategy: ps, ps: {async: true}, reproducible: true", "", "cannot be reproducible"},
+      {"micro_batch: 4, reproducible: true", "", "train.shards cuts the batch"},
+      {"strategy: zero2", "worker: {}, ps: {}", "the role ps is for train.strategy: ps"},
+      {"strategy: ps", "a: {}, ps: {}, b: {}", "takes one role beside ps"},
+      {"strategy: ps", "ps: {replicas: {min: 1, max: 2}}", "is fixed"},
+      {"strategy: ps", "ps: {gpus: 1}", "uses no GPU"},
+      {"", "worker: {gpus: 2}", "one rank for each GPU"},
+  };
+  for (const auto& [train, roles, message] : cases) {
+    CAPTURE(train, roles);
+    CHECK_THROWS_WITH(train_job(train, roles),
+                      Catch::StartsWith("job.yaml:1:") && Contains(message));
+  }
+}
+
+TEST_CASE("parameter servers come after the workers, and are not counted as workers") {
+  const auto job = train_job("strategy: ps, reproducible: true, shards: 2",
+                             "ps: {replicas: 3}, w: {replicas: 2}");
+  CHECK(std::tuple(job.roles[0].name, job.servers(), job.ranks()) == std::tuple("w", 3, 5));
+  const auto added = train_job("strategy: ps", "w: {cpus: 4, memory: 1G}");
+  CHECK(std::tuple(added.servers(), added.heterogeneous()) == std::tuple(1, false));
+}
+
+TEST_CASE("a checkpoint records what affects the result, and not how it is computed") {
+  const auto settings = [](const std::string& train) {
+    return spec::result_settings(train_job(train));
+  };
+  for (const char* same : {"strategy: zero3, offload: true, micro_batch: 2", "test_data: t",
+                           "strategy: ps, ps: {async: true, staleness: 1}",
+                           "precision: fp32, schedule: {type: constant, warmup: 0}, clip: 0"}) {
+    CHECK(settings(same) == settings(""));
+  }
+  CHECK(settings("").size() == 12);  // as the first release stored them
+  for (const char* other : {"precision: bf16", "clip: 1", "schedule: cosine", "label: y"}) {
+    CHECK(settings(other) != settings(""));
+  }
+  CHECK(settings("model: a/m.so") == settings("model: b/m.so"));
+  CHECK(settings("model: a/m.so") != settings("model: a/n.so"));
+  CHECK(settings("model: bert, bert: {pretrained: a}") ==
+        settings("model: bert, bert: {pretrained: b}"));
+}
+
 TEST_CASE("input past a limit is refused") {
   std::string laughs = "x-0: &a0 [a, a, a, a, a, a, a, a, a]\n";
   for (int i = 1; i < 30; ++i) {
@@ -189,9 +268,13 @@ TEST_CASE("whatever is accepted survives being stored, and all else is an InputE
   Random random(1);
   const std::string rich =
       "x-a: &a {A: '${B:-c}', D: null}\nenv: {<<: *a}\nrestart: {max: 2}\n" + clean_job;
+  const std::string modern = R"(name: a
+roles: {ps: {replicas: 2}, w: {gpus: 1}}
+train: {data: d, model: bert, bert: {heads: 4}, precision: fp16, loss_scale: 8, strategy: ps,
+        ps: {grads_to_wait: 2}, optimizer: adamw, schedule: {type: cosine, warmup: 10}})";
   int accepted = 0;
-  for (int i = 0; i < 1500; ++i) {
-    const std::string text = random.mutate(rich);
+  for (int i = 0; i < 2000; ++i) {
+    const std::string text = random.mutate(i % 2 == 0 ? rich : modern);
     CAPTURE(text);
     spec::JobSpec job;
     try {

@@ -8,15 +8,19 @@
 namespace sgang::test {
 namespace {
 
-spec::JobSpec job_with(const std::string& keys) {
-  return spec::parse_job("{name: j, train: {data: d}, " + keys + "}", "job.yaml", "/jobs",
-                         {{}, "/c"})
+spec::JobSpec job_with(const std::string& keys, const std::string& train = "") {
+  return spec::parse_job("{name: j, train: {data: d, " + train + "}, " + keys + "}", "job.yaml",
+                         "/jobs", {{}, "/c"})
       .job;
 }
 
 std::string allocation_for(const std::string& role, const std::string& slurm = "") {
   const auto job = job_with("roles: {worker: {" + role + "}}, slurm: {" + slurm + "}");
   return join(plan::as_arguments(plan::sbatch_options(job)), " ");
+}
+
+std::string step_for(const spec::JobSpec& job, const plan::Step& step) {
+  return join(plan::as_arguments(plan::srun_options(job, step)), " ");
 }
 
 }  // namespace
@@ -34,6 +38,50 @@ TEST_CASE("the roles size the allocation") {
              Contains("--nodes=1-4 --mincpus=2 --cpus-per-task=1 --mem=0 "));
   CHECK_THAT(allocation_for("", "requeue: false, exclusive: true, nice: 5, hold: no"),
              Catch::EndsWith("--no-kill --open-mode=append --no-requeue --exclusive --nice=5"));
+}
+
+TEST_CASE("elastic workers and servers of one shape share a component") {
+  const auto job =
+      job_with("roles: {ps: {replicas: 2}, worker: {replicas: {min: 1, max: 4}}}", "strategy: ps");
+  CHECK_THAT(join(plan::as_arguments(plan::sbatch_options(job)), " "),
+             Contains("--ntasks=3 ") && !Contains(" : "));
+  CHECK(plan::ranks_in(job, 1, 3) == 3);
+  CHECK(plan::ranks_in(job, 1, 50) == 6);
+  std::vector<int> tasks;
+  tasks.reserve(6);
+  for (int rank = 0; rank < 6; ++rank) tasks.push_back(plan::task_of(job, 4, rank).value_or(-1));
+  CHECK(tasks == std::vector{0, 1, -1, -1, 2, 3});
+}
+
+TEST_CASE("servers of another shape are whole, however many workers Slurm gave") {
+  const auto job =
+      job_with("roles: {ps: {cpus: 3}, worker: {replicas: {min: 2, max: 6}, per_node: 2, gpus: 1}}",
+               "strategy: ps");
+  CHECK_THAT(join(plan::as_arguments(plan::sbatch_options(job)), " "),
+             Catch::Matches(".*--nodes=1-3 .*--gres=gpu:2 .* : .*--ntasks=1 --cpus-per-task=3 .*"));
+  CHECK(plan::ranks_in(job, 2, 0) == 5);
+  CHECK_THAT(step_for(job, {.tasks = 5}),
+             Catch::Matches("--ntasks=4 --nodes=2 .* : --ntasks=1 --cpus-per-task=3 .*"));
+  CHECK_THAT(step_for(job, {.node = "n2", .rank = 3}),
+             Catch::Matches("--ntasks=1 .*--gres=gpu:2 .*--het-group=0"));
+  CHECK_THAT(step_for(job, {.node = "n4", .rank = 6}),
+             Catch::Matches("--ntasks=1 .*--cpus-per-task=3 .*--het-group=1") && !Contains("gpu"));
+}
+
+TEST_CASE("the engine is told of its own role's CPUs and GPU, and of expanded paths") {
+  const auto job = job_with("roles: {worker: {nodes: 2, per_node: 2, gpus: 1}, ps: {cpus: 3}}",
+                            "strategy: ps, model: '${M}/m.so', test_data: t");
+  const plan::Environment node{{"M", "zoo"}, {"CUDA_VISIBLE_DEVICES", "4,5"}};
+  const auto config = [&](int rank) {
+    return plan::engine_config({job}, plan::task_environment(job, {.rank = rank}, node));
+  };
+  CHECK(std::tuple(config(3).gpu, config(3).threads) == std::tuple(true, 1));
+  CHECK(std::tuple(config(4).gpu, config(4).threads) == std::tuple(false, 3));
+  CHECK(config(0).train.model == "/jobs/zoo/m.so");
+  CHECK(config(0).train.test_data == "/jobs/t");
+  CHECK(!plan::engine_config({job}, node).gpu);
+  // Alone in its step, as a replacement is.
+  CHECK(plan::task_environment(job, {.rank = 3}, node)["SGANG_GPUS"] == "1");
 }
 
 TEST_CASE("a task's environment names its role and place") {
