@@ -80,10 +80,10 @@ std::string entry_name(const CacheKey& key) {
     const Fd file = open_input(source);
     struct stat status{};
     if (::fstat(file.get(), &status) != 0) throw_errno("cannot read {}", source.native());
-    checksum.add_text(fmt::format("{} {} {}.{} {}.{}", source.filename().native(), status.st_size,
+    checksum.add_text(fmt::format("{} {} {}.{} {}.{}",
+                                  fs::absolute(source).lexically_normal().native(), status.st_size,
                                   status.st_mtim.tv_sec, status.st_mtim.tv_nsec,
                                   status.st_ctim.tv_sec, status.st_ctim.tv_nsec));
-    checksum.add(&status.st_ino, sizeof status.st_ino);
     std::array<char, 4096> start{};
     checksum.add(start.data(), read_fully(file.get(), start.data(), start.size(), source));
   }

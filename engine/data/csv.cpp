@@ -133,7 +133,7 @@ struct TableLayout {
       names += is_name(first[i]) ? 1 : 0;
       numbers += cell_number(first[i]) ? 1 : 0;
     }
-    return counts_up || (names > 0 && is_name(first[label])) || names > numbers ||
+    return counts_up || names > numbers ||
            (is_name(first[label]) && label < second.size() && cell_number(second[label]));
   }
 };
@@ -241,12 +241,15 @@ class TableParser {
   int32_t named_class(std::string_view cell) {
     if (is_missing(cell)) refuse_cell(layout_.label, "a missing value; remove the row");
     if (cell.size() > 256) refuse_cell(layout_.label, "past the limit of 256 bytes for a name");
-    const auto [entry, added] = places_.try_emplace(std::string(cell), names_.size());
+    std::string name(cell);
+    for (size_t at = 0; (at = name.find("\u00A0", at)) != std::string::npos;)
+      name.replace(at, 2, " ");
+    const auto [entry, added] = places_.try_emplace(name, names_.size());
     if (added && names_.size() == classes_) {
       refuse_cell(layout_.label, fmt::format("which makes {} classes, but train.classes is {}",
                                              classes_ + 1, classes_));
     }
-    if (added) names_.emplace_back(cell);
+    if (added) names_.push_back(name);
     return entry->second;
   }
 

@@ -118,7 +118,8 @@ bool CsvRows::cut_row() {
           if (more_) return false;
           refuse("a quote opens here and never closes");
         }
-      } while (++at < text.size() && text[at] == '"');
+        ++at;
+      } while (at < text.size() && text[at] == '"');
       lines += std::ranges::count(text.substr(start, at - start), '\n');
       cells_.push_back(trim_cell(text.substr(start + 1, at - start - 2)));
       const size_t closed = std::exchange(at, cell_end(at));

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <functional>
 #include <map>
 
 #include "base/error.h"
@@ -118,7 +119,8 @@ Source source_of(NamedFiles files) {
     if (std::ranges::count(files, Holds::inputs, &NamedFile::holds) > 0) {
       std::erase_if(files, [](const NamedFile& file) { return file.holds == Holds::unnamed; });
     }
-    std::ranges::stable_sort(files, {}, &NamedFile::holds);
+    std::ranges::sort(files, {},
+                      [](const NamedFile& file) { return std::tie(file.holds, file.path); });
     if (files.back().holds != Holds::labels || files[0].holds == Holds::labels) {
       refuse_lone(files[0]);
     }
@@ -227,6 +229,14 @@ class Finder {
     if (!files.empty() && std::ranges::all_of(files, unsuited)) refuse_model(files[0].path);
     std::erase_if(files, unsuited);
     if (std::ranges::any_of(files, is_idx)) std::erase_if(files, std::not_fn(is_idx));
+    // MNIST's own names come before any others for the same purpose.
+    for (const std::string_view stem : {"train-", "t10k-"}) {
+      const auto is_own = [&](const NamedFile& file) { return is_idx(file) && file.rest == stem; };
+      if (std::ranges::none_of(files, is_own)) continue;
+      std::erase_if(files, [&](const NamedFile& file) {
+        return !is_own(file) && (file.split == Split::train) == (stem == "train-");
+      });
+    }
     for (const NamedFile& file : files) {
       if (file.format != files[0].format) {
         throw InputError("{} holds data in two formats, {} and {}; name the file to use",

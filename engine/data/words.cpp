@@ -16,7 +16,7 @@ namespace {
 
 constexpr size_t longest_word = 100;
 
-// Hugging Face's tokenizer has its categories from one old version of Unicode, and its
+// Hugging Face's tokenizers 0.23 has its categories from one old version of Unicode, and its
 // decompositions from another. To it, a later character is like a letter.
 constexpr int category_version = 8;
 constexpr int decomposition_version = 9;
@@ -126,7 +126,10 @@ class WordSplitter {
       if (!combines) end_marks();
       if (category == U_GC_MN_MASK) return;
       if (combines) {
-        if (marks_.size() <= longest_word) marks_.push_back(c);
+        // Decomposition puts a run of marks in order, which shows in the few that are not accents.
+        const auto place =
+            std::ranges::upper_bound(marks_, u_getCombiningClass(c), {}, u_getCombiningClass);
+        if (marks_.size() <= longest_word) marks_.insert(place, c);
         return;
       }
       c = u_tolower(c);
@@ -137,9 +140,7 @@ class WordSplitter {
     if (alone) end_word();
   }
 
-  // Decomposition puts a run of marks in order, which shows in the few that are not accents.
   void end_marks() {
-    std::ranges::stable_sort(marks_, {}, u_getCombiningClass);
     for (const UChar32 mark : marks_) append(mark);
     marks_.clear();
   }
@@ -185,7 +186,7 @@ uint64_t for_each_word(const fs::path& path, bool lowercase,
     while (at < end) {
       if (bytes[at] >= 0x80) {
         UChar32 c = 0;
-        U8_NEXT(bytes, at, text.size(), c);
+        U8_NEXT(bytes, at, text.size(), c);  // NOLINT(bugprone-inc-dec-in-conditions)
         if (c < 0) {
           throw InputError(
               "{}:{}: this is not UTF-8; convert the file, as with iconv -f "
