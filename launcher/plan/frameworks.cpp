@@ -46,9 +46,8 @@ class Variables {
     const int seen = static_cast<int>(devices.size());
     const int wanted = replica_.role->gpus.count * replica_.role->bundle;
     const int each = std::clamp(wanted != 0 ? wanted : seen / place_.local_size, 1, seen);
-    // A replacement is alone in its step, and takes the device of the rank that it replaces.
-    const bool replaces = job_.train && place_.local_size == 1 && replica_.role->per_node > 1;
-    device_rank_ = (replaces ? replica_.index : place_.local_rank) % (seen / each);
+    const auto seat = to_number<uint16_t>(spec::value_of(environment_, seat_variable));
+    device_rank_ = (seat ? *seat : place_.local_rank) % (seen / each);
     std::vector<std::string> indexes;
     for (int i = device_rank_ * each; i < (device_rank_ + 1) * each; ++i) {
       indexes.push_back(std::to_string(i));

@@ -7,6 +7,7 @@
 #include "base/memory.h"
 #include "base/text.h"
 #include "comm/protocol/variables.h"
+#include "launcher/plan/task.h"
 #include "launcher/spec/shell_words.h"
 
 namespace sgang::plan {
@@ -51,15 +52,15 @@ void add_users(Options& options, const Options& users) {
   }
 }
 
-void add_gpus(Options& options, const JobSpec& job, const Role& role, int tasks_per_node) {
+void add_gpus(Options& options, const std::string& request, const Role& role, int tasks_per_node) {
   const int each = role.gpus.count * role.bundle;
   if (each == 0) return;
   const std::string type = role.gpus.type.empty() ? "" : role.gpus.type + ":";
   // By node where possible: GPUs that are given by task are hidden from each other, and NCCL then
   // has no peer-to-peer.
-  if (tasks_per_node == 0 || job.gpu_request == "gpus-per-task") {
+  if (tasks_per_node == 0 || request == "gpus-per-task") {
     add(options, "gpus-per-task", fmt::format("{}{}", type, each));
-  } else if (job.gpu_request == "gpus-per-node") {
+  } else if (request == "gpus-per-node") {
     add(options, "gpus-per-node", fmt::format("{}{}", type, each * tasks_per_node));
   } else {
     add(options, "gres", fmt::format("gpu:{}{}", type, each * tasks_per_node));
@@ -79,7 +80,7 @@ void add_resources(Options& options, const JobSpec& job, const Role& role, int t
       add(options, "mem-per-cpu", fmt::format("{}M", divide_up(each, role.cpus)));
     }
   }
-  add_gpus(options, job, role, tasks_per_node);
+  add_gpus(options, job.gpu_request, role, tasks_per_node);
 }
 
 Options component_options(const JobSpec& job, const Role& role) {
@@ -88,13 +89,16 @@ Options component_options(const JobSpec& job, const Role& role) {
   add(options, "job-name", job.name);
   if (per_node == 0) {
     add(options, "ntasks", role.least_tasks());
-  } else if (const int least = role.least_tasks() / per_node; least < role.nodes) {
+  } else if (const int least = role.least_tasks() / per_node;
+             least < role.nodes && !job.heterogeneous()) {
     add(options, "nodes", fmt::format("{}-{}", least, role.nodes));
     // From --ntasks-per-node sbatch works out a number of tasks, and then takes the fewest nodes.
     add(options, "mincpus", per_node * role.task_cpus());
   } else {
-    add(options, "nodes", role.nodes);
-    add(options, "ntasks", role.tasks());
+    // Given a range, one component would take the nodes that the next needs, and the job would
+    // never start. The other replicas join.
+    add(options, "nodes", least);
+    add(options, "ntasks", role.least_tasks());
     add(options, "ntasks-per-node", per_node);
   }
   add_resources(options, job, role, per_node);
@@ -122,9 +126,10 @@ Options step_options(const JobSpec& job, const Role& role, const Step& step, int
   }
   // srun does not inherit this from the allocation in 22.05 and 23.02.
   add(options, "cpus-per-task", role.task_cpus());
-  // A replacement asks for all of the role's GPUs on its node, since Slurm would not know which one
-  // is free.
-  add_gpus(options, job, role, std::max(per_node, role.tasks_per_node()));
+  // Slurm would give a replacement the node's first GPU, free or not. So it asks for all that the
+  // role has there, and takes the one at its seat.
+  const bool regroups = step.seats > 1 && job.gpu_request == "gpus-per-task";
+  add_gpus(options, regroups ? "gres" : job.gpu_request, role, per_node * step.seats);
   bind_typed_gpus(options);
   // A step that names any generic resource gets only those that it names.
   if (const auto* others = job.slurm_option("gres"); others != nullptr && role.gpus.count > 0)
@@ -146,6 +151,10 @@ Options step_options(const JobSpec& job, const Role& role, const Step& step, int
     value = kept + join({variables::port, variables::secret, variables::launch}, ",");
   }
   add_users(options, users);
+  if (step.seats > 1 && role.gpus.count > 0) {
+    auto& exported = std::ranges::find(options, "export", &spec::SlurmOption::name)->value;
+    exported = fmt::format("{},{}={}", exported.value_or("ALL"), seat_variable, step.seat);
+  }
   return options;
 }
 
@@ -270,11 +279,23 @@ std::string joiner_script(const std::string& sgang) {
   return fmt::format("#!/bin/bash\nexec {} agent --join \"$1\"\n", spec::quote_for_bash(sgang));
 }
 
+Step replacement(const JobSpec& job, int rank, const std::vector<std::string>& homes) {
+  Step step{.node = homes.at(rank), .mpi = "none", .rank = rank, .seats = 0};
+  const Role* const role = replica_at(job, rank).role;
+  for (int other = 0; other < std::ssize(homes); ++other) {
+    if (homes[other] != step.node || replica_at(job, other).role != role) continue;
+    ++step.seats;
+    if (other < rank) ++step.seat;
+  }
+  return step;
+}
+
 Options srun_options(const JobSpec& job, const Step& step) {
   const std::vector<Role> parts = components(job);
   if (parts.size() == 1) return step_options(job, parts.front(), step, step.tasks);
   if (!step.node.empty()) {
-    const size_t part = step.rank < parts.front().tasks() ? 0 : 1;
+    size_t part = 0;
+    for (int rank = step.rank; rank >= parts.at(part).tasks();) rank -= parts[part++].tasks();
     Options options = step_options(job, parts[part], step, step.tasks);
     add(options, "het-group", part);
     return options;

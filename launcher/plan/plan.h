@@ -38,8 +38,13 @@ struct Step {
   int tasks = 1;
   std::string node;  // where a replacement goes; empty for the whole allocation
   std::string mpi;   // empty for the site's default
-  int rank = 0;      // of a replacement
+  // A replacement's rank, and its place among the ranks of its role that began on that node.
+  int rank = 0;
+  int seat = 0;
+  int seats = 1;
 };
+// `homes` has, for each rank, its node in the first step, or nothing if it was not in that step.
+Step replacement(const spec::JobSpec& job, int rank, const std::vector<std::string>& homes);
 Options srun_options(const spec::JobSpec& job, const Step& step);
 
 // How many ranks to start in an allocation of so many nodes and tasks, counted in its first

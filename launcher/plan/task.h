@@ -9,6 +9,9 @@ namespace sgang::plan {
 
 using spec::Environment;
 
+// Tells a replacement, which is alone in its step, which of the GPUs that it sees is its own.
+inline constexpr const char* seat_variable = "SGANG_SEAT";
+
 struct Replica {
   const spec::Role* role = nullptr;
   int index = 0;

@@ -32,8 +32,8 @@ TEST_CASE("the roles size the allocation") {
                             "gres: 'nic:1'"),
              Contains("--nodes=2 --ntasks=8 --ntasks-per-node=4 --cpus-per-task=3 --mem=4096M "
                       "--gres=gpu:a100:4,nic:1 "));
-  CHECK_THAT(allocation_for("replicas: 4, cpus: 3, gpus: 2, memory: 1Gi"),
-             Contains("--ntasks=4 --cpus-per-task=3 --mem-per-cpu=342M --gpus-per-task=2 "));
+  CHECK_THAT(allocation_for("replicas: 4, cpus: 3, gpus: 1, memory: 1Gi"),
+             Contains("--ntasks=4 --cpus-per-task=3 --mem-per-cpu=342M --gpus-per-task=1 "));
   CHECK_THAT(allocation_for("replicas: {min: 2, max: 8}, per_node: 2, memory: all"),
              Contains("--nodes=1-4 --mincpus=2 --cpus-per-task=1 --mem=0 "));
   CHECK_THAT(allocation_for("", "requeue: false, exclusive: true, nice: 5, hold: no"),
@@ -58,13 +58,15 @@ TEST_CASE("servers of another shape are whole, however many workers Slurm gave")
       job_with("roles: {ps: {cpus: 3}, worker: {replicas: {min: 2, max: 6}, per_node: 2, gpus: 1}}",
                "strategy: ps");
   CHECK_THAT(join(plan::as_arguments(plan::sbatch_options(job)), " "),
-             Catch::Matches(".*--nodes=1-3 .*--gres=gpu:2 .* : .*--ntasks=1 --cpus-per-task=3 .*"));
+             Catch::Matches(
+                 ".*--nodes=1 --ntasks=2 .*--gres=gpu:2 .* : .*--ntasks=1 --cpus-per-task=3 .*"));
   CHECK(plan::ranks_in(job, 2, 0) == 5);
   CHECK_THAT(step_for(job, {.tasks = 5}),
              Catch::Matches("--ntasks=4 --nodes=2 .* : --ntasks=1 --cpus-per-task=3 .*"));
-  CHECK_THAT(step_for(job, {.node = "n2", .rank = 3}),
-             Catch::Matches("--ntasks=1 .*--gres=gpu:2 .*--het-group=0"));
-  CHECK_THAT(step_for(job, {.node = "n4", .rank = 6}),
+  const std::vector<std::string> homes{"n1", "n1", "n2", "n2", "", "", "n3"};
+  CHECK_THAT(step_for(job, plan::replacement(job, 3, homes)),
+             Catch::Matches("--ntasks=1 .*=n2 .*--gres=gpu:2 .*,SGANG_SEAT=1 .*--het-group=0"));
+  CHECK_THAT(step_for(job, plan::replacement(job, 6, homes)),
              Catch::Matches("--ntasks=1 .*--cpus-per-task=3 .*--het-group=1") && !Contains("gpu"));
 }
 
@@ -80,8 +82,9 @@ TEST_CASE("the engine is told of its own role's CPUs and GPU, and of expanded pa
   CHECK(config(0).train.model == "/jobs/zoo/m.so");
   CHECK(config(0).train.test_data == "/jobs/t");
   CHECK(!plan::engine_config({job}, node).gpu);
-  // Alone in its step, as a replacement is.
-  CHECK(plan::task_environment(job, {.rank = 3}, node)["SGANG_GPUS"] == "1");
+  plan::Environment replacing = node;
+  replacing[plan::seat_variable] = "1";
+  CHECK(plan::task_environment(job, {.rank = 3}, replacing)["SGANG_GPUS"] == "1");
 }
 
 TEST_CASE("a task's environment names its role and place") {
