@@ -295,7 +295,7 @@ const std::vector<ElasticFlag>& elasticdl_flags() {
       {"--training_data", "A file or a directory. Required"},
       {"--validation_data", "What to evaluate on"},
       {"--num_epochs", "Passes over the data (1)"},
-      {"--max_step", "The step to stop at, in place of --num_epochs"},
+      {"--max_step", "The step to stop at, in place of epochs"},
       {"--minibatch_size", "Samples in one worker's gradient (64)"},
       {"--evaluation_steps", "Steps between evaluations"},
       {"--distribution_strategy", "ParameterServerStrategy, AllreduceStrategy or Local"},
