@@ -78,7 +78,7 @@ class Run:
             else:
                 point = self.random.choice([*IN_A_STEP, "round.gathering"])
                 plan.append((member, point, self.random.randrange(20, 120)))
-        # Some algorithms never take a rank past some points, as when its node's leader adds up for it.
+        # Some algorithms never take a rank past some points, as when its leader adds up for it.
         self.submit(
             [f"{member}:{point}:{count}" for member, point, count in plan]
             + [f"{member}:step.reduced:{count + 500}" for member, _, count in plan]
