@@ -45,6 +45,11 @@ class Floats {
   size_t size_ = 0;
 };
 
+inline std::shared_ptr<void> allocate_zeros(size_t bytes) {
+  const auto floats = std::make_shared<Floats>((bytes + sizeof(float) - 1) / sizeof(float));
+  return {floats, floats->data()};
+}
+
 // Part `index` of `total` things cut into `parts` runs whose lengths differ by at most one.
 struct Share {
   size_t first = 0;

@@ -25,15 +25,27 @@ sgang_install_filled(docs/sgang.1.in share/man/man1/sgang.1 main)
 sgang_install_filled(spank-plugin/plugstack.conf.in share/sgang/plugstack.conf plugin)
 
 set(schema "${PROJECT_BINARY_DIR}/share/sgang/job.schema.json")
-file(MAKE_DIRECTORY "${PROJECT_BINARY_DIR}/share/sgang")
-file(CREATE_LINK "${PROJECT_SOURCE_DIR}/job-templates" "${PROJECT_BINARY_DIR}/share/sgang/job-templates"
-     SYMBOLIC)
 add_custom_command(OUTPUT "${schema}" COMMAND sgang keys --schema > "${schema}" DEPENDS sgang VERBATIM)
 add_custom_target(schema ALL DEPENDS "${schema}")
 add_dependencies(programs schema)
 
+# The build tree gets a link to it.
+function(sgang_install_linked source destination)
+  cmake_path(GET destination PARENT_PATH directory)
+  file(MAKE_DIRECTORY "${PROJECT_BINARY_DIR}/${directory}")
+  file(CREATE_LINK "${PROJECT_SOURCE_DIR}/${source}" "${PROJECT_BINARY_DIR}/${destination}" SYMBOLIC)
+  if(IS_DIRECTORY "${PROJECT_SOURCE_DIR}/${source}")
+    install(DIRECTORY "${source}/" DESTINATION "${destination}" COMPONENT main PATTERN __pycache__ EXCLUDE)
+  else()
+    install(FILES "${source}" DESTINATION "${directory}" COMPONENT main)
+  endif()
+endfunction()
+sgang_install_linked(job-templates share/sgang/job-templates)
+sgang_install_linked(model-template share/sgang/model-template)
+sgang_install_linked(engine/model/model.h include/sgang/model.h)
+sgang_install_linked(cmake/sgangConfig.cmake lib/cmake/sgang/sgangConfig.cmake)
+
 install(FILES "${schema}" DESTINATION share/sgang COMPONENT main)
-install(DIRECTORY job-templates DESTINATION share/sgang COMPONENT main PATTERN __pycache__ EXCLUDE)
 install(FILES launcher/cli/completion.bash RENAME sgang
         DESTINATION share/bash-completion/completions COMPONENT main)
 install(FILES README.md DESTINATION share/doc/sgang COMPONENT main)

@@ -4,42 +4,46 @@
 #include <csignal>
 
 #include "base/text.h"
+#include "comm/core/staging.h"
 #include "comm/core/timeline.h"
+#include "comm/nccl/backend.h"
 #include "comm/ucx/backend.h"
-#include "engine/model/threads.h"
+#include "engine/cpu/threads.h"
+#include "engine/pretrained/pretrained.h"
 #include "engine/train/trainer.h"
-#include "engine/zoo/zoo.h"
+#include "job.h"
 
 namespace sgang::engine {
 namespace {
 
-struct Job {
-  explicit Job(Config given)
-      : config(std::move(given)),
-        data(load_idx(config.train.data, config.train.classes)),
-        model(zoo::make_model(config.train, data.train->shape())),
-        strategy(make_strategy(config.train, model->units())) {
-    config.settings["train.data"] = data.train->fingerprint();
-  }
-
-  Config config;
-  Data data;
-  std::unique_ptr<Model> model;
-  std::unique_ptr<Strategy> strategy;
-};
-
 // A refusal goes to standard output: the job file's key that is at fault, and then the cause.
-int check(Config config) {
-  const char* key = "train.data";
+int check(Config given) {
+  const Hardware hardware(given);
+  Job job(std::move(given));
+  const TrainConfig& train = job.config.train;
+  const char* key = "train.bert.pretrained";
   try {
-    const Job job(std::move(config));
+    job.read_pretrained_settings();
+    key = "train.data";
+    if (!check_data(train)) return 0;
+    job.read_data({});
     if (!job.data.test) {
-      log_line(fmt::format("warning: {} has no t10k-* files, so nothing will be evaluated",
-                           job.config.train.data));
+      log_line(
+          fmt::format("warning: {} has no test data, so nothing will be evaluated", train.data));
     }
-    if (job.config.checkpoint.dir.empty()) return 0;
+    key = "train.model";
+    job.make_model(hardware.processors());
+    key = "train.bert.pretrained";
+    if (!train.bert.pretrained.empty()) {
+      const auto missing =
+          check_pretrained(train.bert.pretrained, job.strategy->portion().tensors());
+      if (!missing.empty()) {
+        log_line(fmt::format("warning: these start untrained, since {} lacks them: {}",
+                             train.bert.pretrained, join(missing, ", ")));
+      }
+    }
     key = "train";
-    require_resumable(job.config, *job.strategy);
+    if (!job.config.checkpoint.dir.empty()) require_resumable(job.config, *job.strategy);
     return 0;
   } catch (const InputError& error) {
     fmt::print("{}\n{}\n", key, error.what());
@@ -47,7 +51,9 @@ int check(Config config) {
   }
 }
 
-std::unique_ptr<comm::Backend> make_backend(const Config& config, const comm::Identity& self) {
+std::unique_ptr<comm::Backend> make_transport(const Config& config, cuda::Device* gpu) {
+  // Parameter servers have no GPU, which NCCL needs at both ends.
+  if (gpu != nullptr && config.train.strategy != "ps") return comm::make_nccl_backend(*gpu);
   comm::UcxOptions options{.background_progress = config.threads > 1};
   if (const auto text = get_env("SGANG_STALL_WARNING")) {
     const auto seconds =
@@ -58,6 +64,11 @@ std::unique_ptr<comm::Backend> make_backend(const Config& config, const comm::Id
     options.stall_warning = std::chrono::seconds(*seconds);
   }
   auto backend = comm::make_ucx_backend(options);
+  return gpu != nullptr ? comm::with_staging(std::move(backend), *gpu) : std::move(backend);
+}
+
+std::unique_ptr<comm::Backend> with_any_timeline(std::unique_ptr<comm::Backend> backend,
+                                                 const comm::Identity& self) {
   const auto directory = get_env("SGANG_TIMELINE");
   if (!directory) return backend;
   std::error_code error;
@@ -73,10 +84,15 @@ int train(Config config) {
     std::signal(number, [](int) { comm::request_stop(); });
   }
   const comm::Identity self = comm::Identity::from_environment();
-  const auto membership = comm::make_membership(make_backend(config, self), self);
+  const Hardware hardware(config);
+  const auto membership = comm::make_membership(
+      with_any_timeline(make_transport(config, hardware.gpu.get()), self), self);
   try {
     use_threads(config.threads);
-    const Job job(std::move(config));
+    Job job(std::move(config));
+    job.read_pretrained_settings();
+    job.read_data(fs::path(job.config.checkpoint.dir) / "data-cache");
+    job.make_model(hardware.processors());
     Trainer trainer(job.config, job.data, *job.model, *job.strategy, *membership);
     return trainer.run() == Outcome::stopped ? exit_resumable : 0;
   } catch (const InputError& error) {

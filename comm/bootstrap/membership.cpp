@@ -85,7 +85,12 @@ class ProcessMembership final : public Membership {
 
     std::unique_lock lock(mutex_);
     agent_.send(protocol::Ready{address, cause});
-    answered_.wait(lock, [this] { return issued_ || dismissed_ || !agent_.open(); });
+    const auto answered = [this] { return issued_ || dismissed_ || !agent_.open(); };
+    // A peer that is still in the last step may be waiting for the end of what this rank sent.
+    for (Duration pause = 1ms; !answered_.wait_for(lock, pause, answered);) {
+      if (communicator_ && cause.empty()) communicator_->poll();
+      pause = std::min<Duration>(2 * pause, 50ms);
+    }
     if (!issued_ && !dismissed_) throw Error("lost the rank agent");
     return std::exchange(issued_, std::nullopt);
   }

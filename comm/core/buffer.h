@@ -5,7 +5,8 @@
 #include <span>
 #include <type_traits>
 
-#include "cuda/api/elements.h"
+#include "base/memory.h"
+#include "cuda/api/device.h"
 
 namespace sgang::comm {
 
@@ -41,6 +42,11 @@ struct Buffer {
     return {.data = values.data(), .count = values.size_bytes() / size_of(kind), .type = kind};
   }
 };
+
+// On the device, or with none, on the host.
+inline cuda::Memory allocate(cuda::Device* device, size_t bytes) {
+  return device != nullptr ? device->allocate(bytes) : allocate_zeros(bytes);
+}
 
 // into[i] = reduction(into[i], from[i]) for `count` values in host memory.
 void reduce(void* into, const void* from, size_t count, DataType type, Reduction reduction);

@@ -73,7 +73,11 @@ class Communicator {
 
   virtual Ticket start(const Operation& operation) = 0;
   virtual void wait(Ticket ticket) = 0;
+  // Waits for one of them, and returns its place in the list. Only UCX lets a later send or receive
+  // finish before an earlier one.
+  virtual size_t wait_any(std::span<const Ticket> tickets) = 0;
   // Moves operations along without blocking, for a caller that computes between start and wait.
+  // What a finished operation sent may need this too, if no other call is to follow.
   virtual void poll() = 0;
   // Ends every operation, present and future, with this error.
   virtual void interrupt(const Broken& cause) = 0;

@@ -54,12 +54,8 @@ void Fusion::add(const Buffer& tensor) {
     Bucket& bucket = next_bucket();
     const size_t capacity = std::max(bytes, options_.bucket_bytes);
     if (!bucket.storage || bucket.capacity < capacity || bucket.storage_memory != tensor.memory) {
-      if (tensor.memory == Memory::device) {
-        bucket.storage = options_.device->allocate(capacity);
-      } else {
-        const auto floats = std::make_shared<Floats>(divide_up(capacity, sizeof(float)));
-        bucket.storage = {floats, floats->data()};
-      }
+      bucket.storage =
+          allocate(tensor.memory == Memory::device ? options_.device : nullptr, capacity);
       bucket.capacity = capacity;
       bucket.storage_memory = tensor.memory;
     }

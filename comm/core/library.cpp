@@ -1,5 +1,6 @@
 #include "comm/core/library.h"
 
+#include <algorithm>
 #include <array>
 #include <atomic>
 #include <deque>
@@ -27,6 +28,7 @@ class LibraryCommunicator final : public Communicator {
   Ticket start(const Operation& operation) override {
     require_valid(operation, size());
     if (failure_) std::rethrow_exception(failure_);
+    library_->expect(operation);
     queue_.push_back({operation, Clock::now() + operation.timeout});
     const Ticket ticket{finished_ + queue_.size()};
     // A send or receive waits for those that follow it.
@@ -44,6 +46,12 @@ class LibraryCommunicator final : public Communicator {
         std::this_thread::yield();
       }
     }
+  }
+
+  size_t wait_any(std::span<const Ticket> tickets) override {
+    const auto first = std::ranges::min_element(tickets);
+    wait(*first);
+    return first - tickets.begin();
   }
 
   void poll() override {

@@ -12,6 +12,8 @@ class Library {
   virtual ~Library() = default;
 
   virtual std::string name() const = 0;
+  // An operation has been started, and will be issued in its turn unless it is empty.
+  virtual void expect(const Operation& /*operation*/) {}
   // One collective, or sends and receives that must go together. Never a barrier or an empty
   // collective, and only when the last call's have finished.
   virtual void issue(std::span<const Operation> operations) = 0;

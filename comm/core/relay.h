@@ -13,6 +13,11 @@ class Relay : public Communicator {
 
   const Generation& generation() const override { return inner_->generation(); }
   int rank() const override { return inner_->rank(); }
+  size_t wait_any(std::span<const Ticket> tickets) override {
+    const size_t finished = inner_->wait_any(tickets);
+    wait(tickets[finished]);
+    return finished;
+  }
   void poll() override { inner_->poll(); }
   void interrupt(const Broken& cause) override { inner_->interrupt(cause); }
   std::string transport(int peer) override { return inner_->transport(peer); }

@@ -5,6 +5,10 @@
 
 namespace sgang::comm {
 
+Buffer TreeSum::buffer(float* values, size_t count) const {
+  return {values, count, DataType::float32, device_ != nullptr ? Memory::device : Memory::host};
+}
+
 // A node of n leaves gives its left child the largest power of two below n.
 bool TreeSum::is_subtree(size_t first, size_t end) const {
   const size_t width = std::bit_ceil(end - first);
@@ -16,7 +20,11 @@ void TreeSum::fold(std::vector<Node>& stack, Node node, size_t count) const {
     const Node left = stack.back();
     const size_t split = left.first + std::bit_floor(node.end - left.first - 1);
     if (node.first != split || !is_subtree(left.first, node.end)) break;
-    if (count > 0) reduce(left.values, node.values, count, DataType::float32, Reduction::sum);
+    if (count > 0 && device_ != nullptr) {
+      device_->reduce(left.values, node.values, count, DataType::float32, Reduction::sum, nullptr);
+    } else if (count > 0) {
+      reduce(left.values, node.values, count, DataType::float32, Reduction::sum);
+    }
     node = {left.first, node.end, left.values};
     stack.pop_back();
   }
@@ -39,8 +47,8 @@ Share TreeSum::begin(Communicator& communicator) {
 }
 
 float* TreeSum::next() {
-  if (levels_.size() == stack_.size()) levels_.emplace_back(count_);
-  return levels_[stack_.size()].data();
+  if (levels_.size() == stack_.size()) levels_.push_back(allocate(device_, count_ * sizeof(float)));
+  return static_cast<float*>(levels_[stack_.size()].get());
 }
 
 void TreeSum::push() {
@@ -56,7 +64,7 @@ const float* TreeSum::finish() {
   // One sum is left, which has the same bits whichever way round it is taken.
   if (size == 2 && subtrees_of(0).size() == 1 && subtrees_of(1).size() == 1) {
     float* const values = stack_.front().values;
-    communicator.run({.verb = Verb::allreduce, .buffer = Buffer::of(std::span(values, count_))});
+    communicator.run({.verb = Verb::allreduce, .buffer = buffer(values, count_)});
     return values;
   }
 
@@ -67,15 +75,18 @@ const float* TreeSum::finish() {
     theirs.push_back(peer == rank ? stack_ : subtrees_of(peer));
     if (peer != rank) incoming += theirs.back().size();
   }
-  received_.reserve(incoming * mine.count);
-  result_.reserve(count_);
+  if (!received_ || received_count_ < incoming * mine.count) {
+    received_count_ = incoming * mine.count;
+    received_ = allocate(device_, received_count_ * sizeof(float));
+  }
+  if (!result_) result_ = allocate(device_, count_ * sizeof(float));
 
   std::vector<Ticket> tickets;
   const auto start = [&](Verb verb, int peer, float* values, size_t count) {
-    tickets.push_back(communicator.start(
-        {.verb = verb, .buffer = Buffer::of(std::span(values, count)), .peer = peer}));
+    tickets.push_back(
+        communicator.start({.verb = verb, .buffer = buffer(values, count), .peer = peer}));
   };
-  float* room = received_.data();
+  auto* room = static_cast<float*>(received_.get());
   for (int peer = 0; peer < size; ++peer) {
     if (peer == rank) {
       for (Node& node : theirs[peer]) node.values += mine.first;
@@ -94,9 +105,14 @@ const float* TreeSum::finish() {
   for (const auto& nodes : theirs) {
     for (const Node& node : nodes) fold(root, node, mine.count);
   }
-  std::copy_n(root.front().values, mine.count, result_.data() + mine.first);
-  communicator.run({.verb = Verb::allgather, .buffer = Buffer::of(result_.span())});
-  return result_.data();
+  auto* const result = static_cast<float*>(result_.get());
+  if (device_ != nullptr) {
+    device_->copy(result + mine.first, root.front().values, mine.count * sizeof(float), nullptr);
+  } else {
+    std::copy_n(root.front().values, mine.count, result + mine.first);
+  }
+  communicator.run({.verb = Verb::allgather, .buffer = buffer(result, count_)});
+  return result;
 }
 
 }  // namespace sgang::comm

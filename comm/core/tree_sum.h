@@ -5,6 +5,7 @@
 
 #include "base/memory.h"
 #include "comm/core/communicator.h"
+#include "cuda/api/device.h"
 
 namespace sgang::comm {
 
@@ -15,7 +16,9 @@ namespace sgang::comm {
 // others, finishes the tree for that part, and the parts are gathered.
 class TreeSum {
  public:
-  TreeSum(size_t leaves, size_t count) : leaves_(leaves), count_(count) {}
+  // With a device, the arrays lie there and follow its default stream.
+  TreeSum(size_t leaves, size_t count, cuda::Device* device = nullptr)
+      : leaves_(leaves), count_(count), device_(device) {}
 
   // Returns this rank's leaves.
   Share begin(Communicator& communicator);
@@ -33,6 +36,7 @@ class TreeSum {
     float* values = nullptr;
   };
 
+  Buffer buffer(float* values, size_t count) const;
   bool is_subtree(size_t first, size_t end) const;
   // Pushes a node, and adds up the top two for as long as they are siblings.
   void fold(std::vector<Node>& stack, Node node, size_t count) const;
@@ -40,12 +44,14 @@ class TreeSum {
 
   size_t leaves_;
   size_t count_;
+  cuda::Device* device_;
   Communicator* communicator_ = nullptr;
   size_t next_leaf_ = 0;
   std::vector<Node> stack_;
-  std::vector<Floats> levels_;  // the storage of stack_[i]
-  Floats received_;
-  Floats result_;
+  std::vector<cuda::Memory> levels_;  // the storage of stack_[i]
+  cuda::Memory received_;
+  size_t received_count_ = 0;
+  cuda::Memory result_;
 };
 
 }  // namespace sgang::comm

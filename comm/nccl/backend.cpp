@@ -4,6 +4,7 @@
 
 #include <array>
 #include <cstring>
+#include <deque>
 #include <thread>
 
 #include "base/memory.h"
@@ -77,6 +78,15 @@ class NcclLibrary final : public Library {
 
   std::string name() const override { return "nccl"; }
 
+  // Marks the place in the caller's stream now. By its turn more work may be queued there, which it
+  // should overlap and not follow.
+  void expect(const Operation& operation) override {
+    const Buffer& buffer = operation.buffer;
+    if (operation.verb == Verb::barrier || buffer.count == 0 || buffer.memory == Memory::host)
+      return;
+    device_.record(ready_.emplace_back(device_.make_event()), operation.stream);
+  }
+
   void issue(std::span<const Operation> operations) override {
     batch_.assign(operations.begin(), operations.end());
     std::erase_if(batch_, [](const Operation& operation) { return operation.buffer.count == 0; });
@@ -148,8 +158,8 @@ class NcclLibrary final : public Library {
   Buffer on_device(const Operation& operation, Copy& copy) {
     Buffer buffer = operation.buffer;
     if (buffer.memory == Memory::device) {
-      device_.record(ready_, operation.stream);
-      device_.hold(stream_.get(), ready_);
+      device_.hold(stream_.get(), ready_.front());
+      ready_.pop_front();
       return buffer;
     }
     if (copy.capacity < buffer.bytes()) {
@@ -220,7 +230,7 @@ class NcclLibrary final : public Library {
   int rank_;
   int size_;
   cuda::Stream stream_ = device_.make_stream();
-  cuda::Event ready_ = device_.make_event();
+  std::deque<cuda::Event> ready_;
   cuda::Event done_ = device_.make_event();
   ncclComm_t comm_ = nullptr;
   ncclResult_t first_result_ = ncclSuccess;

@@ -38,7 +38,8 @@ SGANG_JSON_FIELDS(Start, member, place, pmix_generation, echo, record, job, expo
 SGANG_JSON_FIELDS(Signal, number)
 SGANG_JSON_FIELDS(Joined, generation, step, transport)
 SGANG_JSON_FIELDS(Resumed, step)
-SGANG_JSON_FIELDS(Stepped, step, total, loss, samples_per_second)
+SGANG_JSON_FIELDS(Stepped, step, total, loss, samples_per_second, lr, loss_scale, skipped_steps,
+                  memory, gpu_memory)
 SGANG_JSON_FIELDS(Evaluated, step, loss, accuracy)
 SGANG_JSON_FIELDS(Saved, step)
 SGANG_JSON_FIELDS(Failed, reason)

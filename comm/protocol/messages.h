@@ -113,6 +113,11 @@ struct Stepped {
   uint64_t total = 0;
   double loss = 0;
   double samples_per_second = 0;
+  double lr = 0;
+  double loss_scale = 1;
+  uint64_t skipped_steps = 0;
+  uint64_t memory = 0;  // the sender's peak, in bytes
+  uint64_t gpu_memory = 0;
 };
 struct Evaluated {
   uint64_t step = 0;

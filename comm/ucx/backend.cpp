@@ -51,12 +51,17 @@ class UcxCommunicator final : public Communicator {
     return executor_.start(operation);
   }
 
-  void wait(Ticket ticket) override {
+  void wait(Ticket ticket) override { wait_any({&ticket, 1}); }
+
+  size_t wait_any(std::span<const Ticket> tickets) override {
     const Turn turn(*this);
     // The clock is read only now and then, since that takes as long as a message in shared memory.
     constexpr int spins_per_look = 64;
     Clock::time_point quiet_since;  // the epoch while things happen
-    for (int spins = 0; !executor_.finished(ticket);) {
+    for (int spins = 0;;) {
+      for (size_t i = 0; i < tickets.size(); ++i) {
+        if (executor_.finished(tickets[i])) return i;
+      }
       throw_if_failed();
       if (executor_.advance()) {
         spins = 0;
@@ -78,8 +83,9 @@ class UcxCommunicator final : public Communicator {
   }
 
   void poll() override {
-    if (background_.joinable()) return;
-    while (!executor_.idle() && executor_.advance()) {
+    const std::unique_lock lock(mutex_, std::try_to_lock);
+    if (!lock || (background_.joinable() && !executor_.idle())) return;
+    while (executor_.advance()) {
     }
   }
 

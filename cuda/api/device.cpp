@@ -2,6 +2,8 @@
 
 #include <dlfcn.h>
 
+#include "cuda/api/compute.h"
+
 namespace sgang::cuda {
 namespace {
 
@@ -11,7 +13,8 @@ Function* from_module(const std::string& module, const char* name) {
   void* const handle = ::dlopen(module.c_str(), RTLD_NOW | RTLD_LOCAL);
   void* const function = handle != nullptr ? ::dlsym(handle, name) : nullptr;
   if (function == nullptr) {
-    throw Error(std::string("cannot use a GPU, for sgang was built without CUDA: ") + ::dlerror());
+    throw Error(std::string("sgang was built without CUDA, or a library of CUDA's is missing: ") +
+                ::dlerror());
   }
   return reinterpret_cast<Function*>(function);
 }
@@ -25,6 +28,11 @@ int count_devices(const std::string& module) {
 std::unique_ptr<Device> open_device(const std::string& module, int index) {
   return std::unique_ptr<Device>(
       from_module<decltype(sgang_cuda_open)>(module, "sgang_cuda_open")(index));
+}
+
+std::unique_ptr<Compute> open_compute(const std::string& module, Device& device) {
+  return std::unique_ptr<Compute>(
+      from_module<decltype(sgang_cuda_compute)>(module, "sgang_cuda_compute")(&device));
 }
 
 }  // namespace sgang::cuda

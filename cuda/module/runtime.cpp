@@ -1,17 +1,10 @@
 #include <algorithm>
 
-#include "cuda/api/device.h"
+#include "cuda/module/check.h"
 #include "cuda/module/kernels.h"
 
 namespace sgang::cuda {
 namespace {
-
-void check(cudaError_t status, const std::string& action) {
-  if (status == cudaSuccess) return;
-  // Or the next kernel's launch would be blamed for it.
-  cudaGetLastError();
-  throw Error("CUDA cannot " + action + ": " + cudaGetErrorString(status));
-}
 
 cudaStream_t as_stream(void* stream) { return static_cast<cudaStream_t>(stream); }
 cudaEvent_t as_event(const Event& event) { return static_cast<cudaEvent_t>(event.get()); }

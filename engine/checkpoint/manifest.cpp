@@ -7,10 +7,10 @@
 
 namespace sgang::checkpoint {
 
-SGANG_JSON_FIELDS(Progress, step, epoch, offset, updates, loss_scale)
+SGANG_JSON_FIELDS(Progress, step, epoch, offset, updates, loss_scale, skipped, steady, overflows)
 SGANG_JSON_FIELDS(Tensor, name, shape)
 SGANG_JSON_FIELDS(Shard, bytes, checksum)
-SGANG_JSON_FIELDS(Manifest, created_ms, progress, settings, tensors, shards)
+SGANG_JSON_FIELDS(Manifest, created_ms, progress, settings, tensors, shards, files)
 
 namespace {
 

@@ -40,6 +40,9 @@ struct Progress {
   uint64_t offset = 0;   // samples of this epoch already used
   uint64_t updates = 0;  // made by the present optimizer
   double loss_scale = 1;
+  uint64_t skipped = 0;    // steps whose gradient overflowed
+  uint64_t steady = 0;     // steps since the last of them, or since the scale rose
+  uint64_t overflows = 0;  // since the scale last rose
 
   bool operator==(const Progress&) const = default;
 };
@@ -68,6 +71,7 @@ struct Manifest {
   Settings settings;
   std::vector<Tensor> tensors;  // all fp32
   std::vector<Shard> shards;
+  std::map<std::string, std::string> files;  // what an export needs beside the weights, by name
 
   bool operator==(const Manifest&) const = default;
 };

@@ -41,10 +41,10 @@ Settings weight_shapes(const std::vector<Tensor>& tensors) {
 }  // namespace
 
 void read_tensors(const fs::path& checkpoint, const Manifest& manifest,
-                  std::span<const Slice> targets) {
+                  std::span<const Slice> targets, Reading reading) {
   struct Coverage {
     uint64_t count = 0;
-    float* target = nullptr;
+    const Slice* target = nullptr;
     std::vector<std::pair<uint64_t, uint64_t>> runs;
   };
   std::map<std::string, Coverage> tensors;
@@ -52,22 +52,27 @@ void read_tensors(const fs::path& checkpoint, const Manifest& manifest,
   for (const Slice& target : targets) {
     const auto stored = tensors.find(target.tensor.name);
     if (stored == tensors.end()) continue;
-    if (stored->second.count != target.values.size()) {
+    if (stored->second.count != target.tensor.count()) {
       throw Damaged("{} has the wrong size", target.tensor.name);
     }
-    stored->second.target = target.values.data();
+    stored->second.target = &target;
   }
 
-  const Placer place = [&](const std::string& name, uint64_t first, uint64_t count) {
+  const Placer place = [&](const std::string& name, uint64_t first, uint64_t count) -> Wanted {
     const auto it = tensors.find(name);
     if (it == tensors.end() || first > it->second.count || count > it->second.count - first) {
       throw Damaged("a shard holds values of {} that the manifest does not list", quote(name));
     }
     it->second.runs.emplace_back(first, count);
-    return it->second.target != nullptr ? it->second.target + first : nullptr;
+    const Slice* const target = it->second.target;
+    if (target == nullptr) return {};
+    const uint64_t begin = std::max(first, target->first);
+    const uint64_t end = std::min(first + count, target->first + target->values.size());
+    if (begin >= end) return {};
+    return {target->values.subspan(begin - target->first, end - begin), begin - first};
   };
   for (size_t i = 0; i < manifest.shards.size(); ++i) {
-    read_shard(checkpoint / Shard::file_name(i), manifest.shards[i], place);
+    read_shard(checkpoint / Shard::file_name(i), manifest.shards[i], place, reading);
   }
 
   for (auto& [name, coverage] : tensors) {
@@ -132,6 +137,16 @@ void export_weights(const fs::path& checkpoint, const Manifest& manifest, const 
   read_tensors(checkpoint, manifest, weights);
   for (Slice& slice : weights) slice.tensor.name.erase(0, weights_prefix.size());
   write_safetensors(out, weights);
+}
+
+void export_folder(const fs::path& checkpoint, const Manifest& manifest, const fs::path& out) {
+  for (const auto& [name, text] : manifest.files) {
+    if (fs::path(name).filename() != name) throw Damaged("{} is no name for a file", quote(name));
+  }
+  make_directories(out);
+  export_weights(checkpoint, manifest, out / "model.safetensors");
+  for (const auto& [name, text] : manifest.files)
+    replace_file(out / name, text, Durability::synced);
 }
 
 }  // namespace sgang::checkpoint

@@ -5,10 +5,10 @@
 
 namespace sgang::checkpoint {
 
-// Reads every shard, and fills those of `targets`, each a whole tensor, that the checkpoint has.
+// Fills those of `targets`, each of another tensor, that the checkpoint has.
 // Throws Damaged unless the shards are intact and hold each value of each tensor exactly once.
 void read_tensors(const fs::path& checkpoint, const Manifest& manifest,
-                  std::span<const Slice> targets);
+                  std::span<const Slice> targets, Reading reading = Reading::everything);
 
 // Calls `use` on the last of these checkpoints, and on older ones for as long as it throws
 // Damaged, with a warning for each. False if there are none; InputError if all are damaged.
@@ -23,5 +23,7 @@ void require_same_weights(const fs::path& checkpoint, const std::vector<Tensor>&
 
 // Writes only the weights, under the model's names. Equal weights give equal bytes.
 void export_weights(const fs::path& checkpoint, const Manifest& manifest, const fs::path& out);
+// Writes them as model.safetensors in a directory, with the manifest's files beside them.
+void export_folder(const fs::path& checkpoint, const Manifest& manifest, const fs::path& out);
 
 }  // namespace sgang::checkpoint

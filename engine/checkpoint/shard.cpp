@@ -4,6 +4,7 @@
 #include <sys/stat.h>
 #include <xxhash.h>
 
+#include <algorithm>
 #include <bit>
 #include <memory>
 
@@ -96,7 +97,7 @@ Shard write_safetensors(const fs::path& path, std::span<const Slice> slices) {
   return {bytes, checksum.value()};
 }
 
-void read_shard(const fs::path& path, const Shard& expected, const Placer& place) {
+void read_shard(const fs::path& path, const Shard& expected, const Placer& place, Reading reading) {
   const std::string name = path.filename();
   const Fd file(::open(path.c_str(), O_RDONLY | O_CLOEXEC));
   if (!file && errno == ENOENT) throw Damaged("{} is missing", name);
@@ -131,8 +132,17 @@ void read_shard(const fs::path& path, const Shard& expected, const Placer& place
   } catch (const std::exception& error) {
     throw Damaged("{} has a malformed header: {}", name, error.what());
   }
-  for (const Run& run : runs) {
-    read(place(run.tensor, run.first, run.count), run.count * sizeof(float));
+  std::vector<Wanted> wanted;
+  for (const Run& run : runs) wanted.push_back(place(run.tensor, run.first, run.count));
+  if (reading == Reading::what_is_wanted &&
+      std::ranges::all_of(wanted, [](const Wanted& part) { return part.into.empty(); })) {
+    return;
+  }
+  for (size_t i = 0; i < runs.size(); ++i) {
+    const auto& [into, skip] = wanted[i];
+    read(nullptr, skip * sizeof(float));
+    read(into.data(), into.size_bytes());
+    read(nullptr, (runs[i].count - skip - into.size()) * sizeof(float));
   }
   if (checksum.value() != expected.checksum) throw Damaged("{} does not match its checksum", name);
 }

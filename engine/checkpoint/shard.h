@@ -19,11 +19,20 @@ struct Slice {
 // and the metadata gives its first element under the tensor's name.
 Shard write_safetensors(const fs::path& path, std::span<const Slice> slices);
 
-// Told of each run in a shard, before its values are read. It returns where they go, or null.
-using Placer = std::function<float*(const std::string& tensor, uint64_t first, uint64_t count)>;
+// The part of a run that is wanted: where it goes, and how many values come before it.
+struct Wanted {
+  std::span<float> into;
+  uint64_t skip = 0;
+};
+// Told of each run in a shard, before any values are read.
+using Placer = std::function<Wanted(const std::string& tensor, uint64_t first, uint64_t count)>;
+
+// Whether a shard that holds nothing wanted is read and checked all the same.
+enum class Reading : uint8_t { everything, what_is_wanted };
 
 // Throws Damaged unless the file is what `expected` says, by which time values may have been
 // placed.
-void read_shard(const fs::path& path, const Shard& expected, const Placer& place);
+void read_shard(const fs::path& path, const Shard& expected, const Placer& place,
+                Reading reading = Reading::everything);
 
 }  // namespace sgang::checkpoint

@@ -53,6 +53,12 @@ struct BertConfig {
   std::string vocabulary;            // a vocab.txt; empty to build one from the text
   uint64_t vocabulary_size = 30522;  // the most that is built
   bool lowercase = true;
+
+  // Only `pretrained` changes these.
+  uint64_t embeddings = 0;   // at least one for each token
+  uint64_t positions = 512;  // at least `sequence`
+  uint64_t kinds = 2;
+  double epsilon = 1e-12;
 };
 
 // For `strategy: ps`.
@@ -94,6 +100,7 @@ struct TrainConfig {
   uint64_t shards = 8;
   uint64_t evaluate_every = 0;  // steps; 0 for the end of each epoch
 
+  double first_loss_scale() const { return precision == "fp16" ? loss_scale.initial : 1; }
   bool has_own_model() const { return model.find('/') != std::string::npos; }
 };
 
@@ -110,6 +117,8 @@ struct Config {
   CheckpointConfig checkpoint;
   // The settings that affect the result, by their names in the job file. A checkpoint holds them.
   std::map<std::string, std::string> settings;
+  // What an export needs beside the weights, by file name. The engine fills it in.
+  std::map<std::string, std::string> files;
   bool accept_changes = false;  // resume from a checkpoint whose settings differ
   std::string owner;            // recorded in the claim on the checkpoint directory
   int threads = 1;

@@ -14,6 +14,11 @@ class Layout {
     TensorSpec spec;
     Share place;
   };
+  // A tied tensor lies in another unit than the one that uses it.
+  struct Address {
+    size_t unit = 0;
+    size_t offset = 0;
+  };
 
   explicit Layout(const std::vector<Unit>& units);
 
@@ -21,20 +26,21 @@ class Layout {
   size_t unit_count() const { return units_.size(); }
   // Each tensor that has storage of its own.
   const std::vector<Tensor>& tensors() const { return tensors_; }
-  Share unit_place(size_t unit) const { return units_[unit].place; }
-
-  std::vector<TensorView> views(size_t unit, const float* weights, float* gradients) const;
-  void initialize(float* weights, uint64_t seed) const;
+  Share unit_place(size_t unit) const { return units_.at(unit).place; }
+  const std::vector<Address>& addresses(size_t unit) const { return units_.at(unit).addresses; }
 
  private:
   struct PlacedUnit {
     Share place;
-    std::vector<size_t> offsets;
+    std::vector<Address> addresses;
   };
 
   std::vector<Tensor> tensors_;
   std::vector<PlacedUnit> units_;
   size_t size_ = 0;
 };
+
+// The initial values of a tensor, from element `first`.
+void initialize(const TensorSpec& spec, uint64_t seed, size_t first, std::span<float> values);
 
 }  // namespace sgang::engine

@@ -1,53 +1,50 @@
 #include "engine/optimizer/optimizer.h"
 
-#include "engine/model/threads.h"
-#include "engine/optimizer/formulas.h"
+#include <algorithm>
+#include <numbers>
 
 namespace sgang::engine {
-namespace {
-
-// One pass over memory for the whole update.
-template <typename Formula, typename... Slots>
-SGANG_VECTORIZED void sweep(Formula formula, size_t count, const float* gradients, float* weights,
-                            Slots*... slots) {
-#pragma omp simd
-  for (size_t i = 0; i < count; ++i) formula(gradients[i], weights[i], slots[i]...);
-}
-
-AdamFormula adam_at(const OptimizerConfig& config, uint64_t update) {
-  const double first = 1 - std::pow(config.beta1, static_cast<double>(update));
-  const double second = std::sqrt(1 - std::pow(config.beta2, static_cast<double>(update)));
-  return {.step_size = static_cast<float>(config.lr * second / first),
-          .one_minus_beta1 = static_cast<float>(1 - config.beta1),
-          .one_minus_beta2 = static_cast<float>(1 - config.beta2),
-          .eps = static_cast<float>(config.eps * second),
-          .weight_decay = static_cast<float>(config.weight_decay)};
-}
-
-}  // namespace
 
 std::vector<std::string> Optimizer::slots() const {
-  if (config_.type == "adam") return {"adam.mean", "adam.square"};
+  if (config_.type != "sgd") return {"adam.mean", "adam.square"};
   if (config_.momentum != 0) return {"sgd.velocity"};
   return {};
 }
 
-void Optimizer::apply(uint64_t update, const float* gradients, float* weights, size_t count,
-                      size_t slot_stride) const {
-  const SgdFormula sgd{static_cast<float>(config_.lr), static_cast<float>(config_.momentum),
-                       static_cast<float>(config_.weight_decay)};
-  parallel_for(count, 16384, [&](Share part) {
-    const float* const gradient = gradients + part.first;
-    float* const weight = weights + part.first;
-    if (config_.type == "adam") {
-      sweep(adam_at(config_, update), part.count, gradient, weight, weight + slot_stride,
-            weight + 2 * slot_stride);
-    } else if (config_.momentum != 0) {
-      sweep(sgd, part.count, gradient, weight, weight + slot_stride);
-    } else {
-      sweep(sgd, part.count, gradient, weight);
-    }
-  });
+void Optimizer::apply(cuda::Compute& compute, const Update& update, const float* gradients,
+                      float* weights, size_t count, float* slots, size_t slot_stride) const {
+  const auto real = [](double value) { return static_cast<float>(value); };
+  const float scale = update.unscale * update.clip;
+  if (config_.type == "sgd") {
+    return compute.run(cuda::Sgd{count, gradients, weights, config_.momentum != 0 ? slots : nullptr,
+                                 scale, real(update.lr), real(config_.momentum),
+                                 real(config_.weight_decay)});
+  }
+  const double first = 1 - std::pow(config_.beta1, static_cast<double>(update.number));
+  const double second = std::sqrt(1 - std::pow(config_.beta2, static_cast<double>(update.number)));
+  const bool decoupled = config_.type == "adamw";
+  compute.run(cuda::Adam{count, gradients, weights, slots, slots + slot_stride, scale,
+                         real(update.lr * second / first), real(1 - config_.beta1),
+                         real(1 - config_.beta2), real(config_.eps * second),
+                         real(decoupled ? 0 : config_.weight_decay),
+                         real(decoupled ? 1 - update.lr * config_.weight_decay : 1)});
+}
+
+double learning_rate(const TrainConfig& config, uint64_t done, uint64_t last_step) {
+  const ScheduleConfig& schedule = config.schedule;
+  const double peak = config.optimizer.lr;
+  const auto t = static_cast<double>(done);
+  const auto warmup = static_cast<double>(schedule.warmup);
+  if (done < schedule.warmup) {
+    const bool by_log = schedule.warmup_shape == "log" && schedule.warmup > 1;
+    return std::lerp(schedule.warmup_from, peak,
+                     by_log ? std::log1p(t) / std::log(warmup) : t / warmup);
+  }
+  if (schedule.type == "constant") return peak;
+  const auto end = static_cast<double>(schedule.steps != 0 ? schedule.steps : last_step);
+  const double way = std::min((t - warmup) / std::max(end - warmup, 1.0), 1.0);
+  return std::lerp(peak, schedule.final_lr,
+                   schedule.type == "cosine" ? (1 - std::cos(std::numbers::pi * way)) / 2 : way);
 }
 
 }  // namespace sgang::engine

@@ -4,73 +4,109 @@
 
 #include "comm/core/fusion.h"
 #include "comm/core/tree_sum.h"
-#include "engine/strategy/replicated.h"
+#include "engine/strategy/strategy.h"
+#include "engine/strategy/sums.h"
 
 namespace sgang::engine {
 namespace {
 
+class Replicated : public Strategy {
+ public:
+  Replicated(const TrainConfig& train, const std::vector<Unit>& units, cuda::Compute& on)
+      : Strategy(train, units, on, on) {}
+
+  bool replicated() const final { return true; }
+
+  std::vector<checkpoint::Slice> own_slices() const final {
+    std::vector<checkpoint::Slice> all = portion().slices();
+    size_t total = 0;
+    for (const checkpoint::Slice& slice : all) total += slice.values.size();
+    const Share mine = own_share(total);
+    std::vector<checkpoint::Slice> own;
+    size_t start = 0;
+    for (auto& [tensor, zero, values] : all) {
+      const size_t first = std::max(start, mine.first);
+      const size_t end = std::min(start + values.size(), mine.first + mine.count);
+      if (first < end)
+        own.push_back(
+            {std::move(tensor), first - start, values.subspan(first - start, end - first)});
+      start += values.size();
+    }
+    return own;
+  }
+
+ private:
+  bool arrange() final {
+    if (portion().size() > 0) return true;
+    portion().assign({{0, layout().size()}});
+    return false;
+  }
+  const float* weights_of(size_t unit) final {
+    return portion().weights(0) + layout().unit_place(unit).first;
+  }
+};
+
 // The units lie side by side already, so nothing is packed but to be compressed.
-comm::Fusion::Options fusion_for(const std::string& compression) {
-  if (compression == "none") return {.bucket_bytes = 0};
-  return {
-      .bucket_bytes = 0,
-      .compression = compression == "fp16" ? comm::DataType::float16 : comm::DataType::bfloat16};
+comm::Fusion::Options fusion_for(const std::string& compression, cuda::Device* device) {
+  comm::Fusion::Options options{.bucket_bytes = 0, .device = device};
+  if (compression == "fp16") options.compression = comm::DataType::float16;
+  if (compression == "bf16") options.compression = comm::DataType::bfloat16;
+  return options;
 }
 
-// One pass a step. Gradients start to travel as soon as the backward pass has left their unit.
+// Gradients start to travel as soon as the last backward pass has left their unit.
 class Overlapped final : public Replicated {
  public:
-  Overlapped(const TrainConfig& config, const std::vector<Unit>& units)
-      : Replicated(config, units), fusion_(fusion_for(config.compression)) {}
-
-  std::vector<Share> begin(comm::Communicator& communicator, size_t samples) override {
-    communicator_ = &communicator;
-    fusion_.begin(communicator);
-    unsent_ = layout().size();
-    const Share mine = share_of(samples, communicator.size(), communicator.rank());
-    if (mine.count > 0) return {mine};
-    // With no samples, a rank still takes part, with zeros in the same buckets.
-    std::ranges::fill(gradients_.span(), 0.0F);
-    for (size_t unit = layout().unit_count(); unit-- > 0;) gradient_ready(unit);
-    return {};
-  }
-
-  void gradient_ready(size_t unit) override {
-    const size_t first = layout().unit_place(unit).first;
-    if (const size_t count = unsent_ - first; count >= least_bucket || (unit == 0 && count > 0)) {
-      fusion_.add(comm::Buffer::of(gradients_.span().subspan(first, count)));
-      fusion_.flush();
-      unsent_ = first;
-    }
-    communicator_->poll();
-  }
-
-  void reduce() override { fusion_.finish(); }
-  void commit(uint64_t update) override { apply(update, gradients_.data()); }
+  using Replicated::Replicated;
 
  private:
   // Smaller units wait for their neighbours: a message of their own would be all latency.
   static constexpr size_t least_bucket = 4096;
 
-  float* gradients() override { return gradients_.data(); }
+  std::vector<Share> plan(size_t samples) override {
+    fusion_.begin(communicator());
+    unsent_ = layout().size();
+    std::vector<Share> passes = cut_into_passes(own_share(samples), config().micro_batch);
+    gradients_.begin(passes.size());
+    // With no samples, a rank still takes part, with zeros in the same buckets.
+    for (size_t unit = layout().unit_count(); passes.empty() && unit-- > 0;) send(unit);
+    return passes;
+  }
 
-  Floats gradients_{layout().size()};
-  comm::Communicator* communicator_ = nullptr;
-  comm::Fusion fusion_;
+  float* gradients_of(size_t unit) override { return gradients_.room_for(unit); }
+  void take_gradient(size_t unit) override {
+    if (gradients_.add(unit)) send(unit);
+  }
+
+  void send(size_t unit) {
+    const size_t first = layout().unit_place(unit).first;
+    if (const size_t count = unsent_ - first; count >= least_bucket || (unit == 0 && count > 0)) {
+      fusion_.add(buffer(gradients_.sum() + first, count));
+      fusion_.flush();
+      unsent_ = first;
+    }
+    communicator().poll();
+  }
+
+  void finish_reducing() override { fusion_.finish(); }
+  Portion::Gradients reduced() const override { return {gradients_.sum(), true}; }
+
+  Accumulator gradients_{layout(), compute()};
+  comm::Fusion fusion_{fusion_for(config().compression, compute().device())};
   size_t unsent_ = 0;
 };
 
 // One pass for each of a fixed number of shards of the batch, summed in a fixed tree.
 class Reproducible final : public Replicated {
  public:
-  Reproducible(const TrainConfig& config, const std::vector<Unit>& units)
-      : Replicated(config, units), shards_(config.shards), tree_(shards_, layout().size()) {}
+  using Replicated::Replicated;
 
-  std::vector<Share> begin(comm::Communicator& communicator, size_t samples) override {
-    const auto [first, count] = tree_.begin(communicator);
+ private:
+  std::vector<Share> plan(size_t samples) override {
+    const auto [first, count] = tree_.begin(communicator());
     std::vector<Share> passes;
     for (size_t shard = first; shard < first + count; ++shard) {
-      if (const Share part = share_of(samples, shards_, shard); part.count > 0) {
+      if (const Share part = share_of(samples, config().shards, shard); part.count > 0) {
         passes.push_back(part);
       }
     }
@@ -78,37 +114,34 @@ class Reproducible final : public Replicated {
     return passes;
   }
 
-  void gradient_ready(size_t unit) override {
+  float* gradients_of(size_t unit) override {
+    return tree_.next() + layout().unit_place(unit).first;
+  }
+  void take_gradient(size_t unit) override {
     if (unit == 0) tree_.push();
   }
 
-  void reduce() override {
+  void finish_reducing() override {
     // Empty shards are always the last.
     for (size_t i = 0; i < empty_shards_; ++i) {
-      std::fill_n(tree_.next(), layout().size(), 0.0F);
+      compute().run(cuda::Zero{layout().size(), tree_.next()});
       tree_.push();
     }
     sum_ = tree_.finish();
   }
-  void commit(uint64_t update) override { apply(update, sum_); }
+  Portion::Gradients reduced() const override { return {sum_, true}; }
 
- private:
-  float* gradients() override { return tree_.next(); }
-
-  size_t shards_;
-  comm::TreeSum tree_;
+  comm::TreeSum tree_{config().shards, layout().size(), compute().device()};
   size_t empty_shards_ = 0;
   const float* sum_ = nullptr;
 };
 
 }  // namespace
 
-std::unique_ptr<Strategy> make_strategy(const TrainConfig& config, const std::vector<Unit>& units) {
-  if (config.strategy != "allreduce") {
-    throw InputError("there is no strategy named {}", config.strategy);
-  }
-  if (config.reproducible) return std::make_unique<Reproducible>(config, units);
-  return std::make_unique<Overlapped>(config, units);
+std::unique_ptr<Strategy> make_allreduce(const TrainConfig& config, const std::vector<Unit>& units,
+                                         cuda::Compute& compute) {
+  if (config.reproducible) return std::make_unique<Reproducible>(config, units, compute);
+  return std::make_unique<Overlapped>(config, units, compute);
 }
 
 }  // namespace sgang::engine

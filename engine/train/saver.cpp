@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/text.h"
+#include "engine/cpu/kernels.h"
 
 namespace sgang::engine {
 namespace {
@@ -12,14 +13,20 @@ void warn(uint64_t step, const Error& error) {
 }
 
 // Leaves the slices pointing at their copies.
-void copy_into(Floats& snapshot, std::vector<checkpoint::Slice>& slices) {
+void copy_into(Floats& snapshot, std::vector<checkpoint::Slice>& slices, cuda::Compute& from) {
   size_t total = 0;
   for (const checkpoint::Slice& slice : slices) total += slice.values.size();
   snapshot.reserve(total);
   float* copy = snapshot.data();
   for (checkpoint::Slice& slice : slices) {
-    std::copy_n(slice.values.data(), slice.values.size(), copy);
+    from.copy(copy, slice.values.data(), slice.values.size_bytes());
     slice.values = {std::exchange(copy, copy + slice.values.size()), slice.values.size()};
+  }
+}
+
+void require_finite(const std::vector<checkpoint::Slice>& slices) {
+  for (const checkpoint::Slice& slice : slices) {
+    if (!all_finite(slice.values)) throw Error("{} is not finite", slice.tensor.name);
   }
 }
 
@@ -56,18 +63,20 @@ void Saver::start(Strategy& strategy, const checkpoint::Progress& progress) {
   // An abandoned write may still be reading the snapshot.
   if (shard_.valid()) shard_.wait();
   const int rank = communicator_->rank();
-  manifest_ = {unix_ms(), progress, config_.settings, strategy.tensors()};
+  manifest_ = {unix_ms(), progress,     config_.settings, strategy.portion().tensors(),
+               {},        config_.files};
   std::promise<void> copied;
   copied_ = copied.get_future();
-  shard_ =
-      std::async(std::launch::async, [this, rank, path = directory_.path_of(id_at(progress.step)),
-                                      slices = strategy.slices(rank, communicator_->size()),
-                                      copied = std::move(copied)]() mutable {
+  shard_ = std::async(
+      std::launch::async,
+      [this, rank, path = directory_.path_of(id_at(progress.step)), slices = strategy.own_slices(),
+       &from = strategy.portion().compute(), copied = std::move(copied)]() mutable {
         {
           // However this block is left, the promise goes with it and its waiter is freed.
           const std::promise<void> guard = std::move(copied);
-          copy_into(snapshot_, slices);
+          copy_into(snapshot_, slices, from);
         }
+        require_finite(slices);
         make_directories(path);
         return checkpoint::write_safetensors(path / checkpoint::Shard::file_name(rank), slices);
       });

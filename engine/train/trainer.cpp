@@ -9,22 +9,28 @@
 #include "engine/data/order.h"
 
 namespace sgang::engine {
-namespace {
-
-constexpr size_t evaluation_batch = 128;
-constexpr Duration report_interval = 100ms;
-
-}  // namespace
 
 Trainer::Trainer(const Config& config, const Data& data, Model& model, Strategy& strategy,
                  comm::Membership& membership)
     : config_(config.train),
+      checkpoint_steps_(config.checkpoint.every_steps),
       data_(data),
+      course_{config_, data.train->size()},
       model_(model),
       strategy_(strategy),
       membership_(membership),
+      reporter_(config, membership, strategy.compute()),
       session_(config, strategy, membership),
-      log_samples_(get_env("SGANG_LOG_SAMPLES").has_value()) {}
+      log_samples_(get_env("SGANG_LOG_SAMPLES").has_value()) {
+  auto* const servers = dynamic_cast<ParameterServers*>(&strategy);
+  if (servers == nullptr) return;
+  const auto work = [this](const Task& task, double loss_scale) {
+    const Share share = task.share();
+    return compute(task.batch, task.samples, share.first, session_.begin(share.count), loss_scale);
+  };
+  serving_.emplace(course_, *servers,
+                   Serving::Hooks{work, std::bind_front(&Trainer::stepped, this)});
+}
 
 Outcome Trainer::run() {
   for (std::string cause;;) {
@@ -34,136 +40,138 @@ Outcome Trainer::run() {
     } catch (const comm::Broken& broken) {
       if (!membership_.supervised()) throw;
       cause = broken.what();
-      log_line(fmt::format("interrupted after step {}: {}", session_.progress().step, cause));
+      log_line(fmt::format("interrupted after step {}: {}", progress().step, cause));
     }
   }
 }
 
 std::optional<Outcome> Trainer::run_generation() {
-  const auto& progress = session_.progress();
-  first_of_generation_ = true;
-  reported_ = logged_ = {};
-  if (leads() && progress.step < last_step()) {
-    log_line(fmt::format("training {} on {} from step {} to {}", config_.model,
-                         counted(session_.communicator().size(), "rank"), progress.step,
-                         last_step()));
-  } else if (leads()) {
-    log_line(fmt::format(
-        "nothing is left to train at step {}; raise train.epochs or train.steps to go on",
-        progress.step));
+  if (leads()) reporter_.begin(session_.communicator().size(), progress().step, last_step());
+  if (serving_) {
+    serving_->begin_generation(session_);
+    const bool settled = serving_->run(0);
+    if (!serving_->able()) return stand_by(settled);
   }
-  while (progress.step < last_step()) {
+  while (progress().step < last_step()) {
+    // Portions pass from one set of ranks to the next through a checkpoint.
+    if (session_.stopping() || (session_.regrouping() && !strategy_.replicated())) session_.save();
     if (session_.stopping()) {
-      session_.save();
-      if (leads()) log_line(fmt::format("stopped at step {}", progress.step));
+      if (leads()) reporter_.end("stopped", progress().step);
       return Outcome::stopped;
     }
     if (session_.regrouping()) return std::nullopt;
     session_.keep_saving();
     if (evaluation_due()) evaluate();
-    step();
+    if (serving_) {
+      serving_->run(next_pause());
+    } else {
+      step();
+    }
   }
   evaluate();
   session_.save();
-  if (leads()) log_line(fmt::format("finished at step {}", progress.step));
+  if (leads()) reporter_.end("finished", progress().step);
   return Outcome::finished;
 }
 
-// From the position, since the batch size may have changed along the way.
-uint64_t Trainer::last_step() const {
-  if (config_.steps != 0) return config_.steps;
-  const auto& [step, epoch, offset, updates, loss_scale] = session_.progress();
-  if (epoch >= config_.epochs) return step;
-  const size_t size = data_.train->size();
-  return step + divide_up(size - offset % size, config_.batch) +
-         (config_.epochs - epoch - 1) * divide_up(size, config_.batch);
+std::optional<Outcome> Trainer::stand_by(bool settled) {
+  while (!session_.stopping() && !session_.regrouping()) serving_->run(0);
+  if (!session_.stopping()) return std::nullopt;
+  // A checkpoint with tasks open would leave their samples out.
+  if (settled) session_.save();
+  if (leads()) reporter_.end(settled ? "stopped" : "stopped without saving", progress().step);
+  return Outcome::stopped;
 }
 
 void Trainer::step() {
-  const size_t size = data_.train->size();
-  const uint64_t epoch = session_.progress().epoch;
-  // The position can lie past the end only after resuming on a smaller data set.
-  const uint64_t offset = session_.progress().offset % size;
-  const size_t samples = std::min<size_t>(config_.batch, size - offset);
-
-  Score score;
-  for (const Share& part : session_.begin(samples)) {
-    ids_.clear();
-    for (size_t i = 0; i < part.count; ++i) {
-      ids_.push_back(shuffled(config_.seed, epoch, size, offset + part.first + i));
-    }
-    if (log_samples_) {
-      // Before the step and not after, when this rank may be dead and its work committed by others.
-      log_line(fmt::format(
-          "samples of step {}, generation {}, epoch {}: {}", session_.progress().step + 1,
-          session_.communicator().generation().number, epoch, fmt::join(ids_, " ")));
-    }
-    score +=
-        model_.train(read_batch(*data_.train, epoch), 1 / static_cast<float>(samples), strategy_);
-  }
-  score = session_.reduce(score);
-  session_.commit(epoch + (offset + samples) / size, (offset + samples) % size);
-  if (leads()) report_step(samples, score.loss / static_cast<double>(samples));
+  const Position at = course_.position(progress());
+  const size_t samples = course_.samples_at(at);
+  const double loss_scale = progress().loss_scale;
+  const double lr = course_.lr(progress());
+  const Score score = session_.reduce(compute(at, samples, 0, session_.begin(samples), loss_scale));
+  session_.commit(session_.decide(course_.after(at), lr, loss_scale));
+  if (leads()) stepped(samples, score, lr);
 }
 
-Batch Trainer::read_batch(const Dataset& dataset, uint64_t epoch) {
+// The next step at which the ranks have something to do together.
+uint64_t Trainer::next_pause() const {
+  const auto multiple = [&](uint64_t every) { return (progress().step / every + 1) * every; };
+  const uint64_t evaluation = config_.evaluate_every != 0 ? multiple(config_.evaluate_every)
+                                                          : course_.end_of_epoch(progress());
+  return std::min(
+      {last_step(), evaluation, checkpoint_steps_ != 0 ? multiple(checkpoint_steps_) : evaluation});
+}
+
+void Trainer::choose_samples(Position at, Share part) {
+  ids_.clear();
+  for (size_t i = part.first; i < part.first + part.count && at.offset + i < course_.size; ++i) {
+    ids_.push_back(shuffled(config_.seed, at.epoch, course_.size, at.offset + i));
+  }
+}
+
+Score Trainer::compute(Position at, size_t samples, size_t first, const std::vector<Share>& parts,
+                       double loss_scale) {
+  const auto scale = static_cast<float>(loss_scale) / static_cast<float>(samples);
+  Score score;
+  for (const auto [start, count] : parts) {
+    if (count == 0) {
+      ids_ = {0};
+      model_.train(read_batch(*data_.train, at.epoch, true), 0, strategy_);
+      continue;
+    }
+    // The same part of the next batch is most likely this rank's too.
+    choose_samples(course_.after(at), {first + start, count});
+    data_.train->read_ahead(ids_);
+    choose_samples(at, {first + start, count});
+    if (log_samples_) {
+      // Before the step and not after, when this rank may be dead and its work committed by others.
+      log_line(fmt::format("samples of batch {}, generation {}, epoch {}: {}", at.offset,
+                           session_.communicator().generation().number, at.epoch,
+                           fmt::join(ids_, " ")));
+    }
+    score += model_.train(read_batch(*data_.train, at.epoch, true), scale, strategy_);
+  }
+  return score;
+}
+
+Batch Trainer::read_batch(const Dataset& dataset, uint64_t epoch, bool training) {
   inputs_.reserve(ids_.size() * dataset.shape().size());
-  labels_.resize(ids_.size());
+  labels_.resize(ids_.size() * dataset.shape().labels());
   dataset.read(ids_, inputs_.data(), labels_.data());
-  return {ids_, epoch, inputs_.data(), labels_.data()};
+  return {ids_, epoch, inputs_.data(), labels_.data(), config_.seed, training};
 }
 
 bool Trainer::evaluation_due() const {
-  const auto& progress = session_.progress();
   const uint64_t every = config_.evaluate_every;
-  return progress.step > 0 && (every != 0 ? progress.step % every == 0 : progress.offset == 0);
+  return progress().step > 0 &&
+         (every != 0 ? progress().step % every == 0 : progress().offset == 0);
 }
 
 void Trainer::evaluate() {
   if (!data_.test) return;
   comm::Communicator& communicator = session_.communicator();
-  const Share mine = share_of(data_.test->size(), communicator.size(), communicator.rank());
+  // No more than a pass of training takes, so that it needs no more memory.
+  const size_t parts =
+      std::max<size_t>(communicator.size(), config_.reproducible ? config_.shards : 1);
+  const size_t most = std::min({size_t{128}, divide_up(config_.batch, parts),
+                                config_.micro_batch != 0 ? config_.micro_batch : config_.batch});
   Score score;
-  for (size_t done = 0; done < mine.count; done += evaluation_batch) {
-    ids_.resize(std::min(evaluation_batch, mine.count - done));
-    std::iota(ids_.begin(), ids_.end(), mine.first + done);
-    score += model_.evaluate(read_batch(*data_.test, 0), strategy_);
+  for (const auto [first, count] : strategy_.begin_evaluation(data_.test->size(), most)) {
+    ids_.resize(std::max<size_t>(count, 1));
+    std::iota(ids_.begin(), ids_.end(), count > 0 ? first : 0);
+    const Score part = model_.evaluate(read_batch(*data_.test, 0, false), strategy_);
+    if (count > 0) score += part;
   }
   evaluation_ = {score.loss, score.correct};
-  communicator.run(
-      {.verb = comm::Verb::allreduce, .buffer = comm::Buffer::of(std::span(evaluation_))});
-  if (!leads()) return;
+  communicator.run({comm::Verb::allreduce, comm::Buffer::of(std::span(evaluation_))});
+  require_finite(evaluation_[0], "test loss", progress().step);
   const auto count = static_cast<double>(data_.test->size());
-  const protocol::Evaluated result{session_.progress().step, evaluation_[0] / count,
-                                   evaluation_[1] / count};
-  membership_.report(result);
-  log_line(fmt::format("step {}: test loss {:.4f}, test accuracy {:.2f}%", result.step, result.loss,
-                       100 * result.accuracy));
+  if (leads())
+    reporter_.evaluated({progress().step, evaluation_[0] / count, evaluation_[1] / count});
 }
 
-double Trainer::Meter::take() {
-  const double rate = static_cast<double>(samples) / to_seconds(Clock::now() - since);
-  *this = {};
-  return rate;
-}
-
-void Trainer::report_step(size_t samples, double loss) {
-  reported_.samples += samples;
-  logged_.samples += samples;
-  const auto now = Clock::now();
-  const uint64_t step = session_.progress().step;
-  const uint64_t total = last_step();
-  const bool first_or_last =
-      std::exchange(first_of_generation_, false) || step == total || session_.stopping();
-  if (first_or_last || now - reported_.since > report_interval) {
-    membership_.report(protocol::Stepped{step, total, loss, reported_.take()});
-  }
-  // Often at first, and once a minute in a long run.
-  if (first_or_last ||
-      now - logged_.since > std::clamp<Clock::duration>((now - started_) / 10, 2s, 60s)) {
-    log_line(fmt::format("step {}/{}: loss {:.4f}, {:.0f} samples/s", step, total, loss,
-                         logged_.take()));
-  }
+void Trainer::stepped(size_t samples, const Score& score, double lr) {
+  reporter_.stepped(progress(), last_step(), samples, score, lr);
 }
 
 }  // namespace sgang::engine

@@ -1,7 +1,8 @@
 #pragma once
 
 #include "engine/data/dataset.h"
-#include "engine/train/session.h"
+#include "engine/train/reporter.h"
+#include "engine/train/serving.h"
 
 namespace sgang::engine {
 
@@ -23,37 +24,41 @@ class Trainer {
  private:
   // Nothing if the ranks have agreed to regroup.
   std::optional<Outcome> run_generation();
-  uint64_t last_step() const;
+  // While a generation lacks servers or workers.
+  std::optional<Outcome> stand_by(bool settled);
   void step();
+  uint64_t next_pause() const;
+  // One pass for each part, of the batch of `samples` at a position. The parts start from `first`.
+  Score compute(Position at, size_t samples, size_t first, const std::vector<Share>& parts,
+                double loss_scale);
+  void choose_samples(Position at, Share part);
   bool evaluation_due() const;
   void evaluate();
-  Batch read_batch(const Dataset& dataset, uint64_t epoch);
-  void report_step(size_t samples, double loss);
-  bool leads() const { return session_.communicator().rank() == 0; }
+  Batch read_batch(const Dataset& dataset, uint64_t epoch, bool training);
+  void stepped(size_t samples, const Score& score, double lr);
+  const checkpoint::Progress& progress() const { return session_.progress(); }
+  uint64_t last_step() const { return course_.last_step(progress()); }
+  bool leads() const {
+    return session_.communicator().rank() == (serving_ ? serving_->leader() : 0);
+  }
 
   const TrainConfig& config_;
+  const uint64_t checkpoint_steps_;
   const Data& data_;
+  const Course course_;
   Model& model_;
   Strategy& strategy_;
   comm::Membership& membership_;
+  Reporter reporter_;
+  // Before the session, which must let go of its buffers first.
+  std::optional<Serving> serving_;
+  std::array<double, 2> evaluation_{};
   Session session_;
   bool log_samples_;
 
   std::vector<uint64_t> ids_;
   std::vector<int32_t> labels_;
   Floats inputs_;
-  std::array<double, 2> evaluation_{};
-
-  // Throughput since the last time that it was told.
-  struct Meter {
-    Clock::time_point since = Clock::now();
-    size_t samples = 0;
-    double take();
-  };
-  Clock::time_point started_ = Clock::now();
-  Meter reported_;
-  Meter logged_;
-  bool first_of_generation_ = true;
 };
 
 }  // namespace sgang::engine

@@ -1,85 +1,85 @@
-#include <algorithm>
-#include <cmath>
-#include <numeric>
+#include "engine/zoo/sequential.h"
 
-#include "base/memory.h"
-#include "engine/zoo/kernels.h"
-#include "engine/zoo/layer.h"
+#include "base/error.h"
 
 namespace sgang::engine::zoo {
-namespace {
 
-class Sequential final : public Model {
- public:
-  explicit Sequential(std::vector<std::unique_ptr<Layer>> layers)
-      : layers_(std::move(layers)), activations_(layers_.size()) {
-    while (layers_[first_trained_]->unit().tensors.empty()) ++first_trained_;
-  }
-
-  std::vector<Unit> units() const override {
-    std::vector<Unit> result;
-    result.reserve(layers_.size());
-    for (const auto& layer : layers_) result.push_back(layer->unit());
-    return result;
-  }
-
-  Score train(const Batch& batch, float scale, Parameters& parameters) override {
-    const Score score = forward(batch, scale, parameters);
-    for (size_t i = layers_.size(); i-- > 0;) {
-      if (i >= first_trained_) {
-        layers_[i]->backward(batch.size(), parameters.acquire(i), input_of(i, batch),
-                             activations_[i].data(), dy_.data(),
-                             i > first_trained_ ? dx_.data() : nullptr);
-        parameters.release(i);
-        std::swap(dx_, dy_);
-      }
-      parameters.gradient_ready(i);
+Sequential::Sequential(Workshop& workshop, Layers layers, size_t inputs, size_t classes)
+    : compute_(workshop.compute),
+      layers_(std::move(layers)),
+      classes_(classes),
+      activations_(layers_.size(), cuda::Array<float>(compute_)),
+      gradients_(2, cuda::Array<float>(compute_)) {
+  for (size_t i = 0; i < layers_.size(); ++i) {
+    if (layers_[i]->inputs() != inputs) {
+      throw InputError("layer {} of the model takes {} values, and is given {}", i + 1,
+                       layers_[i]->inputs(), inputs);
     }
-    return score;
+    inputs = layers_[i]->outputs();
+    if (first_trained_ == i && layers_[i]->unit().tensors.empty()) ++first_trained_;
   }
-
-  Score evaluate(const Batch& batch, Parameters& parameters) override {
-    return forward(batch, 0, parameters);
-  }
-
- private:
-  const float* input_of(size_t layer, const Batch& batch) const {
-    return layer == 0 ? batch.inputs : activations_[layer - 1].data();
-  }
-
-  // Leaves the gradient of the logits in dy_.
-  Score forward(const Batch& batch, float scale, Parameters& parameters) {
-    for (size_t i = 0; i < layers_.size(); ++i) {
-      for (Floats* floats : {&activations_[i], &dx_, &dy_}) {
-        floats->reserve(batch.size() * layers_[i]->outputs());
-      }
-      layers_[i]->forward(batch.size(), parameters.acquire(i), input_of(i, batch),
-                          activations_[i].data());
-      parameters.release(i);
-    }
-    return cross_entropy(batch.size(), layers_.back()->outputs(), activations_.back().data(),
-                         batch.labels, scale, dy_.data());
-  }
-
-  std::vector<std::unique_ptr<Layer>> layers_;
-  size_t first_trained_ = 0;
-  std::vector<Floats> activations_;
-  Floats dy_;
-  Floats dx_;
-};
-
-}  // namespace
-
-Unit weight_and_bias(const std::string& name, const std::vector<uint64_t>& weight_shape) {
-  const double fan_in =
-      std::accumulate(weight_shape.begin() + 1, weight_shape.end(), 1.0, std::multiplies());
-  const auto spread = static_cast<float>(1 / std::sqrt(fan_in));
-  return {{{.name = name + ".weight", .shape = weight_shape, .spread = spread},
-           {.name = name + ".bias", .shape = {weight_shape[0]}, .spread = spread}}};
 }
 
-std::unique_ptr<Model> sequential(std::vector<std::unique_ptr<Layer>> layers) {
-  return std::make_unique<Sequential>(std::move(layers));
+std::vector<Unit> Sequential::units() const {
+  std::vector<Unit> result;
+  for (const auto& layer : layers_) result.push_back(layer->unit());
+  return result;
+}
+
+Sequential::Targets Sequential::prepare(Batch& batch) {
+  return {{batch.labels, batch.labels + batch.size()}, std::vector<float>(batch.size(), 1)};
+}
+
+const float* Sequential::input_of(size_t layer) const {
+  return layer == 0 ? inputs_ : activations_[layer - 1].data();
+}
+
+float* Sequential::gradient_of(size_t layer, const Batch& batch) {
+  return gradients_[layer % 2].reserve(batch.size() * layers_[layer]->outputs());
+}
+
+// Leaves the gradient of the last layer's output.
+Score Sequential::forward(Batch& batch, float scale, Parameters& parameters) {
+  const Targets targets = prepare(batch);
+  inputs_ = compute_.device() == nullptr
+                ? batch.inputs
+                : uploaded_.upload(batch.inputs, batch.size() * layers_.front()->inputs());
+  const int32_t* const labels = labels_.upload(targets.labels);
+  const float* const weights = weights_.of(targets.weights);
+  for (size_t i = 0; i < layers_.size(); ++i) {
+    layers_[i]->forward(batch, parameters.acquire(i, Direction::forward), input_of(i),
+                        activations_[i].reserve(batch.size() * layers_[i]->outputs()));
+    parameters.release(i);
+  }
+  const size_t rows = targets.labels.size();
+  compute_.run(cuda::CrossEntropy{by_rows(rows, classes_), activations_.back().data(), labels,
+                                  weights, scale, gradient_of(layers_.size() - 1, batch),
+                                  results_.reserve(2 * rows)});
+  // Now: to wait for a GPU during the backward pass would keep the gradients from being sent.
+  const std::vector<float> results = results_.download(2 * rows);
+  Score score;
+  for (size_t row = 0; row < rows; ++row) score += {results[2 * row], results[2 * row + 1]};
+  return score;
+}
+
+Score Sequential::train(const Batch& batch, float scale, Parameters& parameters) {
+  Batch seen = batch;
+  const Score score = forward(seen, scale, parameters);
+  for (size_t i = layers_.size(); i-- > 0;) {
+    if (i >= first_trained_) {
+      layers_[i]->backward(seen, parameters.acquire(i, Direction::backward), input_of(i),
+                           activations_[i].data(), gradient_of(i, seen),
+                           i > first_trained_ ? gradient_of(i - 1, seen) : nullptr);
+      parameters.release(i);
+    }
+    parameters.gradient_ready(i);
+  }
+  return score;
+}
+
+Score Sequential::evaluate(const Batch& batch, Parameters& parameters) {
+  Batch seen = batch;
+  return forward(seen, 0, parameters);
 }
 
 }  // namespace sgang::engine::zoo

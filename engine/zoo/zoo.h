@@ -1,13 +1,16 @@
 #pragma once
 
-#include <memory>
-
+#include "cuda/api/compute.h"
 #include "engine/config/config.h"
 #include "engine/model/model.h"
 
 namespace sgang::engine::zoo {
 
-// The built-in model that `config` names, for samples of this shape.
-std::unique_ptr<Model> make_model(const TrainConfig& config, SampleShape shape);
+// For samples of this shape. Text has a vocabulary.
+std::unique_ptr<Zoo> open(cuda::Compute& compute, const TrainConfig& config, SampleShape shape,
+                          std::vector<std::string> vocabulary = {});
+
+// The model that `config` names: one that is built in, or a shared library's.
+std::unique_ptr<Model> make_model(Zoo& zoo, const TrainConfig& config);
 
 }  // namespace sgang::engine::zoo

@@ -91,7 +91,8 @@ int export_checkpoint(const std::string& directory, const std::string& out,
   if (entries.empty())
     throw InputError("{} has no checkpoint of step {}", directory, step.value_or(0));
   checkpoint::use_newest(entries, [&](const Entry& entry, const checkpoint::Manifest& manifest) {
-    checkpoint::export_weights(entry.path, manifest, out);
+    const bool folder = out.ends_with('/') || fs::is_directory(out);
+    (folder ? checkpoint::export_folder : checkpoint::export_weights)(entry.path, manifest, out);
     fmt::print("exported the weights of step {} to {}\n", entry.id.step, out);
   });
   return 0;

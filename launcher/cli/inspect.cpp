@@ -38,7 +38,12 @@ Json to_json(const store::Record& record, const store::Status& status) {
           {"metrics",
            {{"loss", status.loss},
             {"accuracy", status.accuracy},
-            {"samples_per_second", status.samples_per_second}}},
+            {"samples_per_second", status.samples_per_second},
+            {"lr", status.lr},
+            {"loss_scale", status.loss_scale},
+            {"skipped_steps", status.skipped_steps},
+            {"memory", status.memory},
+            {"gpu_memory", status.gpu_memory}}},
           {"ranks", ranks},
           {"events", events},
           {"record", record.path().native()}};

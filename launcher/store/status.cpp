@@ -33,8 +33,9 @@ SGANG_JSON_FIELDS(Ledger, supervisors, launches, members, generation, strikes, h
                   capped_requeues, step_at_requeue, checkpoint_dir, moved_aside, formed, stranded,
                   holders, joiner_arrays, first_started_ms, decision)
 SGANG_JSON_FIELDS(Status, state, reason, exit_code, slurm_jobs, restarts, replacements, step,
-                  total_steps, resumed_from, saved_step, loss, accuracy, samples_per_second, ranks,
-                  events, heartbeat_ms, boot_id, ledger)
+                  total_steps, resumed_from, saved_step, loss, accuracy, samples_per_second, lr,
+                  loss_scale, skipped_steps, memory, gpu_memory, ranks, events, heartbeat_ms,
+                  boot_id, ledger)
 SGANG_JSON_FIELDS(Origin, slurm_job, sandbox, foreground, array_task)
 SGANG_JSON_FIELDS(Request, cancel, suspend, replicas, partition)
 SGANG_JSON_FIELDS(Contact, address, port, secret)

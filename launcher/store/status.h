@@ -86,6 +86,11 @@ struct Status {
   std::optional<double> loss;
   std::optional<double> accuracy;
   std::optional<double> samples_per_second;
+  std::optional<double> lr;
+  std::optional<double> loss_scale;
+  std::optional<uint64_t> skipped_steps;
+  std::optional<uint64_t> memory;  // the leading rank's peak, in bytes
+  std::optional<uint64_t> gpu_memory;
   std::vector<RankStatus> ranks;
   std::vector<Event> events;
 

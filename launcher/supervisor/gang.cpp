@@ -27,12 +27,16 @@ Gang::Gang(const spec::Submission& submission, Journal& journal, Server& server,
   }
 }
 
-int Gang::count(bool (*test)(const Slot&)) const {
+int Gang::count(const std::function<bool(const Slot&)>& test) const {
   return static_cast<int>(std::ranges::count_if(slots_, test));
 }
 
 int Gang::live() const {
   return count([](const Slot& slot) { return slot.live(); });
+}
+
+int Gang::live_workers() const {
+  return count([this](const Slot& slot) { return slot.live() && !serves(slot); });
 }
 
 bool Gang::has_veterans() const {
@@ -68,8 +72,9 @@ void Gang::launch() {
   roster_ = Roster(roster_.generation());
   roster_.set_quorum(size_);
   for (Slot& slot : slots_) {
-    expect(slot, launch, slot.rank);
-    if (slot.rank < size_) {
+    const std::optional<int> task = plan::task_of(job_, size_, slot.rank);
+    expect(slot, launch, task.value_or(0));
+    if (task) {
       enlist(slot);
     } else {
       slot.phase = Phase::vacant;

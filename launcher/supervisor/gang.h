@@ -74,8 +74,11 @@ class Gang {
   bool engine() const { return job_.train.has_value(); }
   store::Status& status() { return journal_.status(); }
   store::Ledger& ledger() { return journal_.ledger(); }
-  int count(bool (*test)(const Slot&)) const;
+  bool serves(const Slot& slot) const { return slot.rank >= job_.ranks() - job_.servers(); }
+  int count(const std::function<bool(const Slot&)>& test) const;
   int live() const;
+  // Less the parameter servers, whose number is fixed.
+  int live_workers() const;
   bool has_veterans() const;
 
   void expect(Slot& slot, uint64_t launch, uint64_t task);
@@ -109,6 +112,8 @@ class Gang {
   void watch_progress();
   std::vector<std::string> full_or_lost_nodes() const;
   void resize();
+  bool replace_servers();
+  void give_back_nodes();
   void retire(Slot& slot);
 
   const spec::Submission& submission_;

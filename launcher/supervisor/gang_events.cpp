@@ -55,7 +55,8 @@ Gang::Slot* Gang::slot_for(const protocol::Hello& hello) {
   allocation_.joiner_arrived();
   const int wanted = journal_.request().replicas;
   const auto vacant = std::ranges::find(slots_, Phase::vacant, &Slot::phase);
-  if (mode_ != Mode::running || vacant == slots_.end() || (wanted != 0 && live() >= wanted)) {
+  if (mode_ != Mode::running || vacant == slots_.end() || serves(*vacant) ||
+      (wanted != 0 && live_workers() >= wanted - job_.servers())) {
     return nullptr;
   }
   expect(*vacant, 0, hello.task);
@@ -120,6 +121,11 @@ void Gang::hear(Slot& slot, const protocol::Message& message) {
             status().total_steps = stepped.total;
             status().loss = stepped.loss;
             status().samples_per_second = stepped.samples_per_second;
+            status().lr = stepped.lr;
+            status().loss_scale = stepped.loss_scale;
+            status().skipped_steps = stepped.skipped_steps;
+            status().memory = stepped.memory;
+            status().gpu_memory = stepped.gpu_memory;
             if (stepped.step <= ledger().highest_step) return;
             ledger().highest_step = stepped.step;
             ledger().strikes = 0;

@@ -109,7 +109,9 @@ void Gang::agent_lost(Slot& slot, const std::string& what, bool with_node) {
 }
 
 void Gang::launch_at_home(Slot& slot) {
-  expect(slot, allocation_.launch({.tasks = 1, .node = slot.home, .mpi = "none"}), 0);
+  std::vector<std::string> homes;
+  for (const Slot& each : slots_) homes.push_back(each.home);
+  expect(slot, allocation_.launch(plan::replacement(job_, slot.rank, homes)), 0);
   slot.due = now_ + job_.restart.silence;
 }
 
@@ -160,22 +162,51 @@ std::vector<std::string> Gang::full_or_lost_nodes() const {
   std::map<std::string, int> replicas;
   for (const Slot& slot : slots_) {
     const std::string& node = slot.view.node;
-    if (slot.live() && !node.empty() && ++replicas[node] == job_.roles.front().per_node)
+    if (slot.live() && !serves(slot) && !node.empty() &&
+        ++replicas[node] == job_.roles.front().per_node)
       nodes.insert(node);
   }
   return {nodes.begin(), nodes.end()};
 }
 
+// No joining job brings a server, so each needs its own node. False if one has lost it.
+bool Gang::replace_servers() {
+  for (Slot& slot : slots_) {
+    if (!serves(slot) || slot.phase != Phase::vacant) continue;
+    if (slot.home.empty() || lost_nodes_.contains(slot.home)) {
+      stop({Ending::Kind::lost_nodes, slot.name + " has lost its node"});
+      return false;
+    }
+    launch_at_home(slot);
+  }
+  return true;
+}
+
+// Of a heterogeneous job, only the workers' component shrinks.
+void Gang::give_back_nodes() {
+  give_back_ = false;
+  std::set<std::string> used;
+  for (const Slot& slot : slots_) {
+    if (slot.live() && slot.launch != 0 && !(serves(slot) && job_.heterogeneous()))
+      used.insert(slot.home);
+  }
+  allocation_.keep_only(std::move(used));
+}
+
 void Gang::resize() {
+  if (!replace_servers()) return;
   const store::Request request = journal_.request();
-  const int wanted = request.replicas == 0
-                         ? job_.ranks()
-                         : std::clamp(request.replicas, job_.least_ranks(), job_.ranks());
-  int staying = count([](const Slot& slot) { return slot.live() && !slot.retiring; });
+  const int least = job_.least_ranks() - job_.servers();
+  const int most = job_.ranks() - job_.servers();
+  const int wanted =
+      request.replicas == 0 ? most : std::clamp(request.replicas - job_.servers(), least, most);
+  const auto workers = std::span(slots_).first(most);
+  int staying =
+      count([this](const Slot& slot) { return slot.live() && !slot.retiring && !serves(slot); });
 
   if (staying > wanted) journal_.note(fmt::format("shrinking to {}", counted(wanted, "replica")));
   for (const bool guests_only : {true, false}) {
-    for (Slot& slot : std::views::reverse(slots_)) {
+    for (Slot& slot : std::views::reverse(workers)) {
       if (staying <= wanted || !slot.live() || slot.retiring || (guests_only && slot.launch != 0)) {
         continue;
       }
@@ -183,16 +214,10 @@ void Gang::resize() {
       --staying;
     }
   }
-  if (give_back_ && staying >= job_.least_ranks() && staying == live() && leaving_.empty()) {
-    give_back_ = false;
-    std::set<std::string> used;
-    for (const Slot& slot : slots_) {
-      if (slot.live() && slot.launch != 0) used.insert(slot.home);
-    }
-    allocation_.keep_only(std::move(used));
-  }
+  if (give_back_ && staying >= least && staying == live_workers() && leaving_.empty())
+    give_back_nodes();
 
-  for (Slot& slot : slots_) {
+  for (Slot& slot : workers) {
     if (staying >= wanted || slot.phase != Phase::vacant || slot.home.empty() ||
         lost_nodes_.contains(slot.home) || allocation_.gave_back(slot.home)) {
       continue;
@@ -201,10 +226,9 @@ void Gang::resize() {
     ++staying;
   }
 
-  if (live() < job_.least_ranks()) {
-    return stop(
-        {Ending::Kind::lost_nodes, fmt::format("{} left, and the job needs {}",
-                                               counted(live(), "replica"), job_.least_ranks())});
+  if (live_workers() < least) {
+    return stop({Ending::Kind::lost_nodes, fmt::format("{} left, and the job needs {}",
+                                                       counted(live_workers(), "replica"), least)});
   }
   const int guests = count([](const Slot& slot) { return slot.live() && slot.launch == 0; });
   const int allowed = std::max(job_.policy.joining_jobs.value_or(INT32_MAX) - guests, 0);

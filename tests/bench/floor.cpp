@@ -9,9 +9,10 @@
 
 #include "base/clock.h"
 #include "base/memory.h"
-#include "engine/model/threads.h"
+#include "engine/cpu/threads.h"
+#include "engine/onednn/compute.h"
+#include "engine/onednn/onednn.h"
 #include "engine/optimizer/optimizer.h"
-#include "engine/zoo/onednn.h"
 
 namespace {
 
@@ -20,8 +21,8 @@ using dnnl::memory;
 using Tag = memory::format_tag;
 
 constexpr int64_t batch = 64;
-using sgang::engine::zoo::onednn::plan;
-const dnnl::engine& cpu = sgang::engine::zoo::onednn::cpu();
+using sgang::engine::onednn::plan;
+const dnnl::engine& cpu = sgang::engine::onednn::cpu();
 
 double fastest(const std::function<void()>& work) {
   double best = 1e9;
@@ -65,9 +66,9 @@ double product(int64_t rows, int64_t columns, int64_t k) {
   return best;
 }
 
-double dense(int64_t inputs, int64_t outputs, bool first) {
-  return product(batch, outputs, inputs) + product(outputs, inputs, batch) +
-         (first ? 0 : product(batch, inputs, outputs));
+double dense(int64_t inputs, int64_t outputs, bool first, int64_t rows = batch) {
+  return product(rows, outputs, inputs) + product(outputs, inputs, rows) +
+         (first ? 0 : product(rows, inputs, outputs));
 }
 
 double convolution(int64_t side, int64_t inputs, int64_t outputs, bool first) {
@@ -104,15 +105,31 @@ double adam(size_t weights) {
   const Floats state(3 * weights);
   const Floats gradients(weights);
   const engine::Optimizer optimizer({});
-  return fastest([&] { optimizer.apply(1, gradients.data(), state.data(), weights, weights); });
+  const auto host = engine::make_host_compute();
+  return fastest([&] {
+    optimizer.apply(*host, {.number = 1, .lr = 1e-3}, gradients.data(), state.data(), weights,
+                    state.data() + weights, weights);
+  });
+}
+
+// 8 samples of 128 tokens, of which 19 are scored. `weights` are the model's.
+double bert(int64_t words, size_t weights) {
+  constexpr int64_t rows = int64_t{8} * 128;
+  constexpr int64_t scored = int64_t{8} * 19;
+  const double heads = 8 * 8 * (2 * product(128, 128, 32) + 4 * product(128, 32, 128));
+  const double layer = 4 * dense(256, 256, false, rows) + dense(256, 512, false, rows) +
+                       dense(512, 256, false, rows) + heads;
+  return 6 * layer + dense(256, 256, false, scored) + dense(256, words, false, scored) +
+         adam(weights);
 }
 
 }  // namespace
 
 int main() {
   engine::use_threads(1);
-  fmt::print("{{\"mlp\": {}, \"cnn\": {}}}\n",
+  fmt::print("{{\"mlp\": {}, \"cnn\": {}, \"bert\": {}}}\n",
              dense(784, 500, true) + dense(500, 10, false) + adam(397'520),
              convolution(26, 1, 32, true) + convolution(12, 32, 64, false) +
-                 dense(1600, 128, false) + dense(128, 10, false) + adam(225'040));
+                 dense(1600, 128, false) + dense(128, 10, false) + adam(225'040),
+             bert(30'522, 11'200'000));
 }

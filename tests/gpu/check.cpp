@@ -1,5 +1,6 @@
-// Checks each kernel against the host's arithmetic, and NCCL with a rank on each GPU. With
-// --stand-in it checks itself, against the host and whatever is loaded as NCCL.
+// Checks each kernel and each model's step against the host's arithmetic, times the steps, and
+// checks NCCL with a rank on each GPU. With --stand-in it checks itself, against the host and
+// whatever is loaded as NCCL. --time only times the host's steps.
 
 #include <sys/mman.h>
 #include <sys/wait.h>
@@ -17,6 +18,9 @@
 #include "../comm/host_device.h"
 #include "../comm/suite.h"
 #include "comm/nccl/backend.h"
+#include "engine/cpu/threads.h"
+#include "engine/onednn/compute.h"
+#include "training.h"
 
 namespace sgang::test {
 namespace {
@@ -154,6 +158,12 @@ int check_rank(int rank, Board& board, bool real) {
     check_kernels(*device);
     std::cout << "ok: the kernels on " + device->name() + '\n' << std::flush;
     check_nccl(*device, rank, board, real);
+    if (rank != 0) return;
+    const std::unique_ptr<cuda::Compute> compute =
+        real ? cuda::open_compute(SGANG_COMPUTE_MODULE, *device) : engine::make_host_compute();
+    check_training(*compute);
+    std::cout << "ok: each layer's kernels, and whole steps of mlp, cnn and bert\n"
+              << (real ? time_training(*compute) : "") << std::flush;
   });
 }
 
@@ -179,7 +189,13 @@ int main(int argc, char** argv) {
   using namespace sgang;
   auto& board = *new (::mmap(nullptr, sizeof(test::Board), PROT_READ | PROT_WRITE,
                              MAP_SHARED | MAP_ANONYMOUS, -1, 0)) test::Board{};
-  if (argc > 1 && std::string_view(argv[1]) == "--stand-in") {
+  const std::string_view mode = argc > 1 ? argv[1] : "";
+  if (mode == "--time") {
+    engine::use_threads(1);
+    return test::reporting(board,
+                           [] { std::cout << test::time_training(*engine::make_host_compute()); });
+  }
+  if (mode == "--stand-in") {
     board.gpus = 2;
     const std::jthread other([&] { test::check_rank(1, board, false); });
     test::check_rank(0, board, false);

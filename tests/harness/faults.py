@@ -180,12 +180,12 @@ def run_faults(seed: int, faults: int | list[str], directory: Path | None = None
 def committed_samples(log: str) -> dict[int, list[int]]:
     """By epoch, from a log made with SGANG_LOG_SAMPLES. A step is tried again only if no rank
     committed it, so the last generation to try it is the one that did."""
-    tries = re.findall(r"samples of step (\d+), generation (\d+), epoch (\d+): (.*)", log)
-    last: dict[str, int] = {}
-    for step, generation, _, _ in tries:
-        last[step] = max(last.get(step, 0), int(generation))
+    tries = re.findall(r"samples of batch (\d+), generation (\d+), epoch (\d+): (.*)", log)
+    last: dict[tuple[str, str], int] = {}
+    for batch, generation, epoch, _ in tries:
+        last[epoch, batch] = max(last.get((epoch, batch), 0), int(generation))
     epochs: dict[int, list[int]] = {}
-    for step, generation, epoch, ids in tries:
-        if int(generation) == last[step]:
+    for batch, generation, epoch, ids in tries:
+        if int(generation) == last[epoch, batch]:
             epochs.setdefault(int(epoch), []).extend(map(int, ids.split()))
     return epochs

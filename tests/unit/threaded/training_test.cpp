@@ -1,173 +1,172 @@
-// The real engine, membership and roster, with a thread for each rank.
-
-#include <sys/socket.h>
-
-#include <future>
-#include <list>
-
-#include "../support/support.h"
-#include "comm/protocol/channel.h"
-#include "comm/ucx/backend.h"
-#include "engine/checkpoint/reader.h"
-#include "engine/model/random.h"
-#include "engine/model/threads.h"
-#include "engine/train/trainer.h"
-#include "engine/zoo/zoo.h"
-#include "launcher/supervisor/roster.h"
+#include "gang.h"
 
 namespace sgang::test {
 namespace {
 
-// 7 batches of 16 and one of 2, which leaves some ranks with no sample at all.
-constexpr size_t data_size = 114;
+constexpr std::array strategies{"allreduce", "zero1", "zero2", "zero3", "ps"};
 
-class Noise final : public engine::Dataset {
- public:
-  size_t size() const override { return data_size; }
-  engine::SampleShape shape() const override { return {10, 10}; }
-  std::string fingerprint() const override { return "noise"; }
-  void read(std::span<const uint64_t> ids, float* inputs, int32_t* labels) const override {
-    for (const uint64_t id : ids) {
-      for (size_t i = 0; i < shape().size(); ++i) *inputs++ = engine::uniform(id, i);
-      *labels++ = static_cast<int32_t>(id % 10);
-    }
-  }
-};
-
-struct Death {};
-
-// Sees each pass of one rank, and may change its scale or throw Death.
-using Meddler = std::function<void(comm::MemberId, const engine::Batch&, float& scale)>;
-
-class Watched final : public engine::Model {
- public:
-  Watched(const engine::TrainConfig& config, comm::MemberId id, const Meddler& meddle)
-      : model_(engine::zoo::make_model(config, Noise().shape())), id_(id), meddle_(meddle) {}
-  std::vector<engine::Unit> units() const override { return model_->units(); }
-  engine::Score train(const engine::Batch& batch, float scale,
-                      engine::Parameters& parameters) override {
-    if (meddle_) meddle_(id_, batch, scale);
-    return model_->train(batch, scale, parameters);
-  }
-  engine::Score evaluate(const engine::Batch& batch, engine::Parameters& parameters) override {
-    return model_->evaluate(batch, parameters);
-  }
-
- private:
-  std::unique_ptr<engine::Model> model_;
-  comm::MemberId id_;
-  const Meddler& meddle_;
-};
-
-// The rank's weights at the end, or nothing if it died.
-std::vector<float> be_rank(const engine::Config& config, std::unique_ptr<comm::Backend> backend,
-                           const comm::Identity& identity, const Meddler& meddle) {
-  engine::use_threads(1);
-  const auto membership = comm::make_membership(std::move(backend), identity);
-  const engine::Data data{std::make_unique<Noise>(), std::make_unique<Noise>()};
-  Watched model(config.train, identity.id, meddle);
-  const auto strategy = engine::make_strategy(config.train, model.units());
-  try {
-    engine::Trainer(config, data, model, *strategy, *membership).run();
-  } catch (const Death&) {
-    return {};
-  }
-  std::vector<float> weights;
-  for (const checkpoint::Slice& slice : strategy->slices(0, 1)) {
-    if (!slice.tensor.name.starts_with(checkpoint::weights_prefix)) continue;
-    weights.insert(weights.end(), slice.values.begin(), slice.values.end());
-  }
-  return weights;
-}
-
-std::vector<float> train_on(int size, engine::TrainConfig train, const Meddler& meddle = {}) {
-  const TemporaryDirectory directory;
-  const engine::Config config{std::move(train), {.dir = directory.path(), .every_steps = 6}};
-  supervisor::Roster roster;
-  roster.set_quorum(size);
-  std::vector<std::unique_ptr<comm::Backend>> backends;
-  for (int rank = 0; rank < size; ++rank)
-    backends.push_back(comm::make_ucx_backend({rank % 2 == 1}));
-  std::vector<std::future<std::vector<float>>> ranks;
-  std::map<comm::MemberId, protocol::Channel> channels;
-  for (comm::MemberId id = 1; id <= backends.size(); ++id) {
-    std::array<int, 2> ends{};
-    REQUIRE(::socketpair(AF_UNIX, SOCK_STREAM, 0, ends.data()) == 0);
-    channels[id] = protocol::Channel(Fd(ends[0]));
-    roster.add(id, std::to_string(id));
-    ranks.push_back(std::async(std::launch::async, be_rank, config, std::move(backends[id - 1]),
-                               comm::Identity{.id = id, .agent = ends[1]}, meddle));
-  }
-
-  while (!channels.empty()) {
-    std::vector<pollfd> fds;
-    for (const auto& [id, channel] : channels) fds.push_back(channel.interest());
-    ::poll(fds.data(), fds.size(), -1);
-    for (auto& [id, channel] : channels) {
-      for (const protocol::Message& message : channel.pump()) {
-        if (const auto* ready = std::get_if<protocol::Ready>(&message))
-          roster.ready(id, ready->address, ready->cause);
-        if (std::holds_alternative<protocol::Joined>(message)) roster.set_quorum(1);
-      }
-      if (!channel.open()) roster.lose(id, "it has gone");
-    }
-    for (const auto& [to, message] : roster.take_letters()) channels[to].send(*message);
-    std::erase_if(channels, [](const auto& entry) { return !entry.second.open(); });
-  }
-
-  std::vector<float> weights;
-  for (auto& rank : ranks) {
-    const std::vector<float> own = rank.get();
-    if (weights.empty()) weights = own;
-    REQUIRE((own.empty() || own == weights));
-  }
-  REQUIRE(!weights.empty());
-  REQUIRE(checkpoint::Directory(directory.path()).committed().back().id.step == config.train.steps);
-  return weights;
-}
-
-double relative_difference(const std::vector<float>& values, const std::vector<float>& wanted) {
+double relative_difference(const Trained& trained, const Trained& wanted) {
   double worst = 0;
   double largest = 0;
-  for (size_t i = 0; i < wanted.size(); ++i) {
-    worst = std::max<double>(worst, std::abs(values.at(i) - wanted[i]));
-    largest = std::max<double>(largest, std::abs(wanted[i]));
+  for (size_t i = 0; i < wanted.weights.size(); ++i) {
+    worst = std::max<double>(worst, std::abs(trained.weights.at(i) - wanted.weights[i]));
+    largest = std::max<double>(largest, std::abs(wanted.weights[i]));
   }
   return worst / largest;
 }
 
-engine::TrainConfig twenty_sgd_steps(const char* model) {
-  return {.model = model,
-          .steps = 20,
-          .batch = 16,
-          .optimizer = {.type = "sgd", .lr = 0.02, .momentum = 0.9}};
+engine::TrainConfig twenty_sgd_steps(const std::string& model) {
+  engine::TrainConfig config = small_bert();
+  config.bert.layers = 1;
+  config.model = model;
+  config.hidden = {50, 20};
+  config.steps = 20;
+  config.batch = 16;
+  config.evaluate_every = 15;
+  config.optimizer = {.type = "sgd", .lr = 0.02, .momentum = 0.9};
+  return config;
+}
+
+engine::TrainConfig reproducible_adam(const std::string& model) {
+  engine::TrainConfig config = twenty_sgd_steps(model);
+  config.reproducible = true;
+  config.shards = 5;
+  config.optimizer = {};
+  config.clip = 0.5;
+  return config;
+}
+
+void kill_first_and_third(comm::MemberId id, const engine::Batch& batch, float& /*scale*/) {
+  if ((id == 1 && batch.epoch == 1) || (id == 3 && batch.epoch == 2)) throw Death();
 }
 
 }  // namespace
 
-TEST_CASE("N ranks match one after 20 SGD steps, unless a rank's gradient is dropped") {
-  const engine::TrainConfig config = twenty_sgd_steps(GENERATE("mlp", "cnn"));
-  const std::vector<float> alone = train_on(1, config);
-  for (const int size : {2, 3, 4}) {
-    CAPTURE(config.model, size);
-    CHECK(relative_difference(train_on(size, config), alone) < 1e-5);
+TEST_CASE("every synchronous strategy matches one process after 20 SGD steps") {
+  const engine::TrainConfig config = twenty_sgd_steps(GENERATE("mlp", "cnn", "bert"));
+  const Trained alone = train_on({}, config);
+  int workers = static_cast<int>(config.model.front());
+  for (const char* strategy : strategies) {
+    workers = 2 + (workers + 2) % 3;
+    CAPTURE(config.model, strategy, workers);
+    CHECK(relative_difference(train_on({strategy, workers}, config), alone) < 1e-5);
   }
   const Meddler drop = [](comm::MemberId id, const engine::Batch&, float& scale) {
     if (id == 3) scale = 0;
   };
-  CHECK(relative_difference(train_on(3, config, drop), alone) > 1e-3);
+  CHECK(relative_difference(train_on({"allreduce", 3, drop}, config), alone) > 1e-3);
 }
 
-TEST_CASE("a reproducible run has the same bits on any number of ranks, through deaths") {
-  engine::TrainConfig config = twenty_sgd_steps(GENERATE("mlp", "cnn"));
-  config.reproducible = true;
-  config.optimizer = {};
-  const std::vector<float> alone = train_on(1, config);
-  CHECK(train_on(3, config) == alone);
-  const Meddler die = [](comm::MemberId id, const engine::Batch& batch, float&) {
-    if ((id == 1 && batch.epoch == 1) || (id == 3 && batch.epoch == 2)) throw Death();
+TEST_CASE("accumulation changes nothing, and clipping is the same under every strategy") {
+  engine::TrainConfig config = twenty_sgd_steps("mlp");
+  const Trained unclipped = train_on({}, config);
+  config.clip = 0.1;
+  const Trained alone = train_on({}, config);
+  CHECK(relative_difference(alone, unclipped) > 1e-2);
+  config.micro_batch = 2;
+  config.ps.grads_to_wait = 2;
+  for (const char* strategy : strategies) {
+    CAPTURE(strategy);
+    CHECK(relative_difference(train_on({strategy, 3}, config), alone) < 1e-5);
+  }
+}
+
+TEST_CASE("a clipped step has the length of the limit") {
+  engine::TrainConfig config = twenty_sgd_steps("mlp");
+  config.optimizer = {.type = "sgd", .lr = 2};
+  config.clip = 0.01;
+  config.steps = 1;
+  const std::vector<float> before = train_on({}, config).weights;
+  config.steps = 2;
+  const std::vector<float> after = train_on({}, config).weights;
+  double squares = 0;
+  for (size_t i = 0; i < after.size(); ++i) squares += std::pow(after[i] - before[i], 2);
+  CHECK(std::sqrt(squares) == Approx(0.02).epsilon(1e-3));
+}
+
+TEST_CASE("a reproducible run has the same bits under any strategy, through deaths") {
+  const engine::TrainConfig config = reproducible_adam(GENERATE("cnn", "bert"));
+  const std::vector<float> alone = train_on({}, config).weights;
+  for (const char* strategy : strategies) {
+    CAPTURE(config.model, strategy);
+    CHECK((train_on({strategy, 4, kill_first_and_third}, config).weights == alone));
+  }
+}
+
+TEST_CASE("each strategy's checkpoint resumes under each other, on other ranks") {
+  engine::TrainConfig config = reproducible_adam("mlp");
+  const TemporaryDirectory directory;
+  config.steps = 0;
+  // Strides of 1 to 4 round five strategies make every ordered pair.
+  const auto go_on = [&](size_t strategy) {
+    config.steps += 1;
+    const int workers = 1 + static_cast<int>(config.steps % 3);
+    return train_on({strategies.at(strategy % 5), workers, {}, false, directory.path()}, config);
   };
-  CHECK(train_on(4, config, die) == alone);
+  Trained passed_on = go_on(0);
+  for (size_t turn = 0; turn < 20; ++turn) passed_on = go_on((turn % 5 + 1) * (turn / 5 + 1));
+  CHECK((passed_on.weights == train_on({}, config).weights));
+}
+
+TEST_CASE("no strategy touches a GPU's memory from the host, with offload or without") {
+  engine::TrainConfig config = twenty_sgd_steps("bert");
+  config.steps = 9;
+  config.clip = 0.5;
+  config.reproducible = config.offload = GENERATE(false, true);
+  config.shards = 3;
+  config.micro_batch = config.reproducible ? 0 : 5;
+  const Trained alone = train_on({}, config);
+  for (const char* strategy : strategies) {
+    CAPTURE(strategy, config.offload);
+    CHECK(relative_difference(train_on({strategy, 2, {}, true}, config), alone) < 1e-5);
+  }
+}
+
+TEST_CASE("fp16 skips the steps that overflow, and 16 bits stay close to fp32") {
+  engine::TrainConfig config = twenty_sgd_steps("mlp");
+  const Trained exact = train_on({}, config);
+  for (const char* precision : {"bf16", "fp16"}) {
+    config.precision = precision;
+    const Trained rounded = train_on({"zero2", 2}, config);
+    CHECK(relative_difference(rounded, exact) > 1e-6);
+    CHECK(relative_difference(rounded, exact) < 3e-2);
+    CHECK(rounded.progress.skipped == 0);
+  }
+  // The gradient of a logit is about a sixteenth of the scale, and fp16 ends below 2^16.
+  config.loss_scale.initial = 0x1p25;
+  const checkpoint::Progress alone = train_on({}, config).progress;
+  CHECK(alone.skipped >= 5);
+  CHECK(alone.loss_scale == std::ldexp(1, 25 - static_cast<int>(alone.skipped)));
+  CHECK(alone.updates == 20 - alone.skipped);
+  for (const char* strategy : {"zero3", "ps"})
+    CHECK(train_on({strategy, 2}, config).progress.loss_scale == alone.loss_scale);
+}
+
+TEST_CASE("asynchronous servers use every sample once, with late and dead workers") {
+  engine::TrainConfig config = twenty_sgd_steps("mlp");
+  config.steps = 24;
+  config.ps = {.async = true, .staleness = GENERATE(0U, 8U)};
+  // Without momentum, and with a rate this low, the order of the steps hardly matters.
+  config.optimizer = {.type = "sgd", .lr = 1e-4};
+  const Trained alone = train_on({}, config);
+  const double distance =
+      relative_difference(train_on({"ps", 4, kill_first_and_third}, config), alone);
+  config.steps = 23;
+  CHECK(distance < relative_difference(train_on({}, config), alone) / 20);
+}
+
+TEST_CASE("a loss that is not finite leaves the last good checkpoint as the newest") {
+  const TemporaryDirectory directory;
+  // The step that spoils the weights has a finite loss, and is one that is saved.
+  const float spoiler = GENERATE(1e30F, NAN);
+  int passes = 0;
+  const Meddler spoil = [&](comm::MemberId, const engine::Batch&, float& scale) {
+    if (++passes == 12) scale = spoiler;
+  };
+  CHECK_THROWS_WITH(
+      train_on({"allreduce", 1, spoil, false, directory.path()}, twenty_sgd_steps("mlp")),
+      Contains("not finite"));
+  CHECK(newest_in(directory.path()).progress.step == 6);
 }
 
 }  // namespace sgang::test

@@ -5,9 +5,9 @@
 // Pooling passes a gradient to one place in four, and ReLU stops about half of those. A dense
 // convolution would spend most of its time on the zeros, so this visits only the rest.
 
-#include "engine/zoo/layer.h"
+#include "engine/onednn/kernels.h"
 
-namespace sgang::engine::zoo {
+namespace sgang::engine::onednn {
 
 // The input's channels must be a multiple of this.
 inline constexpr size_t sparse_lanes = 16;
@@ -25,4 +25,4 @@ struct SparseBackward {
 void sparse_backward(const SparseBackward& layer, const float* x, const float* dy,
                      const int32_t* choice, float* dx);
 
-}  // namespace sgang::engine::zoo
+}  // namespace sgang::engine::onednn

@@ -1,18 +1,16 @@
+#include "engine/onednn/conv_pool.h"
+
 #include <algorithm>
 #include <bit>
 #include <map>
 
-#include "engine/model/threads.h"
-#include "engine/zoo/kernels.h"
-#include "engine/zoo/onednn.h"
-#include "engine/zoo/sparse_backward.h"
+#include "engine/cpu/threads.h"
+#include "engine/onednn/kernels.h"
+#include "engine/onednn/onednn.h"
+#include "engine/onednn/sparse_backward.h"
 
-namespace sgang::engine::zoo {
+namespace sgang::engine::onednn {
 namespace {
-
-using onednn::Call;
-using onednn::describe;
-using onednn::Tag;
 
 // The unpooled images are four times the size of the output, and are never kept. The batch goes
 // through in groups small enough for them to stay in a core's cache.
@@ -39,26 +37,26 @@ struct Convolutions {
     };
 
     const std::tuple settings(direct, x, any, y, stride, none, none);
-    const auto ahead = onednn::plan<dnnl::convolution_forward>(
+    const auto ahead = plan<dnnl::convolution_forward>(
         std::tuple_cat(std::tuple(dnnl::prop_kind::forward_training), settings));
     auto packed = ahead.weights_desc();
     forward = {{dnnl::convolution_forward(ahead),
                 {{DNNL_ARG_SRC, x}, {DNNL_ARG_WEIGHTS, packed}, {DNNL_ARG_DST, y}}},
-               onednn::reorder(plain, packed),
+               reorder(plain, packed),
                room(packed)};
 
-    const auto back = onednn::plan<dnnl::convolution_backward_data>(settings, ahead);
+    const auto back = plan<dnnl::convolution_backward_data>(settings, ahead);
     packed = back.weights_desc();
     to_input = {{dnnl::convolution_backward_data(back),
                  {{DNNL_ARG_DIFF_DST, y}, {DNNL_ARG_WEIGHTS, packed}, {DNNL_ARG_DIFF_SRC, x}}},
-                onednn::reorder(plain, packed),
+                reorder(plain, packed),
                 room(packed)};
 
-    const auto learn = onednn::plan<dnnl::convolution_backward_weights>(settings, ahead);
+    const auto learn = plan<dnnl::convolution_backward_weights>(settings, ahead);
     packed = learn.diff_weights_desc();
     to_weights = {{dnnl::convolution_backward_weights(learn),
                    {{DNNL_ARG_SRC, x}, {DNNL_ARG_DIFF_DST, y}, {DNNL_ARG_DIFF_WEIGHTS, packed}}},
-                  onednn::reorder(packed, plain),
+                  reorder(packed, plain),
                   room(packed)};
     sum = room(packed);
   }
@@ -69,49 +67,51 @@ struct Convolutions {
   Floats sum;  // of to_weights.weights over the groups
 };
 
-class ConvPool final : public Layer {
+class Grouped final : public cuda::ConvPool {
  public:
-  ConvPool(std::string name, ImageShape input, size_t channels)
-      : name_(std::move(name)),
-        input_(input),
+  Grouped(ImageShape input, size_t channels)
+      : input_(input),
         pooled_{(input.height - 2) / 2, (input.width - 2) / 2, channels},
         gradient_(channels * input.channels * 9) {}
 
-  Unit unit() const override {
-    return weight_and_bias(name_, {pooled_.channels, input_.channels, 3, 3});
-  }
-  size_t outputs() const override { return pooled_.size(); }
-
-  void forward(size_t samples, std::span<const TensorView> tensors, const float* x,
+  void forward(size_t samples, const float* weights, const float* bias, const float* x,
                float* y) override {
     choice_.resize(std::max(choice_.size(), samples * outputs()));
     for (const Run& run : cut(samples)) {
       Convolutions::Pass& pass = convolutions_for(run.images).forward;
-      pass.repack({tensors[0].value, pass.weights.data()});
+      pass.repack({weights, pass.weights.data()});
       for (size_t first = run.first; first < run.end; first += run.images) {
         pass.convolve({x + first * input_.size(), pass.weights.data(), full_.data()});
         parallel_for(run.images, 1, [&](Share part) {
           const size_t at = (first + part.first) * outputs();
-          pool(part.count, pooled_, full_image(part.first), tensors[1].value, y + at, &choice_[at]);
+          pool(part.count, pooled_, full_image(part.first), bias, y + at, &choice_[at]);
         });
       }
     }
   }
 
-  void backward(size_t samples, std::span<const TensorView> tensors, const float* x,
-                const float* /*y*/, float* dy, float* dx) override {
-    std::fill_n(tensors[0].gradient, gradient_.size(), 0.0F);
-    std::fill_n(tensors[1].gradient, pooled_.channels, 0.0F);
+  void backward(size_t samples, const float* weights, const float* x, const float* dy,
+                float* dweights, float* dbias, float* dx) override {
+    std::fill_n(dweights, gradient_.size(), 0.0F);
+    std::fill_n(dbias, pooled_.channels, 0.0F);
     if (input_.channels % sparse_lanes == 0) {
-      backward_sparse(samples, tensors, x, dy, dx);
+      backward_sparse(samples, {weights, dweights, dbias}, x, dy, dx);
     } else {
-      backward_dense(samples, tensors, x, dy, dx);
+      backward_dense(samples, {weights, dweights, dbias}, x, dy, dx);
     }
   }
 
  private:
-  void backward_sparse(size_t samples, std::span<const TensorView> tensors, const float* x,
-                       const float* dy, float* dx) {
+  struct Tensors {
+    const float* weights;
+    float* dweights;
+    float* dbias;
+  };
+
+  size_t outputs() const { return pooled_.size(); }
+
+  void backward_sparse(size_t samples, const Tensors& tensors, const float* x, const float* dy,
+                       float* dx) {
     const size_t weights = gradient_.size();
     const size_t filter = 9 * input_.channels;
     // The weights with their channels last, and then each thread's sums for weights and bias.
@@ -120,7 +120,7 @@ class ConvPool final : public Layer {
     sparse_.reserve(weights + threads * stride);
     float* const sums = sparse_.data() + weights;
     for (size_t at = 0; at < weights; at += filter) {
-      transpose(tensors[0].value + at, input_.channels, 9, sparse_.data() + at);
+      transpose(tensors.weights + at, input_.channels, 9, sparse_.data() + at);
     }
     parallel_for(threads, 1, [&](Share thread) {
       float* const own = sums + thread.first * stride;
@@ -134,26 +134,26 @@ class ConvPool final : public Layer {
     });
     for (size_t thread = 1; thread < threads; ++thread) add(sums + thread * stride, stride, sums);
     for (size_t at = 0; at < weights; at += filter) {
-      transpose(sums + at, 9, input_.channels, tensors[0].gradient + at);
+      transpose(sums + at, 9, input_.channels, tensors.dweights + at);
     }
-    add(sums + weights, pooled_.channels, tensors[1].gradient);
+    add(sums + weights, pooled_.channels, tensors.dbias);
   }
 
-  void backward_dense(size_t samples, std::span<const TensorView> tensors, const float* x,
-                      const float* dy, float* dx) {
+  void backward_dense(size_t samples, const Tensors& tensors, const float* x, const float* dy,
+                      float* dx) {
     for (const Run& run : cut(samples)) {
       auto& [ahead, to_input, to_weights, sum] = convolutions_for(run.images);
-      if (dx != nullptr) to_input.repack({tensors[0].value, to_input.weights.data()});
+      if (dx != nullptr) to_input.repack({tensors.weights, to_input.weights.data()});
       std::ranges::fill(sum.span(), 0.0F);
       for (size_t first = run.first; first < run.end; first += run.images) {
-        spread(first, run.images, dy, tensors[1].gradient);
+        spread(first, run.images, dy, tensors.dbias);
         const size_t at = first * input_.size();
         to_weights.convolve({x + at, full_.data(), to_weights.weights.data()});
         add(to_weights.weights.data(), sum.size(), sum.data());
         if (dx != nullptr) to_input.convolve({full_.data(), to_input.weights.data(), dx + at});
       }
       to_weights.repack({sum.data(), gradient_.data()});
-      add(gradient_.data(), gradient_.size(), tensors[0].gradient);
+      add(gradient_.data(), gradient_.size(), tensors.dweights);
     }
   }
 
@@ -193,7 +193,6 @@ class ConvPool final : public Layer {
     return convolutions_.try_emplace(images, images, input_, pooled_.channels).first->second;
   }
 
-  std::string name_;
   ImageShape input_;
   ImageShape pooled_;
   std::map<size_t, Convolutions> convolutions_;
@@ -206,8 +205,9 @@ class ConvPool final : public Layer {
 
 }  // namespace
 
-std::unique_ptr<Layer> conv_pool(std::string name, ImageShape input, size_t channels) {
-  return std::make_unique<ConvPool>(std::move(name), input, channels);
+std::unique_ptr<cuda::ConvPool> make_conv_pool(const cuda::ConvolutionShape& shape) {
+  return std::make_unique<Grouped>(ImageShape{shape.height, shape.width, shape.channels},
+                                   shape.filters);
 }
 
-}  // namespace sgang::engine::zoo
+}  // namespace sgang::engine::onednn

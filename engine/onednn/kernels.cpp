@@ -1,12 +1,8 @@
-#include "engine/zoo/kernels.h"
-
-#include <algorithm>
-#include <cmath>
-#include <cstring>
+#include "engine/onednn/kernels.h"
 
 #include "base/memory.h"
 
-namespace sgang::engine::zoo {
+namespace sgang::engine::onednn {
 namespace {
 
 using Four = float __attribute__((vector_size(16), aligned(4), may_alias));
@@ -44,28 +40,6 @@ SGANG_VECTORIZED void transpose(const float* __restrict from, size_t rows, size_
 
 SGANG_VECTORIZED void add(const float* __restrict from, size_t count, float* __restrict into) {
   for (size_t i = 0; i < count; ++i) into[i] += from[i];
-}
-
-SGANG_VECTORIZED void bias_activate(size_t samples, size_t outputs, const float* __restrict bias,
-                                    Activation activation, float* __restrict y) {
-  const float least = activation == Activation::relu ? 0 : -INFINITY;
-  for (size_t s = 0; s < samples; ++s, y += outputs) {
-    for (size_t o = 0; o < outputs; ++o) y[o] = std::max(y[o] + bias[o], least);
-  }
-}
-
-SGANG_VECTORIZED void bias_activate_backward(size_t samples, size_t outputs,
-                                             const float* __restrict y, Activation activation,
-                                             float* __restrict dy, float* __restrict dbias) {
-  const float least = activation == Activation::relu ? 0 : -INFINITY;
-  std::fill_n(dbias, outputs, 0.0F);
-  for (size_t s = 0; s < samples; ++s, y += outputs, dy += outputs) {
-    for (size_t o = 0; o < outputs; ++o) {
-      const float incoming = dy[o];
-      dy[o] = y[o] > least ? incoming : 0;
-      dbias[o] += dy[o];
-    }
-  }
 }
 
 SGANG_VECTORIZED void pool(size_t images, ImageShape pooled, const float* __restrict full,
@@ -119,19 +93,4 @@ SGANG_VECTORIZED void unpool(size_t images, ImageShape pooled, const float* __re
   }
 }
 
-Score cross_entropy(size_t samples, size_t classes, const float* logits, const int32_t* labels,
-                    float scale, float* dlogits) {
-  Score score;
-  for (size_t s = 0; s < samples; ++s, logits += classes, dlogits += classes) {
-    const float* const best = std::max_element(logits, logits + classes);
-    float sum = 0;
-    for (size_t c = 0; c < classes; ++c) sum += dlogits[c] = std::exp(logits[c] - *best);
-    for (size_t c = 0; c < classes; ++c) dlogits[c] *= scale / sum;
-    dlogits[labels[s]] -= scale;
-    score += {.loss = std::log(sum) + (*best - logits[labels[s]]),
-              .correct = best == logits + labels[s] ? 1.0 : 0.0};
-  }
-  return score;
-}
-
-}  // namespace sgang::engine::zoo
+}  // namespace sgang::engine::onednn

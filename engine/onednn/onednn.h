@@ -4,7 +4,7 @@
 #include <tuple>
 #include <unordered_map>
 
-namespace sgang::engine::zoo::onednn {
+namespace sgang::engine::onednn {
 
 using Tag = dnnl::memory::format_tag;
 
@@ -31,6 +31,17 @@ Primitive::primitive_desc plan(const std::tuple<Settings...>& settings, const Hi
       settings);
 }
 
+inline dnnl::matmul::primitive_desc plan_product(const dnnl::memory::desc& a,
+                                                 const dnnl::memory::desc& b,
+                                                 const dnnl::memory::desc& c,
+                                                 const dnnl::primitive_attr& attributes) {
+#if DNNL_VERSION_MAJOR >= 3
+  return {cpu(), a, b, c, attributes};
+#else
+  return {dnnl::matmul::desc(a, b, c), attributes, cpu()};
+#endif
+}
+
 // A primitive with its argument objects, which are made once and pointed at new data each call.
 class Call {
  public:
@@ -44,9 +55,9 @@ class Call {
   }
 
   // The data of each argument, in the order declared.
-  void operator()(std::initializer_list<const float*> data) {
+  void operator()(std::initializer_list<const void*> data) {
     auto argument = order_.begin();
-    for (const float* pointer : data) argument++->set_data_handle(const_cast<float*>(pointer));
+    for (const void* pointer : data) argument++->set_data_handle(const_cast<void*>(pointer));
     primitive_.execute(stream_, arguments_);
     stream_.wait();
   }
@@ -63,4 +74,4 @@ inline Call reorder(const dnnl::memory::desc& from, const dnnl::memory::desc& to
           {{DNNL_ARG_FROM, from}, {DNNL_ARG_TO, to}}};
 }
 
-}  // namespace sgang::engine::zoo::onednn
+}  // namespace sgang::engine::onednn

@@ -1,12 +1,13 @@
-#include "engine/zoo/sparse_backward.h"
+#include "engine/onednn/sparse_backward.h"
 
 #include <algorithm>
 #include <array>
+#include <vector>
 
 #include "base/memory.h"
-#include "engine/zoo/kernels.h"
+#include "engine/onednn/kernels.h"
 
-namespace sgang::engine::zoo {
+namespace sgang::engine::onednn {
 namespace {
 
 using Lanes =
@@ -111,4 +112,4 @@ void sparse_backward(const SparseBackward& layer, const float* x, const float* d
   }
 }
 
-}  // namespace sgang::engine::zoo
+}  // namespace sgang::engine::onednn

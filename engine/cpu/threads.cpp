@@ -1,4 +1,4 @@
-#include "engine/model/threads.h"
+#include "engine/cpu/threads.h"
 
 #include <omp.h>
 

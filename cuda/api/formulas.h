@@ -1,0 +1,76 @@
+#pragma once
+
+// Functions of one value that the kernels share. None branches, so loops of them vectorize.
+
+#include <cmath>
+
+#include "cuda/api/elements.h"
+
+namespace sgang::cuda {
+
+// Within 2 units in the last place, and 0 below -87. For x up to 88.
+SGANG_ELEMENTWISE float exponential(float x) {
+  // Adding 1.5 * 2^23 leaves x / ln 2, rounded, in the low bits.
+  constexpr float shift = 12582912;
+  const float shifted = x * 1.44269504F + shift;
+  const float whole = shifted - shift;
+  const float r = (x - whole * 0.693359375F) + whole * 2.12194440e-4F;
+  const float square = r * r;
+  const float tail = (0.5F + r * (1 / 6.0F)) + square * ((1 / 24.0F + r * (1 / 120.0F)) +
+                                                         square * (1 / 720.0F + r * (1 / 5040.0F)));
+  const auto power = same_bits<float>((same_bits<uint32_t>(shifted) + 127) << 23);
+  const float result = (1 + (r + square * tail)) * power;
+  return x < -87 ? 0 : result;
+}
+
+struct Sloped {
+  float value;
+  float slope;
+};
+
+// x times the normal distribution function, which is formula 26.2.17 of Abramowitz and Stegun.
+SGANG_ELEMENTWISE Sloped gelu(float x) {
+  const float density = 0.39894228F * exponential(-0.5F * x * x);
+  const float t = 1 / (1 + 0.2316419F * fabsf(x));
+  const float tail =
+      density * t *
+      (0.319381530F +
+       t * (-0.356563782F + t * (1.781477937F + t * (-1.821255978F + t * 1.330274429F))));
+  const float below = x > 0 ? 1 - tail : tail;
+  return {x * below, below + x * density};
+}
+
+// MurmurHash3's finalizer.
+SGANG_ELEMENTWISE uint32_t stir(uint32_t x) {
+  x = (x ^ (x >> 16)) * 0x85ebca6b;
+  x = (x ^ (x >> 13)) * 0xc2b2ae35;
+  return x ^ (x >> 16);
+}
+
+// Which values are dropped is a function of the sample's key, the site and the place in the sample.
+struct Dropout {
+  const uint32_t* keys = nullptr;  // by sample
+  size_t rows_in_sample = 1;
+  uint32_t site = 0;
+  float rate = 0;
+
+  struct Row {
+    uint32_t key;
+    uint32_t threshold;
+    float gain;
+
+    SGANG_ELEMENTWISE bool keeps(uint32_t i) const { return stir(key + i) >= threshold; }
+    SGANG_ELEMENTWISE float operator()(uint32_t i, float x) const {
+      return keeps(i) ? x * gain : 0;
+    }
+  };
+
+  SGANG_ELEMENTWISE Row in_row(size_t row) const {
+    if (rate == 0) return {0, 0, 1};
+    const auto place = static_cast<uint32_t>(row % rows_in_sample);
+    return {stir(stir(keys[row / rows_in_sample] + site) + place),
+            static_cast<uint32_t>(rate * 4294967296.0), 1 / (1 - rate)};
+  }
+};
+
+}  // namespace sgang::cuda

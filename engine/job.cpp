@@ -1,0 +1,53 @@
+#include "job.h"
+
+#include "base/text.h"
+#include "engine/onednn/compute.h"
+#include "engine/pretrained/pretrained.h"
+#include "engine/zoo/zoo.h"
+
+namespace sgang::engine {
+
+Hardware::Hardware(const Config& config) : host(make_host_compute()) {
+  if (!config.gpu) return;
+  const fs::path modules = fs::canonical("/proc/self/exe").parent_path() / "../../lib/sgang";
+  // An index among the GPUs that this rank sees. Without Slurm, nothing has shared them out.
+  const std::string given =
+      get_env("SGANG_GPUS").value_or(get_env("SGANG_LOCAL_RANK").value_or(""));
+  const int own = to_number<int>(given.substr(0, given.find(','))).value_or(0);
+  try {
+    const std::string runtime = (modules / "libsgang_cuda.so").lexically_normal();
+    if (const int count = cuda::count_devices(runtime); own >= count) {
+      throw cuda::Error(fmt::format("its own would be number {}, and CUDA finds {}", own, count));
+    }
+    gpu = cuda::open_device(runtime, own);
+    on_gpu = cuda::open_compute((modules / "libsgang_cuda_compute.so").lexically_normal(), *gpu);
+  } catch (const cuda::Error& error) {
+    throw InputError(
+        "the job asks for a GPU, and this rank cannot use one: {}; set gpus: 0 to train on CPUs",
+        error.what());
+  }
+}
+
+void Job::read_pretrained_settings() {
+  BertConfig& bert = config.train.bert;
+  if (!bert.pretrained.empty()) bert = with_pretrained_settings(bert);
+}
+
+void Job::read_data(const fs::path& cache) {
+  data = load_data(config.train, cache);
+  config.settings["train.data"] = data.train->fingerprint();
+  const BertConfig& bert = config.train.bert;
+  if (bert.embeddings != 0 && data.vocabulary.size() > bert.embeddings) {
+    throw InputError("{} has {} tokens, and the model has room for {}", bert.vocabulary,
+                     data.vocabulary.size(), bert.embeddings);
+  }
+  if (config.train.model == "bert") config.files = describe_bert(bert, data.vocabulary);
+}
+
+void Job::make_model(Processors processors) {
+  zoo = zoo::open(processors.model, config.train, data.train->shape(), data.vocabulary);
+  model = zoo::make_model(*zoo, config.train);
+  strategy = make_strategy(config.train, model->units(), processors);
+}
+
+}  // namespace sgang::engine

@@ -1,0 +1,143 @@
+#include <fcntl.h>
+#include <fmt/format.h>
+#include <unistd.h>
+
+#include "base/json.h"
+#include "base/text.h"
+#include "comm/core/buffer.h"
+#include "engine/pretrained/pretrained.h"
+
+namespace sgang::engine {
+namespace {
+
+// Anyone's safetensors file. A checkpoint's shards are stricter, and have a reader of their own.
+class Weights {
+ public:
+  struct Stored {
+    comm::DataType type;
+    uint64_t start;
+  };
+
+  explicit Weights(const fs::path& folder) : path_(folder / "model.safetensors") {
+    if (!fs::is_regular_file(path_)) {
+      throw InputError(
+          "{} has no model.safetensors; save the model as that one file with save_pretrained()",
+          folder.native());
+    }
+    file_ = open_file(path_, O_RDONLY);
+    size_ = fs::file_size(path_);
+    uint64_t length = 0;
+    read_at(0, &length, sizeof length);
+    if (length > std::min<uint64_t>(size_, 100'000'000)) {
+      throw InputError("{}: not a safetensors file; if it is a Git LFS pointer, fetch the real one",
+                       path_.native());
+    }
+    std::string text(length, '\0');
+    read_at(sizeof length, text.data(), length);
+    data_ = sizeof length + length;
+    try {
+      header_ = parse_json(text);
+    } catch (const Error& error) {
+      throw InputError("{}: its header is damaged: {}", path_.native(), error.what());
+    }
+  }
+
+  // Nothing for a weight of the head that is not there.
+  std::optional<Stored> find(const checkpoint::Tensor& tensor) const {
+    const std::string name = tensor.name.substr(checkpoint::weights_prefix.size());
+    for (const std::string& spelling : spellings_of(name)) {
+      if (!header_.contains(spelling)) continue;
+      try {
+        return locate(header_[spelling], tensor);
+      } catch (const std::exception& error) {
+        throw InputError("{}: {}: {}", path_.native(), spelling, error.what());
+      }
+    }
+    if (name.starts_with("cls.")) return std::nullopt;
+    throw InputError("{} has no tensor named {}", path_.native(), name);
+  }
+
+  void read(const Stored& stored, uint64_t first, std::span<float> into) const {
+    const size_t width = comm::size_of(stored.type);
+    std::vector<char> bytes(into.size() * width);
+    read_at(stored.start + first * width, bytes.data(), bytes.size());
+    comm::convert(comm::Buffer::of(into), {bytes.data(), into.size(), stored.type}, 1);
+  }
+
+ private:
+  // The first models kept TensorFlow's names for a norm's two tensors. One that was saved without a
+  // head has no prefix. Of two tied tensors, either may be the one that was kept.
+  static std::vector<std::string> spellings_of(const std::string& name) {
+    std::vector<std::string> names{name};
+    for (const auto& [ours, theirs] :
+         {std::pair("LayerNorm.weight", "LayerNorm.gamma"),
+          {"LayerNorm.bias", "LayerNorm.beta"},
+          {"cls.predictions.bias", "cls.predictions.decoder.bias"},
+          {"bert.embeddings.word_embeddings.weight", "cls.predictions.decoder.weight"}}) {
+      if (name.ends_with(ours)) names.push_back(name.substr(0, name.rfind(ours)) + theirs);
+    }
+    for (size_t i = 0, count = names.size(); i < count; ++i) {
+      if (names[i].starts_with("bert.")) names.push_back(names[i].substr(5));
+    }
+    return names;
+  }
+
+  Stored locate(const Json& entry, const checkpoint::Tensor& tensor) const {
+    using enum comm::DataType;
+    static const std::map<std::string, comm::DataType> types{
+        {"F64", float64}, {"F32", float32}, {"F16", float16}, {"BF16", bfloat16}};
+    const auto type = types.find(entry.at("dtype").get<std::string>());
+    if (type == types.end())
+      throw Error("its type is {}, not a floating one", dump_json(entry["dtype"]));
+    if (entry.at("shape") != Json(tensor.shape)) {
+      throw Error("its shape is {}, and the model needs [{}]", dump_json(entry["shape"]),
+                  fmt::join(tensor.shape, ","));
+    }
+    const auto [begin, end] = entry.at("data_offsets").get<std::array<uint64_t, 2>>();
+    if (end < begin || end - begin != tensor.count() * comm::size_of(type->second)) {
+      throw Error("its place does not fit its shape");
+    }
+    if (end > size_ - data_) throw Error("the file ends before it; fetch the file again");
+    return {type->second, data_ + begin};
+  }
+
+  void read_at(uint64_t offset, void* into, size_t bytes) const {
+    ::lseek(file_.get(), static_cast<off_t>(offset), SEEK_SET);
+    if (read_fully(file_.get(), into, bytes, path_) != bytes) {
+      throw InputError("{}: truncated; fetch the file again", path_.native());
+    }
+  }
+
+  fs::path path_;
+  Fd file_;
+  uint64_t size_ = 0;
+  uint64_t data_ = 0;
+  Json header_;
+};
+
+bool is_weight(const checkpoint::Tensor& tensor) {
+  return tensor.name.starts_with(checkpoint::weights_prefix);
+}
+
+}  // namespace
+
+void read_pretrained(const fs::path& folder, std::span<const checkpoint::Slice> slices) {
+  const Weights weights(folder);
+  for (const auto& [tensor, first, values] : slices) {
+    if (!is_weight(tensor)) continue;
+    if (const auto stored = weights.find(tensor)) weights.read(*stored, first, values);
+  }
+}
+
+std::vector<std::string> check_pretrained(const fs::path& folder,
+                                          const std::vector<checkpoint::Tensor>& tensors) {
+  const Weights weights(folder);
+  std::vector<std::string> missing;
+  for (const checkpoint::Tensor& tensor : tensors) {
+    if (is_weight(tensor) && !weights.find(tensor))
+      missing.push_back(tensor.name.substr(checkpoint::weights_prefix.size()));
+  }
+  return missing;
+}
+
+}  // namespace sgang::engine

@@ -1,0 +1,238 @@
+#include "engine/train/state.h"
+
+#include <algorithm>
+
+#include "base/fault.h"
+#include "base/text.h"
+#include "engine/checkpoint/reader.h"
+#include "engine/pretrained/pretrained.h"
+
+namespace sgang::engine {
+namespace {
+
+void require_match(const Config& config, const Strategy& strategy, const fs::path& checkpoint,
+                   const checkpoint::Manifest& manifest) {
+  if (!config.accept_changes) {
+    checkpoint::require_same_settings(checkpoint, manifest.settings, config.settings);
+  }
+  checkpoint::require_same_weights(checkpoint, manifest.tensors, strategy.portion().tensors());
+}
+
+}  // namespace
+
+void require_resumable(const Config& config, const Strategy& strategy) {
+  if (checkpoint::is_committed(config.checkpoint.dir)) {
+    throw InputError(
+        "checkpoint.dir {} is one checkpoint; to continue from it, copy it under its own "
+        "name into a new directory, and give that",
+        config.checkpoint.dir);
+  }
+  checkpoint::use_newest(checkpoint::Directory(config.checkpoint.dir).committed(),
+                         [&](const checkpoint::Entry& entry, const checkpoint::Manifest& manifest) {
+                           require_match(config, strategy, entry.path, manifest);
+                         });
+}
+
+bool State::reconcile(comm::Communicator& communicator) {
+  communicator_ = &communicator;
+  if (!strategy_.enter(communicator)) own.whole = false;
+  own.holds = strategy_.holds_state();
+  own.stop = membership_.stop_requested();
+  exchange_reports();
+  bool went_back = !best().whole;
+  if (strategy_.replicated() && went_back) {
+    if (communicator.rank() == 0) load_alone();
+    exchange_reports();
+  }
+  fault_point("join.compared");
+  own.owes_checkpoint = std::ranges::any_of(reports_, &Report::owes_checkpoint);
+  own.stop = std::ranges::any_of(reports_, &Report::stop);
+  if (strategy_.replicated()) {
+    catch_up();
+  } else if (!carry_on()) {
+    load_together();
+    went_back = true;
+  }
+  fault_point("join.caught_up");
+  return went_back;
+}
+
+void State::exchange_reports() {
+  reports_.assign(communicator_->size(), {});
+  reports_[communicator_->rank()] = own;
+  communicator_->run({comm::Verb::allgather, comm::Buffer::of(std::span(reports_))});
+}
+
+// A death can leave some survivors one step ahead. The highest step wins.
+State::Report State::best() const {
+  return *std::ranges::max_element(reports_, {}, [](const Report& report) {
+    return std::tuple(report.whole, report.incarnation, report.progress.step);
+  });
+}
+
+// In each round, every rank that has the best state passes it to one that has not.
+void State::catch_up() {
+  const Report ahead = best();
+  const int rank = communicator_->rank();
+  std::vector<int> order;
+  std::vector<int> behind;
+  for (int peer = 0; peer < communicator_->size(); ++peer) {
+    const Report& report = reports_[peer];
+    const bool has_it = report.whole && report.incarnation == ahead.incarnation &&
+                        report.progress.step == ahead.progress.step;
+    (has_it ? order : behind).push_back(peer);
+  }
+  order.insert(order.end(), behind.begin(), behind.end());
+
+  for (size_t have = order.size() - behind.size(); have < order.size(); have *= 2) {
+    for (size_t i = 0; i < have && have + i < order.size(); ++i) {
+      if (order[i] == rank) {
+        const cuda::Array<float>& storage = strategy_.portion().storage();
+        communicator_->run({.verb = comm::Verb::send,
+                            .buffer = strategy_.buffer(storage.data(), storage.size()),
+                            .peer = order[have + i]});
+      }
+      if (order[have + i] != rank) continue;
+      receive_from(order[i]);
+      if (own.whole) {
+        log_line(
+            fmt::format("caught up from step {} to {}", own.progress.step, ahead.progress.step));
+      }
+      own.progress = ahead.progress;
+      own.incarnation = ahead.incarnation;
+      own.whole = true;
+    }
+  }
+  own.saved_step = ahead.saved_step;
+}
+
+// A state that is whole is kept until the new one is, at the cost of a second copy.
+void State::receive_from(int peer) {
+  cuda::Array<float>& storage = strategy_.portion().storage();
+  float* const into = own.whole ? incoming_.reserve(storage.size()) : storage.data();
+  communicator_->run({.verb = comm::Verb::receive,
+                      .buffer = strategy_.buffer(into, storage.size()),
+                      .peer = peer});
+  if (own.whole) std::swap(storage, incoming_);
+  incoming_.clear();
+}
+
+// With portions, all must be there. A server commits only when all have the step's gradient, so one
+// that is a step behind can still take it.
+bool State::carry_on() {
+  const Report ahead = best();
+  const uint64_t slack = config_.train.strategy == "ps" ? 1 : 0;
+  const auto missing = [&](const Report& report) {
+    return report.holds && (!report.whole || report.progress.step + slack < ahead.progress.step);
+  };
+  if (!ahead.whole || std::ranges::any_of(reports_, missing)) return false;
+  if (own.holds && own.progress.step < ahead.progress.step) {
+    if (ahead.last_update.number != 0) strategy_.commit(ahead.last_update);
+    log_line(fmt::format("caught up from step {} to {}", own.progress.step, ahead.progress.step));
+  }
+  own.progress = ahead.progress;
+  own.last_update = ahead.last_update;
+  own.incarnation = ahead.incarnation;
+  own.saved_step = ahead.saved_step;
+  return true;
+}
+
+uint64_t State::claim() const {
+  const uint64_t known = std::ranges::max(reports_, {}, &Report::incarnation).incarnation;
+  if (known != 0) return known;
+  // Before the claim as well as after: a run that will be refused must not displace another.
+  require_resumable(config_, strategy_);
+  return checkpoint::Directory(config_.checkpoint.dir)
+      .claim(config_.owner, communicator_->generation().number);
+}
+
+void State::load_alone() {
+  const uint64_t incarnation = claim();
+  const auto resume = [&](const checkpoint::Entry& entry, const checkpoint::Manifest& manifest) {
+    read(entry.path, manifest, checkpoint::Reading::everything);
+    announce(entry.path);
+  };
+  if (!checkpoint::use_newest(checkpoint::Directory(config_.checkpoint.dir).committed(), resume))
+    start_afresh();
+  own.incarnation = incarnation;
+  own.whole = true;
+}
+
+// Rank 0 offers one checkpoint after another, until all have read their portions of the same.
+void State::load_together() {
+  const checkpoint::Directory directory(config_.checkpoint.dir);
+  own.whole = own.owes_checkpoint = false;
+  const auto offer = [&] {
+    communicator_->run({comm::Verb::broadcast, comm::Buffer::of(std::span(&offer_, 1))});
+  };
+  // What is wrong with it, if any rank finds that something is.
+  const auto read_offered = [&]() -> std::optional<std::string> {
+    std::string damage = "another rank has found damage";
+    const fs::path path = directory.path_of(offer_.id);
+    try {
+      for (const fs::path& each : {path, path / "manifest.json"}) refresh_if_missing(each);
+      read(path, checkpoint::read_manifest(path), checkpoint::Reading::what_is_wanted);
+    } catch (const checkpoint::Damaged& error) {
+      damage = error.what();
+      offer_.damaged = 1;
+      if (communicator_->rank() != 0) log_line(fmt::format("{}: {}", path.native(), damage));
+    }
+    communicator_->run({comm::Verb::allreduce, comm::Buffer::of(std::span(&offer_.damaged, 1))});
+    return offer_.damaged != 0 ? std::optional(damage) : std::nullopt;
+  };
+
+  if (communicator_->rank() == 0) {
+    const uint64_t incarnation = claim();
+    const auto propose = [&](const checkpoint::Entry& entry, const checkpoint::Manifest&) {
+      offer_ = {incarnation, entry.id, true};
+      offer();
+      if (const auto damage = read_offered()) throw checkpoint::Damaged("{}", *damage);
+      announce(entry.path);
+    };
+    if (!checkpoint::use_newest(directory.committed(), propose)) {
+      offer_ = {incarnation};
+      offer();
+    }
+  } else {
+    for (offer(); offer_.found && read_offered();) offer();
+  }
+  if (!offer_.found) start_afresh();
+  own.incarnation = offer_.incarnation;
+  own.whole = own.holds;
+}
+
+void State::read(const fs::path& path, const checkpoint::Manifest& manifest,
+                 checkpoint::Reading reading) {
+  require_match(config_, strategy_, path, manifest);
+  strategy_.portion().load(config_.train.seed, [&](std::span<const checkpoint::Slice> slices) {
+    checkpoint::read_tensors(path, manifest, slices, reading);
+  });
+  own.progress = manifest.progress;
+  own.saved_step = own.progress.step;
+  // Another kind of optimizer finds none of its slots there, and starts from nothing.
+  if (manifest.tensors != strategy_.portion().tensors()) own.progress.updates = 0;
+  const auto precision = manifest.settings.find("train.precision");
+  const bool was_scaled = precision != manifest.settings.end() && precision->second == "fp16";
+  if (!was_scaled || config_.train.precision != "fp16" || !config_.train.loss_scale.dynamic) {
+    own.progress.loss_scale = config_.train.first_loss_scale();
+  }
+}
+
+void State::start_afresh() {
+  strategy_.portion().load(config_.train.seed, [&](std::span<const checkpoint::Slice> slices) {
+    if (!config_.train.bert.pretrained.empty())
+      read_pretrained(config_.train.bert.pretrained, slices);
+  });
+  if (own.progress.step > 0 && communicator_->rank() == 0) {
+    log_line("there is no checkpoint yet, so training starts again");
+  }
+  own.progress = {.loss_scale = config_.train.first_loss_scale()};
+  own.saved_step = 0;
+}
+
+void State::announce(const fs::path& path) {
+  log_line(fmt::format("resumed from step {} ({})", own.progress.step, path.native()));
+  membership_.report(protocol::Resumed{own.progress.step});
+}
+
+}  // namespace sgang::engine

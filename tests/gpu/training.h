@@ -1,0 +1,14 @@
+#pragma once
+
+#include "cuda/api/compute.h"
+
+namespace sgang::test {
+
+// Compares each kernel, product and convolution with the reference's on the same arguments, and
+// then whole steps of each model in each precision. Throws Error, naming the first that differs.
+void check_training(cuda::Compute& compute);
+
+// A line for each model and precision, with the time of a step at the benchmark's sizes.
+std::string time_training(cuda::Compute& compute);
+
+}  // namespace sgang::test
