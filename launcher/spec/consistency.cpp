@@ -73,7 +73,11 @@ void check_roles(JobFile& file) {
     if (job.train && !role.command.empty()) {
       file.where(path + ".command").refuse("a job has train or command, not both");
     }
-    if (!job.train && job.command.empty() && role.command.empty()) {
+    if (!job.args_of(role).empty() && (job.train || !job.command_of(role).script.empty())) {
+      file.where(role.args.empty() ? "args" : path + ".args")
+          .refuse("args goes with an image's entry point, or with a command that is a list");
+    }
+    if (!job.train && job.command_of(role).empty() && job.image_of(role).empty()) {
       if (job.roles.size() > 1) where.refuse("the role {} has no command", quote(role.name));
       file.root.location.refuse("the job needs train or command");
     }

@@ -37,6 +37,7 @@ const Key* find_key(const std::string& path) {
   const std::string& name = field.node().key;
   for (const Key& key : keys()) {
     if (key.path != name && !key.path.ends_with("." + name)) continue;
+    if (key.path != name && find_key(name) != nullptr && name != "restart") continue;
     std::string place(key.path);
     if (const size_t star = place.find('*'); star != std::string::npos) {
       place.replace(star, 1, "worker");
@@ -167,6 +168,7 @@ JobFile job_from_tree(yaml::Node root, const fs::path& directory, const ReadOpti
   options.site.fill_in(root);
   JobFile file = read_job(std::move(root), directory, options.checkpoint_root, options.environment);
   enforce(options.site.policy, file);
+  options.site.resolve(file.job);
   return file;
 }
 

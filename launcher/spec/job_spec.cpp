@@ -56,6 +56,26 @@ bool Role::can_share_with(const Role& other) const {
          memory == other.memory && slurm == other.slurm;
 }
 
+Variables JobSpec::env_of(const Role& role) const {
+  Variables all = env;
+  all.insert(all.end(), role.env.begin(), role.env.end());
+  return all;
+}
+
+SecretVariables JobSpec::secrets_of(const Role& role) const {
+  SecretVariables all = secrets;
+  all.insert(all.end(), role.secrets.begin(), role.secrets.end());
+  return all;
+}
+
+std::vector<Volume> JobSpec::volumes_of(const Role& role) const {
+  std::vector<Volume> all = role.volumes;
+  for (const Volume& volume : volumes) {
+    if (std::ranges::count(all, volume.mount, &Volume::mount) == 0) all.push_back(volume);
+  }
+  return all;
+}
+
 int JobSpec::ranks() const {
   int total = 0;
   for (const Role& role : roles) total += role.tasks();

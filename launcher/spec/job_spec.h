@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "engine/config/config.h"
+#include "launcher/spec/resources.h"
 #include "launcher/spec/units.h"
 
 namespace sgang::spec {
@@ -37,6 +38,9 @@ using SlurmOptions = std::vector<SlurmOption>;
 
 const SlurmOption* find_option(const SlurmOptions& options, std::string_view name);
 
+// In order, since a value may use the ones above it. No value unsets.
+using Variables = std::vector<std::pair<std::string, std::optional<std::string>>>;
+
 struct Role {
   std::string name = "worker";
   int min_replicas = 1;
@@ -52,6 +56,13 @@ struct Role {
   SlurmOptions slurm;
   // The replicas that one Slurm task stands for: a whole node's under `launch: per-node`.
   int bundle = 1;
+  // These add to the job's, or replace them: see JobSpec's env_of() and the like.
+  std::vector<std::string> args;
+  Variables env;
+  SecretVariables secrets;
+  Image image;
+  std::vector<Volume> volumes;
+  std::string workdir;
 
   int tasks() const { return max_replicas / bundle; }
   int least_tasks() const { return min_replicas / bundle; }
@@ -125,8 +136,14 @@ struct JobSpec {
   std::string node_setup;
   std::string teardown;
   Seconds teardown_timeout{600};
-  std::vector<std::pair<std::string, std::optional<std::string>>> env;
+  Variables env;
   std::string workdir;
+  std::vector<std::string> args;
+  SecretVariables secrets;
+  Image image;
+  std::vector<Volume> volumes;
+  std::optional<Code> code;
+  std::optional<TensorBoard> tensorboard;
   std::string fabric = "auto";
   Restart restart;
   std::optional<Seconds> deadline;
@@ -138,6 +155,17 @@ struct JobSpec {
   const Command& command_of(const Role& role) const {
     return role.command.empty() ? command : role.command;
   }
+  // A role's own command does not get the arguments of the job's.
+  const std::vector<std::string>& args_of(const Role& role) const {
+    return role.args.empty() && role.command.empty() ? args : role.args;
+  }
+  const Image& image_of(const Role& role) const { return role.image.empty() ? image : role.image; }
+  const std::string& workdir_of(const Role& role) const {
+    return role.workdir.empty() ? workdir : role.workdir;
+  }
+  Variables env_of(const Role& role) const;
+  SecretVariables secrets_of(const Role& role) const;
+  std::vector<Volume> volumes_of(const Role& role) const;
   const std::string& restart_policy(const Role& role) const {
     return role.restart.empty() ? restart.policy : role.restart;
   }

@@ -4,6 +4,7 @@
 
 #include "base/text.h"
 #include "launcher/spec/expand.h"
+#include "launcher/spec/resource_keys.h"
 #include "launcher/spec/slurm_options.h"
 #include "launcher/spec/srun_options.h"
 #include "launcher/spec/train_keys.h"
@@ -105,19 +106,20 @@ Json write_every(Target t) {
   return format_duration(Seconds(checkpoint.every_seconds));
 }
 
-void read_env(const Field& field, Target t) {
+Variables read_env(const Field& field) {
+  Variables env;
   for (const Field& entry : field.entries()) {
     const std::string& name = entry.node().key;
     if (!is_variable_name(name)) {
       entry.node().key_location.refuse("{} cannot be the name of a variable", quote(name));
     }
-    t.job.env.emplace_back(name,
-                           entry.is(Kind::null) ? std::nullopt : std::optional(entry.expandable()));
+    env.emplace_back(name, entry.is(Kind::null) ? std::nullopt : std::optional(entry.expandable()));
   }
+  return env;
 }
-Json write_env(Target t) {
+Json write_env(const Variables& env) {
   Json json;
-  for (const auto& [name, value] : t.job.env) json[name] = value;
+  for (const auto& [name, value] : env) json[name] = value;
   return json;
 }
 
@@ -216,6 +218,12 @@ std::vector<Key> general_keys() {
     {"roles.*.slurm", "This role's own `partition`, `constraint`, `qos`, `reservation` or `nodelist`.",
      [](F f, Target t) { t.role.slurm = read_role_options(f); },
      [](Target t) { return write_options(t.role.slurm, is_sbatch_option); }},
+    {"roles.*.env", "More `env`, for this role alone.",
+     [](F f, Target t) { t.role.env = read_env(f); },
+     [](Target t) { return write_env(t.role.env); }},
+    {"roles.*.workdir", "This role's own `workdir`.",
+     [](F f, Target t) { t.role.workdir = f.file_path(t.job.directory); },
+     [](Target t) { return given_text(t.role.workdir); }},
 
     {"checkpoint.dir", "Where checkpoints go. By default `checkpoints/NAME` in `$SGANG_HOME`.",
      [](F f, Target t) { t.job.checkpoint.dir = f.file_path(t.job.directory); },
@@ -248,7 +256,9 @@ std::vector<Key> general_keys() {
     {"teardown_timeout", "How long `teardown` may take.",
      [](F f, Target t) { t.job.teardown_timeout = f.duration(); },
      [](Target t) { return Json(format_duration(t.job.teardown_timeout)); }},
-    {"env", "Variables for every rank. `null` unsets one.", read_env, write_env},
+    {"env", "Variables for every rank. `null` unsets one.",
+     [](F f, Target t) { t.job.env = read_env(f); },
+     [](Target t) { return write_env(t.job.env); }},
     {"workdir", "Where the ranks start. By default, beside the job file.",
      [](F f, Target t) { t.job.workdir = f.file_path(t.job.directory); },
      [](Target t) { return when(!t.job.workdir.empty(), t.job.workdir); }},
@@ -295,6 +305,10 @@ std::vector<Key> general_keys() {
 const std::vector<Key>& keys() {
   static const std::vector<Key> table = [] {
     std::vector<Key> all = general_keys();
+    for (const Key& key : resource_keys()) {
+      const std::string_view next = key.path.starts_with("roles.") ? "checkpoint.dir" : "fabric";
+      all.insert(std::ranges::find(all, next, &Key::path), key);
+    }
     const std::vector<Key> train = train_keys();
     all.insert(std::ranges::find(all, "checkpoint.dir", &Key::path), train.begin(), train.end());
     return all;

@@ -23,10 +23,10 @@ Json describe_key(const Key& key) {
     return std::ranges::any_of(samples, [&](const char* text) { return accepts(key, text); });
   };
   Json types{"null"};
-  if (any({"{}", "{max: 1}"})) types.push_back("object");
-  if (key.path != "slurm" && any({"[1]"})) types.push_back("array");
+  if (any({"{}", "{max: 1}", "{uri: a}", "{git: a}", "{a: /b}"})) types.push_back("object");
+  if (key.path != "slurm" && any({"[1]", "[]"})) types.push_back("array");
   // Any scalar is text until its key reads it: 128 may be "128", and a name may be 2024.
-  if (!any({"{}"}) || key.path == "modules") {
+  if (!any({"{}"}) || key.path == "modules" || key.path == "tensorboard") {
     for (const char* type : {"string", "number", "boolean"}) types.push_back(type);
   }
   Json schema{{"description", key.help}, {"type", types}};
@@ -34,7 +34,7 @@ Json describe_key(const Key& key) {
 
   Json choices = Json::array();
   const std::vector<std::string> parts = split(key.help, '`');
-  for (size_t i = 1; i < parts.size() && !any({"anything", "1"}); i += 2) {
+  for (size_t i = 1; i < parts.size() && !any({"anything", "1", "a:/b"}); i += 2) {
     if (accepts(key, parts[i].c_str())) choices.push_back(parts[i]);
   }
   if (choices.size() > 1) schema["examples"] = choices;

@@ -5,6 +5,8 @@
 #include "base/text.h"
 #include "launcher/spec/field.h"
 #include "launcher/spec/job_file.h"
+#include "launcher/spec/resource_keys.h"
+#include "launcher/spec/volume_keys.h"
 
 namespace sgang::spec {
 namespace {
@@ -64,11 +66,41 @@ void tighten(Policy& policy, const Field& section) {
   }
 }
 
+void resolve_volume(const std::vector<Volume>& known, Volume& volume) {
+  const auto named = std::ranges::find(known, volume.name, &Volume::name);
+  // Only the site knows where its nodes have an export, so its word on one wins.
+  if (named == known.end() ||
+      (volume.source != Volume::Source::unresolved && volume.source != Volume::Source::nfs)) {
+    return;
+  }
+  Volume resolved = *named;
+  resolved.mount = volume.mount;
+  resolved.read_only |= volume.read_only;
+  if (!volume.sub_path.empty()) resolved.sub_path = fs::path(resolved.sub_path) / volume.sub_path;
+  volume = std::move(resolved);
+}
+
+void complete_image(const Image& defaults, Image& image) {
+  if (image.empty()) return;
+  if (image.runtime.empty()) image.runtime = defaults.runtime;
+  if (image.fallback.empty()) image.fallback = defaults.fallback;
+  if (image.args.empty()) image.args = defaults.args;
+}
+
 }  // namespace
 
+void Site::resolve(JobSpec& job) const {
+  complete_image(image, job.image);
+  for (Volume& volume : job.volumes) resolve_volume(volumes, volume);
+  for (Role& role : job.roles) {
+    complete_image(image, role.image);
+    for (Volume& volume : role.volumes) resolve_volume(volumes, volume);
+  }
+}
+
 void Site::add(std::string_view text, const fs::path& source) {
-  const std::vector<std::string> names{"slurm", "srun",    "gpu_request", "fabric",
-                                       "env",   "restart", "home",        "policy"};
+  const std::vector<std::string> names{"slurm",   "srun", "gpu_request", "fabric",  "env",
+                                       "restart", "home", "policy",      "volumes", "image"};
   const Node root = yaml::parse(text, source);
   if (root.kind != Kind::map && root.kind != Kind::null) {
     root.location.refuse("a site file must be a map of keys and values");
@@ -79,6 +111,14 @@ void Site::add(std::string_view text, const fs::path& source) {
     if (std::ranges::count(names, key) == 0) field.unknown(names);
     if (key == "policy") {
       tighten(policy, field);
+    } else if (key == "image") {
+      read_image_defaults(field, source.parent_path(), image);
+    } else if (key == "volumes") {
+      for (const Field& entry : field.entries()) {
+        std::erase_if(volumes, [&](const Volume& old) { return old.name == entry.node().key; });
+        if (!entry.is(Kind::null))
+          volumes.push_back(read_named_volume(entry, source.parent_path()));
+      }
     } else if (key != "home") {
       given.children.push_back(field.node());
     } else if (!field.is(Kind::null)) {
