@@ -144,8 +144,12 @@ class Zero final : public Strategy {
   }
 
   float* gradients_of(size_t unit) override {
-    return whole_gradients_ ? gradients_.room_for(unit) : written_.take(unit, count_of(unit));
+    if (whole_gradients_) return gradients_.room_for(unit);
+    // A tied unit is written first in one pass, and may be the last of the one before.
+    if (travelling_ && travelling_->first == unit) collect();
+    return written(unit);
   }
+  float* written(size_t unit) { return written_.take(unit, count_of(unit)); }
 
   void take_gradient(size_t unit) override {
     if (whole_gradients_) {
@@ -153,9 +157,9 @@ class Zero final : public Strategy {
     } else if (count_of(unit) > 0) {
       // One unit travels while the next is computed.
       collect();
-      if (idle()) compute().run(cuda::Zero{count_of(unit), gradients_of(unit)});
+      if (idle()) compute().run(cuda::Zero{count_of(unit), written(unit)});
       travelling_ = {unit, pass()};
-      config().reproducible ? exchange(unit) : scatter(unit, gradients_of(unit));
+      config().reproducible ? exchange(unit) : scatter(unit, written(unit));
     }
     communicator().poll();
   }
@@ -190,7 +194,7 @@ class Zero final : public Strategy {
       };
       if (peer < senders) start(comm::Verb::receive, received_.data() + peer * mine, mine);
       if (ranks.rank() < senders)
-        start(comm::Verb::send, gradients_of(unit) + theirs.first, theirs.count);
+        start(comm::Verb::send, written(unit) + theirs.first, theirs.count);
     }
   }
 
@@ -199,7 +203,7 @@ class Zero final : public Strategy {
     if (!travelling_) return;
     const auto [unit, number] = *std::exchange(travelling_, {});
     const Share mine = own_share(count_of(unit));
-    const float* const own = gradients_of(unit) + mine.first;
+    const float* const own = written(unit) + mine.first;
     if (!config().reproducible) shard_.add(number, terms_, portion().packed(unit), own);
     for (int peer = 0; config().reproducible && peer < senders_in(number); ++peer) {
       shard_.add(number * communicator().size() + peer, terms_, portion().packed(unit),

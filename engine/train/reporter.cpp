@@ -71,9 +71,10 @@ void Reporter::tell(bool at_once) {
     events_.add(last_.step, scalars);
   }
   if (!log) return;
-  std::string line =
-      fmt::format("step {}/{}: loss {:.4f}, {:.0f} samples/s, accuracy {:.1f}%, lr {:.3g}",
-                  last_.step, last_.total, last_.loss, logged_.take(), 100 * accuracy_, last_.lr);
+  const double rate = logged_.take();
+  std::string line = fmt::format(
+      "step {}/{}: loss {:.4f}, {:.{}f} samples/s, accuracy {:.1f}%, lr {:.3g}", last_.step,
+      last_.total, last_.loss, rate, rate < 100 ? 2 : 0, 100 * accuracy_, last_.lr);
   if (scaled)
     line += fmt::format(", loss scale {:g}, {} skipped", last_.loss_scale, last_.skipped_steps);
   line += fmt::format(", memory {:.0f} MiB", mebibytes(last_.memory));

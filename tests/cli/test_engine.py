@@ -10,9 +10,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from safetensors.numpy import load, load_file
 
 from harness.paths import FASHION, ROOT
-from harness.workspace import write_data, write_idx
-
-MPIRUN = ("mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-np")
+from harness.workspace import MPIRUN, write_data, write_idx
 
 
 def read_fashion(name, header):

@@ -11,7 +11,8 @@ from typing import Any
 from harness.cluster import Cluster
 from harness.workspace import wait_for
 
-NODES, LEAST, MOST = 6, 2, 4
+NODES, LEAST, MOST, SERVERS = 6, 2, 4, 2
+STRATEGIES = ["allreduce", "zero1", "zero2", "zero3", "ps"]
 IN_A_STEP = [
     "round.reducing",
     "round.pairwise",
@@ -24,19 +25,28 @@ IN_A_JOIN = ["join.asking", "join.issued", "join.compared", "join.caught_up"]
 FROM_OUTSIDE = ["kill", "freeze", "node loss", "partition", "preemption", "resize"]
 
 
+def number(rank: Any) -> int:
+    return int(rank["index"]) + (MOST if rank["role"] == "ps" else 0)
+
+
 def pids(job: Any) -> dict[int, int]:
-    return {rank["index"]: rank["pid"] for rank in job["ranks"]}
+    return {number(rank): rank["pid"] for rank in job["ranks"]}
 
 
 class Run:
     """`tally` counts the faults by kind, and the times that survivors disagreed on the step."""
 
-    def __init__(self, cluster: Cluster, seed: int) -> None:
+    def __init__(self, cluster: Cluster, seed: int, strategy: str) -> None:
         self.cluster = cluster
+        self.strategy = strategy
+        self.servers = SERVERS if strategy == "ps" else 0
         self.random = random.Random(seed)
         self.tally: Counter[str] = Counter()
         self.size = MOST
         self.down: list[str] = []
+
+    def training(self) -> Any:
+        return self.cluster.training(self.size + self.servers)
 
     def submit(self, injected: list[str]) -> None:
         per_node = self.random.choice([1, 2])
@@ -44,12 +54,14 @@ class Run:
             worker={"replicas": {"min": LEAST, "max": MOST}, "per_node": per_node, "cpus": 1},
             train={
                 "steps": 10**9,
+                "strategy": self.strategy,
                 "reproducible": True,
                 # Small gradients travel in one piece, and large ones in many.
                 "hidden": self.random.choice([16, 400]),
                 "seed": self.random.randrange(1000),
                 "evaluate_every": 150,
             },
+            servers=self.servers,
             checkpoint={"every": 100},
             restart={"silence": "3s", "max": 20},
             env={"SGANG_FAULTS": ",".join(injected)},
@@ -58,7 +70,7 @@ class Run:
 
     def finish(self) -> None:
         cluster = self.cluster
-        cluster.training(self.size)
+        self.training()
         cluster.run("sgang", "cancel", "job")
         job = cluster.get()
         assert job["saved_step"] == job["step"], cluster.logs()
@@ -67,46 +79,51 @@ class Run:
 
     def inside(self, faults: int) -> None:
         """Ranks kill themselves at chosen points. Members are numbered as they start, from 1."""
-        first, second, *_ = self.random.sample(range(1, MOST + 1), MOST)
+        ranks = MOST + self.servers
+        first, second, *_ = self.random.sample(range(1, ranks + 1), ranks)
         plan = [
             (first, self.random.choice(IN_A_STEP), self.random.randrange(100, 300)),
             (second, self.random.choice(IN_A_JOIN), self.random.randrange(2, 5)),
         ]
-        for member in range(MOST + 1, MOST + faults - 1):
+        for member in range(ranks + 1, ranks + faults - 1):
             if self.random.random() < 0.25:
                 plan.append((member, self.random.choice([*IN_A_JOIN, "round.posted"]), 1))
             else:
                 point = self.random.choice([*IN_A_STEP, "round.gathering"])
                 plan.append((member, point, self.random.randrange(20, 120)))
         # Some algorithms never take a rank past some points, as when its leader adds up for it.
+        otherwise = "round.posted" if self.servers else "step.reduced"
         self.submit(
             [f"{member}:{point}:{count}" for member, point, count in plan]
-            + [f"{member}:step.reduced:{count + 500}" for member, _, count in plan]
+            + [f"{member}:{otherwise}:{count + 500}" for member, _, count in plan]
         )
-        spared = [index for index in range(MOST) if index + 1 not in (first, second)]
+        spared = [index for index in range(ranks) if index + 1 not in (first, second)]
         before = pids(self.cluster.wait_until(lambda job: all(pids(job).get(i) for i in spared)))
 
         after = self.cluster.wait_until(lambda job: job["replacements"] >= faults, seconds=180)
         assert self.cluster.logs().count("injected fault") == faults, self.cluster.logs()
         assert all(pids(after)[index] == before[index] for index in spared), self.cluster.logs()
         self.finish()
-        assert self.cluster.get()["resumed_from"] is None
         self.tally.update(re.findall(r"injected (fault at \S+)", self.cluster.logs()))
-        self.tally["first rung"] += faults
+        if self.strategy == "allreduce":
+            assert self.cluster.get()["resumed_from"] is None
+            self.tally["first rung"] += faults
 
     def outside(self, kinds: list[str]) -> None:
         self.submit([])
         for kind in kinds:
-            before = self.cluster.training(self.size)
+            before = self.training()
             # Past a checkpoint, since a job that is requeued twice with none between gives up.
             self.cluster.wait_until(saved_beyond(before["step"]))
             reads = self.cluster.logs().count("resumed from")
             lost = self.inflict(kind, before)
-            after = self.cluster.training(self.size)
+            after = self.training()
             self.tally[kind] += 1
-            if lost is not None:
-                kept = {i: pid for i, pid in pids(before).items() if i not in lost}
-                assert kept.items() <= pids(after).items(), self.cluster.logs()
+            if lost is None:
+                continue
+            kept = {i: pid for i, pid in pids(before).items() if i not in lost}
+            assert kept.items() <= pids(after).items(), self.cluster.logs()
+            if not self.strategy.startswith("zero") and all(i < MOST for i in lost):
                 assert self.cluster.logs().count("resumed from") == reads, self.cluster.logs()
                 self.tally["first rung"] += 1
         self.finish()
@@ -117,16 +134,16 @@ class Run:
         victim = self.random.choice(before["ranks"])
 
         def await_loss() -> None:
-            cluster.wait_until(lambda job: pids(job).get(victim["index"]) != victim["pid"])
+            cluster.wait_until(lambda job: pids(job).get(number(victim)) != victim["pid"])
 
         if kind in ("kill", "freeze"):
             cluster.kill(victim["pid"], "KILL" if kind == "kill" else "STOP")
             await_loss()
-            return {victim["index"]}
+            return {number(victim)}
         if kind == "resize":
             self.size = self.random.choice([n for n in range(LEAST, MOST + 1) if n != self.size])
             cluster.run("sgang", "scale", "job", self.size)
-            return set(pids(before)) - set(pids(cluster.training(self.size)))
+            return set(pids(before)) - set(pids(self.training()))
         if kind == "preemption":
             while self.down:
                 cluster.node("start", self.down.pop())
@@ -137,14 +154,19 @@ class Run:
 
         node = victim["node"]
         batch_hosts = cluster.run("squeue", "--noheader", "--name=job", "-tR", "--format=%B").out
-        lost = {rank["index"] for rank in before["ranks"] if rank["node"] == node}
-        first_rung = node not in batch_hosts.split() and self.size - len(lost) >= LEAST
-        if kind == "partition" and node in batch_hosts.split() and len(lost) >= LEAST:
+        lost = {number(rank) for rank in before["ranks"] if rank["node"] == node}
+
+        def enough(ranks: set[int]) -> bool:
+            servers = sum(rank >= MOST for rank in ranks)
+            return servers == self.servers and len(ranks) - servers >= LEAST
+
+        first_rung = node not in batch_hosts.split() and enough(set(pids(before)) - lost)
+        if kind == "partition" and node in batch_hosts.split() and enough(lost):
             # The supervisor is cut off with enough ranks to go on, so it loses the others.
             lost, first_rung = set(pids(before)) - lost, True
             if not lost:
                 return lost
-            victim = next(rank for rank in before["ranks"] if rank["index"] in lost)
+            victim = next(rank for rank in before["ranks"] if number(rank) in lost)
         cluster.node("kill" if kind == "node loss" else "cut", node)
         if first_rung:
             await_loss()
@@ -163,13 +185,15 @@ def saved_beyond(step: int) -> Callable[[Any], bool]:
     return lambda job: bool((job["saved_step"] or 0) > step)
 
 
-def run_faults(seed: int, faults: int | list[str], directory: Path | None = None) -> Counter[str]:
+def run_faults(
+    seed: int, faults: int | list[str], directory: Path | None = None, strategy: str = "allreduce"
+) -> Counter[str]:
     """So many kills from inside, or these faults from outside."""
     with (
         tempfile.TemporaryDirectory() as temporary,
         Cluster(directory or Path(temporary), "--nodes", NODES) as cluster,
     ):
-        run = Run(cluster, seed)
+        run = Run(cluster, seed, strategy)
         if isinstance(faults, int):
             run.inside(faults)
         else:

@@ -18,6 +18,7 @@ from harness.paths import SGANG
 
 T = TypeVar("T")
 Argument = str | int | Path
+MPIRUN = ("mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-np")
 
 
 @dataclass
@@ -121,6 +122,7 @@ class Workspace:
         worker: dict[str, Any] | None = None,
         train: dict[str, Any] | None = None,
         checkpoint: dict[str, Any] | None = None,
+        servers: int = 0,
         **sections: Any,
     ) -> str:
         """A small model on generated data, with its checkpoints in NAME.ckpt."""
@@ -128,7 +130,7 @@ class Workspace:
             write_data(self.path / "data")
         return self.write_job(
             name,
-            roles={"worker": worker or {}},
+            roles={"worker": worker or {}} | ({"ps": {"replicas": servers}} if servers else {}),
             train={"data": "data", "steps": 20, "batch": 32, **(train or {})},
             checkpoint={"dir": f"{name}.ckpt", **(checkpoint or {})},
             **sections,
@@ -163,6 +165,7 @@ class Workspace:
             *("sgang", "engine", job_file, "--fresh", "--set", "checkpoint.dir=undisturbed.ckpt"),
             *("--set", f"train.steps={steps}", "--set", "checkpoint.every=1d"),
             *("--set", "env.SGANG_FAULTS=null", "--set", "name=undisturbed"),
+            *("--set", "train.strategy=allreduce", "--set", "roles={worker: {}}"),
             seconds=600,
         )
         return self.export("undisturbed")

@@ -82,7 +82,8 @@ TEST_CASE("gradients match finite differences") {
         direction.push_back(value / norm +
                             (trial == 0 ? 0 : random.real() / std::sqrt(place.count)));
       }
-      constexpr double step = 2e-3;
+      // With one sample, a longer one would cross a ReLU's corner.
+      const double step = samples == 1 ? 5e-4 : 2e-3;
       const auto loss_at = [&](double distance) {
         for (size_t i = 0; i < start.size(); ++i)
           weights[i] = static_cast<float>(start[i] + distance * direction[i]);

@@ -85,7 +85,7 @@ TEST_CASE("NCCL's work follows the caller's stream, and is waited for on its own
   });
   CHECK_THAT(
       device.calls,
-      Catch::Matches("Init AllReduce end +look +look +mark +hold AllReduce end +look +look "));
+      Catch::Matches("Init mark AllReduce end +look +look +hold AllReduce end +look +look "));
 }
 
 TEST_CASE("after a loss the NCCL communicator is aborted, and the next is built from a new id") {

@@ -1,0 +1,119 @@
+"""The peer of `./dev bench train` for BERT: one rank, under DDP or DeepSpeed, on random tokens.
+
+Prints one JSON object from rank 0. It needs RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT.
+"""
+
+import argparse
+import json
+import os
+import time
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn import functional
+
+WORDS, TOKENS, MASKED = 30522, 128, 19
+LAYERS, HEADS, HIDDEN, FEED_FORWARD = 6, 8, 256, 512
+DROPOUT = 0.1
+
+
+class Layer(nn.Module):  # type: ignore[misc]
+    def __init__(self) -> None:
+        super().__init__()
+        self.project = nn.Linear(HIDDEN, 3 * HIDDEN)
+        self.mix = nn.Linear(HIDDEN, HIDDEN)
+        self.widen = nn.Linear(HIDDEN, FEED_FORWARD)
+        self.narrow = nn.Linear(FEED_FORWARD, HIDDEN)
+        self.norms = nn.ModuleList(nn.LayerNorm(HIDDEN, 1e-12) for _ in range(2))
+
+    def forward(self, x: Tensor) -> Tensor:
+        heads = self.project(x).view(len(x), TOKENS, 3, HEADS, -1).permute(2, 0, 3, 1, 4)
+        mixed = functional.scaled_dot_product_attention(*heads, dropout_p=DROPOUT)
+        mixed = self.mix(mixed.transpose(1, 2).flatten(2))
+        x = self.norms[0](x + functional.dropout(mixed, DROPOUT))
+        inner = self.narrow(functional.gelu(self.widen(x)))
+        return self.norms[1](x + functional.dropout(inner, DROPOUT))
+
+
+class Bert(nn.Module):  # type: ignore[misc]
+    """Only the masked places are scored."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.words, self.places, self.kinds = (
+            nn.Parameter(0.02 * torch.randn(rows, HIDDEN)) for rows in (WORDS, 512, 2)
+        )
+        self.norm = nn.LayerNorm(HIDDEN, 1e-12)
+        self.layers = nn.Sequential(*(Layer() for _ in range(LAYERS)))
+        self.head = nn.Sequential(nn.Linear(HIDDEN, HIDDEN), nn.GELU(), nn.LayerNorm(HIDDEN, 1e-12))
+        self.bias = nn.Parameter(torch.zeros(WORDS))
+
+    def forward(self, tokens: Tensor, masked: Tensor) -> Tensor:
+        x = functional.embedding(tokens.scatter(1, masked, 4), self.words)
+        x = self.norm(x + self.places[:TOKENS] + self.kinds[0])
+        x = self.layers(functional.dropout(x, DROPOUT))
+        x = self.head(x.gather(1, masked[..., None].expand(-1, -1, HIDDEN))).flatten(0, 1)
+        logits = functional.linear(x, self.words, self.bias)
+        return functional.cross_entropy(logits, tokens.gather(1, masked).flatten())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser()
+    parser.add_argument("peer", choices=["ddp", "deepspeed"])
+    parser.add_argument("precision", choices=["fp32", "bf16"])
+    parser.add_argument("--batch", type=int, required=True, help="samples a rank")
+    parser.add_argument("--warmup", type=int, required=True)
+    parser.add_argument("--steps", type=int, required=True)
+    args = parser.parse_args()
+
+    ranks = int(os.environ["WORLD_SIZE"])
+    bf16 = args.precision == "bf16"
+    torch.set_num_threads(1)
+    torch.set_flush_denormal(True)
+    torch.manual_seed(1)
+    dist.init_process_group("gloo")
+    model: Any = Bert()
+    optimizer = torch.optim.Adam(model.parameters(), lr=1e-4, fused=True)
+    if args.peer == "deepspeed":
+        import deepspeed
+
+        # In bf16 it keeps the weights in 16 bits, and ZeRO holds their copy in fp32.
+        config = {
+            "train_micro_batch_size_per_gpu": args.batch,
+            "bf16": {"enabled": bf16},
+            "zero_optimization": {"stage": int(bf16)},
+            "gradient_clipping": 0,
+            "steps_per_print": 10**9,
+        }
+        model, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
+    elif ranks > 1:
+        model = nn.parallel.DistributedDataParallel(
+            model, gradient_as_bucket_view=True, static_graph=True
+        )
+
+    start = 0.0
+    for step in range(args.warmup + args.steps):
+        if step == args.warmup:
+            start = time.perf_counter()
+        tokens = torch.randint(5, WORDS, (args.batch, TOKENS))
+        masked = torch.rand(args.batch, TOKENS).topk(MASKED).indices
+        if args.peer == "deepspeed":
+            model.backward(model(tokens, masked))
+            model.step()
+            continue
+        optimizer.zero_grad()
+        with torch.autocast("cpu", torch.bfloat16, enabled=bf16):
+            loss = model(tokens, masked)
+        loss.backward()
+        optimizer.step()
+    seconds = time.perf_counter() - start
+
+    if dist.get_rank() == 0:
+        print(json.dumps({"samples_per_second": args.steps * args.batch * ranks / seconds}))
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()
