@@ -80,7 +80,7 @@ struct Ranks {
 // Its weights at the end, if it has lived and has them all on the host.
 inline std::vector<float> be_rank(const engine::Config& config, const Ranks& ranks,
                                   std::unique_ptr<comm::Backend> backend,
-                                  const comm::Identity& identity) {
+                                  const comm::Identity& identity, std::atomic<bool>& finished) {
   engine::use_threads(1);
   const auto host = engine::make_host_compute();
   FencedGpu gpu;
@@ -99,13 +99,15 @@ inline std::vector<float> be_rank(const engine::Config& config, const Ranks& ran
   } catch (const Death&) {
     return {};
   }
+  finished = true;
   if (on_gpu || !strategy->replicated()) return {};
   const engine::Portion& portion = strategy->portion();
   return {portion.weights(0), portion.weights(0) + portion.size()};
 }
 
 inline void supervise(supervisor::Roster& roster,
-                      std::map<comm::MemberId, protocol::Channel>& channels) {
+                      std::map<comm::MemberId, protocol::Channel>& channels,
+                      const std::atomic<bool>& finished) {
   while (!channels.empty()) {
     std::vector<pollfd> fds;
     for (const auto& [id, channel] : channels) fds.push_back(channel.interest());
@@ -116,6 +118,7 @@ inline void supervise(supervisor::Roster& roster,
           roster.ready(id, ready->address, ready->cause);
         if (std::holds_alternative<protocol::Joined>(message)) roster.set_quorum(1);
       }
+      if (finished) roster.close();
       if (!channel.open()) roster.lose(id, "it has gone");
     }
     for (const auto& [to, message] : roster.take_letters()) channels[to].send(*message);
@@ -153,6 +156,7 @@ inline Trained train_on(const Ranks& ranks, engine::TrainConfig train) {
   std::vector<std::unique_ptr<comm::Backend>> backends;
   for (int rank = 0; rank < size; ++rank)
     backends.push_back(comm::make_ucx_backend({rank % 2 == 1}));
+  std::atomic<bool> finished = false;
   std::vector<std::future<std::vector<float>>> threads;
   std::map<comm::MemberId, protocol::Channel> channels;
   for (int rank = 0; rank < size; ++rank) {
@@ -163,9 +167,9 @@ inline Trained train_on(const Ranks& ranks, engine::TrainConfig train) {
     roster.add(id, fmt::format("{}-{}", rank < ranks.workers ? "worker" : "ps", rank));
     threads.push_back(std::async(std::launch::async, be_rank, config, ranks,
                                  std::move(backends[rank]),
-                                 comm::Identity{.id = id, .agent = ends[1]}));
+                                 comm::Identity{.id = id, .agent = ends[1]}, std::ref(finished)));
   }
-  supervise(roster, channels);
+  supervise(roster, channels, finished);
 
   std::vector<float> replica;
   for (auto& thread : threads) {
