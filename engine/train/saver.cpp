@@ -68,13 +68,16 @@ void Saver::start(Strategy& strategy, const checkpoint::Progress& progress) {
   std::promise<void> copied;
   copied_ = copied.get_future();
   shard_ = std::async(
-      std::launch::async,
-      [this, rank, path = directory_.path_of(id_at(progress.step)), slices = strategy.own_slices(),
-       &from = strategy.portion().compute(), copied = std::move(copied)]() mutable {
+      std::launch::async, [this, rank, path = directory_.path_of(id_at(progress.step)),
+                           slices = strategy.own_slices(), &from = strategy.portion().compute(),
+                           sparing = !strategy.replicated(), copied = std::move(copied)]() mutable {
+        // Keeping the room spares the next copy its page faults. State is shared out to save
+        // memory.
+        Floats borrowed;
         {
           // However this block is left, the promise goes with it and its waiter is freed.
           const std::promise<void> guard = std::move(copied);
-          copy_into(snapshot_, slices, from);
+          copy_into(sparing ? borrowed : snapshot_, slices, from);
         }
         require_finite(slices);
         make_directories(path);

@@ -140,7 +140,9 @@ def main() -> None:
         for name in options.case or CASES:
             case = CASES[name]
             floor = floor_ms[case.model]
-            steps = int(SECONDS * 1000 / floor / (0.7 if case.precision == "bf16" else 1.5))
+            steps = max(int(SECONDS * 1000 / floor / 1.5), 24) * (
+                2 if case.precision == "bf16" else 1
+            )
             mine = []
             others: dict[str, list[Run]] = {peer: [] for peer in peers(case)}
             for _ in range(ROUNDS):

@@ -93,25 +93,32 @@ def main() -> None:
             model, gradient_as_bucket_view=True, static_graph=True
         )
 
-    start = 0.0
-    for step in range(args.warmup + args.steps):
-        if step == args.warmup:
-            start = time.perf_counter()
+    def step() -> None:
         tokens = torch.randint(5, WORDS, (args.batch, TOKENS))
         masked = torch.rand(args.batch, TOKENS).topk(MASKED).indices
         if args.peer == "deepspeed":
             model.backward(model(tokens, masked))
             model.step()
-            continue
+            return
         optimizer.zero_grad()
         with torch.autocast("cpu", torch.bfloat16, enabled=bf16):
             loss = model(tokens, masked)
         loss.backward()
         optimizer.step()
-    seconds = time.perf_counter() - start
+
+    def repeat(most: int, seconds: float) -> float:
+        """Steps a second. On a processor without bf16, one step may take a minute."""
+        start, done = time.perf_counter(), 0
+        while done < most and (ranks > 1 or time.perf_counter() < start + seconds):
+            step()
+            done += 1
+        return done / (time.perf_counter() - start)
+
+    repeat(args.warmup, 3)
+    rate = repeat(args.steps, 7) * args.batch * ranks
 
     if dist.get_rank() == 0:
-        print(json.dumps({"samples_per_second": args.steps * args.batch * ranks / seconds}))
+        print(json.dumps({"samples_per_second": rate}))
     dist.destroy_process_group()
 
 

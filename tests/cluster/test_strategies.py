@@ -61,6 +61,13 @@ def test_asynchronous_servers_finish_and_use_every_sample_through_deaths(cluster
     assert cluster.get()["metrics"]["accuracy"] > 0.9
 
 
+def test_the_bert_template_learns(cluster):
+    cluster.run("sgang", "new", "bert")
+    log = cluster.run("sgang", "submit", "--wait", "bert.yaml", "--set", "train.steps=40").out
+    first, *_, last = map(float, re.findall(r"step \d+/40: loss ([\d.]+)", log))
+    assert last < first - 0.5
+
+
 def test_the_line_of_elasticdls_tutorial_trains(cluster):
     write_data(cluster.path / "data", samples=2000)
     log = cluster.run("sgang", "train", *tutorial_flags("data", "data"), "--wait").out
