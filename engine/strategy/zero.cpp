@@ -145,8 +145,9 @@ class Zero final : public Strategy {
 
   float* gradients_of(size_t unit) override {
     if (whole_gradients_) return gradients_.room_for(unit);
-    // A tied unit is written first in one pass, and may be the last of the one before.
-    if (travelling_ && travelling_->first == unit) collect();
+    // A tied unit is written first in one pass, and may be the last of the one before. A
+    // processor that computes moves little meanwhile, which is not worth a second unit's room.
+    if (travelling_ && (travelling_->first == unit || compute().device() == nullptr)) collect();
     return written(unit);
   }
   float* written(size_t unit) { return written_.take(unit, count_of(unit)); }
@@ -155,7 +156,7 @@ class Zero final : public Strategy {
     if (whole_gradients_) {
       if (gradients_.add(unit)) scatter_whole(unit);
     } else if (count_of(unit) > 0) {
-      // One unit travels while the next is computed.
+      // On a GPU, one unit travels while the next is computed.
       collect();
       if (idle()) compute().run(cuda::Zero{count_of(unit), written(unit)});
       travelling_ = {unit, pass()};
