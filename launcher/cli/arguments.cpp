@@ -68,7 +68,8 @@ class Parser {
       command.add_flag("--fresh", job_.fresh, "Move old checkpoints aside and start again")
           ->excludes(resume);
     }
-    return command.add_option("FILE", job_.files, "Job file, in YAML or JSON")->required();
+    return command.add_option("FILE", job_.files, "Job file or Kubeflow manifest, in YAML or JSON")
+        ->required();
   }
 
   CLI::App& with_name(CLI::App& command) {
@@ -86,7 +87,12 @@ class Parser {
     rendering.add_flag("--json", json_, "Also give the job, with its defaults filled in");
     with_job(rendering, false);
 
+    with_job(add(app_, "convert", "Print Kubeflow's manifests or Arena's flags as a job file",
+                 [this] { return convert(job_); }),
+             false);
+
     auto& submitting = add(app_, "submit", "Queue jobs", [this] { return submit(job_, flag_); });
+    submitting.footer("For Arena's flags in place of a file, see `sgang submit tfjob --help`.");
     submitting.add_flag("--wait", flag_, "Show the log, and exit with the job's status");
     with_job(submitting, true);
 
@@ -286,6 +292,7 @@ int main(std::vector<std::string> arguments) {
   if (!arguments.empty() && verbatim.contains(arguments[0])) {
     return verbatim.at(arguments[0])({arguments.begin() + 1, arguments.end()});
   }
+  if (is_arena_line(arguments)) return arena(std::move(arguments));
   std::vector<std::string> command;
   const auto dashes = std::ranges::find(arguments, "--");
   if (dashes != arguments.end() &&

@@ -17,12 +17,18 @@ struct JobArguments {
   bool resume = false;
   bool fresh = false;
   std::vector<spec::Flag> flags;
+  std::optional<yaml::Node> translated;  // a job from Arena's flags
 };
 
 // job_files.cpp
 int validate(const JobArguments& arguments);
 int render(const JobArguments& arguments, bool json);
+int convert(const JobArguments& arguments);
 int keys(bool schema);
+
+// arena.cpp. These take all of the arguments.
+bool is_arena_line(const std::vector<std::string>& arguments);
+int arena(std::vector<std::string> arguments);
 
 // templates.cpp. With no name it lists them.
 int new_job(const std::string& name, const std::string& directory);

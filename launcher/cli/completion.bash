@@ -18,6 +18,8 @@ _sgang() {
   local command=("${COMP_WORDS[@]:0:2}")
   [[ $before == = ]] && before=${COMP_WORDS[COMP_CWORD - 2]}
   [[ $word == = ]] && word=
+  [[ ${command[1]} == submit && ${COMP_WORDS[2]-} != *[-./]* ]] && ((COMP_CWORD > 2)) &&
+    command+=("${COMP_WORDS[2]}")
   [[ ${command[1]} =~ ^(checkpoint|zoo)$ ]] && ((COMP_CWORD > 2)) && command+=("${COMP_WORDS[2]}")
 
   if ((COMP_CWORD == 1)); then

@@ -2,12 +2,55 @@
 
 #include "base/json.h"
 #include "base/text.h"
+#include "launcher/import/documents.h"
 #include "launcher/plan/plan.h"
 #include "launcher/spec/reference.h"
 #include "launcher/spec/slips.h"
 #include "launcher/store/record.h"
 
 namespace sgang::cli {
+namespace {
+
+struct ReadJobs {
+  std::vector<spec::JobFile> files;
+  std::vector<yaml::Node> trees;  // of each, before the site has added to it
+};
+
+ReadJobs read_jobs(const JobArguments& arguments) {
+  spec::ReadOptions options = read_options(arguments);
+  options.overrides.clear();
+  import::Documents documents;
+  import::Warnings warnings;
+  if (arguments.translated) documents.add_job({*arguments.translated, fs::current_path(), true});
+  for (const std::string& path : arguments.files) documents.add_file(path);
+  const std::vector<import::Draft> drafts = documents.jobs(arguments.overrides, warnings);
+  for (const std::string& warning : warnings.take()) log_line(warning);
+  ReadJobs read;
+  std::vector<std::string> errors;
+  for (const import::Draft& draft : drafts) {
+    try {
+      if (!draft.error.empty()) throw InputError("{}", draft.error);
+      read.files.push_back(spec::job_from_tree(draft.tree, draft.directory, options));
+      read.files.back().translated = draft.translated;
+      read.trees.push_back(draft.tree);
+      for (const std::string& warning : spec::find_slips(read.files.back())) log_line(warning);
+    } catch (const InputError& error) {
+      errors.emplace_back(error.what());
+    }
+  }
+  if (!errors.empty()) throw InputError("{}", join(errors, "\n"));
+  return read;
+}
+
+ReadJobs require_jobs(const JobArguments& arguments) {
+  ReadJobs read = read_jobs(arguments);
+  if (!read.files.empty()) return read;
+  throw InputError(
+      "{}: there is no job here; sgang keeps no volumes or secrets, so name the job's file too",
+      join(arguments.files, ", "));
+}
+
+}  // namespace
 
 spec::ReadOptions read_options(const JobArguments& arguments) {
   return {arguments.overrides, store::home() / "checkpoints", arguments.flags, store::site(),
@@ -15,22 +58,13 @@ spec::ReadOptions read_options(const JobArguments& arguments) {
 }
 
 std::vector<spec::JobFile> read_job_files(const JobArguments& arguments) {
-  const spec::ReadOptions options = read_options(arguments);
-  std::vector<spec::JobFile> files;
-  std::vector<std::string> errors;
-  for (const std::string& path : arguments.files) {
-    try {
-      if (path.ends_with(".sbatch") || path.ends_with(".slurm")) {
-        throw InputError("{}: this takes a job file; give a batch script to sbatch", path);
-      }
-      files.push_back(spec::read_job_file(path, options));
-      for (const std::string& warning : spec::find_slips(files.back())) log_line(warning);
-    } catch (const InputError& error) {
-      errors.emplace_back(error.what());
-    }
-  }
-  if (!errors.empty()) throw InputError("{}", join(errors, "\n"));
-  return files;
+  return require_jobs(arguments).files;
+}
+
+spec::JobFile read_one_job(const JobArguments& arguments) {
+  std::vector<spec::JobFile> files = read_job_files(arguments);
+  if (files.size() > 1) files[1].root.location.refuse("this is a second job; use sgang submit");
+  return std::move(files[0]);
 }
 
 std::string checked_framework(const std::string& option, const std::string& name) {
@@ -41,9 +75,23 @@ std::string checked_framework(const std::string& option, const std::string& name
 }
 
 int validate(const JobArguments& arguments) {
-  for (const spec::JobFile& file : read_job_files(arguments)) {
-    fmt::print("{}: valid\n", *file.root.location.source);
+  const ReadJobs read = read_jobs(arguments);
+  if (arguments.translated) fmt::print("{}: valid\n", read.files[0].job.name);
+  for (const std::string& path : arguments.files) fmt::print("{}: valid\n", path);
+  return 0;
+}
+
+int convert(const JobArguments& arguments) {
+  auto [files, trees] = require_jobs(arguments);
+  if (files.size() > 1)
+    files[1].root.location.refuse("this is a second job; convert one at a time");
+  // Only its reader knows every place where a job file may have a password.
+  if (!files[0].translated) trees[0] = yaml::parse(spec::canonical_job(files[0].job), "");
+  if (const auto variables = import::remove_secret_values(trees[0]); !variables.empty()) {
+    log_line("warning: the file holds no secret; before you submit it, export " +
+             join(variables, ", "));
   }
+  fmt::print("{}", yaml::write(trees[0]));
   return 0;
 }
 

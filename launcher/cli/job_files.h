@@ -9,6 +9,7 @@ namespace sgang::cli {
 spec::ReadOptions read_options(const JobArguments& arguments);
 // Throws one InputError with what is wrong in each of the files.
 std::vector<spec::JobFile> read_job_files(const JobArguments& arguments);
+spec::JobFile read_one_job(const JobArguments& arguments);
 
 // The checks that need this machine's files, made before the job waits in the queue: its paths, its
 // data, and whether it may continue from its checkpoints.

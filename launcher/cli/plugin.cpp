@@ -30,7 +30,7 @@ std::optional<std::string> read_script(const std::string& path) {
 }  // namespace
 
 int plugin_check(const std::string& file, bool allocates, const std::vector<std::string>& command) {
-  const spec::JobFile read = read_job_files({.files = {file}}).front();
+  const spec::JobFile read = read_one_job({.files = {file}});
   const plan::Shape shape = plan::requested_shape(command, read_script);
   allocates ? plan::require_room(read.job, shape) : plan::require_fit(read.job, shape);
   const std::string text = spec::encode_submission({read.job});

@@ -73,7 +73,7 @@ spec::JobFile read_with_options(RunArguments& run, bool allocates) {
     if (option.name == "pty") arguments.flags.push_back({"--pty", {"restart", "policy"}, "never"});
     arguments.flags.push_back({"--" + option.name, key_for(option, allocates), value});
   }
-  spec::JobFile file = read_job_files(arguments).front();
+  spec::JobFile file = read_one_job(arguments);
   for (const spec::Role& role : file.job.roles) {
     if (command.empty() || role.command.empty()) continue;
     file.where("roles." + role.name + ".command")

@@ -63,7 +63,7 @@ void size_by_launcher(const spec::Launcher& launcher, Component& component) {
 // The job of --sgang-job, or of the allocation around us.
 std::optional<spec::JobSpec> job_for_step(const std::string& file) {
   if (file == "none") return std::nullopt;
-  if (!file.empty()) return read_job_files({.files = {file}}).front().job;
+  if (!file.empty()) return read_one_job({.files = {file}}).job;
   const auto text = get_env(protocol::variables::job);
   return text ? std::optional(spec::decode_submission(*text).job) : std::nullopt;
 }

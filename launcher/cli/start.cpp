@@ -113,7 +113,7 @@ int batch(const std::string& record, const std::string& foreground_job) {
 int engine(const JobArguments& arguments) {
   spec::Submission submission;
   if (!arguments.files.empty()) {
-    const spec::JobFile file = read_job_files(arguments).front();
+    const spec::JobFile file = read_one_job(arguments);
     require_alone(file, file.job);
     submission.job = file.job;
   } else if (const auto text = get_env(protocol::variables::job)) {

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "base/json.h"
 #include "base/text.h"
 #include "launcher/cli/job_files.h"
 #include "launcher/cli/table.h"
@@ -94,30 +93,6 @@ TrainArguments read_train_arguments(const std::vector<std::string>& typed) {
   return arguments;
 }
 
-std::string yaml_scalar(const std::string& text) {
-  const auto plain = [](unsigned char c) {
-    return std::isalnum(c) != 0 || c == '_' || c == '.' || c == '/' || c == '-';
-  };
-  const bool bare =
-      !text.empty() && text[0] != '-' && lower(text) != "null" && std::ranges::all_of(text, plain);
-  return bare ? text : dump_json(text);
-}
-
-// What follows "key:" or "-".
-std::string yaml_value(const yaml::Node& node, size_t indent) {
-  using Kind = yaml::Node::Kind;
-  if (node.kind == Kind::null) return " null\n";
-  if (node.kind == Kind::scalar) return " " + yaml_scalar(node.text) + "\n";
-  if (node.children.empty()) return node.kind == Kind::list ? " []\n" : " {}\n";
-  std::string text = "\n";
-  for (const yaml::Node& child : node.children) {
-    text +=
-        std::string(indent, ' ') + (node.kind == Kind::list ? "-" : yaml_scalar(child.key) + ":");
-    text += yaml_value(child, indent + 2);
-  }
-  return text;
-}
-
 }  // namespace
 
 int train(const std::vector<std::string>& words) {
@@ -137,7 +112,7 @@ int train(const std::vector<std::string>& words) {
                   .location = {std::make_shared<const std::string>("sgang train")}};
   spec::apply_flags(root, job.keys);
   spec::apply_overrides(root, arguments.overrides);
-  const std::string text = yaml_value(root, 0).substr(1);
+  const std::string text = yaml::write(root);
   const spec::JobFile file =
       spec::job_from_tree(std::move(root), fs::current_path(), read_options(options));
   for (const std::string& warning : spec::find_slips(file)) log_line(warning);

@@ -172,7 +172,7 @@ JobFile job_from_tree(yaml::Node root, const fs::path& directory, const ReadOpti
   return file;
 }
 
-JobFile read_job_file(const fs::path& path, const ReadOptions& options) {
+SourceFile read_source(const fs::path& path) {
   std::string text;
   try {
     text = read_file(path, yaml::largest_file + 1);
@@ -181,9 +181,7 @@ JobFile read_job_file(const fs::path& path, const ReadOptions& options) {
   }
   // A pipe, such as /dev/stdin, has no directory of its own.
   const bool piped = !fs::is_regular_file(path) || path.native().starts_with("/dev/std");
-  return parse_job(text, path,
-                   piped ? fs::current_path() : fs::canonical(fs::absolute(path).parent_path()),
-                   options);
+  return {text, piped ? fs::current_path() : fs::canonical(fs::absolute(path).parent_path())};
 }
 
 }  // namespace sgang::spec

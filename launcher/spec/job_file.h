@@ -17,6 +17,7 @@ struct JobFile {
 
   int spread_over = 0;  // the nodes that a launcher asks for, where no role can say it
   std::vector<std::string> warnings;
+  bool translated = false;  // from another tool's words, in which variables are written otherwise
 
   void warn(const yaml::Location& where, std::string_view text) {
     warnings.push_back(fmt::format("{}: warning: {}", where.text(), text));
@@ -34,8 +35,13 @@ struct ReadOptions {
   Environment environment;  // for the paths of files that are read along with the job
 };
 
+struct SourceFile {
+  std::string text;
+  fs::path directory;  // where its relative paths start
+};
+
 // These throw InputError, as "file:line:column: cause".
-JobFile read_job_file(const fs::path& path, const ReadOptions& options);
+SourceFile read_source(const fs::path& path);
 JobFile parse_job(std::string_view text, const std::string& source, const fs::path& directory,
                   const ReadOptions& options);
 JobFile job_from_tree(yaml::Node root, const fs::path& directory, const ReadOptions& options);

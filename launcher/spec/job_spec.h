@@ -147,7 +147,8 @@ struct JobSpec {
   std::string fabric = "auto";
   Restart restart;
   std::optional<Seconds> deadline;
-  std::string success = "all";  // or a role, or a replica
+  std::string success = "all";    // or a role, or a replica
+  std::optional<Seconds> linger;  // that the other ranks then get to end by themselves
 
   const SlurmOption* slurm_option(std::string_view option) const {
     return find_option(slurm, option);

@@ -176,6 +176,11 @@ class OptionReader {
   bool take_mpi_style(const std::string& name) {
     if (listed("H host hosts", name)) {
       hosts_ = value();
+    } else if (is(horovodrun) && listed("min-np max-np min-num-proc max-num-proc reset-limit "
+                                        "host-discovery-script elastic-timeout",
+                                        name)) {
+      launcher_.elastic = true;
+      value();
     } else if (name == "fusion-threshold-mb") {
       launcher_.environment["HOROVOD_FUSION_THRESHOLD"] =
           std::to_string(int64_t{count_in(value())} << 20);

@@ -21,6 +21,7 @@ struct Launcher {
   int ranks = 0;
   int nodes = 0;
   int per_node = 0;
+  bool elastic = false;  // it would change the number of ranks
   bool per_gpu = false;  // as many on a node as it finds GPUs
 
   // What it would run for each rank.

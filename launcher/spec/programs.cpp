@@ -51,6 +51,9 @@ bool take_from_launcher(JobFile& file, Role& role) {
     if (const std::string obstacle = launcher.obstacle(); !job.per_node && !obstacle.empty()) {
       where.refuse("{}", obstacle);
     }
+    if (launcher.elastic) {
+      file.warn(where, launcher.name + "'s elastic options are ignored: the job keeps its size");
+    }
     if (!job.per_node && launcher.per_gpu && role.gpus.count > 1) {
       where.refuse("{} would start a rank for each GPU, so write the role as per_node: {}, gpus: 1",
                    launcher.name, role.gpus.count * std::max(role.per_node, 1));

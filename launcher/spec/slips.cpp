@@ -18,7 +18,7 @@ std::string unexpanded(const std::string& text) {
   return "";
 }
 
-std::string slip_in(const Command& command) {
+std::string slip_in(const Command& command, bool translated) {
   const std::vector<SimpleCommand> commands =
       command.script.empty() ? std::vector<SimpleCommand>{{0, command.arguments}}
                              : simple_commands(command.script);
@@ -28,7 +28,7 @@ std::string slip_in(const Command& command) {
     }
   }
   // A program that is given code expands its own variables.
-  if (std::ranges::count(command.arguments, "-c") == 0) {
+  if (!translated && std::ranges::count(command.arguments, "-c") == 0) {
     for (const std::string& argument : command.arguments) {
       if (std::string slip = unexpanded(argument); !slip.empty()) return slip;
     }
@@ -57,10 +57,12 @@ std::vector<std::string> find_slips(const JobFile& file) {
     if (!slip.empty())
       warnings.push_back(fmt::format("{}: warning: {}", file.where(key).text(), slip));
   };
-  add("command", slip_in(file.job.command));
+  add("command", slip_in(file.job.command, file.translated));
   for (const Role& role : file.job.roles)
-    add("roles." + role.name + ".command", slip_in(role.command));
-  for (const auto& [name, value] : file.job.env) add("env." + name, unexpanded(value.value_or("")));
+    add("roles." + role.name + ".command", slip_in(role.command, file.translated));
+  for (const auto& [name, value] : file.job.env) {
+    if (!file.translated) add("env." + name, unexpanded(value.value_or("")));
+  }
   return warnings;
 }
 

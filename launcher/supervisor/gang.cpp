@@ -170,15 +170,16 @@ void Gang::stop(Ending ending) {
     if (!ending_) end(std::move(ending));
     return;
   }
-  journal_.note(ending.reason + "; stopping the ranks");
+  if (ending.kind == Ending::Kind::succeeded && job_.linger) signal_at_ = now_ + *job_.linger;
+  journal_.note(ending.reason + (signal_at_ ? "; waiting for the others" : "; stopping the ranks"));
   ending_ = std::move(ending);
   mode_ = Mode::stopping;
   changed_ = true;
-  deadline_ = now_ + job_.restart.grace;
+  deadline_ = signal_at_.value_or(now_) + job_.restart.grace;
   for (Slot& slot : slots_) {
     if (!slot.live()) continue;
     if (!engine() && slot.phase == Phase::running) {
-      server_.send(slot.client, protocol::Signal{spec::warning_signals().at(job_.restart.signal)});
+      if (!signal_at_) signal(slot);
     } else if (roster_.veteran(slot.member)) {
       server_.send(slot.client, protocol::Stop{});
     } else {
@@ -186,6 +187,10 @@ void Gang::stop(Ending ending) {
     }
   }
   roster_.set_quorum(1);
+}
+
+void Gang::signal(const Slot& slot) {
+  server_.send(slot.client, protocol::Signal{spec::warning_signals().at(job_.restart.signal)});
 }
 
 void Gang::end(Ending ending) {
@@ -236,6 +241,12 @@ void Gang::tick() {
   if (engine() && mode_ == Mode::running) watch_progress();
   if (mode_ == Mode::running && engine() && ledger().formed) resize();
   if (mode_ == Mode::running && !engine()) check_success();
+  if (signal_at_ && now_ >= *signal_at_) {
+    signal_at_.reset();
+    for (const Slot& slot : slots_) {
+      if (slot.phase == Phase::running) signal(slot);
+    }
+  }
   if (mode_ == Mode::stopping && (live() == 0 || now_ >= deadline_)) {
     if (live() > 0) journal_.note("restart.grace has run out; killing the ranks");
     if (engine() && !concluded_)

@@ -87,6 +87,7 @@ class Gang {
   void start(Slot& slot);
   const std::string& policy(const Slot& slot) const;
   void check_success();
+  void signal(const Slot& slot);
   void release(Slot& slot, Phase next);
   void drain();
   void finish_draining();
@@ -152,6 +153,7 @@ class Gang {
   Clock::time_point now_ = stopwatch_.now();
   Clock::time_point progressed_ = now_;
   Clock::time_point deadline_;
+  std::optional<Clock::time_point> signal_at_;  // when `linger` ends
   Clock::time_point relaunch_at_;
   Clock::time_point next_beat_;
   Clock::time_point published_;

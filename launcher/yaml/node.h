@@ -56,5 +56,11 @@ inline constexpr size_t most_text = size_t{256} << 10;
 
 // Reads one YAML or JSON document. Throws InputError with the place and the cause.
 Node parse(std::string_view bytes, const std::string& source);
+// Those that are not empty, or else one that is. The limits hold for them all together.
+std::vector<Node> parse_documents(std::string_view bytes, const std::string& source);
+Node only_document(std::vector<Node> documents);
+
+// A map, as a document that reads back as the same tree.
+std::string write(const Node& map);
 
 }  // namespace sgang::yaml

@@ -20,13 +20,18 @@ class Builder final : public YAML::EventHandler {
  public:
   Builder(std::string_view text, Location file) : text_(text), file_(std::move(file)) {}
 
-  Node take() { return std::move(root_); }
+  std::vector<Node> take() { return std::move(documents_); }
   Location locate(const YAML::Mark& mark) const {
     return {file_.source, std::max(mark.line, 0) + 1, std::max(mark.column, 0) + 1};
   }
   // Where the innermost unfinished list or map began.
   const Location* open_location() const {
     return open_.empty() ? nullptr : &open_.back().node.location;
+  }
+
+  // The key whose value is being read.
+  const Node* open_key() const {
+    return open_.empty() || !open_.back().key ? nullptr : &*open_.back().key;
   }
 
   void OnDocumentStart(const YAML::Mark& mark) override {
@@ -134,16 +139,16 @@ class Builder final : public YAML::EventHandler {
   void add(Node node, YAML::anchor_t anchor) {
     if (anchor != YAML::NullAnchor) anchors_[anchor] = node;
     if (!open_.empty()) return add_to(open_.back(), std::move(node));
-    if (node.kind == Kind::null) return;
-    if (root_.kind != Kind::null) {
-      node.location.refuse("a second document starts here, and a job file holds one job");
-    }
-    root_ = std::move(node);
+    if (node.kind != Kind::null) documents_.push_back(std::move(node));
   }
 
   static void add_to(Open& parent, Node node) {
     if (parent.node.kind == Kind::list) return parent.node.children.push_back(std::move(node));
     if (!parent.key) {
+      if (node.kind == Kind::map && node.children.size() == 1 &&
+          node.children[0].key.starts_with('.')) {
+        node.location.refuse("this is a template; fill it in first, as `helm template` does");
+      }
       if (node.kind != Kind::scalar) {
         node.location.refuse("a key must be text; put a value that holds {{ or [ in quotes");
       }
@@ -169,7 +174,7 @@ class Builder final : public YAML::EventHandler {
 
   std::string_view text_;
   Location file_;
-  Node root_;
+  std::vector<Node> documents_;
   std::vector<Open> open_;
   std::map<YAML::anchor_t, Node> anchors_;
   size_t values_ = 0;
@@ -187,6 +192,14 @@ class Builder final : public YAML::EventHandler {
   if (open != nullptr && error.msg == messages::END_OF_MAP_FLOW) {
     open->refuse("this {{ is not closed, or a comma is missing near line {}", where.line);
   }
+  // The value is not shown, since this is how a password, or the stars in its place, goes wrong.
+  if (error.msg.starts_with(messages::UNKNOWN_ANCHOR) || error.msg == messages::ALIAS_NOT_FOUND) {
+    const Node* const key = builder.open_key();
+    where.refuse(
+        "not valid YAML: {} starts with *, which makes it an alias, and no anchor has that name; "
+        "put text that starts with * in quotes, and the real value in place of a *** that hides it",
+        key != nullptr ? "the value of " + quote(key->text) : "this value");
+  }
   if (error.msg == messages::MAP_VALUE) {
     where.refuse("unexpected \":\"; check this line's indentation, or put the value in quotes");
   }
@@ -198,7 +211,7 @@ class Builder final : public YAML::EventHandler {
 
 }  // namespace
 
-Node parse(std::string_view bytes, const std::string& source) {
+std::vector<Node> parse_documents(std::string_view bytes, const std::string& source) {
   const Location file{std::make_shared<const std::string>(source), 1, 1};
   if (bytes.size() > largest_file) {
     file.refuse("the file is larger than the limit of {} KiB", largest_file >> 10);
@@ -214,11 +227,22 @@ Node parse(std::string_view bytes, const std::string& source) {
     refuse_slips(text, builder.locate(error.mark).line, file);
     refuse_syntax(error, builder);
   }
-  Node root = builder.take();
-  if (root.kind == Kind::null) root.location = file;
+  std::vector<Node> documents = builder.take();
+  if (documents.empty()) return {Node{.location = file}};
   // A slip on every line leaves one long scalar, which is valid YAML.
-  if (root.kind == Kind::scalar) refuse_slips(text, root.location.line, file);
-  return root;
+  if (documents[0].kind == Kind::scalar) refuse_slips(text, documents[0].location.line, file);
+  return documents;
+}
+
+Node only_document(std::vector<Node> documents) {
+  if (documents.size() > 1) {
+    documents[1].location.refuse("a second document starts here, and a job file holds one job");
+  }
+  return std::move(documents.at(0));
+}
+
+Node parse(std::string_view bytes, const std::string& source) {
+  return only_document(parse_documents(bytes, source));
 }
 
 }  // namespace sgang::yaml

@@ -1,0 +1,59 @@
+// --sync-mode and --sync-source, as a job's `code`.
+
+#include "base/text.h"
+#include "launcher/import/arena.h"
+#include "launcher/spec/secret_keys.h"
+
+namespace sgang::import {
+namespace {
+
+void pass_secret(SyncVariables& variables, const std::string& variable, const char* key,
+                 Node& code) {
+  const auto given = variables.extract(variable);
+  if (!given) return;
+  put(code, fmt::format("{}.env", key), given.mapped().location, variable);
+  put(code, fmt::format("{}.value", key), given.mapped());
+}
+
+Node synced(const std::string& mode, const Field& source, SyncVariables& variables) {
+  const Location& where = place_of(source);
+  const bool git = mode == "git";
+  const std::string user = git ? "GIT_SYNC_USERNAME" : "RSYNC_USERNAME";
+  const std::string password = git ? "GIT_SYNC_PASSWORD" : "RSYNC_PASSWORD";
+  spec::Login login;
+  const std::string address = spec::without_login(source.text(), "", login);
+  if (login.username.value) variables.try_emplace(user, scalar(where, *login.username.value));
+  if (login.password.value) variables.try_emplace(password, scalar(where, *login.password.value));
+
+  Node code = map_at(where);
+  put(code, mode, where, address);
+  std::string name = address.substr(0, address.find_last_not_of('/') + 1);
+  name.erase(0, name.find_last_of("/:") + 1);
+  if (name.ends_with(".git")) name.resize(name.size() - 4);
+  if (git) {
+    for (const char* variable : {"GIT_SYNC_BRANCH", "GIT_SYNC_REV"}) {
+      const auto ref = variables.extract(variable);
+      if (ref && !among(" HEAD", ref.mapped().text)) put(code, "ref", ref.mapped());
+    }
+    if (const auto own = variables.extract("GIT_SYNC_DEST")) name = own.mapped().text;
+  }
+  put(code, "mount", literal(where, git ? "code/" + name : "code"));
+  pass_secret(variables, user, "username", code);
+  pass_secret(variables, password, "password", code);
+  return code;
+}
+
+}  // namespace
+
+void add_synced_code(Node& job, ArenaLine& line, SyncVariables variables, Warnings& warnings) {
+  const auto mode = line.take("sync-mode");
+  const auto source = line.take("sync-source");
+  if (mode && !source) place_of(*mode).refuse("it needs --sync-source");
+  if (source && !mode) place_of(*source).refuse("it needs --sync-mode");
+  if (mode) put(job, "code", synced(mode->choice({"git", "rsync"}), *source, variables));
+  for (const auto& [name, value] : variables) {
+    warnings.add(value.location, name + " is ignored: sgang takes the code once, at submission");
+  }
+}
+
+}  // namespace sgang::import

@@ -1,0 +1,121 @@
+#include "launcher/import/documents.h"
+
+#include <algorithm>
+
+#include "base/text.h"
+#include "launcher/import/kubeflow.h"
+#include "launcher/spec/job_file.h"
+
+namespace sgang::import {
+namespace {
+
+bool is_manifest(const Node& document) {
+  return document.find("apiVersion") != nullptr || document.find("kind") != nullptr;
+}
+
+std::string kind_of(const Node& manifest) {
+  const Node* const kind = manifest.find("kind");
+  if (kind == nullptr) manifest.location.refuse("the manifest needs kind");
+  return Field(*kind, "kind").text();
+}
+
+// `kubectl get` puts its objects in a List.
+void add_manifest(Node manifest, const fs::path& directory, std::vector<Draft>& all) {
+  if (!kind_of(manifest).ends_with("List")) return all.push_back({std::move(manifest), directory});
+  for (Node& item : remove_entry(manifest, "items").children) {
+    add_manifest(std::move(item), directory, all);
+  }
+}
+
+void pass_over(const Node& manifest, Warnings& warnings) {
+  const Node& kind = *manifest.find("kind");
+  if (among("Namespace Service ServiceAccount Role RoleBinding ClusterRole ClusterRoleBinding "
+            "StorageClass PriorityClass PodGroup NetworkPolicy ResourceQuota Ingress",
+            kind.text)) {
+    return warnings.add(
+        kind.location, fmt::format("this {} is ignored: it has no meaning under Slurm", kind.text));
+  }
+  kind.location.refuse(
+      "sgang cannot run a {}; {}", quote(kind.text),
+      suggest(
+          kind.text,
+          split("TFJob PyTorchJob MPIJob PersistentVolume PersistentVolumeClaim ConfigMap Secret",
+                ' ')));
+}
+
+// `of_names` is for a map whose keys are the user's own, and so may be "env" and "value".
+void collect_secret_values(Node& node, bool of_names, Words& variables) {
+  if (!of_names && node.find("env") != nullptr && node.find("value") != nullptr) {
+    const std::string name = node.find("env")->text;
+    if (std::ranges::count(variables, name) == 0) variables.push_back(name);
+    remove_entry(node, "value");
+  }
+  for (Node& child : node.children) {
+    collect_secret_values(child, !of_names && among("env secrets files", child.key), variables);
+  }
+}
+
+}  // namespace
+
+void Documents::add_file(const std::string& path) {
+  try {
+    add_documents(path);
+  } catch (const InputError& error) {
+    documents_.push_back({.error = error.what()});
+  }
+}
+
+void Documents::add_documents(const std::string& path) {
+  if (path.ends_with(".sbatch") || path.ends_with(".slurm")) {
+    throw InputError("{}: this takes a job file; give a batch script to sbatch", path);
+  }
+  const auto [text, directory] = spec::read_source(path);
+  std::vector<Node> documents = yaml::parse_documents(text, path);
+  std::vector<Node> jobs;
+  for (Node& document : documents) {
+    if (is_manifest(document)) {
+      add_manifest(std::move(document), directory, documents_);
+    } else {
+      jobs.push_back(std::move(document));
+    }
+  }
+  if (!jobs.empty()) documents_.push_back({yaml::only_document(std::move(jobs)), directory});
+}
+
+std::vector<Draft> Documents::jobs(const Words& overrides, Warnings& warnings) const {
+  std::vector<const Node*> others;
+  for (const Draft& document : documents_) {
+    const Node& tree = document.tree;
+    if (is_manifest(tree) && Catalog::holds(kind_of(tree))) others.push_back(&tree);
+  }
+  Catalog catalog(others, warnings);
+  std::vector<Draft> drafts;
+  for (Draft draft : documents_) {
+    try {
+      if (is_manifest(draft.tree)) {
+        const std::string kind = kind_of(draft.tree);
+        if (!is_kubeflow_job(kind)) {
+          if (!Catalog::holds(kind)) pass_over(draft.tree, warnings);
+          continue;
+        }
+        draft = {translate_kubeflow(draft.tree, catalog, warnings), draft.directory, true};
+      }
+      spec::apply_overrides(draft.tree, overrides);
+      catalog.resolve_claims(draft.tree);
+      drafts.push_back(std::move(draft));
+    } catch (const InputError& error) {
+      drafts.push_back({.error = error.what()});
+    }
+  }
+  const auto sound = [](const Draft& draft) { return draft.error.empty(); };
+  if (!drafts.empty() && std::ranges::all_of(drafts, sound)) catalog.warn_of_unused(warnings);
+  return drafts;
+}
+
+Words remove_secret_values(Node& tree) {
+  Words variables;
+  collect_secret_values(tree, false, variables);
+  return variables;
+}
+
+}  // namespace sgang::import

@@ -1,0 +1,36 @@
+#pragma once
+
+// The files of one command line, as jobs. Any of them may hold what another's job refers to.
+
+#include "base/file.h"
+#include "launcher/import/catalog.h"
+
+namespace sgang::import {
+
+struct Draft {
+  Node tree;           // a job file's
+  fs::path directory;  // where its relative paths start
+  bool translated = false;
+  std::string error;  // in place of all these
+};
+
+class Documents {
+ public:
+  void add_file(const std::string& path);
+  void add_job(Draft job) { documents_.push_back(std::move(job)); }
+
+  // Each job, in the order given, with `overrides` applied. A file or a job that is wrong gives
+  // a draft with its error, so that all are reported.
+  std::vector<Draft> jobs(const Words& overrides, Warnings& warnings) const;
+
+ private:
+  void add_documents(const std::string& path);
+
+  std::vector<Draft> documents_;
+};
+
+// Takes the secrets' values out of a translated job, and returns the variables that must then
+// supply them.
+Words remove_secret_values(Node& tree);
+
+}  // namespace sgang::import

@@ -1,0 +1,48 @@
+#pragma once
+
+// Builds a job file's tree. Each value keeps the place that it was translated from, so that the
+// job's own checks still name a line of the manifest, or a flag.
+
+#include "launcher/spec/overrides.h"
+#include "launcher/yaml/node.h"
+
+namespace sgang::import {
+
+using yaml::Location;
+using yaml::Node;
+using Words = std::vector<std::string>;
+
+Node scalar(const Location& where, std::string text);
+// For a key in which variables would expand.
+Node literal(const Location& where, std::string_view text);
+Node list_of(const Location& where, const Words& items);
+Node map_at(const Location& where);
+Words words_of(const Node& list);
+
+// Adds or replaces an entry. The path may name a section, as in "restart.max".
+void put(Node& map, std::string_view path, Node value);
+inline void put(Node& map, std::string_view path, const Location& where, const auto& value) {
+  put(map, path, scalar(where, fmt::format("{}", value)));
+}
+// The same for a key that may hold dots.
+void put_entry(Node& map, const std::string& key, Node value);
+// Adds an item to the list under `key`.
+void append(Node& map, const std::string& key, Node item);
+// Null if there is none.
+Node remove_entry(Node& map, std::string_view key);
+// Whatever their places.
+bool same_value(const Node& one, const Node& other);
+
+// Whether `word` is one of those in a list that spaces divide.
+bool among(std::string_view list, std::string_view word);
+
+class Warnings {
+ public:
+  void add(const Location& where, std::string_view text);
+  Words take() { return std::exchange(lines_, {}); }
+
+ private:
+  Words lines_;
+};
+
+}  // namespace sgang::import

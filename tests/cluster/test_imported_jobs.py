@@ -1,0 +1,98 @@
+"""Kubeflow's manifests and Arena's lines, submitted."""
+
+import json
+import sys
+
+import pytest
+
+from harness.cluster import Cluster
+from harness.manifests import job, limits, pods, variables, write
+from harness.ranks import PROGRAM, REPORT, column, take_reports
+from harness.text import AWKWARD
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    path = tmp_path_factory.mktemp("imported")
+    (path / "report.py").write_text(PROGRAM)
+    with Cluster(path, "--gpus", 2) as sandbox:
+        yield sandbox
+
+
+def submit(cluster, *documents, options=(), status=0):
+    return cluster.run(
+        "sgang", "submit", "--wait", write(cluster, *documents), *options, status=status
+    )
+
+
+def test_a_tfjob_ends_with_its_chief_and_its_text_arrives(cluster):
+    env = variables(
+        WHO={"fieldRef": {"fieldPath": "metadata.name"}}, PRICE="$$$(WHO) ${HOME} $(HOME)"
+    )
+    roles = {
+        "PS": pods(command=["sleep", "infinity"]),
+        "Chief": pods(command=REPORT, args=["$(PRICE)", *AWKWARD], env=env),
+    }
+    submit(cluster, job("TFJob", roles))
+    (report,) = take_reports(cluster.path)
+    assert report["arguments"] == ["$job-chief-0 ${HOME} $(HOME)", *AWKWARD]
+    config = json.loads(report["TF_CONFIG"])
+    assert (list(config["cluster"]), config["task"]["type"]) == (["chief", "ps"], "chief")
+
+
+@pytest.mark.parametrize(
+    ("policy", "code", "restarts"), [(None, 3, 0), ("ExitCode", 3, 0), ("ExitCode", 130, 1)]
+)
+def test_restart_policies_count_against_the_backoff_limit(cluster, policy, code, restarts):
+    roles = {"Worker": pods(1, policy, command=["sh", "-c", f"exit {code}"])}
+    submit(cluster, job("TFJob", roles, runPolicy={"backoffLimit": 1}), status=code)
+    assert cluster.get()["restarts"] == restarts
+
+
+def test_pytorch_workers_outlive_their_master_for_a_while(cluster):
+    late = "until sgang get job | grep -q 'master has succeeded'; do sleep 0.1; done; exec \"$@\""
+    roles = {
+        "Worker": pods(2, command=["sh", "-c", late, "-", *REPORT, "$(RANK)/$(WORLD_SIZE)"]),
+        "Master": pods(command=[*REPORT, "$(RANK)/$(WORLD_SIZE)"]),
+    }
+    submit(cluster, job("PyTorchJob", roles))
+    reports = take_reports(cluster.path)
+    assert column(reports, "arguments") == [["0/3"], ["1/3"], ["2/3"]]
+    assert column(reports, "PET_NODE_RANK") == ["0", "1", "2"]
+
+    stubborn = "trap 'touch told; exit 1' TERM; touch ready; while :; do sleep 0.1; done"
+    roles["Worker"] = pods(command=["sh", "-c", stubborn])
+    roles["Master"] = pods(command=["sh", "-c", "until test -e ready; do sleep 0.1; done"])
+    submit(cluster, job("PyTorchJob", roles), options=["--set", "linger=1s"])
+    assert (cluster.path / "told").exists()
+
+
+def test_a_pytorch_rank_counts_pods_that_hold_several_processes(cluster):
+    role = pods(command=REPORT, resources=limits(2))
+    submit(cluster, job("PyTorchJob", {"Master": role, "Worker": role}, nprocPerNode="2"))
+    names = ("RANK", "WORLD_SIZE", "PET_NNODES", "PET_NPROC_PER_NODE", "CUDA_VISIBLE_DEVICES")
+    assert [tuple(map(report.get, names)) for report in take_reports(cluster.path)] == [
+        ("0", "4", "2", "2", "0,1"),
+        ("1", "4", "2", "2", "0,1"),
+    ]
+
+
+def test_an_mpijob_fills_its_workers_slots(cluster):
+    roles = {
+        "Launcher": pods(command=["mpirun", "-np", "4", "-x", "A=b"], args=REPORT),
+        "Worker": pods(2, command=["/usr/sbin/sshd", "-De"]),
+    }
+    submit(cluster, job("MPIJob", roles, "v2beta1", slotsPerWorker=2))
+    reports = take_reports(cluster.path)
+    assert column(reports, "PMIX_RANK") == ["0", "1", "2", "3"]
+    assert (column(reports, "SGANG_NODE_RANK"), reports[3]["A"]) == (["0", "0", "1", "1"], "b")
+
+
+def test_an_elastic_arena_line_runs_on_its_workers(cluster):
+    line = "etjob --name=et --workers=2 --gpus=2 --max-workers=4 --wait"
+    command = f"""horovodrun
+        -np $((${{workers}}*${{gpus}})) --max-np $((maxWorkers * gpus))
+        --host-discovery-script /nowhere.sh
+        {sys.executable} report.py"""
+    cluster.run("sgang", "submit", *line.split(), command)
+    assert column(take_reports(cluster.path), "HOROVOD_LOCAL_RANK") == ["0", "1", "0", "1"]
