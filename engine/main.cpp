@@ -46,6 +46,8 @@ int check(Config given) {
     if (!job.config.checkpoint.dir.empty()) require_resumable(job.config, *job.strategy);
     return 0;
   } catch (const InputError& error) {
+    if (!train.test_data.empty() && std::string_view(error.what()).starts_with(train.test_data))
+      key = "train.test_data";
     fmt::print("{}\n{}\n", key, error.what());
     return exit_bad_input;
   }

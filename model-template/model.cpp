@@ -3,6 +3,7 @@
 #include <sgang/model.h>
 
 #include <algorithm>
+#include <cstdlib>
 #include <stdexcept>
 
 namespace {
@@ -44,8 +45,11 @@ class LeakyRelu final : public Layer {
 
 std::unique_ptr<Model> make(Zoo& zoo) {
   if (!zoo.on_host()) throw std::runtime_error("LeakyRelu is not written for a GPU");
-  const auto option = zoo.options().find("width");
-  const size_t width = option != zoo.options().end() ? std::stoul(option->second) : 256;
+  size_t width = 256;
+  if (const auto option = zoo.options().find("width"); option != zoo.options().end()) {
+    width = std::strtoul(option->second.c_str(), nullptr, 10);
+    if (width == 0) throw std::runtime_error("train.options.width must be a number above 0");
+  }
 
   Layers layers;
   layers.push_back(zoo.dense("hidden", zoo.shape().size(), width, Activation::none));

@@ -28,7 +28,10 @@ class LibraryCommunicator final : public Communicator {
   Ticket start(const Operation& operation) override {
     require_valid(operation, size());
     if (failure_) std::rethrow_exception(failure_);
-    library_->expect(operation);
+    {
+      const std::scoped_lock lock(calling_);
+      library_->expect(operation);
+    }
     queue_.push_back({operation, Clock::now() + operation.timeout});
     const Ticket ticket{finished_ + queue_.size()};
     // A send or receive waits for those that follow it.
@@ -56,6 +59,7 @@ class LibraryCommunicator final : public Communicator {
 
   void poll() override {
     if (failure_) return;
+    const std::scoped_lock lock(calling_);
     try {
       if (interrupted_) throw Broken(*interruption_);
       while (!queue_.empty() && advance()) {
@@ -80,6 +84,8 @@ class LibraryCommunicator final : public Communicator {
     std::call_once(interrupt_once_, [&] {
       interruption_ = cause;
       interrupted_ = true;
+      const std::scoped_lock lock(calling_);
+      library_->unblock();
     });
   }
 
@@ -146,6 +152,7 @@ class LibraryCommunicator final : public Communicator {
   Phase phase_ = Phase::idle;
   std::exception_ptr failure_;
 
+  std::mutex calling_;  // the library
   std::once_flag interrupt_once_;
   std::optional<Broken> interruption_;
   std::atomic<bool> interrupted_ = false;

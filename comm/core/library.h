@@ -20,6 +20,9 @@ class Library {
   virtual bool finished() = 0;
   // Gives up what is under way. No other call follows.
   virtual void abort() = 0;
+  // From any thread, but never during another call: ends work that the caller's own thread may be
+  // blocked behind. Only expect() and abort() may follow.
+  virtual void unblock() {}
 };
 
 // Queues operations for a library, and adds what it lacks: deadlines, interruption, and a check

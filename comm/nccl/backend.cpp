@@ -126,6 +126,12 @@ class NcclLibrary final : public Library {
     if (comm_ != nullptr) nccl_.ncclCommAbort(std::exchange(comm_, nullptr));
   }
 
+  // cudaFree, and the first launch of a kernel, wait for every kernel on the device.
+  void unblock() override {
+    device_.activate();
+    abort();
+  }
+
  private:
   enum class Phase : uint8_t { idle, waiting, enqueuing, running };
 

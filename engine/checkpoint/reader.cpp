@@ -11,19 +11,12 @@ namespace sgang::checkpoint {
 namespace {
 
 // What differs between two maps of names to descriptions.
-std::vector<std::string> differences(const Settings& stored, const Settings& wanted,
-                                     bool absence_counts) {
+std::vector<std::string> differences(Settings stored, Settings wanted, const char* absent) {
+  for (const auto& [name, value] : stored) wanted.try_emplace(name, absent);
   std::vector<std::string> lines;
   for (const auto& [name, value] : wanted) {
-    const auto old = stored.find(name);
-    if (old == stored.end()) {
-      if (absence_counts) lines.push_back(name + " is not in the checkpoint");
-    } else if (old->second != value) {
-      lines.push_back(fmt::format("{} was {}, and is now {}", name, old->second, value));
-    }
-  }
-  for (const auto& [name, value] : stored) {
-    if (absence_counts && !wanted.contains(name)) lines.push_back(name + " is not in the model");
+    if (const std::string& old = stored.try_emplace(name, absent).first->second; old != value)
+      lines.push_back(fmt::format("{} was {}, and is now {}", name, old, value));
   }
   return lines;
 }
@@ -106,7 +99,7 @@ bool use_newest(const std::vector<Entry>& entries,
 // makes irrelevant, and that other is then named.
 void require_same_settings(const fs::path& checkpoint, const Settings& stored,
                            const Settings& wanted) {
-  const std::vector<std::string> lines = differences(stored, wanted, false);
+  const std::vector<std::string> lines = differences(stored, wanted, "the default");
   if (lines.empty()) return;
   throw InputError(
       "settings that affect the result differ from those of the checkpoint {}:\n  {}\n"
@@ -117,7 +110,7 @@ void require_same_settings(const fs::path& checkpoint, const Settings& stored,
 
 void require_same_weights(const fs::path& checkpoint, const std::vector<Tensor>& stored,
                           const std::vector<Tensor>& wanted) {
-  const auto lines = differences(weight_shapes(stored), weight_shapes(wanted), true);
+  const auto lines = differences(weight_shapes(stored), weight_shapes(wanted), "absent");
   if (lines.empty()) return;
   throw InputError(
       "the model does not fit the checkpoint {}:\n  {}\n"

@@ -71,6 +71,10 @@ struct ServersConfig {
 
 // The role whose replicas are parameter servers.
 inline constexpr std::string_view server_role = "ps";
+// By a rank's name, such as "ps-0".
+inline bool is_server(std::string_view rank) {
+  return rank.substr(0, rank.rfind('-')) == server_role;
+}
 
 // The job file's `train` section.
 struct TrainConfig {
@@ -111,6 +115,10 @@ struct CheckpointConfig {
   uint64_t every_seconds = 600;
   uint64_t keep = 3;
 };
+
+// Of Config::files, those that say what the model's numbers stand for, one on a line.
+inline constexpr const char* vocabulary_file = "vocab.txt";
+inline constexpr const char* classes_file = "classes.txt";
 
 struct Config {
   TrainConfig train;

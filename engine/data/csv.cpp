@@ -300,7 +300,7 @@ std::unique_ptr<Dataset> load_csv(const Source& source, const TrainConfig& train
     return parser.class_names();
   });
   if (!is_test) {
-    names = {layout.input_names(), entry.notes};
+    names = {layout.input_names(), entry.notes, layout.column_text(layout.label)};
     std::ranges::sort(names.classes);
   }
   if (entry.notes.empty() && !names.classes.empty()) {

@@ -58,6 +58,8 @@ Data load_data(const TrainConfig& train, const fs::path& cache) {
     return load_csv(source, train, is_test, names, cache);
   };
   Data data{load(sources.train, false)};
+  data.classes = names.classes;
+  data.label = names.label;
   if (sources.test) {
     data.test = load(*sources.test, true);
     require_same_shape(sources, data.train->shape(), data.test->shape());

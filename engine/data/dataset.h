@@ -29,6 +29,8 @@ struct Data {
   std::unique_ptr<Dataset> train;
   std::unique_ptr<Dataset> test;        // null if there is none
   std::vector<std::string> vocabulary;  // of text, by id
+  std::vector<std::string> classes;     // by label, where they have names
+  std::string label;                    // the column of a table that holds them
 };
 
 // Reads train.data and train.test_data. Throws InputError for anything amiss. What takes a whole

@@ -22,6 +22,7 @@ std::unique_ptr<Dataset> load_npy(const Source& source, size_t classes, const fs
 struct TableNames {
   std::vector<std::string> columns;  // of the inputs; empty without a header
   std::vector<std::string> classes;  // sorted; empty if the labels are numbers
+  std::string label;                 // its column, in words
 };
 
 Glance glance_at_csv(const Source& source, const TrainConfig& train);

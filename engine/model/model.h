@@ -175,11 +175,10 @@ inline constexpr int model_interface = 1;
 }  // namespace sgang::engine
 
 // Makes `function`, which takes a Zoo& and returns a std::unique_ptr<Model>, the library's model.
-#define SGANG_MODEL(function)                                                         \
-  extern "C" [[gnu::visibility("default")]] int sgang_model_interface() {             \
-    return ::sgang::engine::model_interface;                                          \
-  }                                                                                   \
-  extern "C" [[gnu::visibility("default")]] ::sgang::engine::Model* sgang_model_make( \
-      ::sgang::engine::Zoo* zoo) {                                                    \
-    return (function)(*zoo).release();                                                \
+#define SGANG_MODEL(function)                                                                  \
+  extern "C" [[gnu::visibility("default")]] int sgang_model_interface() {                      \
+    return ::sgang::engine::model_interface;                                                   \
+  }                                                                                            \
+  extern "C" [[gnu::visibility("default")]] auto sgang_model_make(::sgang::engine::Zoo* zoo) { \
+    return std::unique_ptr<::sgang::engine::Model>((function)(*zoo)).release();                \
   }

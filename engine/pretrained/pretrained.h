@@ -15,7 +15,7 @@ void read_pretrained(const fs::path& folder, std::span<const checkpoint::Slice> 
 std::vector<std::string> check_pretrained(const fs::path& folder,
                                           const std::vector<checkpoint::Tensor>& tensors);
 
-// The files that go beside model.safetensors, by name.
+// The files that go beside model.safetensors and vocab.txt, by name.
 std::map<std::string, std::string> describe_bert(const BertConfig& config,
                                                  const std::vector<std::string>& vocabulary);
 

@@ -25,7 +25,8 @@ BertConfig with_pretrained_settings(BertConfig config) {
   if (!fs::is_regular_file(path)) {
     throw InputError(
         "{} has no config.json; train.bert.pretrained is a folder that holds a "
-        "Hugging Face model, as `hf download NAME --local-dir DIR` makes one",
+        "Hugging Face model, as `hf download NAME --local-dir DIR` or `sgang checkpoint export "
+        "CHECKPOINTS DIR/` makes one",
         folder.native());
   }
   const Json json = read_object(path);
@@ -92,8 +93,7 @@ std::map<std::string, std::string> describe_bert(const BertConfig& config,
                        {"do_lower_case", config.lowercase},
                        {"model_max_length", positions}};
   return {{"config.json", dump_json(model, 2) + '\n'},
-          {"tokenizer_config.json", dump_json(tokenizer, 2) + '\n'},
-          {"vocab.txt", join(vocabulary, "\n") + '\n'}};
+          {"tokenizer_config.json", dump_json(tokenizer, 2) + '\n'}};
 }
 
 }  // namespace sgang::engine

@@ -12,7 +12,7 @@ bool ParameterServers::arrange() {
   std::pair<size_t, size_t> seat;
   for (int rank = 0; rank < communicator().size(); ++rank) {
     const std::string& name = communicator().generation().members[rank].name;
-    (name.substr(0, name.rfind('-')) == server_role ? servers_ : workers_).push_back(rank);
+    (is_server(name) ? servers_ : workers_).push_back(rank);
   }
   if (const auto own = std::ranges::find(servers_, communicator().rank()); own != servers_.end()) {
     seat = {own - servers_.begin(), servers_.size()};

@@ -12,7 +12,13 @@ namespace sgang::engine {
 inline void adjust_loss_scale(const LossScaleConfig& config, bool overflowed,
                               checkpoint::Progress& progress) {
   progress.skipped += overflowed ? 1 : 0;
-  if (!config.dynamic) return;
+  if (!config.dynamic) {
+    constexpr uint64_t patience = 50;
+    progress.overflows = overflowed ? progress.overflows + 1 : 0;
+    if (progress.overflows < patience) return;
+    throw InputError(
+        "{} steps in a row have overflowed; lower train.loss_scale, or leave it dynamic", patience);
+  }
   if (!overflowed) {
     if (++progress.steady < config.window) return;
     progress.steady = progress.overflows = 0;

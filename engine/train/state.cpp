@@ -12,6 +12,19 @@ namespace {
 
 void require_match(const Config& config, const Strategy& strategy, const fs::path& checkpoint,
                    const checkpoint::Manifest& manifest) {
+  // With other numbers for the same words or classes, the weights would mean nothing.
+  for (const auto& [name, now] : config.files) {
+    const auto stored = manifest.files.find(name);
+    const bool words = name == vocabulary_file;
+    if ((words || name == classes_file) && stored != manifest.files.end() &&
+        !now.starts_with(stored->second)) {
+      throw InputError(
+          "the data numbers its {} otherwise than the checkpoint {}. `sgang checkpoint export "
+          "CHECKPOINTS DIR/` writes its {}: {}; or pass --fresh to start again",
+          words ? "tokens" : "classes", checkpoint.native(), name,
+          words ? "give that as train.bert.vocabulary" : "label the data by its lines, from 0");
+    }
+  }
   if (!config.accept_changes) {
     checkpoint::require_same_settings(checkpoint, manifest.settings, config.settings);
   }

@@ -47,6 +47,9 @@ Outcome Trainer::run() {
 
 std::optional<Outcome> Trainer::run_generation() {
   if (leads()) reporter_.begin(session_.communicator().size(), progress().step, last_step());
+  if (leads() && !data_.label.empty())
+    log_line(fmt::format("the labels of the {} are in {}", counted(course_.size, "sample"),
+                         data_.label));
   if (serving_) {
     serving_->begin_generation(session_);
     const bool settled = serving_->run(0);

@@ -71,7 +71,7 @@ class Embeddings final : public FixedLayer {
     std::ranges::replace(index, no_token, 0);
     std::vector<int32_t> sources(index.size());
     std::iota(sources.begin(), sources.end(), 0);
-    std::ranges::stable_sort(sources, {}, [&](int32_t row) { return index[row]; });
+    std::ranges::sort(sources, {}, [&](int32_t row) { return std::pair(index[row], row); });
     std::vector<int32_t> targets;
     std::vector<int32_t> starts;
     for (size_t i = 0; i < sources.size(); ++i) {

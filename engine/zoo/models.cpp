@@ -1,6 +1,7 @@
 // The built-in models, made as a user's would be, and the loading of a user's.
 
 #include <dlfcn.h>
+#include <unistd.h>
 
 #include <cmath>
 
@@ -60,6 +61,8 @@ std::unique_ptr<Model> bert(Zoo& zoo, const BertConfig& config) {
 }
 
 std::unique_ptr<Model> from_library(Zoo& zoo, const std::string& path) {
+  if (::access(path.c_str(), F_OK) != 0)
+    throw InputError("there is no {}; `sgang zoo build` builds a model", path);
   // Never closed: the model has its code there.
   void* const library = ::dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
   if (library == nullptr) throw InputError("cannot load the model: {}", ::dlerror());

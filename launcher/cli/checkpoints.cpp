@@ -94,6 +94,10 @@ int export_checkpoint(const std::string& directory, const std::string& out,
     const bool folder = out.ends_with('/') || fs::is_directory(out);
     (folder ? checkpoint::export_folder : checkpoint::export_weights)(entry.path, manifest, out);
     fmt::print("exported the weights of step {} to {}\n", entry.id.step, out);
+    if (!folder && !manifest.files.empty())
+      log_line("note: for a folder with the files that go with them, end the name with /");
+    else if (!folder && !out.ends_with(".safetensors"))
+      log_line("note: whatever its name, the file is in the safetensors format");
   });
   return 0;
 }

@@ -97,7 +97,7 @@ void Gang::adopt() {
     ++ledger().launches;
     return decided ? end(*decided) : launch();
   }
-  roster_.set_quorum(job_.least_ranks());
+  roster_.set_quorum(job_.least_ranks(), job_.servers());
   for (const store::Holder& holder : holders) {
     Slot& slot = slots_.at(holder.rank);
     expect(slot, holder.launch, holder.task);

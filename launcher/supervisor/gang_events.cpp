@@ -168,7 +168,7 @@ void Gang::joined(Slot& slot, const protocol::Joined& joined) {
     journal_.note(fmt::format("generation {}: {} from step {}", joined.generation,
                               counted(members, "rank"), joined.step));
   }
-  if (mode_ == Mode::running) roster_.set_quorum(job_.least_ranks());
+  if (mode_ == Mode::running) roster_.set_quorum(job_.least_ranks(), job_.servers());
   roster_.confirm(joined.generation);
 }
 

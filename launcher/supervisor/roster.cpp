@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <ranges>
 
+#include "engine/config/config.h"
+
 namespace sgang::supervisor {
 
 void Roster::add(MemberId id, std::string name) { members_[id] = {.name = std::move(name)}; }
@@ -55,8 +57,9 @@ void Roster::confirm(uint64_t generation) {
   advance();
 }
 
-void Roster::set_quorum(size_t members) {
+void Roster::set_quorum(size_t members, int servers) {
   quorum_ = members;
+  servers_ = servers;
   advance();
 }
 
@@ -116,6 +119,9 @@ void Roster::advance() {
     if (entry.phase == Phase::waiting) next.members.push_back({id, entry.name, entry.address});
   }
   if (next.members.empty() || next.members.size() < quorum_) return;
+  // Fewer would each need more memory than they were given.
+  if (std::ranges::count_if(next.members, engine::is_server, &comm::Member::name) < servers_)
+    return;
   generation_ = next.number;
   const auto issue = std::make_shared<const protocol::Message>(protocol::Issue{next});
   for (const comm::Member& member : next.members) {

@@ -41,8 +41,8 @@ class Roster {
   void retire(MemberId id);
   // A member has reported that its generation got under way, so all in it have the state.
   void confirm(uint64_t generation);
-  // The fewest members to issue a generation to.
-  void set_quorum(size_t members);
+  // The fewest members to issue a generation to, and the fewest parameter servers among them.
+  void set_quorum(size_t members, int servers = 0);
   // No more generations: whoever asks for one is dismissed.
   void close();
 
@@ -72,6 +72,7 @@ class Roster {
   std::vector<Letter> letters_;
   uint64_t generation_;
   size_t quorum_ = 1;
+  int servers_ = 0;
   bool closed_ = false;
 };
 

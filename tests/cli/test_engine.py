@@ -116,6 +116,15 @@ def test_data_is_known_by_its_content_and_not_its_path(workspace):
     assert "train.data was 500 samples" in workspace.run("sgang", "engine", job, status=2).err
 
 
+def test_a_setting_that_leaves_or_returns_to_its_default_is_a_change(workspace):
+    engine = ("sgang", "engine", workspace.write_train_job())
+    workspace.run(*engine)
+    clipped = (*engine, "--set", "train.clip=2", "--set", "train.steps=21")
+    assert "train.clip was the default, and is now 2" in workspace.run(*clipped, status=2).err
+    workspace.run(*clipped, "--resume")
+    assert "and is now the default" in workspace.run(*engine, status=2).err
+
+
 def test_a_loss_that_is_not_finite_ends_the_run(workspace):
     job = workspace.write_train_job(train={"optimizer": {"type": "sgd", "lr": 1e30}})
     assert "the loss is not finite" in workspace.run("sgang", "engine", job, status=2).err

@@ -34,6 +34,25 @@ def test_bert_learns_from_text_and_starts_again_from_its_export(workspace):
     assert re.findall(r"test loss ([\d.]+)", log) == losses[-1:]
 
 
+@pytest.mark.parametrize(
+    ("train", "first", "second", "kept"),
+    [
+        ({"data": "a.csv"}, "x,kind\n1,b\n2,c\n", "x,kind\n1,a\n2,c\n", "classes.txt"),
+        ({"data": "a.txt", "model": "bert", "bert": TINY}, "a b c", "d e f", "vocab.txt"),
+    ],
+)
+def test_not_even_resume_gives_classes_or_tokens_other_numbers(
+    workspace, train, first, second, kept
+):
+    job = workspace.write_job(train=train | {"steps": 1}, checkpoint={"dir": "job.ckpt"})
+    (workspace.path / train["data"]).write_text(first)
+    workspace.run("sgang", "engine", job)
+    (workspace.path / train["data"]).write_text(second)
+    assert kept in workspace.run("sgang", "engine", job, "--resume", status=2).err
+    workspace.run("sgang", "checkpoint", "export", "job.ckpt", "out/")
+    assert {"b", "c"} <= set((workspace.path / "out" / kept).read_text().split())
+
+
 def test_the_zoos_template_builds_and_trains_the_same_under_zero3(workspace):
     workspace.run("sgang", "zoo", "init")
     workspace.run("sgang", "zoo", "build")

@@ -38,6 +38,8 @@ def test_a_dead_worker_costs_servers_no_checkpoint_and_a_dead_server_is_restored
 
     assert replace(0)["resumed_from"] is None
     assert replace(4)["resumed_from"] >= 50
+    # The other server never had to hold the whole model.
+    assert cluster.logs().count("resumed from step") == 1
     cluster.run("sgang", "scale", "job", 1)
     assert [rank["role"] for rank in cluster.training(3)["ranks"]] == ["worker", "ps", "ps"]
     cluster.run("sgang", "cancel", "job")

@@ -46,11 +46,14 @@ class Solo final : public engine::Parameters {
         ids_(samples),
         inputs_(samples * shape.size()),
         labels_(samples * shape.labels()) {
-    std::vector<float> start(layout.size(), 9);
-    // Not zero, so that a layer that adds where it should overwrite is caught.
-    gradients.upload(start);
-    for (const auto& [spec, place] : layout.tensors())
+    std::vector<float> start(layout.size());
+    std::vector<float> stale(layout.size());
+    for (const auto& [spec, place] : layout.tensors()) {
       engine::initialize(spec, 1, 0, std::span(start).subspan(place.first, place.count));
+      // Not zero, so that a layer that adds where it should overwrite is caught.
+      std::fill_n(&stale[place.first], place.count, 9.0F);
+    }
+    gradients.upload(stale);
     weights.upload(start);
     std::iota(ids_.begin(), ids_.end(), 0);
     for (const uint64_t id : ids_) {

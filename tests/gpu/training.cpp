@@ -14,14 +14,14 @@
 namespace sgang::test {
 namespace {
 
+// Some of the floats are really integers, and may look like NaN.
+bool same(float a, float b) { return cuda::same_bits<uint32_t>(a) == cuda::same_bits<uint32_t>(b); }
+
 // The distance between the two, over the distance that `wanted` has come from `start`.
 double error_of(std::span<const float> got, std::span<const float> wanted,
                 std::span<const float> start, bool by_size) {
   double wrong = 0;
   double size = 0;
-  const auto same = [](float a, float b) {
-    return cuda::same_bits<uint32_t>(a) == cuda::same_bits<uint32_t>(b);
-  };
   for (size_t i = 0; i < got.size(); ++i) {
     if (!same(got[i], wanted[i])) wrong += std::pow(double{got[i]} - wanted[i], 2);
     if (!same(start[i], wanted[i]))
@@ -113,7 +113,7 @@ class Twin final : public cuda::Compute {
     if (got.empty() || std::memcmp(got.data(), wanted.data(), got.size() * sizeof(float)) == 0)
       return;
     // What is left of a sum that cancels, such as the gradient of the keys' bias, is all rounding.
-    const auto close = [](float a, float b) { return std::abs(a - b) < 1e-7F; };
+    const auto close = [](float a, float b) { return same(a, b) || std::abs(a - b) < 1e-7F; };
     if (const double error = error_of(got, wanted, start, true);
         !(error < 1e-4) && !std::ranges::equal(got, wanted, close)) {
       throw Error("{} differs from the reference's by {}", what, error);

@@ -37,6 +37,14 @@ TEST_CASE("the loss scale halves at an overflow, doubles after a quiet window, a
                     Contains("least loss scale"));
 }
 
+TEST_CASE("a fixed loss scale that always overflows is an error") {
+  const engine::LossScaleConfig config{.dynamic = false};
+  checkpoint::Progress progress;
+  for (int step = 1; step < 100; ++step) engine::adjust_loss_scale(config, step != 50, progress);
+  CHECK(progress.loss_scale == 1);
+  CHECK_THROWS_WITH(engine::adjust_loss_scale(config, true, progress), Contains("in a row"));
+}
+
 TEST_CASE("asynchronous tasks are each committed once, whatever is late or lost") {
   const engine::TrainConfig config{.batch = 7};
   const engine::Course course{config, 100};

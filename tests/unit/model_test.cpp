@@ -19,13 +19,20 @@ std::string shapes_of(const engine::TrainConfig& config) {
   return text;
 }
 
-// The host's arithmetic, but for one kernel that it leaves out.
-struct Careless final : cuda::Compute {
+// The host's arithmetic, but it adds up columns in another order, as a GPU does, and may leave out
+// a kernel.
+struct Other final : cuda::Compute {
   cuda::Device* device() override { return nullptr; }
   cuda::Memory allocate(size_t bytes) override { return host->allocate(bytes); }
   void copy(void* to, const void* from, size_t bytes) override { host->copy(to, from, bytes); }
   void run(const cuda::Kernel& kernel) override {
-    if (!std::holds_alternative<cuda::ReluBackward>(kernel)) host->run(kernel);
+    if (careless && std::holds_alternative<cuda::ReluBackward>(kernel)) return;
+    const auto* const sum = std::get_if<cuda::SumColumns>(&kernel);
+    if (sum == nullptr) return host->run(kernel);
+    for (size_t column = 0; column < sum->width; ++column) {
+      sum->sums[column] = 0;
+      for (size_t row = sum->rows; row-- > 0;) sum->sums[column] += sum->term(row, column);
+    }
   }
   void multiply(const cuda::Product& product) override { host->multiply(product); }
   std::unique_ptr<cuda::ConvPool> conv_pool(const cuda::ConvolutionShape& shape) override {
@@ -33,14 +40,16 @@ struct Careless final : cuda::Compute {
   }
 
   std::unique_ptr<cuda::Compute> host = engine::make_host_compute();
+  bool careless = false;
 };
 
 }  // namespace
 
 TEST_CASE("the host's arithmetic passes the checks that a GPU's must, and a wrong one does not") {
-  check_training(*engine::make_host_compute());
-  Careless careless;
-  CHECK_THROWS_WITH(check_training(careless), Contains("kernel 9 of cuda::Kernel differs"));
+  Other other;
+  check_training(other);
+  other.careless = true;
+  CHECK_THROWS_WITH(check_training(other), Contains("kernel 9 of cuda::Kernel differs"));
 }
 
 TEST_CASE("the models have the documented shapes") {

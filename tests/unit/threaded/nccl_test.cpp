@@ -56,6 +56,23 @@ TEST_CASE("the NCCL back end passes the suite, and makes no call that NCCL forbi
   }
 }
 
+TEST_CASE("an interruption aborts NCCL at once, since the rank's thread may be blocked in CUDA") {
+  HostDevice device;
+  std::vector<std::unique_ptr<comm::Backend>> backends;
+  backends.push_back(comm::make_nccl_backend(device));
+  std::string calls;
+  const auto results = on_threads(backends, [&](Rank& self) {
+    std::thread([&] {
+      self->interrupt(comm::Broken(7, "lost"));
+      calls = nccl_calls();
+    }).join();
+    self->run({.verb = comm::Verb::barrier});
+    return "";
+  });
+  CHECK_THAT(calls, Contains("Abort"));
+  CHECK(results.front() == "lost [7]");
+}
+
 TEST_CASE("NCCL's work follows the caller's stream, and is waited for on its own") {
   struct Watched final : HostDevice {
     std::string calls;

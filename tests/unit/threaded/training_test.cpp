@@ -45,7 +45,7 @@ void kill_first_and_third(comm::MemberId id, const engine::Batch& batch, float& 
 TEST_CASE("every synchronous strategy matches one process after 20 SGD steps") {
   const engine::TrainConfig config = twenty_sgd_steps(GENERATE("mlp", "cnn", "bert"));
   const Trained alone = train_on({}, config);
-  int workers = static_cast<int>(config.model.front());
+  int workers = static_cast<unsigned char>(config.model.front());
   for (const char* strategy : strategies) {
     workers = 2 + (workers + 2) % 3;
     CAPTURE(config.model, strategy, workers);
@@ -112,12 +112,14 @@ TEST_CASE("no strategy touches a GPU's memory from the host, with offload or wit
   engine::TrainConfig config = twenty_sgd_steps("bert");
   config.steps = 9;
   config.clip = 0.5;
-  config.reproducible = config.offload = GENERATE(false, true);
+  config.reproducible = GENERATE(false, true);
+  config.offload = GENERATE(false, true);
   config.shards = 3;
   config.micro_batch = config.reproducible ? 0 : 5;
   const Trained alone = train_on({}, config);
   for (const char* strategy : strategies) {
-    CAPTURE(strategy, config.offload);
+    if (config.offload && !std::string_view(strategy).starts_with("zero")) continue;
+    CAPTURE(strategy, config.reproducible, config.offload);
     CHECK(relative_difference(train_on({strategy, 2, {}, true}, config), alone) < 1e-5);
   }
 }
