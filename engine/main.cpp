@@ -4,11 +4,8 @@
 #include <csignal>
 
 #include "base/text.h"
-#include "comm/core/staging.h"
-#include "comm/core/timeline.h"
-#include "comm/nccl/backend.h"
-#include "comm/ucx/backend.h"
 #include "engine/cpu/threads.h"
+#include "engine/network/backend.h"
 #include "engine/pretrained/pretrained.h"
 #include "engine/train/trainer.h"
 #include "job.h"
@@ -53,33 +50,6 @@ int check(Config given) {
   }
 }
 
-std::unique_ptr<comm::Backend> make_transport(const Config& config, cuda::Device* gpu) {
-  // Parameter servers have no GPU, which NCCL needs at both ends.
-  if (gpu != nullptr && config.train.strategy != "ps") return comm::make_nccl_backend(*gpu);
-  comm::UcxOptions options{.background_progress = config.threads > 1};
-  if (const auto text = get_env("SGANG_STALL_WARNING")) {
-    const auto seconds =
-        to_number<uint32_t>(text->substr(0, text->size() - (text->ends_with('s') ? 1 : 0)));
-    if (!seconds || *seconds == 0)
-      throw InputError("SGANG_STALL_WARNING must be seconds above zero, such as 30s, not {}",
-                       quote(*text));
-    options.stall_warning = std::chrono::seconds(*seconds);
-  }
-  auto backend = comm::make_ucx_backend(options);
-  return gpu != nullptr ? comm::with_staging(std::move(backend), *gpu) : std::move(backend);
-}
-
-std::unique_ptr<comm::Backend> with_any_timeline(std::unique_ptr<comm::Backend> backend,
-                                                 const comm::Identity& self) {
-  const auto directory = get_env("SGANG_TIMELINE");
-  if (!directory) return backend;
-  std::error_code error;
-  fs::create_directories(*directory, error);
-  if (error) throw InputError("SGANG_TIMELINE: cannot create {}: {}", *directory, error.message());
-  return comm::with_timeline(std::move(backend),
-                             fmt::format("{}/{}.{}.json", *directory, self.name, unix_ms()));
-}
-
 int train(Config config) {
   // Only a flag is set. The ranks then agree on a step to save at.
   for (const int number : {SIGTERM, SIGINT}) {
@@ -87,8 +57,10 @@ int train(Config config) {
   }
   const comm::Identity self = comm::Identity::from_environment();
   const Hardware hardware(config);
+  // Parameter servers have no GPU, which NCCL needs at both ends.
   const auto membership = comm::make_membership(
-      with_any_timeline(make_transport(config, hardware.gpu.get()), self), self);
+      make_backend(self, hardware.gpu.get(), config.train.strategy != "ps", config.threads > 1),
+      self);
   try {
     use_threads(config.threads);
     Job job(std::move(config));

@@ -37,9 +37,13 @@ class ProcessMembership final : public Membership {
   ProcessMembership(std::unique_ptr<Backend> backend, Identity identity)
       : backend_(std::move(backend)), self_(std::move(identity)), agent_(Fd(self_.agent)) {
     // At once, before anything that might fail: see pmix_allgather().
-    if (self_.pmix_generation != 0) {
+    if (self_.pmix_generation != 0 || self_.meeting) {
       const std::unique_ptr<Endpoint> endpoint = backend_->open();
-      first_ = endpoint->connect(exchange_through_pmix(self_, endpoint->address()), self_.id);
+      const std::string address = endpoint->address();
+      first_ =
+          endpoint->connect(self_.meeting ? meet(*self_.meeting, {self_.id, self_.name, address})
+                                          : exchange_through_pmix(self_, address),
+                            self_.id);
     }
     if (supervised()) listener_ = std::thread([this] { listen(); });
   }

@@ -3,6 +3,7 @@
 #include <memory>
 #include <string>
 
+#include "comm/bootstrap/meeting.h"
 #include "comm/core/communicator.h"
 #include "comm/protocol/messages.h"
 
@@ -37,6 +38,8 @@ struct Identity {
   uint64_t pmix_generation = 0;
   // The socket to the rank agent, or -1. The membership takes it over.
   int agent = -1;
+  // In place of PMIx.
+  std::optional<Meeting> meeting;
 
   // As a rank agent, srun or mpirun left it. With none of them the process is alone.
   static Identity from_environment();

@@ -60,7 +60,7 @@ namespace {
 constexpr auto type_names = std::to_array<std::string_view>(
     {"beat",    "hello", "started", "exited",  "warned",  "start",     "signal",
      "release", "ready", "joined",  "resumed", "stepped", "evaluated", "saved",
-     "failed",  "issue", "abort",   "regroup", "stop",    "dismiss"});
+     "failed",  "issue", "abort",   "regroup", "stop",    "dismiss",   "concluded"});
 static_assert(type_names.size() == std::variant_size_v<Message>);
 
 template <size_t Index = 0>

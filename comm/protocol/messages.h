@@ -131,6 +131,8 @@ struct Saved {
 struct Failed {
   std::string reason;
 };
+// A command has left its training loop for good, and what it does from here on is its own affair.
+struct Concluded {};
 
 // From the supervisor to the engine.
 
@@ -152,9 +154,9 @@ struct Stop {};
 // The answer to Ready when the sender is no longer needed.
 struct Dismiss {};
 
-using Message =
-    std::variant<Beat, Hello, Started, Exited, Warned, Start, Signal, Release, Ready, Joined,
-                 Resumed, Stepped, Evaluated, Saved, Failed, Issue, Abort, Regroup, Stop, Dismiss>;
+using Message = std::variant<Beat, Hello, Started, Exited, Warned, Start, Signal, Release, Ready,
+                             Joined, Resumed, Stepped, Evaluated, Saved, Failed, Issue, Abort,
+                             Regroup, Stop, Dismiss, Concluded>;
 
 std::string encode(const Message& message);
 // Throws Error for anything that is not a message.

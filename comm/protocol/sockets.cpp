@@ -40,6 +40,15 @@ std::pair<std::string, int> local_name(int socket) {
   return numeric_name(generic);
 }
 
+auto parse_address(const std::string& address, int port) {
+  const addrinfo hints{.ai_flags = AI_NUMERICHOST | AI_NUMERICSERV, .ai_socktype = SOCK_STREAM};
+  addrinfo* found = nullptr;
+  if (::getaddrinfo(address.c_str(), std::to_string(port).c_str(), &hints, &found) != 0) {
+    throw Error("{} is not an address to call", quote(address));
+  }
+  return std::unique_ptr<addrinfo, decltype(&::freeaddrinfo)>(found, ::freeaddrinfo);
+}
+
 }  // namespace
 
 Fd listen_anywhere() {
@@ -53,13 +62,19 @@ Fd listen_anywhere() {
   return socket;
 }
 
+Fd listen_at(const std::string& address, int port) {
+  const auto found = parse_address(address, port);
+  Fd socket(::socket(found->ai_family, socket_type, 0));
+  const int on = 1;
+  ::setsockopt(socket.get(), SOL_SOCKET, SO_REUSEADDR, &on, sizeof on);
+  if (::bind(socket.get(), found->ai_addr, found->ai_addrlen) != 0 ||
+      ::listen(socket.get(), 4096) != 0)
+    throw_errno("cannot listen for the ranks at {}", with_port(address, port));
+  return socket;
+}
+
 Fd dial(const std::string& address, int port) {
-  const addrinfo hints{.ai_flags = AI_NUMERICHOST | AI_NUMERICSERV, .ai_socktype = SOCK_STREAM};
-  addrinfo* found = nullptr;
-  if (::getaddrinfo(address.c_str(), std::to_string(port).c_str(), &hints, &found) != 0) {
-    throw Error("{} is not an address to call", quote(address));
-  }
-  const std::unique_ptr<addrinfo, decltype(&::freeaddrinfo)> owner(found, ::freeaddrinfo);
+  const auto found = parse_address(address, port);
   Fd socket(::socket(found->ai_family, socket_type, 0));
   const int on = 1;
   ::setsockopt(socket.get(), IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);

@@ -8,6 +8,7 @@ namespace sgang::protocol {
 
 // On every address of this host, at a port that the kernel chooses.
 Fd listen_anywhere();
+Fd listen_at(const std::string& address, int port);
 // Looks no name up. The socket may still be connecting, and is empty if that failed at once.
 Fd dial(const std::string& address, int port);
 

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "base/fault.h"
+#include "engine/cpu/kernels.h"
 #include "engine/train/loss_scale.h"
 
 namespace sgang::engine {
@@ -13,72 +14,24 @@ void require_finite(double loss, const char* what, uint64_t step) {
 }
 
 Session::Session(const Config& config, Strategy& strategy, comm::Membership& membership)
-    : config_(config),
-      strategy_(strategy),
-      membership_(membership),
-      state_(config, strategy, membership),
-      saver_(config, membership) {}
-
-bool Session::join(const std::string& cause) {
-  saver_.await_copy();
-  state_.own.owes_checkpoint |= saver_.pending().has_value();
-  // The next generation may go back to the newest checkpoint, which must not change under it.
-  if (!strategy_.replicated()) saver_.published();
-  fault_point("join.asking");
-  communicator_ = membership_.join(cause);
-  if (communicator_ == nullptr) return false;
-  fault_point("join.issued");
-
-  went_back_ |= state_.reconcile(*communicator_);
-  votes_ = {};
-  vote(Vote::stop) = state_.own.stop ? 1 : 0;
-  saver_.begin_generation(*communicator_, state_.own.incarnation);
-
-  const int size = communicator_->size();
-  const std::string transport =
-      size > 1 ? communicator_->transport((communicator_->rank() + 1) % size) : "none";
-  if (config_.needs_rdma && transport == "tcp") {
-    throw InputError(
-        "UCX has fallen back to TCP, which the job's fabric forbids; see `sgang doctor`");
-  }
-  membership_.report(
-      protocol::Joined{communicator_->generation().number, progress().step, transport});
-  return true;
-}
-
-bool Session::time_to_save() const {
-  return config_.checkpoint.every_steps == 0 &&
-         Clock::now() - last_save_ >= std::chrono::seconds(config_.checkpoint.every_seconds);
-}
-
-comm::Ticket Session::start_voting(const Score& score, bool keeps_time, bool settled) {
-  vote(Vote::loss) = score.loss;
-  vote(Vote::correct) = score.correct;
-  vote(Vote::stop) = membership_.stop_requested() ? 1 : 0;
-  vote(Vote::regroup) = membership_.regroup_requested() ? 1 : 0;
-  vote(Vote::save) = state_.own.owes_checkpoint || (keeps_time && time_to_save()) ? 1 : 0;
-  vote(Vote::still_writing) = saver_.writing() ? 1 : 0;
-  vote(Vote::unsettled) = settled ? 0 : 1;
-  return communicator_->start({comm::Verb::allreduce, comm::Buffer::of(std::span(votes_))});
-}
+    : Transaction(config, membership), strategy_(strategy), state_(config, strategy, membership) {}
 
 Score Session::reduce(const Score& score) {
-  const comm::Ticket votes = start_voting(score, communicator_->rank() == 0, true);
+  const comm::Ticket votes =
+      start_voting(score.loss, score.correct, communicator().rank() == 0, true);
   strategy_.reduce();
-  communicator_->wait(votes);
+  finish_voting(votes);
   require_finite(vote(Vote::loss), "loss", progress().step + 1);
-  state_.own.owes_checkpoint = agreed(Vote::save);
   return {vote(Vote::loss), vote(Vote::correct)};
 }
 
 bool Session::agree(int leader, bool settled) {
   heard_ = progress();
-  communicator_->run({.verb = comm::Verb::broadcast,
+  communicator().run({.verb = comm::Verb::broadcast,
                       .buffer = comm::Buffer::of(std::span(&heard_, 1)),
                       .peer = leader});
   state_.own.progress = heard_;
-  communicator_->wait(start_voting({}, communicator_->rank() == leader, settled));
-  state_.own.owes_checkpoint = agreed(Vote::save);
+  finish_voting(start_voting(0, 0, communicator().rank() == leader, settled));
   return !agreed(Vote::unsettled);
 }
 
@@ -116,34 +69,16 @@ void Session::commit(const Decision& decision) {
   saver_.await_copy();
   if (decision.update.number != 0) strategy_.commit(decision.update);
   state_.own.last_update = decision.update;
-  state_.own.progress = decision.progress;
-  const uint64_t every = config_.checkpoint.every_steps;
-  state_.own.owes_checkpoint |= every != 0 && progress().step % every == 0;
+  advance(decision.progress);
 }
 
-void Session::keep_saving() {
-  const bool owes = state_.own.owes_checkpoint;
-  // Only the next step's loss shows that a checkpoint is fit to replace the others.
-  if (saver_.pending() == progress().step) return;
-  if (owes || !agreed(Vote::still_writing)) saver_.finish();
-  if (!owes) return;
-  saver_.start(strategy_, progress());
-  state_.own.owes_checkpoint = false;
-  last_save_ = Clock::now();
-}
-
-void Session::save() {
-  if (saver_.pending() != progress().step) {
-    saver_.finish();
-    if (state_.own.saved_step != progress().step) saver_.start(strategy_, progress());
-  }
-  if (!saver_.finish() || !saver_.published()) {
-    throw Error("cannot write the checkpoint of step {} in {}", progress().step,
-                config_.checkpoint.dir);
-  }
-  communicator_->run({.verb = comm::Verb::barrier});
-  state_.own.saved_step = progress().step;
-  state_.own.owes_checkpoint = false;
+Saver::Contents Session::contents() {
+  cuda::Compute& from = strategy_.portion().compute();
+  return {.tensors = strategy_.portion().tensors(),
+          .slices = strategy_.own_slices(),
+          .copy = std::bind_front(&cuda::Compute::copy, &from),
+          .sound = [](const checkpoint::Slice& slice) { return all_finite(slice.values); },
+          .sparing = !replicated()};
 }
 
 }  // namespace sgang::engine

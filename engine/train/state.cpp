@@ -61,7 +61,8 @@ bool State::reconcile(comm::Communicator& communicator) {
   own.owes_checkpoint = std::ranges::any_of(reports_, &Report::owes_checkpoint);
   own.stop = std::ranges::any_of(reports_, &Report::stop);
   if (strategy_.replicated()) {
-    catch_up();
+    catch_up(communicator.rank(), {reports_.begin(), reports_.end()}, own,
+             std::bind_front(&State::send_to, this), std::bind_front(&State::receive_from, this));
   } else if (!carry_on()) {
     load_together();
     went_back = true;
@@ -76,47 +77,15 @@ void State::exchange_reports() {
   communicator_->run({comm::Verb::allgather, comm::Buffer::of(std::span(reports_))});
 }
 
-// A death can leave some survivors one step ahead. The highest step wins.
 State::Report State::best() const {
-  return *std::ranges::max_element(reports_, {}, [](const Report& report) {
-    return std::tuple(report.whole, report.incarnation, report.progress.step);
-  });
+  return *std::ranges::max_element(reports_, {}, &Report::reach);
 }
 
-// In each round, every rank that has the best state passes it to one that has not.
-void State::catch_up() {
-  const Report ahead = best();
-  const int rank = communicator_->rank();
-  std::vector<int> order;
-  std::vector<int> behind;
-  for (int peer = 0; peer < communicator_->size(); ++peer) {
-    const Report& report = reports_[peer];
-    const bool has_it = report.whole && report.incarnation == ahead.incarnation &&
-                        report.progress.step == ahead.progress.step;
-    (has_it ? order : behind).push_back(peer);
-  }
-  order.insert(order.end(), behind.begin(), behind.end());
-
-  for (size_t have = order.size() - behind.size(); have < order.size(); have *= 2) {
-    for (size_t i = 0; i < have && have + i < order.size(); ++i) {
-      if (order[i] == rank) {
-        const cuda::Array<float>& storage = strategy_.portion().storage();
-        communicator_->run({.verb = comm::Verb::send,
-                            .buffer = strategy_.buffer(storage.data(), storage.size()),
-                            .peer = order[have + i]});
-      }
-      if (order[have + i] != rank) continue;
-      receive_from(order[i]);
-      if (own.whole) {
-        log_line(
-            fmt::format("caught up from step {} to {}", own.progress.step, ahead.progress.step));
-      }
-      own.progress = ahead.progress;
-      own.incarnation = ahead.incarnation;
-      own.whole = true;
-    }
-  }
-  own.saved_step = ahead.saved_step;
+void State::send_to(int peer) {
+  const cuda::Array<float>& storage = strategy_.portion().storage();
+  communicator_->run({.verb = comm::Verb::send,
+                      .buffer = strategy_.buffer(storage.data(), storage.size()),
+                      .peer = peer});
 }
 
 // A state that is whole is kept until the new one is, at the cost of a second copy.

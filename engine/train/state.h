@@ -2,6 +2,7 @@
 
 #include "comm/bootstrap/membership.h"
 #include "engine/checkpoint/directory.h"
+#include "engine/step/standing.h"
 #include "engine/strategy/strategy.h"
 
 namespace sgang::engine {
@@ -11,15 +12,9 @@ namespace sgang::engine {
 class State {
  public:
   // What a member tells the others on joining.
-  struct Report {
-    checkpoint::Progress progress;
+  struct Report : Standing {
     Update last_update;
-    uint64_t incarnation = 0;
-    uint64_t saved_step = 0;  // a step that is known to need no saving
-    bool holds = false;       // it has a portion,
-    bool whole = false;       // and that is this step's
-    bool owes_checkpoint = false;
-    bool stop = false;
+    bool holds = false;  // it has a portion
   };
 
   State(const Config& config, Strategy& strategy, comm::Membership& membership)
@@ -41,7 +36,7 @@ class State {
 
   void exchange_reports();
   Report best() const;
-  void catch_up();
+  void send_to(int peer);
   void receive_from(int peer);
   bool carry_on();
   uint64_t claim() const;

@@ -85,16 +85,18 @@ void preflight(const spec::JobFile& file, const spec::Submission& submission) {
           .refuse("there is no directory {} for slurm.{}", parent.native(), name);
     }
   }
-  if (!job.train) {
+  if (!job.takes_steps()) {
     if (submission.fresh || submission.resume) {
       throw InputError(
-          "--fresh and --resume are for train; a command looks after its own checkpoints");
+          "--fresh and --resume are for train, and a command that sets checkpoint.every; any other "
+          "looks after its own checkpoints");
     }
     return;
   }
   const auto checkpoints = local_path(job, job.checkpoint.dir);
   if (checkpoints) require_writable(file, *checkpoints);
-  check_with_engine(file, submission, submission.fresh ? "" : checkpoints.value_or(""));
+  if (job.train)
+    check_with_engine(file, submission, submission.fresh ? "" : checkpoints.value_or(""));
 }
 
 }  // namespace sgang::cli

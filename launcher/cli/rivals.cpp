@@ -28,12 +28,12 @@ bool is_active(const store::Record& record) {
 
 std::optional<std::string> checkpoint_rival(const spec::JobSpec& job) {
   const auto directory = checkpoint_directory(job);
-  if (!job.train || !directory) return std::nullopt;
+  if (!job.takes_steps() || !directory) return std::nullopt;
   for (const store::Record& record : store::Record::latest_of_each()) {
     try {
       if (record.name() == job.name || store::has_ended(record.status().state)) continue;
       const spec::JobSpec other = record.submission().job;
-      if (!other.train || checkpoint_directory(other) != directory) continue;
+      if (!other.takes_steps() || checkpoint_directory(other) != directory) continue;
     } catch (const Error&) {
       continue;  // One unreadable record must not stop every submission.
     }

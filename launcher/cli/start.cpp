@@ -74,7 +74,7 @@ int submit_jobs(const std::vector<spec::JobFile>& files, const JobArguments& arg
   std::set<std::string> taken;
   for (const spec::JobFile& file : files) {
     if (!taken.insert(file.job.name).second) file.where("name").refuse("two files have this name");
-    if (file.job.train && !taken.insert(file.job.checkpoint.dir).second) {
+    if (file.job.takes_steps() && !taken.insert(file.job.checkpoint.dir).second) {
       file.where("checkpoint.dir").refuse("two files have this checkpoint directory");
     }
     submissions.push_back(prepare(file, arguments));

@@ -48,7 +48,7 @@ std::optional<Excess> excess_in(const spec::JobSpec& job, const spec::Role& role
         fmt::format("the partition {} allows {}; ask for no more, and sgang requeues the "
                     "job at its time limit{}",
                     name, spec::format_duration(*most),
-                    job.train || job.restart.requeue ? "" : " if restart.requeue is set")};
+                    job.takes_steps() || job.restart.requeue ? "" : " if restart.requeue is set")};
   }
 
   const std::vector<std::string> range = split(option_of(job, role, "nodes"), '-');

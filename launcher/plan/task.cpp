@@ -120,11 +120,11 @@ std::vector<std::string> command_line(const spec::JobSpec& job, const spec::Role
 
 engine::Config engine_config(const spec::Submission& submission, const Environment& environment) {
   const spec::JobSpec& job = submission.job;
-  if (!job.train) throw InputError("the job {} has no train section", job.name);
+  if (!job.takes_steps()) throw InputError("the job {} has no train section", job.name);
   const auto role = std::ranges::find(
       job.roles, spec::value_of(environment, protocol::variables::role), &spec::Role::name);
   const bool is_rank = role != job.roles.end();
-  engine::Config config{.train = *job.train,
+  engine::Config config{.train = job.train.value_or(engine::TrainConfig{}),
                         .checkpoint = job.checkpoint,
                         .settings = spec::result_settings(job),
                         .accept_changes = submission.resume,
@@ -132,6 +132,10 @@ engine::Config engine_config(const spec::Submission& submission, const Environme
                         .threads = (is_rank ? *role : job.roles.front()).cpus,
                         .gpu = is_rank && role->gpus.count > 0,
                         .needs_rdma = job.fabric == "infiniband" || job.fabric == "roce"};
+  if (job.stepping) {
+    config.train.reproducible = job.stepping->reproducible;
+    config.train.shards = job.stepping->shards;
+  }
   for (std::string* path : spec::paths_in(config.train)) {
     *path = resolve_path(job, *path, environment);
   }

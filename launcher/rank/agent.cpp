@@ -146,6 +146,7 @@ class Agent {
   void relay() {
     for (const protocol::Message& message : program_->channel().pump()) {
       program_->heard(now_);
+      if (std::holds_alternative<protocol::Concluded>(message)) program_->conclude();
       if (std::holds_alternative<protocol::Ready>(message)) {
         tell(message);
       } else if (!std::holds_alternative<protocol::Beat>(message)) {

@@ -32,10 +32,17 @@ process::Command rank_command(const spec::Submission& submission, const plan::Pl
   host::join_fabric(job, place, 0, command.environment);
   command.directory = plan::resolve_path(job, job.workdir, command.environment);
   command.environment["PWD"] = command.directory;
-  if (job.train) {
-    command.arguments = {process::engine_program()};
+  if (job.takes_steps()) {
     command.environment[engine::config_variable] =
         engine::encode_config(plan::engine_config(submission, command.environment));
+  }
+  if (job.stepping) {
+    // So that the Python package needs no installing, and is this release's.
+    std::string& path = command.environment["PYTHONPATH"];
+    path += (path.empty() ? "" : ":") + (process::prefix() / "share/sgang/python").native();
+  }
+  if (job.train) {
+    command.arguments = {process::engine_program()};
   } else {
     command.arguments = plan::command_line(job, *plan::replica_at(job, place.rank).role,
                                            command.environment, process::sgang_program());
@@ -52,7 +59,7 @@ process::Command rank_command(const spec::Submission& submission, const plan::Pl
 Program::Program(const protocol::Start& start, const spec::Submission& submission,
                  const host::Scratch& scratch)
     : member_(start.member),
-      engine_(submission.job.train.has_value()),
+      engine_(submission.job.takes_steps()),
       silence_(submission.job.restart.silence),
       output_(
           store::log_path(store::Record(start.record),
@@ -75,7 +82,8 @@ Program::Program(const protocol::Start& start, const spec::Submission& submissio
   if (!terminal) command.descriptors = output_.descriptors();
   command.death_signal = SIGKILL;
   // Slurm sends its own to every process, and would end a program that waits for another signal.
-  if (!engine_ && submission.job.restart.signal != "TERM") command.ignored_signal = SIGTERM;
+  if (engine_ ? !submission.job.train : submission.job.restart.signal != "TERM")
+    command.ignored_signal = SIGTERM;
 
   Fd theirs;
   if (engine_) {
@@ -97,6 +105,11 @@ Program::Program(const protocol::Start& start, const spec::Submission& submissio
 
 Program::~Program() {
   if (!exit_) kill_family();
+}
+
+void Program::conclude() {
+  engine_ = false;
+  heard_.reset();
 }
 
 void Program::warn(int signal) {

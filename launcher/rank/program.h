@@ -27,9 +27,13 @@ class Program {
   ~Program();
 
   pid_t pid() const { return pid_; }
-  // To the engine. Closed for any other program.
+  // To the engine, or a command that takes steps. Closed for any other program.
   protocol::Channel& channel() { return channel_; }
-  void heard(Clock::time_point now) { heard_ = now; }
+  void heard(Clock::time_point now) {
+    if (engine_) heard_ = now;
+  }
+  // From here on it is a program like any other.
+  void conclude();
 
   // After a warning, what the program started may outlive it to finish saving.
   void warn(int signal);

@@ -5,6 +5,7 @@
 
 #include "base/text.h"
 #include "launcher/spec/programs.h"
+#include "launcher/spec/stepping.h"
 #include "launcher/spec/train_checks.h"
 
 namespace sgang::spec {
@@ -67,9 +68,6 @@ void check_roles(JobFile& file) {
     if (ranks > most_ranks) {
       where.refuse("more than the limit of {} replicas", most_ranks);
     }
-    if (!job.train && role.min_replicas != role.max_replicas) {
-      file.where(path + ".replicas").refuse("only train can run on a range of replicas");
-    }
     if (job.train && !role.command.empty()) {
       file.where(path + ".command").refuse("a job has train or command, not both");
     }
@@ -104,16 +102,11 @@ void complete_roles(JobFile& file) {
 
 void complete_and_check(JobFile& file) {
   const JobSpec& job = file.job;
+  complete_stepping(file);
   if (job.train) return complete_train(file);
   complete_program(file);
   if (!job.restart.requeue_on_exit.empty() && !job.restart.requeue) {
     file.where("restart.requeue_on_exit").refuse("requeue_on_exit needs restart.requeue, its cap");
-  }
-  for (const std::string key : {"every", "keep"}) {
-    if (file.given({"checkpoint", key})) {
-      file.where("checkpoint." + key)
-          .refuse("checkpoint.{} is for train; a command writes its own checkpoints", key);
-    }
   }
 }
 

@@ -63,7 +63,7 @@ std::map<std::string, std::string> result_settings(const JobSpec& job) {
   // A library may move.
   if (job.train) settings["train.model"] = fs::path(job.train->model).filename();
   // The number of threads decides the order of sums.
-  if (job.train && job.train->reproducible) {
+  if (job.train ? job.train->reproducible : job.stepping && job.stepping->reproducible) {
     settings["cpus"] = std::to_string(job.roles.front().cpus);
   }
   return settings;

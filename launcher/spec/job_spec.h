@@ -98,6 +98,12 @@ struct Restart {
   }
 };
 
+// A command that takes its steps through sgang's library, as with sgang.Run.
+struct Stepping {
+  bool reproducible = false;
+  uint64_t shards = 8;
+};
+
 struct Modules {
   bool purge = false;
   std::vector<std::string> use;
@@ -127,6 +133,7 @@ struct JobSpec {
   std::string gpu_request = "auto";
   std::vector<Role> roles;
   std::optional<engine::TrainConfig> train;
+  std::optional<Stepping> stepping;
   engine::CheckpointConfig checkpoint;
   Command command;
   std::string framework;
@@ -170,6 +177,8 @@ struct JobSpec {
   const std::string& restart_policy(const Role& role) const {
     return role.restart.empty() ? restart.policy : role.restart;
   }
+  // Whether the ranks pass through generations, and sgang writes their checkpoints.
+  bool takes_steps() const { return train || stepping; }
   bool has_setup() const { return !setup.empty() || !modules.empty(); }
 
   // Slurm's tasks, each with an agent. At most; an elastic job may run with fewer.

@@ -101,7 +101,7 @@ void read_every(const Field& field, Target t) {
 }
 Json write_every(Target t) {
   const engine::CheckpointConfig& checkpoint = t.job.checkpoint;
-  if (!t.job.train) return {};
+  if (!t.job.takes_steps()) return {};
   if (checkpoint.every_steps != 0) return checkpoint.every_steps;
   return format_duration(Seconds(checkpoint.every_seconds));
 }
@@ -195,7 +195,7 @@ std::vector<Key> general_keys() {
      [](F f, Target t) { t.job.gpu_request = f.choice({"auto", "gres", "gpus-per-node", "gpus-per-task"}); },
      [](Target t) { return Json(t.job.gpu_request); }},
 
-    {"roles.*.replicas", "How many processes. For `train`, `{min: 2, max: 8}` makes it elastic.",
+    {"roles.*.replicas", "How many processes. For `train` and `sgang.Run`, `{min: 2, max: 8}` makes it elastic.",
      read_replicas, write_replicas},
     {"roles.*.nodes", "How many nodes. Without it and `per_node`, Slurm places the replicas.",
      [](F f, Target t) { t.role.nodes = f.count(1, most_replicas); },
@@ -231,7 +231,14 @@ std::vector<Key> general_keys() {
     {"checkpoint.every", "A number of steps, or a time.", read_every, write_every},
     {"checkpoint.keep", "How many of the newest to keep.",
      [](F f, Target t) { t.job.checkpoint.keep = f.whole(1, 1'000'000); },
-     [](Target t) { return when(t.job.train.has_value(), t.job.checkpoint.keep); }},
+     [](Target t) { return when(t.job.takes_steps(), t.job.checkpoint.keep); }},
+    {"reproducible", "For a `command` with `sgang.Run`: the same weights, bit for bit, on any number of ranks.",
+     [](F f, Target t) { t.stepping().reproducible = f.boolean(); },
+     [](Target t) { return t.job.stepping ? Json(t.job.stepping->reproducible) : Json(); }, Counts::always},
+    {"shards", "With that: the parts of a batch, and so the most workers. 8 by default.",
+     [](F f, Target t) { t.stepping().shards = f.whole(1, 4096); },
+     [](Target t) { return t.job.stepping && t.job.stepping->reproducible ? Json(t.job.stepping->shards) : Json(); },
+     Counts::always},
 
     {"command", "Your own program, in place of `train`: a list of arguments, or a line for bash.",
      [](F f, Target t) { t.job.command = read_command(f); },
@@ -279,10 +286,10 @@ std::vector<Key> general_keys() {
     {"restart.policy", "`on-failure`, `never`, `always` or `exit-code`.",
      [](F f, Target t) { t.job.restart.policy = read_policy(f); },
      [](Target t) { return Json(t.job.restart.policy); }},
-    {"restart.max", "Restarts before the job fails. For `train`, progress resets the count.",
+    {"restart.max", "Restarts before the job fails. For `train` and `sgang.Run`, progress resets the count.",
      [](F f, Target t) { t.job.restart.max = f.count(0, 1'000'000); },
      [](Target t) { return Json(t.job.restart.max); }},
-    {"restart.requeue", "Most requeues at the time limit. By default none for a `command`, and no cap for `train`.",
+    {"restart.requeue", "Most requeues at the time limit. By default none for a `command`, and no cap for `train` and `sgang.Run`.",
      [](F f, Target t) { t.job.restart.requeue = f.count(0, 1'000'000); },
      [](Target t) { return Json(t.job.restart.requeue); }},
     {"restart.signal", "What tells a `command` to save and exit.",
@@ -296,7 +303,7 @@ std::vector<Key> general_keys() {
     {"restart.silence", "How long a rank may be frozen or out of reach before it is evicted.",
      [](F f, Target t) { t.job.restart.silence = f.duration(); },
      [](Target t) { return Json(format_duration(t.job.restart.silence)); }},
-    {"restart.stall", "How long `train` may go without a step before the rank that holds it up is evicted.",
+    {"restart.stall", "How long `train` or `sgang.Run` may go without a step before the rank that holds it up is evicted.",
      [](F f, Target t) { t.job.restart.stall = f.duration(); },
      [](Target t) { return Json(format_duration(t.job.restart.stall)); }},
   };

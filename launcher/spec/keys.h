@@ -12,6 +12,7 @@ struct Target {
   Role& role;
 
   engine::TrainConfig& train() const { return job.train ? *job.train : job.train.emplace(); }
+  Stepping& stepping() const { return job.stepping ? *job.stepping : job.stepping.emplace(); }
   engine::OptimizerConfig& optimizer() const { return train().optimizer; }
 };
 

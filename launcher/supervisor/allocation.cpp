@@ -35,7 +35,7 @@ Allocation::Allocation(const spec::JobSpec& job, Journal& journal, const Hooks& 
       hooks_(hooks),
       contact_(std::move(contact)),
       pty_(foreground && spec::find_option(job.srun, "pty") != nullptr),
-      input_(foreground && !job.train && !pty_),
+      input_(foreground && !job.takes_steps() && !pty_),
       id_(slurm::current_job().value_or(slurm::JobId{})) {}
 
 Allocation::~Allocation() { end_launches(); }
@@ -47,6 +47,7 @@ int Allocation::ranks() const {
 std::string Allocation::mpi() const {
   if (const auto* chosen = spec::find_option(job_.srun, "mpi")) return chosen->value.value_or("");
   if (job_.train) return slurm::has_mpi("pmix") ? "pmix" : "none";
+  if (job_.stepping) return "none";
   if (job_.per_node || !plan::needs_mpi(job_.framework)) return "";
   const spec::Command& command = job_.command_of(job_.roles.front());
   std::vector<std::string> words = command.arguments;

@@ -28,12 +28,12 @@ Verdict continued_within_limits(const Ending& ending, const spec::JobSpec& job,
   const bool lost_nodes = ending.kind == Kind::lost_nodes;
   Verdict verdict = continued(ending.reason, circumstances, lost_nodes);
   if (verdict.action == Action::none) return verdict;
-  if (job.train && ledger.step_at_requeue &&
+  if (job.takes_steps() && ledger.step_at_requeue &&
       status.saved_step.value_or(0) <= ledger.step_at_requeue) {
     return {State::Failed, ending.reason + ", and it has made no progress since its last requeue"};
   }
   if (lost_nodes) return verdict;
-  const int cap = job.restart.requeue.value_or(job.train ? INT32_MAX : 0);
+  const int cap = job.restart.requeue.value_or(job.takes_steps() ? INT32_MAX : 0);
   if (ledger.capped_requeues >= cap) {
     return {
         State::Failed,

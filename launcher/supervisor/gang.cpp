@@ -63,10 +63,11 @@ void Gang::enlist(Slot& slot) {
 
 void Gang::launch() {
   mode_ = Mode::running;
+  past_steps_ = false;
   size_ = allocation_.ranks();
   seating_.reset();
   const std::string mpi = allocation_.mpi();
-  const bool pmix = engine() && mpi.starts_with("pmix");
+  const bool pmix = job_.train && mpi.starts_with("pmix");
   const uint64_t launch = allocation_.launch({.tasks = size_, .mpi = mpi});
   ledger().formed = false;
   roster_ = Roster(roster_.generation());
@@ -238,7 +239,8 @@ void Gang::check_success() {
 void Gang::tick() {
   now_ = stopwatch_.now();
   watch();
-  if (engine() && mode_ == Mode::running) watch_progress();
+  // A command may take any time to reach its loop.
+  if (engine() && mode_ == Mode::running && (job_.train || ledger().formed)) watch_progress();
   if (mode_ == Mode::running && engine() && ledger().formed) resize();
   if (mode_ == Mode::running && !engine()) check_success();
   if (signal_at_ && now_ >= *signal_at_) {

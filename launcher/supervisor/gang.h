@@ -71,7 +71,8 @@ class Gang {
     bool live() const { return phase != Phase::vacant && phase != Phase::done; }
   };
 
-  bool engine() const { return job_.train.has_value(); }
+  // A command that takes steps is treated as the engine is, until it has left its loop.
+  bool engine() const { return job_.takes_steps() && !past_steps_; }
   store::Status& status() { return journal_.status(); }
   store::Ledger& ledger() { return journal_.ledger(); }
   bool serves(const Slot& slot) const { return slot.rank >= job_.ranks() - job_.servers(); }
@@ -100,6 +101,7 @@ class Gang {
   void hear(Slot& slot, const protocol::Message& message);
   void joined(Slot& slot, const protocol::Joined& joined);
   void ready(Slot& slot, const protocol::Ready& ready);
+  void leave_steps(const Slot& slot);
   void warned(Slot& slot);
   void exited(Slot& slot, const protocol::Exited& exit);
 
@@ -139,6 +141,7 @@ class Gang {
   Mode mode_ = Mode::running;
   std::optional<Ending> ending_;
   bool concluded_ = false;  // the engine has written its last checkpoint
+  bool past_steps_ = false;
   bool give_back_ = false;
   bool told_unsaved_ = false;
   uint64_t joined_generation_ = 0;

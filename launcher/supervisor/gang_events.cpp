@@ -55,7 +55,7 @@ Gang::Slot* Gang::slot_for(const protocol::Hello& hello) {
   allocation_.joiner_arrived();
   const int wanted = journal_.request().replicas;
   const auto vacant = std::ranges::find(slots_, Phase::vacant, &Slot::phase);
-  if (mode_ != Mode::running || vacant == slots_.end() || serves(*vacant) ||
+  if (mode_ != Mode::running || past_steps_ || vacant == slots_.end() || serves(*vacant) ||
       (wanted != 0 && live_workers() >= wanted - job_.servers())) {
     return nullptr;
   }
@@ -110,6 +110,7 @@ void Gang::hear(Slot& slot, const protocol::Message& message) {
           [&](const protocol::Failed& failed) { slot.fatal = failed.reason; },
           [&](const protocol::Ready& news) { ready(slot, news); },
           [&](const protocol::Joined& news) { joined(slot, news); },
+          [&](const protocol::Concluded&) { leave_steps(slot); },
           [&](const protocol::Resumed& resumed) {
             status().resumed_from = status().saved_step = status().step = resumed.step;
             status().note(fmt::format("resumed from the checkpoint of step {}", resumed.step));
@@ -172,6 +173,18 @@ void Gang::joined(Slot& slot, const protocol::Joined& joined) {
   roster_.confirm(joined.generation);
 }
 
+void Gang::leave_steps(const Slot& slot) {
+  if (!engine() || mode_ >= Mode::draining || !roster_.veteran(slot.member)) return;
+  // What the script does after its loop may be the work of the rank that is missing.
+  if (slot.aborted && mode_ == Mode::running)
+    return relaunch(slot, "a rank was lost as training ended", exit_failure);
+  past_steps_ = true;
+  for (Slot& other : slots_) {
+    if (other.live() && !roster_.veteran(other.member)) release(other, Phase::vacant);
+  }
+  roster_.close();
+}
+
 void Gang::warned(Slot& slot) {
   if (slot.launch != 0) return stop({Ending::Kind::warned, "told to stop"});
   if (mode_ != Mode::running || slot.retiring) return;
@@ -182,8 +195,11 @@ void Gang::warned(Slot& slot) {
 void Gang::exited(Slot& slot, const protocol::Exited& exit) {
   if (slot.phase != Phase::running || exit.member != slot.member) return;
   const process::Exit how{exit.code, exit.signal};
-  const bool clean = how.ok() || (engine() && how.code == exit_resumable);
-  if (engine() && slot.retiring && !roster_.veteran(slot.member))
+  // It never came to take steps.
+  if (job_.stepping && !ledger().formed && how.ok()) past_steps_ = true;
+  // A command that has not concluded has failed, whatever a shell around it makes of that.
+  const bool clean = engine() ? job_.train && (how.ok() || how.code == exit_resumable) : how.ok();
+  if (job_.takes_steps() && slot.retiring && !roster_.veteran(slot.member))
     return release(slot, Phase::vacant);
 
   if (clean && mode_ == Mode::running && policy(slot) == "always" &&
@@ -222,7 +238,8 @@ void Gang::exited(Slot& slot, const protocol::Exited& exit) {
     stop({Ending::Kind::asked, fmt::format("{} {}, to be requeued", slot.name, how.text())});
   } else {
     // The engine cannot report what is wrong before it has a line to us.
-    if (engine() && how.code == exit_bad_input && slot.fatal.empty() && !exit.last_lines.empty()) {
+    if (job_.train && how.code == exit_bad_input && slot.fatal.empty() &&
+        !exit.last_lines.empty()) {
       slot.fatal = exit.last_lines.back();
     }
     std::string detail;
@@ -230,6 +247,8 @@ void Gang::exited(Slot& slot, const protocol::Exited& exit) {
     if (how.signal != SIGKILL) {
       for (const std::string& line : exit.last_lines) detail += "\n  " + line;
     }
+    if (how.ok())
+      return program_failed(slot, "ended in the middle of training", detail, exit_failure);
     program_failed(slot, exit.frozen ? "was frozen, and has been evicted" : how.text(), detail,
                    how.status());
   }

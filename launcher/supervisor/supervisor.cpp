@@ -147,7 +147,7 @@ class Supervisor {
     if (request.suspend) gang_.stop({Kind::suspended, "suspended"});
     allocation_.tick();
     // A command that will not be requeued may use its time to the last.
-    if (allocation_.time_is_short() && (job_.train || job_.restart.requeue > 0)) {
+    if (allocation_.time_is_short() && (job_.takes_steps() || job_.restart.requeue > 0)) {
       gang_.stop({Kind::time_limit, "reached its time limit"});
     }
     if (job_.deadline &&

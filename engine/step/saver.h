@@ -4,7 +4,8 @@
 
 #include "comm/bootstrap/membership.h"
 #include "engine/checkpoint/directory.h"
-#include "engine/strategy/strategy.h"
+#include "engine/checkpoint/shard.h"
+#include "engine/config/config.h"
 
 namespace sgang::engine {
 
@@ -12,13 +13,24 @@ namespace sgang::engine {
 // in the background; when all have, rank 0 publishes the manifest, in the background too.
 class Saver {
  public:
+  struct Contents {
+    std::vector<checkpoint::Tensor> tensors;
+    // This rank's. Over all ranks, each value is there once.
+    std::vector<checkpoint::Slice> slices;
+    // Empty if the slices are a copy already, which stays as it is until the next start().
+    std::function<void(void* to, const void* from, size_t bytes)> copy;
+    // A state that has diverged must not replace the checkpoints before it.
+    std::function<bool(const checkpoint::Slice&)> sound;
+    bool sparing = false;  // the copy is freed once it is written
+  };
+
   Saver(const Config& config, comm::Membership& membership);
 
   // Gives up a checkpoint that the last generation left unfinished.
   void begin_generation(comm::Communicator& communicator, uint64_t incarnation);
 
   // Needs no other rank. No checkpoint may be pending.
-  void start(Strategy& strategy, const checkpoint::Progress& progress);
+  void start(const std::function<Contents()>& take, const checkpoint::Progress& progress);
   // Before the state is changed. The copy is made during the next forward and backward pass, which
   // only read it, so this seldom has to wait.
   void await_copy();
@@ -26,6 +38,9 @@ class Saver {
   std::optional<uint64_t> pending() const;
   // Whether finish() would have to wait for this rank.
   bool writing() const;
+  void await_writing() const {
+    if (shard_.valid()) shard_.wait();
+  }
   // A collective. False if some rank could not write its shard.
   bool finish();
   // Waits until rank 0 has published. False if it could not.

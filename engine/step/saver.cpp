@@ -1,9 +1,8 @@
-#include "engine/train/saver.h"
+#include "engine/step/saver.h"
 
 #include <algorithm>
 
 #include "base/text.h"
-#include "engine/cpu/kernels.h"
 
 namespace sgang::engine {
 namespace {
@@ -13,7 +12,8 @@ void warn(uint64_t step, const Error& error) {
 }
 
 // Leaves the slices pointing at their copies.
-void copy_into(Floats& snapshot, std::vector<checkpoint::Slice>& slices, cuda::Compute& from) {
+void copy_into(Floats& snapshot, Saver::Contents& from) {
+  std::vector<checkpoint::Slice>& slices = from.slices;
   size_t total = 0;
   for (const checkpoint::Slice& slice : slices) total += slice.values.size();
   snapshot.reserve(total);
@@ -24,9 +24,9 @@ void copy_into(Floats& snapshot, std::vector<checkpoint::Slice>& slices, cuda::C
   }
 }
 
-void require_finite(const std::vector<checkpoint::Slice>& slices) {
-  for (const checkpoint::Slice& slice : slices) {
-    if (!all_finite(slice.values)) throw Error("{} is not finite", slice.tensor.name);
+void require_sound(const Saver::Contents& contents) {
+  for (const checkpoint::Slice& slice : contents.slices) {
+    if (!contents.sound(slice)) throw Error("{} is not finite", slice.tensor.name);
   }
 }
 
@@ -51,38 +51,37 @@ void Saver::begin_generation(comm::Communicator& communicator, uint64_t incarnat
   communicator_ = &communicator;
   incarnation_ = incarnation;
   manifest_.reset();
-  if (communicator.rank() != 0) return;
+  if (communicator.rank() != 0 || config_.checkpoint.dir.empty()) return;
   queue([this, first = id_at(0)] {
     directory_.abandon_before(first);
     return true;
   });
 }
 
-void Saver::start(Strategy& strategy, const checkpoint::Progress& progress) {
+void Saver::start(const std::function<Contents()>& take, const checkpoint::Progress& progress) {
   const auto began = Clock::now();
   // An abandoned write may still be reading the snapshot.
-  if (shard_.valid()) shard_.wait();
+  await_writing();
   const int rank = communicator_->rank();
-  manifest_ = {unix_ms(), progress,     config_.settings, strategy.portion().tensors(),
-               {},        config_.files};
+  Contents taken = take();
+  manifest_ = {unix_ms(), progress, config_.settings, std::move(taken.tensors), {}, config_.files};
   std::promise<void> copied;
   copied_ = copied.get_future();
-  shard_ = std::async(
-      std::launch::async, [this, rank, path = directory_.path_of(id_at(progress.step)),
-                           slices = strategy.own_slices(), &from = strategy.portion().compute(),
-                           sparing = !strategy.replicated(), copied = std::move(copied)]() mutable {
-        // Keeping the room spares the next copy its page faults. State is shared out to save
-        // memory.
-        Floats borrowed;
-        {
-          // However this block is left, the promise goes with it and its waiter is freed.
-          const std::promise<void> guard = std::move(copied);
-          copy_into(sparing ? borrowed : snapshot_, slices, from);
-        }
-        require_finite(slices);
-        make_directories(path);
-        return checkpoint::write_safetensors(path / checkpoint::Shard::file_name(rank), slices);
-      });
+  auto write = [this, rank, path = directory_.path_of(id_at(progress.step)),
+                contents = std::move(taken), copied = std::move(copied)]() mutable {
+    // Keeping the room spares the next copy its page faults. State is shared out to save memory.
+    Floats borrowed;
+    {
+      // However this block is left, the promise goes with it and its waiter is freed.
+      const std::promise<void> guard = std::move(copied);
+      if (contents.copy) copy_into(contents.sparing ? borrowed : snapshot_, contents);
+    }
+    require_sound(contents);
+    make_directories(path);
+    return checkpoint::write_safetensors(path / checkpoint::Shard::file_name(rank),
+                                         contents.slices);
+  };
+  shard_ = std::async(std::launch::async, std::move(write));
   paused_ = Clock::now() - began;
 }
 

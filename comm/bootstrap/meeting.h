@@ -1,0 +1,19 @@
+#pragma once
+
+#include <string>
+
+#include "comm/core/generation.h"
+
+namespace sgang::comm {
+
+// Where ranks that have neither a supervisor nor PMIx find each other. Rank 0 listens there.
+struct Meeting {
+  std::string address;
+  int port = 0;
+  size_t size = 1;
+};
+
+// The first generation. A member's id is its rank plus one. The port is free again on return.
+Generation meet(const Meeting& meeting, const Member& self);
+
+}  // namespace sgang::comm

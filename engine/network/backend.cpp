@@ -1,0 +1,47 @@
+#include "engine/network/backend.h"
+
+#include "base/file.h"
+#include "base/text.h"
+#include "comm/core/staging.h"
+#include "comm/core/timeline.h"
+#include "comm/nccl/backend.h"
+#include "comm/ucx/backend.h"
+
+namespace sgang::engine {
+namespace {
+
+std::unique_ptr<comm::Backend> make_transport(cuda::Device* gpu, bool all_have_one,
+                                              bool spare_thread) {
+  if (gpu != nullptr && all_have_one) return comm::make_nccl_backend(*gpu);
+  comm::UcxOptions options{.background_progress = spare_thread};
+  if (const auto text = get_env("SGANG_STALL_WARNING")) {
+    const auto seconds =
+        to_number<uint32_t>(text->substr(0, text->size() - (text->ends_with('s') ? 1 : 0)));
+    if (!seconds || *seconds == 0)
+      throw InputError("SGANG_STALL_WARNING must be seconds above zero, such as 30s, not {}",
+                       quote(*text));
+    options.stall_warning = std::chrono::seconds(*seconds);
+  }
+  auto backend = comm::make_ucx_backend(options);
+  return gpu != nullptr ? comm::with_staging(std::move(backend), *gpu) : std::move(backend);
+}
+
+std::unique_ptr<comm::Backend> with_any_timeline(std::unique_ptr<comm::Backend> backend,
+                                                 const comm::Identity& self) {
+  const auto directory = get_env("SGANG_TIMELINE");
+  if (!directory) return backend;
+  std::error_code error;
+  fs::create_directories(*directory, error);
+  if (error) throw InputError("SGANG_TIMELINE: cannot create {}: {}", *directory, error.message());
+  return comm::with_timeline(std::move(backend),
+                             fmt::format("{}/{}.{}.json", *directory, self.name, unix_ms()));
+}
+
+}  // namespace
+
+std::unique_ptr<comm::Backend> make_backend(const comm::Identity& self, cuda::Device* gpu,
+                                            bool all_have_one, bool spare_thread) {
+  return with_any_timeline(make_transport(gpu, all_have_one, spare_thread), self);
+}
+
+}  // namespace sgang::engine

@@ -1,0 +1,13 @@
+#pragma once
+
+#include "comm/bootstrap/membership.h"
+#include "cuda/api/device.h"
+
+namespace sgang::engine {
+
+// NCCL for a rank with a GPU, unless `all_have_one` is false, and otherwise UCX, as
+// SGANG_STALL_WARNING and SGANG_TIMELINE say. `spare_thread` lets UCX work in the background.
+std::unique_ptr<comm::Backend> make_backend(const comm::Identity& self, cuda::Device* gpu,
+                                            bool all_have_one, bool spare_thread);
+
+}  // namespace sgang::engine

@@ -1,0 +1,72 @@
+#pragma once
+
+#include <array>
+
+#include "engine/step/saver.h"
+#include "engine/step/standing.h"
+
+namespace sgang::engine {
+
+// What a step is, whoever computes it: the engine, or a program through the C API. The ranks enter
+// generations, vote beside their gradients, commit without each other, and save between steps.
+//
+// Any call that needs other ranks may throw comm::Broken, which leaves the last committed state
+// whole. The way on is join().
+class Transaction {
+ public:
+  Transaction(const Config& config, comm::Membership& membership)
+      : config_(config), membership_(membership), saver_(config, membership) {}
+  Transaction(const Transaction&) = delete;
+  Transaction& operator=(const Transaction&) = delete;
+  virtual ~Transaction() = default;
+
+  // Enters the next generation. False if this rank is no longer needed.
+  bool join(const std::string& cause);
+  // The two halves of that. The first gives null for false.
+  comm::Communicator* leave_for_next(const std::string& cause);
+  void enter(comm::Communicator& communicator);
+  // Whether any join since the last call has gone back to a checkpoint.
+  bool take_went_back() { return std::exchange(went_back_, false); }
+  comm::Communicator& communicator() const { return *communicator_; }
+  const checkpoint::Progress& progress() const { return standing().progress; }
+
+  // What the ranks last agreed on, to be done between steps.
+  bool stopping() const { return agreed(Vote::stop); }
+  bool regrouping() const { return agreed(Vote::regroup); }
+  // Between steps: starts and finishes periodic checkpoints.
+  void keep_saving();
+  // Returns once the present state is in a published checkpoint.
+  void save();
+
+ protected:
+  // A step's gradients travel with these sums, so agreeing costs no round of its own.
+  enum class Vote : uint8_t { loss, correct, stop, regroup, save, still_writing, unsettled, count };
+
+  virtual Standing& standing() = 0;
+  virtual const Standing& standing() const = 0;
+  // Whether any one rank that survives has the whole state.
+  virtual bool replicated() const = 0;
+  // A collective that brings all ranks' states to one step. True if they went back for that.
+  virtual bool reconcile(comm::Communicator& communicator) = 0;
+  virtual Saver::Contents contents() = 0;
+
+  double& vote(Vote which) { return votes_[static_cast<size_t>(which)]; }
+  bool agreed(Vote which) const { return votes_[static_cast<size_t>(which)] > 0; }
+  bool time_to_save() const;
+  comm::Ticket start_voting(double loss, double correct, bool keeps_time, bool settled);
+  void finish_voting(comm::Ticket votes);
+  // The part of a commit that is the same for all.
+  void advance(const checkpoint::Progress& next);
+
+  const Config& config_;
+  comm::Membership& membership_;
+  Saver saver_;
+
+ private:
+  comm::Communicator* communicator_ = nullptr;
+  bool went_back_ = false;
+  Clock::time_point last_save_ = Clock::now();
+  std::array<double, static_cast<size_t>(Vote::count)> votes_{};
+};
+
+}  // namespace sgang::engine
