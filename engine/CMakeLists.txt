@@ -1,20 +1,29 @@
 sgang_part(config config USES sgang_base)
 sgang_part(checkpoint checkpoint USES sgang_base PRIVATE PkgConfig::xxhash)
+sgang_part(metrics metrics USES sgang_base)
+sgang_part(step step USES sgang_config sgang_checkpoint sgang_bootstrap)
+if(ucx_FOUND AND pmix_FOUND)
+  sgang_part(network network USES sgang_bootstrap PRIVATE sgang_ucx sgang_nccl)
+endif()
+add_subdirectory(capi)
+if(SGANG_LIBRARY_ONLY)
+  return()
+endif()
+
 sgang_part(model model USES sgang_base)
 add_subdirectory(data)
 sgang_part(cpu cpu USES sgang_base sgang_cuda PRIVATE OpenMP::OpenMP_CXX)
 sgang_part(onednn onednn USES sgang_cpu onednn)
 sgang_part(zoo zoo USES sgang_model sgang_config sgang_cuda PRIVATE ${CMAKE_DL_LIBS})
 sgang_part(optimizer optimizer USES sgang_config sgang_cuda)
-sgang_part(metrics metrics USES sgang_base)
 sgang_part(pretrained pretrained USES sgang_config sgang_checkpoint PRIVATE sgang_comm)
 sgang_part(strategy strategy USES sgang_model sgang_optimizer sgang_checkpoint sgang_comm)
-sgang_part(train train USES sgang_strategy sgang_data sgang_bootstrap sgang_metrics
+sgang_part(train train USES sgang_step sgang_strategy sgang_data sgang_metrics
            PRIVATE sgang_cpu sgang_pretrained)
 sgang_kernels(cpu/kernels.cpp onednn/kernels.cpp onednn/sparse_backward.cpp)
 # Gradients differ from rank to rank anyway.
 set_property(SOURCE onednn/sparse_backward.cpp APPEND PROPERTY COMPILE_OPTIONS -ffp-contract=fast)
 
 add_executable(sgang-engine main.cpp job.cpp)
-target_link_libraries(sgang-engine PRIVATE sgang_train sgang_zoo sgang_onednn sgang_pretrained sgang_ucx sgang_nccl)
+target_link_libraries(sgang-engine PRIVATE sgang_train sgang_zoo sgang_onednn sgang_pretrained sgang_network)
 sgang_place(sgang-engine libexec/sgang main)

@@ -5,11 +5,11 @@ set -euo pipefail
 files() { git ls-files -z --cached --others --exclude-standard "$@"; }
 
 if [[ ${1:-} == --fix ]]; then
-  files '*.cpp' '*.cu' '*.h' | xargs -0 clang-format-22 -i
+  files '*.c' '*.cpp' '*.cu' '*.h' | xargs -0 clang-format-22 -i
   ruff check --quiet --fix-only
   ruff format --quiet
 fi
-files '*.cpp' '*.cu' '*.h' | xargs -0 clang-format-22 --dry-run --Werror
+files '*.c' '*.cpp' '*.cu' '*.h' | xargs -0 clang-format-22 --dry-run --Werror
 files '*.sh' '*.bash' '*.sbatch' dev .ci/run | xargs -0 shellcheck --external-sources
 ruff check
 ruff format --check

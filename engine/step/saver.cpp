@@ -33,7 +33,7 @@ void require_sound(const Saver::Contents& contents) {
 }  // namespace
 
 Saver::Saver(const Config& config, comm::Membership& membership)
-    : config_(config), membership_(membership), directory_(config.checkpoint.dir) {}
+    : config_(config), membership_(membership) {}
 
 checkpoint::Id Saver::id_at(uint64_t step) const {
   return {incarnation_, communicator_->generation().number, step};
@@ -53,7 +53,7 @@ void Saver::begin_generation(comm::Communicator& communicator, uint64_t incarnat
   manifest_.reset();
   if (communicator.rank() != 0 || config_.checkpoint.dir.empty()) return;
   queue([this, first = id_at(0)] {
-    directory_.abandon_before(first);
+    directory().abandon_before(first);
     return true;
   });
 }
@@ -67,7 +67,7 @@ void Saver::start(const std::function<Contents()>& take, const checkpoint::Progr
   manifest_ = {unix_ms(), progress, config_.settings, std::move(taken.tensors), {}, config_.files};
   std::promise<void> copied;
   copied_ = copied.get_future();
-  auto write = [this, rank, path = directory_.path_of(id_at(progress.step)),
+  auto write = [this, rank, path = directory().path_of(id_at(progress.step)),
                 contents = std::move(taken), copied = std::move(copied)]() mutable {
     // Keeping the room spares the next copy its page faults. State is shared out to save memory.
     Floats borrowed;
@@ -125,12 +125,12 @@ bool Saver::finish() {
     bool saved = false;
     try {
       if (whole) {
-        directory_.commit(id, manifest);
+        directory().commit(id, manifest);
         saved = true;
         log_line(fmt::format("saved step {}; training paused {:.1f} ms", id.step,
                              1e3 * to_seconds(paused)));
         membership_.report(protocol::Saved{id.step});
-        directory_.prune(config_.checkpoint.keep);
+        directory().prune(config_.checkpoint.keep);
       }
     } catch (const InputError&) {
       throw;
@@ -138,7 +138,7 @@ bool Saver::finish() {
       if (!saved) warn(id.step, error);
     }
     // What a failed attempt wrote would only fill the disk further.
-    directory_.abandon_before({id.incarnation, id.generation, id.step + 1});
+    directory().abandon_before({id.incarnation, id.generation, id.step + 1});
     return saved;
   });
   return whole;

@@ -52,13 +52,13 @@ class Saver {
     bool ok = false;
   };
 
+  checkpoint::Directory directory() const { return checkpoint::Directory(config_.checkpoint.dir); }
   checkpoint::Id id_at(uint64_t step) const;
   // Runs `job` after the jobs queued before it.
   void queue(std::function<bool()> job);
 
   const Config& config_;
   comm::Membership& membership_;
-  checkpoint::Directory directory_;
   comm::Communicator* communicator_ = nullptr;
   uint64_t incarnation_ = 0;
 

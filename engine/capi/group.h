@@ -1,0 +1,48 @@
+#pragma once
+
+#include <functional>
+
+#include "comm/bootstrap/membership.h"
+#include "engine/capi/sgang.h"
+#include "engine/config/config.h"
+
+namespace sgang::capi {
+
+class Group {
+ public:
+  explicit Group(int gpu);
+
+  // Opened when it is first wanted. Throws InputError if the group was given none.
+  cuda::Device& device();
+  comm::Buffer buffer(const sgang_buffer* given);
+  // Keeps what a broken generation may still be reading.
+  void keep(std::shared_ptr<void> memory) { kept_.push_back(std::move(memory)); }
+
+  int gpu() const { return gpu_; }
+  // As the job file has it, if there is one.
+  const std::optional<engine::Config>& config() const { return config_; }
+  comm::Membership& membership() const { return *membership_; }
+  // Throws InputError once this rank has been dismissed.
+  comm::Communicator& communicator() const;
+  bool dismissed() const { return communicator_ == nullptr; }
+  // False if this rank is no longer needed.
+  bool rejoin(const std::function<comm::Communicator*()>& join);
+
+ private:
+  int gpu_;
+  std::optional<engine::Config> config_;
+  std::unique_ptr<cuda::Device> device_;
+  std::vector<std::shared_ptr<void>> kept_;
+  std::unique_ptr<comm::Membership> membership_;
+  comm::Communicator* communicator_ = nullptr;
+};
+
+void request_stop();
+
+// These two are in link/, one form of each for each library.
+
+// Null if the process is alone.
+std::unique_ptr<comm::Membership> connect(Group& group);
+void pass_on_stop();
+
+}  // namespace sgang::capi

@@ -1,0 +1,40 @@
+#include <sched.h>
+
+#include "base/text.h"
+#include "engine/capi/group.h"
+#include "engine/network/backend.h"
+
+namespace sgang::capi {
+namespace {
+
+int number_from(const char* variable) {
+  return to_number<int>(get_env(variable).value_or("")).value_or(0);
+}
+
+bool has_spare_cpu(const Group& group) {
+  if (group.config()) return group.config()->threads > 1;
+  cpu_set_t allowed{};
+  ::sched_getaffinity(0, sizeof allowed, &allowed);
+  return CPU_COUNT(&allowed) > 1 && get_env("OMP_NUM_THREADS") != "1";
+}
+
+}  // namespace
+
+std::unique_ptr<comm::Membership> connect(Group& group) {
+  comm::Identity self = comm::Identity::from_environment();
+  const int size = number_from("SGANG_WORLD_SIZE");
+  const int port = number_from("SGANG_MASTER_PORT");
+  // Under `launch: per-node`, which sets PET_NNODES, sgang's variables describe the launcher.
+  if (self.agent < 0 && size > 1 && port != 0 && !get_env("PET_NNODES")) {
+    self.id = number_from("SGANG_RANK") + 1;
+    self.pmix_generation = 0;
+    self.meeting = {get_env("SGANG_MASTER_ADDR").value_or(""), port, static_cast<size_t>(size)};
+  }
+  if (self.agent < 0 && self.pmix_generation == 0 && !self.meeting) return nullptr;
+  cuda::Device* const gpu = group.gpu() >= 0 ? &group.device() : nullptr;
+  return comm::make_membership(engine::make_backend(self, gpu, true, has_spare_cpu(group)), self);
+}
+
+void pass_on_stop() { comm::request_stop(); }
+
+}  // namespace sgang::capi

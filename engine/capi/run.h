@@ -1,0 +1,77 @@
+#pragma once
+
+#include "engine/capi/metrics.h"
+#include "engine/capi/state.h"
+#include "engine/capi/sum.h"
+#include "engine/step/transaction.h"
+
+namespace sgang::capi {
+
+// The engine's transaction, over state that a program owns.
+class Run final : engine::Transaction {
+ public:
+  struct Program {
+    std::function<void(State&)> save;
+    std::function<void(const State&)> load;
+  };
+
+  // `config` must outlast it, and may change until join().
+  Run(Group& group, engine::Config& config, Program program);
+  ~Run() override;
+
+  Group& group() const { return group_; }
+  void set(std::string_view key, const std::string& value);
+  sgang_status join();
+  sgang_progress where() const;
+  void seek(uint64_t epoch, uint64_t offset);
+
+  sgang_status begin();
+  void reduce(Sum& sum, const std::optional<comm::Buffer>& shared);
+  void commit(uint64_t samples, double loss, double lr);
+
+  void report(std::string_view name, double value) {
+    metrics_.figure(progress().step, name, value);
+  }
+  sgang_status finish();
+  void conclude();
+
+ private:
+  engine::Standing& standing() override { return own_; }
+  const engine::Standing& standing() const override { return own_; }
+  bool replicated() const override { return true; }
+  bool reconcile(comm::Communicator& communicator) override;
+  engine::Saver::Contents contents() override;
+
+  bool saves() const { return !config_.checkpoint.dir.empty(); }
+  void require_running() const;
+  // Runs `work` in this generation. If that has ended, or does, enters the next.
+  sgang_status or_regroup(const std::function<sgang_status()>& work);
+  void interrupted(const comm::Broken& broken);
+  sgang_status regroup();
+  void describe(State& state);
+  void exchange_standings();
+  void load_alone();
+  void send_to(int peer);
+  void receive_from(int peer);
+
+  Group& group_;
+  engine::Config& settings_;
+  Program program_;
+  Metrics metrics_;
+  engine::Standing own_;
+  std::optional<std::string> broken_;  // why this generation ended
+  bool joined_ = false;
+  bool reduced_ = false;
+  bool concluded_ = false;
+  bool went_back_ = false;
+  State saved_{group_};
+
+  // What operations use, which must outlast a broken generation.
+  std::vector<engine::Standing> standings_;
+  State passed_{group_};
+  bool packed_ = false;
+  std::string listing_;
+  uint64_t listing_size_ = 0;
+};
+
+}  // namespace sgang::capi

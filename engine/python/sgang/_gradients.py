@@ -1,0 +1,198 @@
+"""Sums parameters' gradients over the ranks, starting while the backward pass goes on."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+from ctypes import addressof, c_float, c_uint32, c_void_p
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sgang import _library as c
+from sgang._group import Group
+
+# A bucket is sent once it has this many bytes. Each message costs a GPU far more.
+BUCKET_BYTES = {"cpu": 1 << 20, "cuda": 16 << 20}
+ALIGNMENT = 16  # values
+
+
+def _into_buckets(parameters: Sequence[Tensor]) -> list[list[Tensor]]:
+    buckets: list[list[Tensor]] = []
+    kind, room = None, 0
+    for parameter in parameters:
+        if parameter.dtype not in c.TYPES:
+            raise TypeError(f"sgang cannot sum gradients of {parameter.dtype}")
+        if room <= 0 or kind != (parameter.dtype, parameter.device):
+            buckets.append([])
+            kind, room = (
+                (parameter.dtype, parameter.device),
+                BUCKET_BYTES.get(parameter.device.type, 0),
+            )
+        buckets[-1].append(parameter)
+        room -= parameter.numel() * parameter.element_size()
+    return buckets
+
+
+class Gradients:
+    """Each gradient moves into a bucket, where it stays as the parameter's `grad`.
+
+    It is not summed where autograd left it, since that memory may be a view of a gradient that the
+    backward pass is still using.
+    """
+
+    def __init__(
+        self,
+        ranks: Group,
+        parameters: Sequence[Tensor],
+        shards: int = 0,
+        wire: int = -1,
+        scale: float = 1,
+    ) -> None:
+        self._library = c.library()
+        # Gradients come in roughly this order.
+        self._parameters = [each for each in reversed(parameters) if each.requires_grad]
+        if not self._parameters:
+            raise ValueError("no parameter requires a gradient")
+        self._views: list[Tensor] = []
+        self._bucket_of: list[int] = []
+        self._buffers: list[c.Buffer] = []
+        self._sizes: list[int] = []
+        for bucket in _into_buckets(self._parameters):
+            ranks.require_own(bucket[0].device)
+            self._lay_out(bucket)
+        # For each parameter, whether it has a gradient; and then the loss.
+        self._tail = (c_float * (len(self._parameters) + 1))()
+        self._tail_buffer = c.Buffer(addressof(self._tail), len(self._tail), c.FLOAT32, 0)
+        self._ones = [1.0] * len(self._parameters)
+
+        self.sum = c_void_p()
+        stream = c.stream_of(self._parameters[0].device)
+        c.check(self._library.sgang_sum_open(ranks.handle, shards, wire, scale, stream, self.sum))
+        self._ranks = ranks
+        self._armed = False
+        self._aside: list[Tensor | None] = []
+        self._absent: list[int] = []
+        self._reset(1)
+        self._hooks = [self._hook(index) for index in range(len(self._parameters))]
+
+    def __del__(self) -> None:
+        for handle, _ in getattr(self, "_hooks", ()):
+            handle.remove()
+        if hasattr(self, "_ranks") and self._ranks.handle:
+            self._library.sgang_sum_close(self.sum)
+
+    def _lay_out(self, bucket: list[Tensor]) -> None:
+        counts = [-(-each.numel() // ALIGNMENT) * ALIGNMENT for each in bucket]
+        flat = torch.zeros(sum(counts), dtype=bucket[0].dtype, device=bucket[0].device)
+        for parameter, part in zip(bucket, flat.split(counts)):
+            strides = torch.empty_like(parameter).stride()
+            self._views.append(part.as_strided(parameter.shape, strides).detach())
+            self._bucket_of.append(len(self._buffers))
+        self._buffers.append(c.buffer_of(flat))
+        self._sizes.append(len(bucket))
+
+    def _hook(self, index: int) -> tuple[Any, Any]:
+        """The hook's handle, and what must be kept for it to fire."""
+        parameter, owner = self._parameters[index], weakref.ref(self)
+
+        def fire(*_: object) -> None:
+            if (gradients := owner()) is not None and gradients._armed:
+                gradients._arrived(index)
+
+        if hasattr(parameter, "register_post_accumulate_grad_hook"):
+            return parameter.register_post_accumulate_grad_hook(fire), None
+        with torch.enable_grad():
+            accumulator = parameter.expand_as(parameter).grad_fn.next_functions[0][0]
+        return accumulator.register_hook(fire), accumulator
+
+    def _reset(self, passes: int) -> None:
+        self._awaited = [passes] * len(self._parameters)
+        self._missing = self._sizes.copy()
+        self._sent = 0
+        self.touched = False
+
+    def begin(self) -> range:
+        """The terms that this rank computes."""
+        first, count = c_uint32(), c_uint32()
+        c.check(self._library.sgang_sum_begin(self.sum, first, count))
+        self._reset(1)
+        return range(first.value, first.value + count.value)
+
+    def arm(self, passes: int = 1) -> None:
+        """Each gradient is sent once it has come so many times."""
+        self._reset(passes)
+        self._armed = True
+
+    def _arrived(self, index: int) -> None:
+        self.touched = True
+        self._awaited[index] -= 1
+        if self._awaited[index] == 0:
+            self._take(index)
+        elif self._bucket_of[index] < self._sent:
+            raise RuntimeError(
+                "a gradient was computed again after it had been sent; give sgang.Run "
+                "overlap=False, or DistributedOptimizer a higher backward_passes_per_step"
+            )
+
+    def _take(self, index: int) -> None:
+        parameter, view = self._parameters[index], self._views[index]
+        gradient = parameter.grad
+        if gradient is None:
+            view.zero_()
+            self._absent.append(index)
+        elif gradient is not view:
+            if gradient.is_sparse:
+                raise TypeError("sgang cannot sum sparse gradients; set sparse=False")
+            view.copy_(gradient.detach() if gradient.requires_grad else gradient)
+            parameter.grad = view
+        self._missing[self._bucket_of[index]] -= 1
+        # In order, since another rank may get its gradients in another.
+        while self._sent < len(self._buffers) and self._missing[self._sent] == 0:
+            self._send(self._buffers[self._sent])
+            self._sent += 1
+
+    def _send(self, buffer: c.Buffer) -> None:
+        self._ranks.in_use.add(self)
+        # The end of the sum meets the same error, outside the backward pass.
+        if (status := self._library.sgang_sum_add(self.sum, buffer)) != c.BROKEN:
+            c.check(status)
+
+    def end_term(self, loss: float = 0) -> None:
+        self._armed = False
+        self._absent = []
+        for index, awaited in enumerate(self._awaited):
+            if awaited > 0:
+                self._take(index)
+        self._tail[:] = [*self._ones, loss]
+        for index in self._absent:
+            self._tail[index] = 0
+        self._send(self._tail_buffer)
+        c.check(self._library.sgang_sum_next(self.sum))
+        self._reset(1)
+
+    def hand_out(self) -> float:
+        """After the sum. A parameter that no rank used keeps no gradient. Returns the loss."""
+        self._ranks.in_use.discard(self)
+        for index in self._absent:
+            if self._tail[index] > 0:
+                self._parameters[index].grad = self._views[index]
+        return float(self._tail[-1])
+
+    def clear(self) -> None:
+        for parameter in self._parameters:
+            parameter.grad = None
+
+    def set_aside(self) -> None:
+        """Hides a sum that is not whole from whatever would zero or clip it."""
+        self._aside = [parameter.grad for parameter in self._parameters]
+        self.clear()
+
+    def take_up(self, continuing: bool) -> None:
+        """Before a backward pass, which adds to what was set aside, or to nothing."""
+        aside, self._aside = self._aside, []
+        if not continuing:
+            return self.clear()
+        for parameter, gradient in zip(self._parameters, aside):
+            parameter.grad = gradient

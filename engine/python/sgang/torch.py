@@ -1,0 +1,3 @@
+"""For `import sgang.torch as hvd`."""
+
+from sgang import *  # noqa: F403

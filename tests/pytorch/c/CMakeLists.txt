@@ -1,0 +1,6 @@
+cmake_minimum_required(VERSION 3.25)
+project(count LANGUAGES C)
+find_package(sgang REQUIRED)
+add_executable(count count.c)
+target_compile_options(count PRIVATE -std=c99 -pedantic -Wall -Wextra -Werror)
+target_link_libraries(count PRIVATE sgang::sgang)

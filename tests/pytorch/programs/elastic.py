@@ -1,0 +1,62 @@
+"""Trains the awkward model, with work between epochs that must happen exactly once."""
+
+import argparse
+import os
+import time
+from pathlib import Path
+
+import torch
+from awkward import Awkward, Samples, loss_of
+from torch.utils.data import DataLoader
+
+import sgang
+
+parser = argparse.ArgumentParser()
+parser.add_argument("--epochs", type=int, default=10**6)
+parser.add_argument("--alone", action="store_true")
+parser.add_argument("--workers", type=int, default=0)
+options = parser.parse_args()
+
+torch.manual_seed(3)
+model = Awkward(dropout=0.2)
+fused = {"fused": True} if torch.__version__ >= "2.4" else {}
+optimizer = torch.optim.AdamW(model.parameters(), lr=0.01, **fused)
+each_step = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.999)
+each_epoch = torch.optim.lr_scheduler.MultiStepLR(optimizer, range(1, 500, 2), 0.99)
+scaler = torch.amp.GradScaler("cpu", growth_interval=3) if fused else None
+# 5 batches, the last of 3 samples, in 3 steps.
+loader = DataLoader(Samples(67, noisy=True), 16, shuffle=True, num_workers=options.workers)
+own = {"epochs": 0}
+alone = {"checkpoint": "undisturbed.ckpt", "shards": 4} if options.alone else {}
+
+run = sgang.Run(model, optimizer, loader, each_step, each_epoch, scaler, own, accumulate=2, **alone)
+for epoch in run.epochs(options.epochs):
+    optimizer.param_groups[0]["weight_decay"] *= 1.001
+    own["epochs"] += 1
+    if epoch == 2:
+        model.frozen.requires_grad_(True)
+    for batch in run:
+        optimizer.zero_grad()
+        with torch.autocast("cpu", torch.bfloat16, enabled=epoch % 8 == 1):
+            loss = loss_of(model, batch) / 2
+        run.backward(scaler.scale(loss) if scaler else loss)
+        if scaler:
+            scaler.unscale_(optimizer)
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+        if scaler:
+            scaler.step(optimizer)
+            scaler.update()
+        else:
+            optimizer.step()
+        each_step.step()
+        # Fewer steps for the undisturbed run to repeat.
+        if run.stepping and not options.alone:
+            time.sleep(0.05)
+    each_epoch.step()
+    run.report(accuracy=0.25)
+
+assert own["epochs"] == each_epoch.last_epoch == options.epochs, own
+assert each_step.last_epoch == run.step == 3 * options.epochs
+assert sgang.allreduce(torch.ones(()), op=sgang.Sum) == sgang.size()
+if sgang.rank() == 0:
+    Path(f"after-{os.environ.get('SGANG_JOB_NAME')}").touch()

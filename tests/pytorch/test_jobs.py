@@ -1,0 +1,100 @@
+"""PyTorch programs on several ranks."""
+
+import gzip
+import random
+
+import numpy as np
+from safetensors.numpy import load
+
+from harness.faults import pids, saved_beyond
+from harness.paths import FASHION
+
+
+def test_horovods_functions_and_a_run_match_ddp(cluster, python, package):
+    command = ("sgang", "run", "-N2", "--framework", "pytorch", python, "together.py")
+    output = cluster.run(*command, env=package | {"SGANG_CHECKPOINT_DIR": "x"}, seconds=300).out
+    assert output.count("agrees") == 2
+    assert "the ranks disagree" in output
+
+
+def test_kills_resizes_and_a_preemption_change_no_bit(cluster, python, package):
+    chance = random.Random(1)
+    # Members are numbered as they start. One dies with an epoch's last step reduced, and the one
+    # that replaces it as soon as it has the state.
+    faults = f"{chance.randint(1, 3)}:step.reduced:{3 * chance.randint(1, 4)},4:join.caught_up:1"
+    job = cluster.write_job(
+        roles={"worker": {"replicas": {"min": 1, "max": 3}, "per_node": 1}},
+        command=f"{python} elastic.py --workers=1 ${{EPOCHS:-}} | cat",
+        checkpoint={"dir": "job.ckpt", "every": 7},
+        reproducible=True,
+        shards=4,
+        env={"SGANG_FAULTS": faults},
+    )
+    cluster.run("sgang", "submit", job)
+    cluster.wait_until(lambda job: job["replacements"] == 2, seconds=180)
+    before = pids(cluster.training(3, seconds=180))
+    victim = chance.choice(list(before))
+    cluster.kill(before.pop(victim))
+    cluster.wait_until(lambda job: job["replacements"] == 3)
+    after = cluster.training(3, seconds=180)
+    assert before.items() <= pids(after).items()
+    assert (after["restarts"], after["resumed_from"]) == (0, None)
+    assert after["metrics"]["loss"] > 0
+    assert after["metrics"]["accuracy"] == 0.25
+
+    cluster.run("sgang", "scale", "job", 1)
+    cluster.wait_until(saved_beyond(cluster.training(1)["step"]))
+    cluster.run("sbatch", "-p", "urgent", "-N4", "--exclusive", "-o", "/dev/null", "--wrap=true")
+    resumed = cluster.wait_until(lambda job: job["resumed_from"], seconds=180)
+    assert f"stopped at step {resumed['resumed_from']}\n" in cluster.logs()
+    cluster.run("sgang", "scale", "job", 2)
+    cluster.training(2, seconds=180)
+    cluster.run("sgang", "cancel", "job")
+    stopped = cluster.get()
+    assert stopped["saved_step"] == stopped["step"]
+
+    epochs = f"--epochs={stopped['step'] // 3 + 2}"
+    changes = (f"env={{EPOCHS: {epochs}}}", "roles.worker.replicas=2")
+    cluster.run(
+        "sgang", "submit", "--wait", job, *(f"--set={each}" for each in changes), seconds=300
+    )
+    assert (cluster.path / "after-job").exists()
+    cluster.run("sgang", "checkpoint", "verify", "job.ckpt")
+    cluster.run(python, "elastic.py", "--alone", epochs, env=package, seconds=300)
+    assert cluster.export() == cluster.export("undisturbed")
+    assert {"embed.weight", "norm.running_mean"} <= load(cluster.export()).keys()
+
+
+def test_each_sample_is_used_once_and_the_script_has_the_last_word(cluster, python):
+    job = cluster.write_job(
+        roles={"worker": {"replicas": 2}},
+        command=[python, "tally.py"],
+        checkpoint={"dir": "job.ckpt", "every": "1h"},
+        restart={"policy": "exit-code"},
+        env={"SGANG_FAULTS": "1:round.posted:15"},
+    )
+    cluster.run("sgang", "submit", job)
+    cluster.wait_until(lambda job: job["restarts"] == 1, seconds=180)
+    cluster.training(2, past=40, seconds=180)
+    cluster.run("bash", "-c", "echo 7 >draft; mv draft enough")
+    ended = cluster.ended()
+    assert (ended["state"], ended["exit_code"], ended["resumed_from"]) == ("Failed", 7, None)
+    counts = load(cluster.export())["weight"]
+    assert np.allclose(counts, ended["step"] / 11)
+
+
+def test_the_cnn_template_learns(cluster, python):
+    cluster.run("sgang", "new", "pytorch-cnn")
+    # The start of each file, since Debian's PyTorch is slow.
+    for path in FASHION.glob("*.gz"):
+        header, size = (16, 784) if "images" in path.name else (8, 1)
+        with gzip.open(path) as file:
+            (cluster.path / path.name).write_bytes(
+                gzip.compress(file.read(header + 2000 * size), 1)
+            )
+    changes = (f"command=[{python}, pytorch_cnn_train.py, .]", "roles.worker.replicas=2")
+    options = [f"--set={each}" for each in changes]
+    cluster.run("sgang", "submit", "--wait", "pytorch-cnn.yaml", *options, seconds=300)
+    job = cluster.get("pytorch-cnn")
+    assert job["step"] == job["saved_step"] == job["total_steps"] == 32
+    assert job["metrics"]["accuracy"] > 0.5
