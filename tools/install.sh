@@ -91,10 +91,14 @@ install_pytorch() {
   conda_environment "$pytorch" torch python=3.12 'pytorch=*=cpu_generic*' numpy
 }
 
-install_frameworks() {
-  install_pytorch
+install_horovod() {
   # It is built against an older PyTorch, and MPICH.
   conda_environment "$cache/horovod" horovod horovod 'pytorch=2.1=cpu*' 'numpy<2'
+}
+
+install_frameworks() {
+  install_pytorch
+  install_horovod
   local list=tests/frameworks/requirements.txt
   cmp --silent "$list" "$cache/frameworks/requirements.txt" && return
   "$pytorch/bin/python" -m venv --system-site-packages "$cache/frameworks"
