@@ -12,7 +12,7 @@ sandbox_packages=(
 package_packages=(dpkg-dev file)
 test_packages=(
   openmpi-bin libopenmpi-dev procps nfs-ganesha nfs-ganesha-vfs libnfs-dev libfuse3-dev
-  python3-torch lmod man-db git "${package_packages[@]}"
+  python3-torch lmod man-db git rclone rsync "${package_packages[@]}"
 )
 lint_packages=(clang-format-22 clang-tidy-22 libomp-22-dev shellcheck)
 
@@ -91,12 +91,19 @@ install_pytorch() {
   conda_environment "$pytorch" torch python=3.12 'pytorch=*=cpu_generic*' numpy
 }
 
+# Debian has no Apptainer, and its rclone is too old to serve S3.
+install_container_tools() {
+  install_packages busybox-static curl docker-registry
+  conda_environment "$cache/apptainer" venv apptainer 'rclone>=1.65' python
+}
+
 install_horovod() {
   # It is built against an older PyTorch, and MPICH.
   conda_environment "$cache/horovod" horovod horovod 'pytorch=2.1=cpu*' 'numpy<2'
 }
 
 install_frameworks() {
+  install_container_tools
   install_pytorch
   install_horovod
   local list=tests/frameworks/requirements.txt

@@ -46,7 +46,7 @@ Context make_context() {
   // Without RDMA a handshake saves no copy. Its first use on a connection also starts an exchange
   // in which UCX 1.13 fails an assertion if the peer dies or leaves.
   const bool rdma = !fabric::usable_ports(fabric::discover("/sys"), "auto").empty() &&
-                    get_env("UCX_TLS") != "^ib";
+                    !get_env("UCX_TLS").value_or("").starts_with("^ib");
   if (!rdma) set_default("UCX_RNDV_THRESH", "inf");
   // Handling one socket's event can close another's, when a peer dies while both sides are
   // connecting. If that one's event is in the same batch, UCX 1.13 fails an assertion.

@@ -23,6 +23,7 @@ class Parser {
     add_record_commands();
     add_checkpoint_commands();
     add_zoo_commands();
+    add_data_commands();
     add_cluster_commands();
     add_sandbox_command();
     add_internal_commands();
@@ -167,6 +168,16 @@ class Parser {
         .add_flag("--json", json_, "For programs");
   }
 
+  void add_data_commands() {
+    CLI::App& group = *app_.add_subcommand("data", "List volumes, and copy a job's data back");
+    group.require_subcommand(1)->footer("");
+    add(group, "list", "The volumes that the site files name", [this] {
+      return data_list(json_);
+    }).add_flag("--json", json_, "For programs");
+    with_name(add(group, "push", "Copy to its buckets what a job that has ended could not",
+                  [this] { return data_push(name_); }));
+  }
+
   void add_cluster_commands() {
     auto& showing =
         add(app_, "fabric", "Show this node's ports and GPUs, and what each rank would use",
@@ -245,6 +256,9 @@ class Parser {
     supervising.add_option("RECORD", name_)->required();
     supervising.add_flag("--take-over", flag_);
 
+    hidden("stage-in", [this] { return stage(name_, false); }).add_option("RECORD", name_);
+    hidden("stage-out", [this] { return stage(name_, true); }).add_option("RECORD", name_);
+
     hidden("agent", [this] {
       return rank::run_agent(name_.empty() ? std::nullopt : std::optional(store::Record(name_)));
     }).add_option("--join", name_);
@@ -288,6 +302,8 @@ int main(std::vector<std::string> arguments) {
       {"train", train},
       {"task", task},
       {"unwrap", unwrap},
+      {"enter", enter},
+      {"entered", entered},
       {"node-setup", node_setup}};
   if (!arguments.empty() && verbatim.contains(arguments[0])) {
     return verbatim.at(arguments[0])({arguments.begin() + 1, arguments.end()});

@@ -47,6 +47,11 @@ int zoo_init(const std::string& directory);
 int zoo_build(const std::string& directory, const std::string& image);
 int zoo_list(const std::string& directory, bool json);
 
+// data.cpp
+int data_list(bool json);
+int data_push(const std::string& name);
+int stage(const std::string& record, bool out);
+
 // run.cpp. It reads its own arguments, which are srun's.
 int run(const std::vector<std::string>& words);
 
@@ -54,6 +59,8 @@ int run(const std::vector<std::string>& words);
 int task(std::vector<std::string> words);
 int unwrap(std::vector<std::string> words);
 int node_setup(std::vector<std::string> words);
+int enter(std::vector<std::string> words);
+int entered(std::vector<std::string> words);
 
 // fabric.cpp
 struct FabricArguments {

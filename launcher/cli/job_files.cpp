@@ -2,6 +2,7 @@
 
 #include "base/json.h"
 #include "base/text.h"
+#include "launcher/cli/resources.h"
 #include "launcher/import/documents.h"
 #include "launcher/plan/plan.h"
 #include "launcher/spec/reference.h"
@@ -76,6 +77,7 @@ std::string checked_framework(const std::string& option, const std::string& name
 
 int validate(const JobArguments& arguments) {
   const ReadJobs read = read_jobs(arguments);
+  for (const spec::JobFile& file : read.files) warn_of_resources(file);
   if (arguments.translated) fmt::print("{}: valid\n", read.files[0].job.name);
   for (const std::string& path : arguments.files) fmt::print("{}: valid\n", path);
   return 0;
@@ -97,6 +99,7 @@ int convert(const JobArguments& arguments) {
 
 int render(const JobArguments& arguments, bool json) {
   for (const spec::JobFile& file : read_job_files(arguments)) {
+    warn_of_resources(file);
     const std::string script = plan::batch_script({file.job}, process::sgang_program());
     if (json) {
       const Json both{{"job", parse_json(spec::canonical_job(file.job))}, {"script", script}};

@@ -3,6 +3,7 @@
 #include "base/text.h"
 #include "comm/protocol/variables.h"
 #include "launcher/cli/job_files.h"
+#include "launcher/cli/resources.h"
 #include "launcher/plan/request.h"
 #include "launcher/plan/task.h"
 #include "launcher/rank/task.h"
@@ -31,6 +32,7 @@ std::optional<std::string> read_script(const std::string& path) {
 
 int plugin_check(const std::string& file, bool allocates, const std::vector<std::string>& command) {
   const spec::JobFile read = read_one_job({.files = {file}});
+  require_unsupervised(read, "--sgang-job", false);
   const plan::Shape shape = plan::requested_shape(command, read_script);
   allocates ? plan::require_room(read.job, shape) : plan::require_fit(read.job, shape);
   const std::string text = spec::encode_submission({read.job});

@@ -1,5 +1,7 @@
 #include "base/text.h"
 #include "launcher/cli/job_files.h"
+#include "launcher/host/tool.h"
+#include "launcher/host/volumes.h"
 #include "launcher/plan/limits.h"
 #include "launcher/plan/task.h"
 #include "launcher/slurm/client.h"
@@ -8,15 +10,36 @@ namespace sgang::cli {
 namespace {
 
 // Variables expand on the nodes, so a path that has any may mean nothing here.
-std::optional<std::string> local_path(const spec::JobSpec& job, const std::string& path) {
+// One that is missing may also be in the image, and a bucket has no copy yet.
+std::optional<std::string> local_path(const spec::JobSpec& job, const spec::Role& role,
+                                      const std::string& path) {
   try {
-    std::string resolved = plan::resolve_path(job, path, process::current_environment());
+    const process::Environment environment = process::current_environment();
+    std::string resolved =
+        host::host_path(job, role, plan::resolve_path(job, path, environment), environment);
+    if (!resolved.starts_with('/')) return std::nullopt;
+    const spec::Image& image = job.image_of(role);
+    const bool certain = !spec::uses_variables(path) && (image.empty() || image.runtime == "host");
     std::error_code ignored;
-    if (!spec::uses_variables(path) || fs::exists(resolved, ignored)) return resolved;
+    if (certain || fs::exists(resolved, ignored)) return resolved;
   } catch (const InputError&) {
     return std::nullopt;
   }
   return std::nullopt;
+}
+
+void require_workdir(const spec::JobFile& file, const spec::JobSpec& job, const spec::Role& role) {
+  const std::string& given = job.workdir_of(role);
+  const bool made_by_mount =
+      (job.code && !job.code->mount.empty()) ||
+      std::ranges::any_of(job.volumes_of(role), [&](const spec::Volume& volume) {
+        return host::lies_in(volume.mount, given);
+      });
+  if (const auto workdir = local_path(job, role, given);
+      workdir && !made_by_mount && !fs::is_directory(*workdir)) {
+    file.where(role.workdir.empty() ? "workdir" : "roles." + role.name + ".workdir")
+        .refuse("workdir {} is not a directory", *workdir);
+  }
 }
 
 void require_writable(const spec::JobFile& file, const fs::path& directory) {
@@ -38,7 +61,7 @@ void check_with_engine(const spec::JobFile& file, spec::Submission submission,
   // The hooks may be what fetches the data.
   const bool fetched = !job.setup.empty() || !job.node_setup.empty();
   for (std::string* path : spec::paths_in(job.train.value())) {
-    const auto local = local_path(job, *path);
+    const auto local = local_path(job, job.roles.front(), *path);
     if (!local || (fetched && !fs::exists(*local))) return;
     *path = spec::escape_variables(*local);
   }
@@ -73,9 +96,7 @@ void require_within_limits(const spec::JobFile& file) {
 
 void preflight(const spec::JobFile& file, const spec::Submission& submission) {
   const spec::JobSpec& job = submission.job;
-  if (const auto workdir = local_path(job, job.workdir); workdir && !fs::is_directory(*workdir)) {
-    file.where("workdir").refuse("workdir {} is not a directory", *workdir);
-  }
+  for (const spec::Role& role : job.roles) require_workdir(file, job, role);
   // Slurm would fail the job for this, with no place to say why.
   for (const auto& [name, value] : job.slurm) {
     const fs::path parent = fs::path(value.value_or("")).parent_path();
@@ -93,7 +114,7 @@ void preflight(const spec::JobFile& file, const spec::Submission& submission) {
     }
     return;
   }
-  const auto checkpoints = local_path(job, job.checkpoint.dir);
+  const auto checkpoints = local_path(job, job.roles.front(), job.checkpoint.dir);
   if (checkpoints) require_writable(file, *checkpoints);
   if (job.train)
     check_with_engine(file, submission, submission.fresh ? "" : checkpoints.value_or(""));

@@ -1,5 +1,6 @@
 #include "launcher/cli/rivals.h"
 
+#include "launcher/host/volumes.h"
 #include "launcher/plan/task.h"
 #include "launcher/store/queue.h"
 
@@ -10,8 +11,14 @@ namespace {
 std::optional<fs::path> checkpoint_directory(const spec::JobSpec& job) {
   try {
     std::error_code ignored;
-    return fs::weakly_canonical(
-        plan::resolve_path(job, job.checkpoint.dir, process::current_environment()), ignored);
+    const process::Environment environment = process::current_environment();
+    spec::JobSpec unstaged = job;
+    // So that two jobs' copies of one bucket count as the same.
+    unstaged.stage = "/";
+    const fs::path real =
+        host::host_path(unstaged, job.roles.front(),
+                        plan::resolve_path(job, job.checkpoint.dir, environment), environment);
+    return real.empty() ? std::nullopt : std::optional(fs::weakly_canonical(real, ignored));
   } catch (const InputError&) {
     return std::nullopt;
   }

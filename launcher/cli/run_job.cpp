@@ -1,6 +1,7 @@
 #include "base/json.h"
 #include "base/text.h"
 #include "launcher/cli/job_files.h"
+#include "launcher/cli/resources.h"
 #include "launcher/cli/run.h"
 #include "launcher/plan/plan.h"
 #include "launcher/slurm/client.h"
@@ -95,6 +96,7 @@ int run_job(RunArguments run) {
     file.where("slurm.array").refuse("an array cannot run in the foreground; use sgang submit");
   }
   spec::Submission submission = prepare(file, run.job);
+  carry_secrets(submission.job);
   if (allocation) {
     const auto number = [](const char* name) { return to_number<int>(get_env(name).value_or("")); };
     // These two describe only the first component of a heterogeneous allocation.
@@ -102,12 +104,14 @@ int run_job(RunArguments run) {
       plan::require_room(submission.job,
                          {.tasks = number("SLURM_NTASKS"), .nodes = number("SLURM_JOB_NUM_NODES")});
     }
+    freeze_code(submission.job, file.where("code"));
     return supervisor::keep(
         store::Record::create(submission, {.sandbox = store::sandbox_id(), .foreground = true}));
   }
   // The record is made inside the allocation, so a refusal or a Ctrl-C while waiting leaves none.
   slurm::require_command("salloc");
   require_within_limits(file);
+  freeze_code(submission.job, file.where("code"));
   process::Command salloc{plan::as_arguments(plan::salloc_options(submission.job))};
   salloc.arguments.insert(salloc.arguments.begin(), {"salloc", "--kill-command=TERM"});
   constexpr int job_fd = 9;

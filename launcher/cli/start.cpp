@@ -5,7 +5,9 @@
 #include "engine/checkpoint/directory.h"
 #include "launcher/cli/follow.h"
 #include "launcher/cli/job_files.h"
+#include "launcher/cli/resources.h"
 #include "launcher/cli/rivals.h"
+#include "launcher/host/volumes.h"
 #include "launcher/rank/program.h"
 #include "launcher/store/array.h"
 #include "launcher/store/queue.h"
@@ -55,6 +57,7 @@ int await(const std::vector<Record>& records) {
 spec::Submission prepare(const spec::JobFile& file, const JobArguments& arguments) {
   spec::Submission submission{
       .job = file.job, .resume = arguments.resume, .fresh = arguments.fresh};
+  require_resources(file);
   bool first = true;
   for (const spec::Submission& task : store::tasks_of(submission)) {
     // The check reads the data, which is worth doing again only against a checkpoint.
@@ -81,11 +84,20 @@ int submit_jobs(const std::vector<spec::JobFile>& files, const JobArguments& arg
     require_within_limits(file);
   }
   std::vector<Record> records;
-  for (const spec::Submission& submission : submissions) {
-    const std::vector<Record> made = store::submit(submission);
-    fmt::print("submitted {} as Slurm job {}\n", submission.job.name,
-               made.front().origin().slurm_job.value_or(0));
-    records.insert(records.end(), made.begin(), made.end());
+  size_t queued = 0;
+  try {
+    for (size_t i = 0; i < files.size(); ++i)
+      freeze_code(submissions[i].job, files[i].where("code"));
+    for (; queued < submissions.size(); ++queued) {
+      carry_secrets(submissions[queued].job);
+      const std::vector<Record> made = store::submit(submissions[queued]);
+      fmt::print("submitted {} as Slurm job {}\n", submissions[queued].job.name,
+                 made.front().origin().slurm_job.value_or(0));
+      records.insert(records.end(), made.begin(), made.end());
+    }
+  } catch (const Error&) {
+    for (; queued < submissions.size(); ++queued) discard_snapshot(submissions[queued].job);
+    throw;
   }
   return wait ? await(records) : 0;
 }
@@ -105,6 +117,7 @@ int batch(const std::string& record, const std::string& foreground_job) {
   if (last && number_in("SLURM_RESTART_COUNT") > 0 && store::batch_job(last->origin()) == id) {
     return supervisor::keep(*last);
   }
+  freeze_code(submission.job, {});
   return supervisor::keep(
       Record::create(submission, {foreground ? std::nullopt : std::optional(id->number),
                                   store::sandbox_id(), foreground, id->task}));
@@ -115,6 +128,7 @@ int engine(const JobArguments& arguments) {
   if (!arguments.files.empty()) {
     const spec::JobFile file = read_one_job(arguments);
     require_alone(file, file.job);
+    require_unsupervised(file, "sgang engine", true);
     submission.job = file.job;
   } else if (const auto text = get_env(protocol::variables::job)) {
     submission = spec::decode_submission(*text);
@@ -147,7 +161,10 @@ int engine(const JobArguments& arguments) {
   const process::Command command =
       rank::rank_command(submission, place, host::Scratch(submission.job.name, ::getpid()));
   if (arguments.fresh && place.rank == 0) {
-    checkpoint::Directory(command.environment.at("SGANG_CHECKPOINT_DIR")).move_aside();
+    const spec::JobSpec& job = submission.job;
+    const std::string& directory = command.environment.at("SGANG_CHECKPOINT_DIR");
+    checkpoint::Directory(host::host_path(job, job.roles.front(), directory, command.environment))
+        .move_aside();
   }
   process::replace_with(command);
 }

@@ -9,6 +9,9 @@
 #include "launcher/cli/commands.h"
 #include "launcher/cli/follow.h"
 #include "launcher/cli/rivals.h"
+#include "launcher/host/buckets.h"
+#include "launcher/host/image.h"
+#include "launcher/spec/secrets.h"
 #include "launcher/store/array.h"
 #include "launcher/store/queue.h"
 
@@ -59,19 +62,22 @@ void cancel_job(const Record& record) {
   }
   request(record, [](store::Request& wanted) { wanted.cancel = true; });
   const auto tell_slurm = [&] {
-    if (const auto job = store::batch_job(record.origin()); job && store::queued_job(record))
-      slurm::cancel(*job);
+    if (const auto id = store::batch_job(record.origin()); id && store::queued_job(record))
+      slurm::cancel(*id);
   };
-  // Once told, Slurm would give `teardown` only its KillWait.
-  const bool tears_down = !record.submission().job.teardown.empty() && record.supervised(status);
+  const spec::JobSpec job = record.submission().job;
+  // Once told, Slurm would give `teardown` and the copying back only its KillWait.
+  const bool tears_down =
+      (!job.teardown.empty() || host::has_buckets(job)) && record.supervised(status);
   if (!tears_down) tell_slurm();
   await_supervisor(record);
   if (!store::has_ended(record.status().state)) {
     if (tears_down) tell_slurm();
-    if (!record.submission().job.teardown.empty())
-      log_line("teardown has not run, since the job had no nodes");
+    host::remove_fetched_images(job);
+    if (!job.teardown.empty()) log_line("teardown has not run, since the job had no nodes");
     settle(record, State::Cancelled, "cancelled", 128 + SIGTERM);
   }
+  if (const std::string kept = host::where_the_data_is(job); !kept.empty()) log_line(kept);
   fmt::print("{} {}\n", record.name(), lower(store::name_of(record.status().state)));
 }
 
@@ -145,6 +151,13 @@ int resume(const std::string& name) {
     if (job && !job->ended() && job->reason.find("eld") != std::string::npos) {
       slurm::control({"release", store::batch_job(record.origin()).value().text()});
     } else {
+      // Slurm no longer holds their values.
+      for (const spec::JobSpec stored = record.submission().job;
+           const spec::Secret* secret : spec::secrets_for_nodes(stored)) {
+        if (secret->file.empty() && !stored.has_setup()) {
+          spec::secret_bytes(*secret, process::current_environment());
+        }
+      }
       store::enqueue(record);
     }
   } catch (const Error&) {

@@ -2,6 +2,7 @@
 #include "launcher/cli/run.h"
 #include "launcher/host/hook.h"
 #include "launcher/host/variables.h"
+#include "launcher/rank/entry.h"
 #include "launcher/rank/program.h"
 #include "launcher/rank/task.h"
 #include "launcher/rank/unwrap.h"
@@ -39,6 +40,9 @@ int unwrap(std::vector<std::string> words) {
   rank::unwrap(command);
   process::replace_with(command);
 }
+
+int enter(std::vector<std::string> words) { rank::enter({std::move(words)}); }
+int entered(std::vector<std::string> words) { rank::entered({std::move(words)}); }
 
 int node_setup(std::vector<std::string> words) {
   process::Command command{std::move(words)};

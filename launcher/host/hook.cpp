@@ -4,6 +4,8 @@
 #include <sys/file.h>
 
 #include "base/error.h"
+#include "launcher/host/stage.h"
+#include "launcher/host/volumes.h"
 #include "launcher/plan/hooks.h"
 #include "launcher/plan/task.h"
 
@@ -43,7 +45,12 @@ std::string Hook::exports() const {
 
 std::string hook_directory(const spec::JobSpec& job, const process::Environment& environment) {
   try {
-    return plan::resolve_path(job, job.workdir, environment);
+    const spec::Role& role = job.roles.front();
+    const fs::path path = host_path(job, role, rank_directory(job, role, environment), environment);
+    // It may be only in an image, or be made by a mount.
+    std::error_code ignored;
+    const bool usable = fs::is_directory(path, ignored) && ::access(path.c_str(), X_OK) == 0;
+    return usable || !needs_staging(job) ? path.native() : job.directory;
   } catch (const InputError&) {
     return job.directory;
   }

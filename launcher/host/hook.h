@@ -24,7 +24,8 @@ class Hook {
   process::Command command_;
 };
 
-// The job's `workdir`, or where its file is if that needs a variable that is not set yet.
+// The job's `workdir` on the host, or where its file is if the host has no such place, or that
+// needs a variable that is not set yet.
 std::string hook_directory(const spec::JobSpec& job, const process::Environment& environment);
 
 // Runs `node_setup` in the environment of a rank, unless another rank of the node has. Throws Error

@@ -82,11 +82,11 @@ void join_fabric(const spec::JobSpec& job, const plan::Place& place, pid_t pid,
     variables.erase("UCX_NET_DEVICES");
     variables.erase("OMPI_MCA_btl_openib_if_include");
   }
-  for (const auto& [name, value] : job.env) variables.erase(name);
+  const spec::Role& role = *plan::replica_at(job, place.rank).role;
+  for (const auto& [name, value] : job.env_of(role)) variables.erase(name);
   keep_configured(variables, environment);
   environment.merge(variables);
 
-  const spec::Role& role = *plan::replica_at(job, place.rank).role;
   if (!job.per_node && role.gpus.count <= 1 && spec::find_option(job.srun, "cpu-bind") == nullptr &&
       spec::value_of(environment, "SLURM_CPU_BIND_TYPE") != "none") {
     const size_t seen = split(spec::value_of(environment, "CUDA_VISIBLE_DEVICES"), ',').size();

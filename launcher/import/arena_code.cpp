@@ -21,7 +21,7 @@ Node synced(const std::string& mode, const Field& source, SyncVariables& variabl
   const std::string user = git ? "GIT_SYNC_USERNAME" : "RSYNC_USERNAME";
   const std::string password = git ? "GIT_SYNC_PASSWORD" : "RSYNC_PASSWORD";
   spec::Login login;
-  const std::string address = spec::without_login(source.text(), "", login);
+  const std::string address = spec::without_login(source, "", login);
   if (login.username.value) variables.try_emplace(user, scalar(where, *login.username.value));
   if (login.password.value) variables.try_emplace(password, scalar(where, *login.password.value));
 

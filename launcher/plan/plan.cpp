@@ -8,6 +8,7 @@
 #include "base/text.h"
 #include "comm/protocol/variables.h"
 #include "launcher/plan/task.h"
+#include "launcher/spec/secrets.h"
 #include "launcher/spec/shell_words.h"
 
 namespace sgang::plan {
@@ -50,6 +51,17 @@ void add_users(Options& options, const Options& users) {
       *ours = option;
     }
   }
+}
+
+// Whatever `export` or SBATCH_EXPORT leaves behind, the secrets must travel.
+void export_secrets(Options& options, const JobSpec& job) {
+  if (!spec::has_secrets_to_carry(job)) return;
+  const auto given = std::ranges::find(options, "export", &spec::SlurmOption::name);
+  if (given == options.end()) return add(options, "export", "ALL");
+  const std::string list = given->value.value_or("");
+  if (lower(list).starts_with("all")) return;
+  const bool nothing = lower(list) == "none" || lower(list) == "nil";
+  given->value = (nothing ? "" : list + ",") + spec::secrets_variable;
 }
 
 void add_gpus(Options& options, const std::string& request, const Role& role, int tasks_per_node) {
@@ -107,6 +119,7 @@ Options component_options(const JobSpec& job, const Role& role) {
   add(options, "open-mode", "append");
   add_users(options, job.slurm);
   add_users(options, role.slurm);
+  export_secrets(options, job);
   return options;
 }
 
@@ -151,6 +164,7 @@ Options step_options(const JobSpec& job, const Role& role, const Step& step, int
     value = kept + join({variables::port, variables::secret, variables::launch}, ",");
   }
   add_users(options, users);
+  export_secrets(options, job);
   if (step.seats > 1 && role.gpus.count > 0) {
     auto& exported = std::ranges::find(options, "export", &spec::SlurmOption::name)->value;
     exported = fmt::format("{},{}={}", exported.value_or("ALL"), seat_variable, step.seat);
@@ -259,6 +273,7 @@ Options joiner_options(const JobSpec& job, int count, const std::string& partiti
        "ntasks-per-node output requeue");
   if (!partition.empty()) add_users(users, {{"partition", partition}});
   add_users(options, users);
+  export_secrets(options, job);
   exclude(options, avoided);
   return options;
 }

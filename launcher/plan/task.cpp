@@ -9,6 +9,7 @@
 #include "comm/protocol/variables.h"
 #include "launcher/plan/frameworks.h"
 #include "launcher/spec/launchers.h"
+#include "launcher/spec/secrets.h"
 #include "launcher/spec/shell_words.h"
 
 namespace sgang::plan {
@@ -40,6 +41,8 @@ Replica replica_at(const spec::JobSpec& job, int rank) {
 
 Environment job_environment(const spec::JobSpec& job, Environment inherited) {
   inherited["SGANG_JOB_NAME"] = job.name;
+  if (!job.snapshot.empty()) inherited["SGANG_CODE"] = job.snapshot;
+  inherited.erase(spec::secrets_variable);
   // Slurm's own is gone once the task has moved to another job.
   if (job.array_index) inherited["SLURM_ARRAY_TASK_ID"] = std::to_string(*job.array_index);
   return inherited;
@@ -86,7 +89,8 @@ Environment task_environment(const spec::JobSpec& job, const Place& place, Envir
   if (!job.checkpoint.dir.empty()) {
     set("SGANG_CHECKPOINT_DIR", resolve_path(job, job.checkpoint.dir, inherited));
   }
-  for (const auto& [name, value] : job.env) apply_variable(name, value, inherited);
+  for (const auto& [name, value] : job.env_of(*replica.role))
+    apply_variable(name, value, inherited);
   return inherited;
 }
 
@@ -113,6 +117,9 @@ std::vector<std::string> command_line(const spec::JobSpec& job, const spec::Role
   std::vector<std::string> arguments;
   arguments.reserve(command.arguments.size());
   for (const std::string& argument : command.arguments) {
+    arguments.push_back(spec::expand(argument, environment));
+  }
+  for (const std::string& argument : job.args_of(role)) {
     arguments.push_back(spec::expand(argument, environment));
   }
   return arguments;
@@ -178,9 +185,9 @@ Environment without_plugin(Environment environment) {
 
 Environment outside_any_job(Environment environment) {
   if (!environment.contains("SLURM_JOB_ID")) return environment;
-  const std::vector<std::string> settings{"SLURM_CONF",        "SLURM_CONF_SERVER", "SLURM_JWT",
-                                          "SLURM_TIME_FORMAT", "SGANG_HOME",        "SGANG_SANDBOX",
-                                          "SGANG_SITE"};
+  const std::vector<std::string> settings{
+      "SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT",  "SLURM_TIME_FORMAT",
+      "SGANG_HOME", "SGANG_SANDBOX",     "SGANG_SITE", spec::secrets_variable};
   std::erase_if(environment, [&](const auto& entry) {
     const std::string& name = entry.first;
     const auto prefixes = {"SLURM", "_SLURM", "SRUN_CPUS_PER_TASK", "PMIX_", "PMI_", "SGANG_"};

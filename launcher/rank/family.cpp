@@ -1,5 +1,6 @@
 #include "launcher/rank/family.h"
 
+#include <algorithm>
 #include <csignal>
 #include <map>
 
@@ -13,6 +14,7 @@ namespace {
 struct Process {
   pid_t pid = 0;
   uint64_t caught = 0;  // bit n - 1 for signal n
+  bool scaffold = false;
 };
 using ByParent = std::multimap<pid_t, Process>;
 
@@ -23,6 +25,14 @@ std::string_view field(std::string_view status, std::string_view name) {
   return trim(status.substr(0, status.find('\n')));
 }
 
+// Apptainer's own. One would pass a signal on to a shell that does not, and the others serve the
+// image's files, and would stop.
+bool is_scaffold(std::string_view name) {
+  const auto names = {"starter",       "starter-suid",   "squashfuse",
+                      "squashfuse_ll", "fuse-overlayfs", "fuse2fs"};
+  return std::ranges::count(names, name) > 0;
+}
+
 ByParent scan() {
   ByParent all;
   for (const std::string& name : list_directory("/proc")) {
@@ -31,7 +41,7 @@ ByParent scan() {
     try {
       const std::string status = read_file(fs::path("/proc") / name / "status");
       const std::string_view mask = field(status, "\nSigCgt:");
-      Process process{*pid};
+      Process process{.pid = *pid, .scaffold = is_scaffold(field(status, "Name:"))};
       std::from_chars(mask.begin(), mask.end(), process.caught, 16);
       all.emplace(to_number<pid_t>(field(status, "\nPPid:")).value_or(0), process);
     } catch (const Error&) {
@@ -55,13 +65,16 @@ void warn_family(int signal) {
   const ByParent all = scan();
   bool handled = false;
   walk(all, ::getpid(), [&](const Process& process) {
-    const bool handles = (process.caught >> (signal - 1) & 1) != 0;
+    const bool handles = !process.scaffold && (process.caught >> (signal - 1) & 1) != 0;
     if (handles) ::kill(process.pid, signal);
     handled |= handles;
     return !handles;
   });
   if (handled) return;
-  walk(all, ::getpid(), [&](const Process& process) { return ::kill(process.pid, signal), true; });
+  walk(all, ::getpid(), [&](const Process& process) {
+    if (!process.scaffold) ::kill(process.pid, signal);
+    return true;
+  });
 }
 
 void kill_family() {

@@ -9,8 +9,10 @@
 #include "base/text.h"
 #include "comm/protocol/variables.h"
 #include "launcher/host/variables.h"
+#include "launcher/rank/entry.h"
 #include "launcher/rank/family.h"
 #include "launcher/rank/unwrap.h"
+#include "launcher/spec/secrets.h"
 #include "launcher/store/logs.h"
 
 namespace sgang::rank {
@@ -27,10 +29,13 @@ process::Command rank_command(const spec::Submission& submission, const plan::Pl
   process::Command command{.environment =
                                plan::with_changes(process::current_environment(), exports)};
   host::add_directories(job, scratch, command.environment);
+  const process::Environment inherited = command.environment;
+  const plan::Replica replica = plan::replica_at(job, place.rank);
+  spec::apply_secrets(job.secrets_of(*replica.role), inherited, command.environment);
   command.environment = plan::task_environment(job, place, std::move(command.environment));
   // This thread is bound, for the program to inherit that.
   host::join_fabric(job, place, 0, command.environment);
-  command.directory = plan::resolve_path(job, job.workdir, command.environment);
+  command.directory = host::rank_directory(job, *replica.role, command.environment);
   command.environment["PWD"] = command.directory;
   if (job.takes_steps()) {
     command.environment[engine::config_variable] =
@@ -44,10 +49,11 @@ process::Command rank_command(const spec::Submission& submission, const plan::Pl
   if (job.train) {
     command.arguments = {process::engine_program()};
   } else {
-    command.arguments = plan::command_line(job, *plan::replica_at(job, place.rank).role,
-                                           command.environment, process::sgang_program());
-    if (!job.per_node) unwrap(command);
+    command.arguments =
+        plan::command_line(job, *replica.role, command.environment, process::sgang_program());
   }
+  if (!enter_first(job, replica, inherited, command) && !job.train && !job.per_node)
+    unwrap(command);
   // In the child, so that the agent goes on answering for as long as it takes.
   if (!job.node_setup.empty()) {
     command.arguments.insert(command.arguments.begin(), {process::sgang_program(), "node-setup"});

@@ -11,6 +11,7 @@
 #include "launcher/slurm/client.h"
 #include "launcher/spec/consistency.h"
 #include "launcher/spec/launchers.h"
+#include "launcher/spec/secrets.h"
 
 namespace sgang::rank {
 namespace {
@@ -119,6 +120,8 @@ process::Command prepare_task(const Task& task) {
   }
 
   host::add_directories(job, host::Scratch(text ? job.name : "steps", task.pid), environment);
+  spec::apply_secrets(job.secrets_of(*plan::replica_at(job, place.rank).role),
+                      plan::Environment(environment), environment);
   environment = plan::task_environment(job, place, std::move(environment));
   host::join_fabric(job, place, task.pid, environment);
   if (!job.node_setup.empty()) host::set_up_node(job.node_setup, environment);

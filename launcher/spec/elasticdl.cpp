@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "base/json.h"
 #include "base/text.h"
 #include "launcher/spec/expand.h"
 #include "launcher/spec/field.h"
@@ -37,6 +38,8 @@ class Translator {
     servers != 0 ? parameter_servers() : allreduce();
     checkpoints();
     variables();
+    image();
+    volumes();
     if (const auto tries = number("--relaunch_on_worker_failure", 0, 1'000'000)) {
       set("--relaunch_on_worker_failure", "restart.max", *tries);
     }
@@ -260,10 +263,63 @@ class Translator {
     }
   }
 
+  // ElasticDL's image holds ElasticDL, which the engine does not need.
+  void image() {
+    const std::string flag = given_.contains("--worker_image") ? "--worker_image" : "--image_name";
+    const auto name = take(flag);
+    if (!name) return;
+    const bool never = lower(take("--image_pull_policy").value_or("")) == "never";
+    if (std::error_code ignored; fs::exists(directory_ / *name, ignored)) {
+      set(flag, "image.uri", path(*name));
+    } else if (never) {
+      return warn(flag, "is no file, and is never to be pulled, so the job runs on the host");
+    } else {
+      set(flag, "image.uri", *name);
+    }
+    set(flag, "image.fallback", "host");
+    has_image_ = true;
+  }
+
+  // As "host_path=/a,mount_path=/b;claim_name=c,mount_path=/d,sub_path=e".
+  void volumes() {
+    const std::string flag = "--volume";
+    for (const std::string& text : split(take(flag).value_or(""), ';')) {
+      if (trim(text).empty()) continue;
+      std::map<std::string, std::string> keys;
+      for (const std::string& item : split(text, ',')) {
+        const size_t equals = item.find('=');
+        const std::string key(trim(std::string_view(item).substr(0, equals)));
+        const std::string value(trim(std::string_view(item).substr(equals + 1)));
+        const std::vector<std::string> names{"claim_name", "host_path", "mount_path", "sub_path",
+                                             "type"};
+        if (trim(item).empty()) continue;
+        if (equals == std::string::npos || std::ranges::count(names, key) == 0) {
+          refuse(flag, fmt::format("it has no {}; {}", quote(key), suggest(key, names)));
+        }
+        if (!keys.emplace(key, value).second)
+          refuse(flag, key + " is given twice; put ; between volumes");
+      }
+      if (!keys.contains("mount_path") ||
+          keys.contains("claim_name") == keys.contains("host_path")) {
+        refuse(flag, "each volume needs mount_path, and one of claim_name and host_path");
+      }
+      if (keys.contains("host_path") && keys["host_path"] == keys["mount_path"] && !keys.contains("sub_path") && !has_image_) {
+        warn(flag, fmt::format("changes nothing for {}, which the nodes have there already", keys["host_path"]));
+        continue;
+      }
+      Json& volume = volumes_.emplace_back(Json{{"mount", escape_variables(keys["mount_path"])}});
+      if (keys.contains("claim_name")) volume["name"] = keys["claim_name"];
+      if (keys.contains("host_path")) volume["path"] = path(keys["host_path"]);
+      if (keys.contains("sub_path")) volume["sub_path"] = escape_variables(keys["sub_path"]);
+    }
+    if (!volumes_.empty()) job_.keys.push_back({flag, {"volumes"}, dump_json(volumes_), true});
+  }
+
   static std::string why_idle(const std::string& flag) {
     const auto has = [&](const char* part) { return flag.find(part) != std::string::npos; };
-    if (has("image") || has("docker")) return "the job runs on the nodes themselves, in no image";
-    if (has("volume")) return "the job sees the nodes' own file systems";
+    if (flag == "--image_name") return "--worker_image is the one that the ranks run in";
+    if (flag == "--image_pull_policy") return "the job has no image";
+    if (has("docker")) return "no image is built";
     if (has("master_")) return "there is no master to place";
     if (has("_limit")) return "a replica is limited to what it requests";
     if (flag == "--model_zoo") return "the model does not come from there";
@@ -281,6 +337,8 @@ class Translator {
   std::map<std::string, std::string> given_;
   fs::path directory_;
   uint64_t workers_ = 0;
+  bool has_image_ = false;
+  Json volumes_ = Json::array();
   ElasticJob job_;
 };
 
@@ -311,6 +369,10 @@ const std::vector<ElasticFlag>& elasticdl_flags() {
       {"--keep_checkpoint_max", "How many to keep; 0 for all"},
       {"--relaunch_on_worker_failure", "Restarts before the job fails"},
       {"--envs", "Variables, as A=1,B=2"},
+      {"--image_name", "The image to run in, where there is a container runtime"},
+      {"--worker_image", "The same; it wins over --image_name"},
+      {"--image_pull_policy", "With Never, only an image that is a file is used"},
+      {"--volume", "As host_path=/a,mount_path=/b;claim_name=NAME,mount_path=/c"},
       {"--yaml", "Write the job file there, and submit nothing"}};
   return flags;
 }
@@ -321,13 +383,13 @@ const std::vector<std::string>& idle_elasticdl_flags() {
       "--custom_data_reader --custom_training_loop --data_reader_params --dataset_fn "
       "--docker_base_url --docker_tlscert --docker_tlskey --eval_metrics_fn "
       "--evaluation_start_delay_secs --evaluation_throttle_secs --extra_pypi_index --feed "
-      "--force_use_kube_config_file --get_model_steps --image_name --image_pull_policy "
+      "--force_use_kube_config_file --get_model_steps "
       "--job_command --log_file_path --log_level --log_loss_steps --loss --master_pod_priority "
       "--master_resource_limit --master_resource_request --namespace --need_elasticdl_job_service "
       "--need_pod_manager --need_task_manager --need_tf_config --num_minibatches_per_task "
       "--optimizer --output --populate_env_names --ps_pod_priority --ps_resource_limit "
       "--relaunch_timeout_worker --restart_policy --sync_version_tolerance --task_fault_tolerance "
-      "--tensorboard_log_dir --use_go_ps --volume --worker_image --worker_pod_priority "
+      "--tensorboard_log_dir --use_go_ps --worker_pod_priority "
       "--worker_resource_limit",
       ' ');
   return names;

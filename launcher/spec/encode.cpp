@@ -71,15 +71,18 @@ std::map<std::string, std::string> result_settings(const JobSpec& job) {
 
 std::string encode_submission(const Submission& submission) {
   const JobSpec& job = submission.job;
-  return dump_json({{"version", submission_version},
-                    {"id", submission.id},
-                    {"resume", submission.resume},
-                    {"fresh", submission.fresh},
-                    {"directory", job.directory},
-                    {"array_index", job.array_index},
-                    {"joining_jobs", job.policy.joining_jobs},
-                    {"poll", job.policy.poll.count()},
-                    {"job", to_json(job)}});
+  Json json({{"version", submission_version},
+             {"id", submission.id},
+             {"resume", submission.resume},
+             {"fresh", submission.fresh},
+             {"directory", job.directory},
+             {"array_index", job.array_index},
+             {"joining_jobs", job.policy.joining_jobs},
+             {"poll", job.policy.poll.count()},
+             {"job", to_json(job)}});
+  if (!job.snapshot.empty()) json["snapshot"] = job.snapshot;
+  if (!job.stage.empty()) json["stage"] = job.stage;
+  return dump_json(json);
 }
 
 Submission decode_submission(std::string_view text) {
@@ -93,6 +96,8 @@ Submission decode_submission(std::string_view text) {
         read_job(to_node(json.at("job")), json.at("directory").get<std::string>(), {}).job;
     if (json.contains("array_index")) json.at("array_index").get_to(job.array_index);
     if (json.contains("joining_jobs")) json.at("joining_jobs").get_to(job.policy.joining_jobs);
+    job.snapshot = json.value("snapshot", "");
+    job.stage = json.value("stage", "");
     job.policy.poll = Seconds(json.value("poll", job.policy.poll.count()));
     return {std::move(job), json.at("id").get<std::string>(), json.at("resume").get<bool>(),
             json.at("fresh").get<bool>()};

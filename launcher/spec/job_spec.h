@@ -126,6 +126,8 @@ struct JobSpec {
   std::string directory;  // where relative paths start
   Policy policy;
   std::optional<uint32_t> array_index;  // of one task of an array
+  std::string snapshot;                 // of its `code`, once it has been taken
+  std::string stage;                    // where its buckets and images are copied to: its record
 
   std::string name;
   SlurmOptions slurm;

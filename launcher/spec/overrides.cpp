@@ -98,7 +98,7 @@ std::string option_name(std::string key) {
 
 void apply_flags(Node& root, const std::vector<Flag>& flags) {
   if (root.kind != Kind::map) return;
-  for (auto [option, path, value] : flags) {
+  for (auto [option, path, value, is_yaml] : flags) {
     const yaml::Location where{std::make_shared<const std::string>(option)};
     if (!is_utf8(value)) where.refuse("the value is not UTF-8");
     Node* section = &root;
@@ -115,6 +115,7 @@ void apply_flags(Node& root, const std::vector<Flag>& flags) {
     Node& slot = entry(*section, path.back(), where);
     slot.kind = Kind::scalar;
     slot.text = value;
+    if (is_yaml) (slot = read_value(value, where)).key = path.back();
     if (path.front() == "roles") drop_superseded(*section, path.back());
   }
 }

@@ -13,6 +13,7 @@ struct Flag {
   std::string option;
   std::vector<std::string> path;
   std::string value;
+  bool is_yaml = false;  // the value is a list or a map
 };
 void apply_flags(yaml::Node& root, const std::vector<Flag>& flags);
 

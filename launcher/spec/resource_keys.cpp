@@ -32,8 +32,9 @@ void read_uri(const Field& field, const std::string& directory, Image& image) {
   std::error_code ignored;
   if (text.find("://") != std::string::npos) {
     // An "@" in a name that has no registry starts its digest.
-    const bool digest = text.find("@sha256:") == text.find('@');
-    image.uri = digest ? text : without_login(text, "REGISTRY", image.login);
+    const size_t at = text.find('@');
+    const bool digest = at != std::string::npos && text.compare(at, 8, "@sha256:") == 0;
+    image.uri = digest ? text : without_login(field, "REGISTRY", image.login);
   } else if (text.starts_with("docker-archive:") || text.starts_with("oci-archive:") ||
              text.starts_with("oci:/") || text.starts_with("oci:.")) {
     const size_t colon = text.find(':');
@@ -95,7 +96,7 @@ void read_code_source(const Field& field, Code::Source source, const std::string
       source != Code::Source::folder && !text.starts_with('$') && text.find(':') < text.find('/');
   code.source = source;
   code.from = remote
-                  ? without_login(text, source == Code::Source::git ? "GIT" : "RSYNC", code.login)
+                  ? without_login(field, source == Code::Source::git ? "GIT" : "RSYNC", code.login)
                   : field.file_path(directory);
 }
 

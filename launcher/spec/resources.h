@@ -16,6 +16,7 @@ struct Secret {
   std::string file;
   // Given in place, as by a manifest. It stands in for `variable`.
   std::optional<std::string> value;
+  std::string origin;  // the file that holds that value
 
   bool empty() const { return variable.empty() && file.empty(); }
 };

@@ -22,6 +22,11 @@ std::string percent_decoded(std::string_view text) {
   return plain;
 }
 
+std::string origin_of(const Field& field) {
+  const auto& source = field.node().location.source;
+  return source ? *source : "";
+}
+
 }  // namespace
 
 Secret read_secret(const Field& field, const std::string& directory, const std::string& variable) {
@@ -48,6 +53,7 @@ Secret read_secret(const Field& field, const std::string& directory, const std::
       secret.variable = entry.text();
     } else if (key == "value" && entry.node().children.empty()) {
       secret.value = entry.node().text;
+      secret.origin = origin_of(entry);
     } else {
       refuse();
     }
@@ -92,7 +98,8 @@ bool read_login(const Field& entry, const std::string& directory, const std::str
   return true;
 }
 
-std::string without_login(const std::string& url, const std::string& prefix, Login& login) {
+std::string without_login(const Field& field, const std::string& prefix, Login& login) {
+  std::string url(trim(field.text()));
   const size_t scheme = url.find("://");
   if (scheme == std::string::npos) return url;
   const size_t start = scheme + 3;
@@ -102,9 +109,11 @@ std::string without_login(const std::string& url, const std::string& prefix, Log
   const size_t colon = both.find(':');
   // Over HTTP a user alone is a token.
   if (colon == std::string::npos && !lower(url).starts_with("http")) return url;
-  login.username = {prefix + "_USERNAME", "", percent_decoded(both.substr(0, colon))};
+  login.username = {prefix + "_USERNAME", "", percent_decoded(both.substr(0, colon)),
+                    origin_of(field)};
   if (colon != std::string::npos) {
-    login.password = {prefix + "_PASSWORD", "", percent_decoded(both.substr(colon + 1))};
+    login.password = {prefix + "_PASSWORD", "", percent_decoded(both.substr(colon + 1)),
+                      origin_of(field)};
   }
   return url.substr(0, start) + url.substr(at + 1);
 }

@@ -18,7 +18,7 @@ Json write_secret_variables(const SecretVariables& secrets);
 bool read_login(const Field& entry, const std::string& directory, const std::string& prefix,
                 Login& login);
 // Moves the user and password of SCHEME://USER:PASSWORD@HOST/... into `login`.
-std::string without_login(const std::string& url, const std::string& prefix, Login& login);
+std::string without_login(const Field& field, const std::string& prefix, Login& login);
 void write_login(const Login& login, Json& map);
 
 // "my-set" gives MY_SET.

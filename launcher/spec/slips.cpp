@@ -63,6 +63,15 @@ std::vector<std::string> find_slips(const JobFile& file) {
   for (const auto& [name, value] : file.job.env) {
     if (!file.translated) add("env." + name, unexpanded(value.value_or("")));
   }
+  for (const Role& role : file.job.roles) {
+    const std::string words =
+        join(file.job.command_of(role).arguments, " ") + join(file.job.args_of(role), " ");
+    for (const auto& [name, secret] : file.job.secrets_of(role)) {
+      if (words.find("${" + name + "}") == std::string::npos) continue;
+      add(role.command.empty() ? "command" : "roles." + role.name + ".command",
+          fmt::format("as an argument, the secret {} shows in the node's process list", name));
+    }
+  }
   return warnings;
 }
 

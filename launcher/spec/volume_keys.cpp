@@ -38,7 +38,8 @@ std::string read_bucket_path(const Field& field) {
   if (text.starts_with("s3://") || text.starts_with("oss://")) text.erase(0, text.find(':') + 3);
   const auto path = tidy_path(text);
   if (!path || path->empty() || path->starts_with('/') || path->find(':') < path->find('/')) {
-    field.expected("BUCKET or BUCKET/PREFIX");
+    // It is not shown, since it may have been written with a key in it.
+    field.node().location.refuse("{} must be BUCKET or BUCKET/PREFIX", field.path());
   }
   return *path;
 }
@@ -87,7 +88,10 @@ unsigned read_mode(const Field& field) {
 
 void read_source_word(const Field& field, const std::string& directory, Volume& volume) {
   const std::string text = field.text();
-  if (text.starts_with("s3://") || text.starts_with("oss://")) {
+  if (text.starts_with("oss://")) {
+    field.node().location.refuse(
+        "an OSS bucket needs its endpoint: write {{mount: ..., bucket: ..., endpoint: ...}}");
+  } else if (text.starts_with("s3://")) {
     volume.source = Source::bucket;
     volume.bucket.path = read_bucket_path(field);
   } else if (text.starts_with("nfs://")) {

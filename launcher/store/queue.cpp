@@ -9,6 +9,7 @@
 #include "base/text.h"
 #include "launcher/plan/plan.h"
 #include "launcher/plan/task.h"
+#include "launcher/spec/secrets.h"
 
 namespace sgang::store {
 namespace {
@@ -47,6 +48,9 @@ uint64_t submit_script(spec::Submission submission, const fs::path& script,
                Durability::cached);
   process::Environment environment = plan::outside_any_job(process::current_environment());
   environment["SGANG_HOME"] = home();
+  if (spec::has_secrets_to_carry(job)) {
+    environment[spec::secrets_variable] = spec::pack_secrets(job, environment);
+  }
   return slurm::submit(plan::as_arguments(plan::sbatch_options(job)), script, {"--record", record},
                        environment);
 }

@@ -50,6 +50,7 @@ Record Record::create(spec::Submission& submission, const Origin& origin,
   const fs::path parent = jobs() / submission.job.name;
   Record record(parent / stamp);
   submission.id = record.id();
+  submission.job.stage = record.path();
 
   // Filled under another name, so that no reader finds half a record.
   const Record draft(parent / ("." + record.path_.filename().native()));

@@ -8,6 +8,7 @@
 #include "launcher/plan/task.h"
 #include "launcher/slurm/mpi.h"
 #include "launcher/spec/launchers.h"
+#include "launcher/spec/secrets.h"
 #include "launcher/spec/shell_words.h"
 
 namespace sgang::supervisor {
@@ -46,6 +47,8 @@ int Allocation::ranks() const {
 
 std::string Allocation::mpi() const {
   if (const auto* chosen = spec::find_option(job_.srun, "mpi")) return chosen->value.value_or("");
+  // PMIx loads its parts from where they are on the host.
+  if (job_.train && !spec::all_images(job_).empty()) return "none";
   if (job_.train) return slurm::has_mpi("pmix") ? "pmix" : "none";
   if (job_.stepping) return "none";
   if (job_.per_node || !plan::needs_mpi(job_.framework)) return "";

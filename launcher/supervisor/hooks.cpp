@@ -5,7 +5,13 @@
 #include <csignal>
 
 #include "base/clock.h"
+#include "base/text.h"
+#include "launcher/host/buckets.h"
+#include "launcher/host/image.h"
+#include "launcher/host/stage.h"
+#include "launcher/host/volumes.h"
 #include "launcher/plan/task.h"
+#include "launcher/spec/secrets.h"
 #include "launcher/store/logs.h"
 #include "launcher/supervisor/supervisor.h"
 
@@ -31,7 +37,15 @@ process::Environment Hooks::hook_environment() {
   variables["SGANG_TMPDIR"] = scratch_->tmpdir();
   variables["SGANG_RESTART_COUNT"] = std::to_string(journal_.status().restarts);
   if (const std::string& directory = journal_.ledger().checkpoint_dir; !directory.empty()) {
-    variables["SGANG_CHECKPOINT_DIR"] = directory;
+    variables["SGANG_CHECKPOINT_DIR"] =
+        host::host_path(job_, job_.roles.front(), directory, variables);
+  }
+  for (const auto& [name, secret] : job_.secrets) {
+    try {
+      variables[name] = spec::secret_text(secret, environment());
+    } catch (const InputError&) {
+      continue;  // `setup` may be what provides it.
+    }
   }
   return variables;
 }
@@ -71,6 +85,38 @@ std::optional<Hooks::Failure> Hooks::tear_down(store::State state, int exit_code
   } catch (const Error& error) {
     return Failure{fmt::format("teardown: {}", error.what()), exit_failure};
   }
+}
+
+std::optional<Hooks::Failure> Hooks::stage(const std::string& step,
+                                           const std::function<bool()>& go_on) {
+  try {
+    const Fd nothing = open_file("/dev/null", O_RDONLY);
+    process::Environment variables = hook_environment();
+    variables[spec::secrets_variable] = get_env(spec::secrets_variable).value_or("");
+    return run(step,
+               {.arguments = {process::sgang_program(), step, journal_.record().path()},
+                .environment = variables,
+                .descriptors = {{STDIN_FILENO, nothing.get()}}},
+               go_on);
+  } catch (const Error& error) {
+    return Failure{fmt::format("{}: {}", step, error.what()), exit_failure};
+  }
+}
+
+std::optional<Hooks::Failure> Hooks::stage_in(const std::function<bool()>& go_on) {
+  return host::needs_staging(job_) ? stage("stage-in", go_on) : std::nullopt;
+}
+
+std::optional<Hooks::Failure> Hooks::stage_out(const std::function<bool()>& go_on) {
+  if (!host::has_buckets(job_)) return host::remove_fetched_images(job_), std::nullopt;
+  // First, since Slurm may not leave the time for it.
+  if (const auto copies = host::unsent_copies(job_); !copies.empty()) {
+    journal_.note("copying back what has changed in " + join(copies, " and "));
+  }
+  journal_.flush();
+  std::optional<Failure> failure = stage("stage-out", go_on);
+  if (failure) failure->reason += "\n" + host::where_the_data_is(job_);
+  return failure;
 }
 
 std::optional<Hooks::Failure> Hooks::run(const std::string& name, process::Command command,

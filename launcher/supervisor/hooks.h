@@ -10,8 +10,8 @@
 
 namespace sgang::supervisor {
 
-// Runs the job's `setup` and `teardown` on the supervisor's host, with their output in its log.
-// What they leave running in the background ends with this.
+// Runs the job's `setup`, staging and `teardown` on the supervisor's host, with their output in its
+// log. What they leave running in the background ends with this.
 class Hooks {
  public:
   struct Failure {
@@ -30,11 +30,16 @@ class Hooks {
   std::optional<Failure> tear_down(store::State state, int exit_code,
                                    const std::function<bool()>& go_on);
 
+  // Fetches images and buckets; and when the job has ended, copies its changes back.
+  std::optional<Failure> stage_in(const std::function<bool()>& go_on);
+  std::optional<Failure> stage_out(const std::function<bool()>& go_on);
+
   // This process's, with what `setup` exported.
   process::Environment environment() const;
 
  private:
   process::Environment hook_environment();
+  std::optional<Failure> stage(const std::string& step, const std::function<bool()>& go_on);
   std::optional<Failure> run(const std::string& name, process::Command command,
                              const std::function<bool()>& go_on);
 

@@ -8,6 +8,7 @@
 #include "base/text.h"
 #include "comm/protocol/variables.h"
 #include "engine/checkpoint/directory.h"
+#include "launcher/host/volumes.h"
 #include "launcher/plan/task.h"
 #include "launcher/process/signals.h"
 #include "launcher/store/queue.h"
@@ -94,7 +95,13 @@ class Supervisor {
                                      plan::job_environment(job_, hooks_.environment()));
     }
     submission_.job.checkpoint.dir = spec::escape_variables(directory);
-    make_directories(directory);
+    if (const fs::path real = real_checkpoint_directory(); !real.empty()) make_directories(real);
+  }
+
+  // It may lie in a volume.
+  fs::path real_checkpoint_directory() {
+    return host::host_path(job_, job_.roles.front(), journal_.ledger().checkpoint_dir,
+                           plan::job_environment(job_, hooks_.environment()));
   }
 
   void prepare() {
@@ -104,17 +111,19 @@ class Supervisor {
       // It may need a variable that `setup` exports.
       if (!job_.has_setup()) throw;
     }
-    const auto failure = hooks_.set_up([this] {
+    const auto go_on = [this] {
       listen(signals_.wait(static_cast<int>(tick_interval.count())));
       return !gang_.ending();
-    });
+    };
+    auto failure = hooks_.set_up(go_on);
+    if (!failure && !gang_.ending()) failure = hooks_.stage_in(go_on);
     if (gang_.ending()) return;
     if (failure) return gang_.end({Kind::failed, failure->reason, failure->exit_code});
     fix_checkpoint_directory();
 
     store::Ledger& ledger = journal_.ledger();
     if (submission_.fresh && !std::exchange(ledger.moved_aside, true)) {
-      if (const auto aside = checkpoint::Directory(ledger.checkpoint_dir).move_aside()) {
+      if (const auto aside = checkpoint::Directory(real_checkpoint_directory()).move_aside()) {
         journal_.note("moved the old checkpoints to " + aside->native());
       }
       journal_.flush();
@@ -229,13 +238,17 @@ class Supervisor {
   void tear_down(Verdict& verdict) {
     // So that a successor would not run the job again.
     if (!job_.teardown.empty()) journal_.flush();
-    const auto failure = hooks_.tear_down(verdict.state, verdict.exit_code, [this] {
+    const auto go_on = [this] {
       return std::ranges::none_of(signals_.wait(static_cast<int>(tick_interval.count())),
                                   [](const auto& signal) { return signal.number == SIGINT; });
-    });
-    if (!failure) return;
-    if (verdict.state != State::Succeeded) return journal_.note(failure->reason);
-    verdict = {State::Failed, failure->reason, failure->exit_code};
+    };
+    const auto account_for = [&](const std::optional<Hooks::Failure>& failure) {
+      if (!failure) return;
+      if (verdict.state != State::Succeeded) return journal_.note(failure->reason);
+      verdict = {State::Failed, failure->reason, failure->exit_code};
+    };
+    account_for(hooks_.tear_down(verdict.state, verdict.exit_code, go_on));
+    account_for(hooks_.stage_out(go_on));
   }
 
   void settle(const Verdict& verdict) {

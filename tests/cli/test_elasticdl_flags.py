@@ -36,7 +36,7 @@ def test_the_tutorials_line_becomes_a_job_and_names_what_it_leaves_out(workspace
     }
     assert {key: job["train"][key] for key in wanted} == wanted
     assert " ".join(sorted(re.findall(r"^warning: --(\w+)", warnings, re.M))) == (
-        "image_name image_pull_policy log_level master_resource_limit master_resource_request "
+        "image_name log_level master_resource_limit master_resource_request "
         "model_def model_zoo num_minibatches_per_task ps_resource_limit volume "
         "worker_resource_limit"
     )
@@ -88,6 +88,19 @@ def test_resources_options_and_variables_arrive_as_typed(workspace):
     assert job["slurm"] == {"partition": "p"}
 
 
+def test_the_image_and_the_volumes_become_the_jobs(workspace):
+    volumes = "--volume=host_path=/a,mount_path=/a; claim_name=c, mount_path=/b,sub_path=d"
+    job, _ = translate(workspace, *LEAST, "--image_name=repo/name:1", volumes)
+    assert job["image"] == {"uri": "docker://repo/name:1", "fallback": "host"}
+    assert job["volumes"] == [
+        {"mount": "/a", "path": "/a", "read_only": False},
+        {"name": "c", "mount": "/b", "sub_path": "d", "read_only": False},
+    ]
+    (workspace.path / "own").touch()
+    job, _ = translate(workspace, *LEAST, "--worker_image=own", "--image_pull_policy=Never")
+    assert job["image"]["uri"] == str(workspace.path / "own")
+
+
 def test_yaml_writes_the_job_and_submits_nothing(workspace):
     workspace.run("sgang", "train", *LEAST, "--yaml=out.yaml")
     printed = workspace.run("sgang", "train", *LEAST, "--dry-run").out
@@ -105,6 +118,8 @@ def test_a_mistake_is_refused_by_its_flag(workspace):
         ("--job_name=a b", "^--job_name: .* cannot name a job"),
         ("--worker_resource_request=gpu=2", "^--worker_resource_request: .* each GPU"),
         ("--worker_resource_request=cpus=2", 'did you mean "cpu"'),
+        ("--volume=host_path=/a", "^--volume: .* needs mount_path"),
+        ("--volume=host_path=/a,mount_path=b", "^--volume: .* an absolute path"),
         ("--checkpoint_dir_for_init=old", "in --checkpoint_dir;"),
     ):
         assert re.search(message, workspace.run("sgang", "train", *LEAST, flag, status=2).err)

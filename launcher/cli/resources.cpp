@@ -1,0 +1,156 @@
+#include "launcher/cli/resources.h"
+
+#include "base/text.h"
+#include "launcher/host/buckets.h"
+#include "launcher/host/code.h"
+#include "launcher/host/image.h"
+#include "launcher/host/stage.h"
+#include "launcher/host/tool.h"
+#include "launcher/spec/secrets.h"
+#include "launcher/store/record.h"
+
+namespace sgang::cli {
+namespace {
+
+class Survey {
+ public:
+  Survey(const spec::JobFile& file, bool submits) : file_(file), job_(file.job), submits_(submits) {
+    for (const spec::Volume& volume : job_.volumes) look_at("volumes", volume);
+    for (const spec::Role& role : job_.roles) {
+      for (const spec::Volume& volume : role.volumes) look_at(key_of(role, "volumes"), volume);
+      look_at_image(role);
+    }
+    if (host::has_buckets(job_)) {
+      attempt("volumes", !job_.has_setup(),
+              [&] { host::require_tool("rclone", environment_, "a bucket"); });
+    }
+    for (const spec::Secret* secret : spec::secrets_for_nodes(job_)) {
+      attempt("secrets", !job_.has_setup() && !spec::uses_variables(secret->file),
+              [&] { spec::secret_bytes(*secret, environment_); });
+    }
+    attempt("secrets", true, [&] { spec::pack_secrets(job_, environment_); });
+    if (job_.code && job_.code->from.starts_with('/') && !fs::exists(job_.code->from)) {
+      report("code", false, "there is no " + job_.code->from);
+    }
+  }
+
+ private:
+  static std::string key_of(const spec::Role& role, const std::string& key) {
+    return "roles." + role.name + "." + key;
+  }
+
+  // `certain` is whether the nodes cannot differ from this host in it.
+  void report(const std::string& key, bool certain, const std::string& text) {
+    if (certain && submits_) file_.where(key).refuse("{}", text);
+    if (std::ranges::count(reported_, text) > 0) return;
+    reported_.push_back(text);
+    log_line(fmt::format("{}: warning: {}", file_.where(key).text(), text));
+  }
+
+  template <typename Check>
+  void attempt(const std::string& key, bool certain, const Check& check) {
+    std::string problem;
+    try {
+      check();
+    } catch (const InputError& error) {
+      problem = error.what();
+    }
+    if (!problem.empty()) report(key, certain, problem);
+  }
+
+  void look_at(const std::string& key, const spec::Volume& volume) {
+    if (volume.source == spec::Volume::Source::unresolved) {
+      std::vector<std::string> names;
+      for (const spec::Volume& known : store::site().volumes) names.push_back(known.name);
+      const auto near = nearest(volume.name, names);
+      return report(
+          key, true,
+          fmt::format("no site file or manifest defines the volume {}; {}", quote(volume.name),
+                      near ? "did you mean " + quote(*near) + "?"
+                           : "see `sgang data list`, or write a path as ./PATH"));
+    }
+    // A variable may be set only on the nodes, and a hook may be what makes the directory.
+    if (spec::uses_variables(volume.path) || !job_.setup.empty()) return;
+    attempt(key, true, [&] { host::require_source(job_, volume, environment_, false); });
+  }
+
+  void look_at_image(const spec::Role& role) {
+    const spec::Image& image = job_.image_of(role);
+    const std::string key = role.image.empty() ? "image" : key_of(role, "image");
+    // One that is named may be only on the nodes.
+    const bool named = !image.runtime.empty() && image.runtime != "auto" && image.runtime != "host";
+    host::Runtime runtime;
+    bool chosen = false;
+    attempt(key, !named && !job_.has_setup(), [&] {
+      runtime = host::choose_runtime(image, environment_);
+      chosen = true;
+    });
+    if (!chosen || runtime.kind != host::Runtime::Kind::host) {
+      if (image.is_path() && !spec::uses_variables(image.uri) && !fs::exists(image.uri)) {
+        report(key, job_.setup.empty(), "there is no image " + image.uri);
+      }
+      return;
+    }
+    if (!image.empty() && image.runtime != "host") {
+      report(key, false,
+             fmt::format("there is no container runtime here; nodes without one run the job "
+                         "on the host, and not in {}",
+                         image.uri));
+    }
+    attempt(key, image.runtime == "host" || (!named && !job_.has_setup()),
+            [&] { host::require_command_for_host(job_, role); });
+    if (!submits_) return;
+    attempt("volumes", false, [&] { host::require_namespace_for(job_, role, environment_); });
+  }
+
+  const spec::JobFile& file_;
+  const spec::JobSpec& job_;
+  bool submits_;
+  process::Environment environment_ = process::current_environment();
+  std::vector<std::string> reported_;
+};
+
+}  // namespace
+
+void warn_of_resources(const spec::JobFile& file) { const Survey survey(file, false); }
+void require_resources(const spec::JobFile& file) { const Survey survey(file, true); }
+
+void require_unsupervised(const spec::JobFile& file, const std::string& way, bool mounts) {
+  const spec::JobSpec& job = file.job;
+  const auto refuse = [&](const char* key, const char* what) {
+    file.where(key).refuse("{} cannot give a job {}; use sgang run or sgang submit", way, what);
+  };
+  if (job.code) refuse("code", "its code");
+  if (host::has_buckets(job)) refuse("volumes", "a bucket");
+  if (!mounts && !spec::all_volumes(job).empty()) refuse("volumes", "volumes");
+  for (const spec::Image* image : spec::all_images(job)) {
+    if (image->runtime != "host" && (!mounts || !image->is_path())) refuse("image", "that image");
+  }
+  for (const spec::Secret* secret : spec::secrets_for_nodes(job)) {
+    if (secret->value && !mounts) refuse("secrets", "a secret that is given by value");
+  }
+}
+
+void carry_secrets(const spec::JobSpec& job) {
+  ::unsetenv(spec::secrets_variable);
+  const std::string pack = spec::pack_secrets(job, process::current_environment());
+  if (!pack.empty()) ::setenv(spec::secrets_variable, pack.c_str(), 1);
+}
+
+void freeze_code(spec::JobSpec& job, const yaml::Location& where) {
+  if (!job.code || !job.snapshot.empty()) return;
+  const fs::path target = store::home() / "code" / job.name / store::Record::new_stamp();
+  try {
+    const std::string taken = host::take_snapshot(job, target, store::home());
+    log_line(fmt::format("code: {}, in {}", taken, target.native()));
+  } catch (const Error& error) {
+    where.refuse("{}", error.what());
+  }
+}
+
+void discard_snapshot(const spec::JobSpec& job) {
+  std::error_code ignored;
+  if (!job.snapshot.empty()) fs::remove_all(job.snapshot, ignored);
+}
+
+}  // namespace sgang::cli

@@ -1,0 +1,24 @@
+#pragma once
+
+// What is done at submission about a job's secrets, volumes, code and images.
+
+#include "launcher/spec/job_file.h"
+
+namespace sgang::cli {
+
+// For `validate` and `render`, which need none of them: warns of what cannot be found here.
+void warn_of_resources(const spec::JobFile& file);
+// Refuses what the nodes will not find either, and warns of the rest.
+void require_resources(const spec::JobFile& file);
+// For a launch with no supervisor, which `way` names.
+void require_unsupervised(const spec::JobFile& file, const std::string& way, bool mounts);
+
+// Puts the values of the job's secrets, and no other's, where what this process starts finds them.
+void carry_secrets(const spec::JobSpec& job);
+
+// Takes the snapshot of the job's code, if it has any.
+void freeze_code(spec::JobSpec& job, const yaml::Location& where);
+// For a job that was not submitted after all.
+void discard_snapshot(const spec::JobSpec& job);
+
+}  // namespace sgang::cli

@@ -1,0 +1,255 @@
+#include "launcher/host/code.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+#include "base/text.h"
+#include "launcher/host/tool.h"
+#include "launcher/spec/secrets.h"
+
+namespace sgang::host {
+namespace {
+
+constexpr size_t most_files = 100'000;
+
+// The shell's printf is built in, so the values are on no command line.
+constexpr std::string_view git_helper =
+    R"(!f() { test "$1" != get || printf 'username=%s\npassword=%s\n' )"
+    R"("$SGANG_GIT_USERNAME" "$SGANG_GIT_PASSWORD"; }; f)";
+
+class Snapshot {
+ public:
+  Snapshot(const spec::Code& code, fs::path target, std::vector<fs::path> skipped)
+      : code_(code),
+        local_(code.from.starts_with('/') || code.from.starts_with('$')),
+        from_(local_ ? spec::expand(code.from, environment_) : code.from),
+        target_(std::move(target)),
+        skipped_(std::move(skipped)),
+        username_(spec::secret_text(code.login.username, environment_)),
+        password_(spec::secret_text(code.login.password, environment_)) {
+    // A git hook that submits a job has these set, for its own repository.
+    for (const char* name : {"GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE"})
+      environment_.erase(name);
+    environment_["GIT_TERMINAL_PROMPT"] = "0";
+    environment_["LC_ALL"] = "C";
+  }
+
+  std::string take() {
+    std::string origin = from_;
+    if (code_.source == spec::Code::Source::folder) {
+      copy_folder();
+    } else {
+      code_.source == spec::Code::Source::git ? void(origin += " at " + clone()) : synchronize();
+      for (const auto& entry : fs::recursive_directory_iterator(target_)) {
+        count(entry.path().lexically_relative(target_), entry.path());
+      }
+    }
+    return fmt::format("{} of {}", counted(files_.size(), "file"), origin);
+  }
+
+ private:
+  uint64_t limit() const { return static_cast<uint64_t>(code_.limit) << 20; }
+
+  [[noreturn]] void refuse_size(const std::string& detail) const {
+    throw InputError(
+        "{} is over the limit of {} for code{}; leave data out, as by .gitignore, or raise "
+        "code.max_size",
+        from_, spec::format_memory(code_.limit), detail);
+  }
+
+  void count(const fs::path& name, const fs::path& path) {
+    const fs::file_status status = fs::symlink_status(path);
+    if (!fs::is_regular_file(status) && !fs::is_symlink(status)) return;
+    const uint64_t size = fs::is_symlink(status) ? 0 : fs::file_size(path);
+    files_.push_back(name);
+    by_top_[*name.begin()] += size;
+    if (files_.size() > most_files) {
+      throw InputError("{} is over the limit of {} files for code", from_, most_files);
+    }
+    if (bytes_ += size; bytes_ <= limit()) return;
+    const auto most = std::ranges::max_element(by_top_, {}, [](auto& top) { return top.second; });
+    refuse_size(", most of all by " + quote(most->first.native()));
+  }
+
+  process::Command git(const fs::path& directory, std::vector<std::string> words) const {
+    words.insert(words.begin(), git_options_.begin(), git_options_.end());
+    words.insert(words.begin(), require_tool("git", environment_, "code"));
+    return {std::move(words), environment_, directory};
+  }
+
+  std::string run(const process::Command& command) const {
+    return run_tool(command, "take a snapshot of " + from_,
+                    {password_.empty() ? username_ : password_});
+  }
+
+  // Git itself reads .gitignore. A folder that no repository tracks gets an empty one for that.
+  void list(const fs::path& inside) {
+    const fs::path folder = from_ / inside;
+    std::vector<std::string> words{"ls-files", "-z", "--cached", "--others", "--exclude-standard"};
+    const bool tracked =
+        fs::exists(folder / ".git")
+            ? process::capture(git(folder, {"rev-parse"})).exit.ok()
+            : process::capture(git(folder, {"check-ignore", "-q", "."})).exit.code == 1;
+    const fs::path empty = target_ / ".git";
+    if (!tracked) {
+      run(git(folder, {"init", "--quiet", "--bare", "--template=", empty}));
+      words.insert(words.begin(), {"--git-dir", empty, "--work-tree", "."});
+    }
+    std::vector<std::string> names = split(run(git(folder, words)), '\0');
+    fs::remove_all(empty);
+    // A file in conflict is listed for each side.
+    names.erase(std::ranges::unique(names).begin(), names.end());
+    for (const std::string& name : names) {
+      const fs::path path = folder / name;
+      const auto holds = [&](const fs::path& other) {
+        return lies_in(path, other) && !lies_in(from_, other);
+      };
+      if (name.empty() || std::ranges::any_of(skipped_, holds)) continue;
+      // A directory is a submodule, or another repository.
+      if (!fs::is_directory(fs::symlink_status(path))) {
+        count(inside / name, path);
+      } else if (fs::exists(path / ".git") && name != "./") {
+        list(inside / name);
+      }
+    }
+  }
+
+  void copy_folder() {
+    if (!fs::is_directory(from_)) throw InputError("{} is not a directory", from_);
+    from_ = fs::canonical(from_);
+    list("");
+    std::ranges::sort(files_);
+    for (const fs::path& name : files_) {
+      const fs::path source = from_ / name;
+      make_directories((target_ / name).parent_path());
+      if (!fs::is_symlink(source)) {
+        fs::copy_file(source, target_ / name);
+        continue;
+      }
+      // A link to what is not copied must still lead to the same place.
+      const fs::path end = (source.parent_path() / fs::read_symlink(source)).lexically_normal();
+      fs::create_symlink(
+          is_copied(end)
+              ? rebased(end, from_, target_).lexically_relative((target_ / name).parent_path())
+              : end,
+          target_ / name);
+    }
+  }
+
+  bool is_copied(const fs::path& path) const {
+    if (!lies_in(path, from_)) return false;
+    const auto first = std::ranges::lower_bound(files_, rebased(path, from_, ""));
+    return first != files_.end() && lies_in(from_ / *first, path);
+  }
+
+  std::string clone() {
+    if (!username_.empty() || !password_.empty()) {
+      environment_["SGANG_GIT_USERNAME"] = username_.empty() ? "git" : username_;
+      environment_["SGANG_GIT_PASSWORD"] = password_;
+      // No other helper gets to store them, and a submodule on another host does not get them.
+      const std::string host = from_.substr(0, from_.find('/', from_.find("://") + 3));
+      git_options_ = {"-c", "credential.helper=", "-c",
+                      fmt::format("credential.{}.helper={}", host, git_helper)};
+    }
+    std::vector<std::string> shallow{"clone", "--quiet", "--depth=1", "--", from_, "."};
+    if (!code_.ref.empty()) shallow.insert(shallow.begin() + 1, "--branch=" + code_.ref);
+    // A commit is no branch, and not every server gives shallow clones.
+    if (!process::capture(git(target_, shallow)).exit.ok()) {
+      run(git(target_, {"clone", "--quiet", "--", from_, "."}));
+      if (!code_.ref.empty()) run(git(target_, {"checkout", "--quiet", code_.ref, "--"}));
+    }
+    if (fs::exists(target_ / ".gitmodules")) {
+      run(git(target_, {"submodule", "--quiet", "update", "--init", "--recursive"}));
+    }
+    std::string commit(trim(run(git(target_, {"rev-parse", "--short=12", "HEAD"}))));
+    fs::remove_all(target_ / ".git");
+    return commit;
+  }
+
+  void synchronize() {
+    process::Command rsync{{require_tool("rsync", environment_, "code.rsync"), "-rlpt",
+                            "--chmod=u+w", "--exclude=.git", "--", from_ + "/", target_},
+                           environment_};
+    if (!username_.empty()) rsync.environment["USER"] = username_;
+    // Set even if empty, or it would ask the terminal.
+    rsync.environment.try_emplace("RSYNC_PASSWORD");
+    if (!password_.empty()) rsync.environment["RSYNC_PASSWORD"] = password_;
+    process::Command trial = rsync;
+    trial.arguments.insert(trial.arguments.begin() + 1, {"--dry-run", "--stats"});
+    for (std::string& line : split(run(trial), '\n')) {
+      if (!line.starts_with("Total file size")) continue;
+      std::erase_if(line, [](char c) { return c < '0' || c > '9'; });
+      if (to_number<uint64_t>(line) > limit()) refuse_size("");
+    }
+    run(rsync);
+  }
+
+  const spec::Code& code_;
+  process::Environment environment_ = process::current_environment();
+  bool local_;
+  std::string from_;
+  fs::path target_;
+  std::vector<fs::path> skipped_;
+  std::string username_;
+  std::string password_;
+  std::vector<std::string> git_options_;
+
+  std::vector<fs::path> files_;
+  std::map<fs::path, uint64_t> by_top_;
+  uint64_t bytes_ = 0;
+};
+
+// What is in the folder and is not code: checkpoints, volumes, images and secrets.
+std::vector<fs::path> not_code(const spec::JobSpec& job, const fs::path& skipped) {
+  std::vector<std::string> paths{job.checkpoint.dir, spec::escape_variables(skipped.native())};
+  for (const spec::Volume* volume : spec::all_volumes(job)) paths.push_back(volume->path);
+  for (const spec::Image* image : spec::all_images(job)) paths.push_back(image->uri);
+  std::vector<const spec::Secret*> secrets = spec::secrets_for_nodes(job);
+  if (job.code)
+    secrets.insert(secrets.end(), {&job.code->login.username, &job.code->login.password});
+  for (const spec::Secret* secret : secrets) {
+    paths.push_back(secret->file);
+    if (secret->origin.empty()) continue;
+    paths.push_back(spec::escape_variables(fs::absolute(secret->origin).native()));
+  }
+  std::vector<fs::path> found;
+  for (const std::string& path : paths) {
+    try {
+      std::error_code ignored;
+      const fs::path local = spec::expand(path, process::current_environment());
+      if (local.is_absolute() && fs::exists(local, ignored)) found.push_back(fs::canonical(local));
+    } catch (const InputError&) {
+      continue;  // It is known only on the nodes.
+    }
+  }
+  return found;
+}
+
+}  // namespace
+
+std::string take_snapshot(spec::JobSpec& job, const fs::path& target, const fs::path& skipped) {
+  make_directories(target);
+  const auto discard = [&] {
+    std::error_code ignored;
+    fs::remove_all(target, ignored);
+    fs::remove(target.parent_path(), ignored);
+  };
+  try {
+    fs::permissions(target.parent_path(), fs::perms::owner_all);
+    std::string taken = Snapshot(job.code.value(), target, not_code(job, skipped)).take();
+    job.snapshot = target;
+    if (job.train && lies_in(job.train->model, job.code->from)) {
+      const fs::path model = rebased(job.train->model, job.code->from, target);
+      if (fs::exists(model)) job.train->model = spec::escape_variables(model.native());
+    }
+    return taken;
+  } catch (const fs::filesystem_error& error) {
+    discard();
+    throw Error("cannot take a snapshot: {}: {}", error.path1().native(), error.code().message());
+  } catch (const Error&) {
+    discard();
+    throw;
+  }
+}
+
+}  // namespace sgang::host

@@ -1,0 +1,25 @@
+#pragma once
+
+// Runs git, rsync, rclone and the container runtimes.
+
+#include "launcher/process/process.h"
+
+namespace sgang::host {
+
+// The program's path. Throws InputError, saying that `purpose` needs it.
+std::string require_tool(const std::string& name, const process::Environment& environment,
+                         const std::string& purpose);
+
+// Gives its standard output. If it fails, throws "cannot WHAT: its last lines", with each of
+// `hidden` blanked out.
+std::string run_tool(const process::Command& command, const std::string& what,
+                     const std::vector<std::string>& hidden = {});
+
+// A short name for a file that stands for `key`.
+std::string digest(std::string_view key);
+
+bool lies_in(const fs::path& path, const fs::path& directory);
+// The part of `path` below `directory`, put below `other`.
+fs::path rebased(const fs::path& path, const fs::path& directory, const fs::path& other);
+
+}  // namespace sgang::host

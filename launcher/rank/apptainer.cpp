@@ -1,0 +1,70 @@
+#include "base/error.h"
+#include "base/json.h"
+#include "base/text.h"
+#include "launcher/rank/container.h"
+
+namespace sgang::rank {
+namespace {
+
+// --mount is a line of CSV, so unlike --bind it can hold any path.
+std::string csv_field(const std::string& text) {
+  return '"' + join(split(text, '"'), "\"\"") + '"';
+}
+
+class Apptainer final : public Container {
+ public:
+  Apptainer(const Entry& entry, process::Environment environment)
+      : entry_(entry), environment_(std::move(environment)) {}
+
+  // Apptainer ignores a Docker image's, but keeps its configuration in the SIF.
+  std::string working_directory() const override {
+    for (const std::string& line : split(sif({"list"}), '\n')) {
+      if (line.find("JSON") == std::string::npos) continue;
+      const Json json =
+          Json::parse(sif({"dump", std::string(trim(split(line, '|').front()))}), nullptr, false);
+      if (json.is_object() && json.contains("WorkingDir")) return json.value("WorkingDir", "");
+    }
+    return "";
+  }
+
+  std::vector<std::string> entry_point() const override { return {"/.singularity.d/runscript"}; }
+
+  bool enter(const std::vector<host::Mount>& mounts, const std::vector<std::string>& inside,
+             process::Command& command) const override {
+    std::vector<std::string> words{entry_.runtime.program, "--silent", "exec", "--pwd", "/"};
+    if (entry_.gpus && fs::exists("/dev/nvidiactl")) words.emplace_back("--nv");
+    if (entry_.gpus && fs::exists("/dev/kfd")) words.emplace_back("--rocm");
+    for (const auto& [source, target, read_only] : mounts) {
+      words.push_back(fmt::format("--mount=type=bind,{},{}{}", csv_field("source=" + source),
+                                  csv_field("destination=" + target), read_only ? ",ro" : ""));
+    }
+    words.insert(words.end(), entry_.runtime_args.begin(), entry_.runtime_args.end());
+    words.push_back(entry_.image);
+    words.insert(words.end(), inside.begin(), inside.end());
+    command.arguments.insert(command.arguments.begin(), words.begin(), words.end());
+    // Or a shell would evaluate the variables, and the entry point's arguments.
+    command.environment["APPTAINER_NO_EVAL"] = command.environment["SINGULARITY_NO_EVAL"] = "1";
+    return false;
+  }
+
+ private:
+  // Nothing for an image that is no SIF.
+  std::string sif(std::vector<std::string> words) const {
+    if (fs::is_directory(entry_.image)) return "";
+    words.insert(words.begin(), {entry_.runtime.program, "sif"});
+    words.push_back(entry_.image);
+    return process::capture({words, environment_}).out;
+  }
+
+  const Entry& entry_;
+  process::Environment environment_;
+};
+
+}  // namespace
+
+std::unique_ptr<Container> open_apptainer(const Entry& entry,
+                                          const process::Environment& environment) {
+  return std::make_unique<Apptainer>(entry, environment);
+}
+
+}  // namespace sgang::rank

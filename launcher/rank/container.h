@@ -1,0 +1,44 @@
+#pragma once
+
+#include "launcher/rank/entry.h"
+
+namespace sgang::rank {
+
+// sgang's own programs run in any image, on the host's libraries, which are mounted for them.
+class Guest {
+ public:
+  explicit Guest(bool engine);
+
+  const std::vector<host::Mount>& mounts() const { return mounts_; }
+  std::vector<std::string> sgang() const;
+  std::vector<std::string> engine() const;
+
+ private:
+  std::vector<host::Mount> mounts_;
+  std::string library_path_;
+};
+
+// Each of these is one way into an image.
+class Container {
+ public:
+  Container() = default;
+  Container(const Container&) = delete;
+  Container& operator=(const Container&) = delete;
+  virtual ~Container() = default;
+
+  // Empty if the image names none.
+  virtual std::string working_directory() const = 0;
+  // The words that go before the entry point's arguments.
+  virtual std::vector<std::string> entry_point() const = 0;
+  // Either moves this process into the container, and gives `command` the image's variables, or
+  // changes `command` to one that has `inside` run it there. True for the first.
+  virtual bool enter(const std::vector<host::Mount>& mounts, const std::vector<std::string>& inside,
+                     process::Command& command) const = 0;
+};
+
+// `environment` is the runtime's own.
+std::unique_ptr<Container> open_apptainer(const Entry& entry,
+                                          const process::Environment& environment);
+std::unique_ptr<Container> open_enroot(const Entry& entry, const process::Environment& environment);
+
+}  // namespace sgang::rank

@@ -1,0 +1,109 @@
+#include "launcher/rank/entry.h"
+
+#include "base/error.h"
+#include "base/json.h"
+#include "launcher/host/hook.h"
+#include "launcher/host/scratch.h"
+#include "launcher/host/stage.h"
+#include "launcher/spec/secrets.h"
+
+namespace sgang::host {
+SGANG_JSON_FIELDS(Mount, source, target, read_only)
+SGANG_JSON_FIELDS(Runtime, kind, program)
+}  // namespace sgang::host
+
+namespace sgang::rank {
+
+SGANG_JSON_FIELDS(Entry, runtime, image, runtime_args, mounts, code, shared, directory, own_workdir,
+                  entry_point, engine, gpus, unwraps, ignores_term, scratch, forced, host_values)
+
+namespace {
+
+std::vector<std::string> shared_with_container(const spec::JobSpec& job, const Entry& entry,
+                                               const process::Environment& environment) {
+  std::vector<std::string> paths{job.directory, job.snapshot, entry.scratch,
+                                 spec::value_of(environment, "SGANG_CHECKPOINT_DIR"),
+                                 spec::value_of(environment, "PMIX_SERVER_TMPDIR")};
+  paths.push_back(entry.directory);
+  if (!job.framework.empty()) {
+    make_directories(host::cache_directory());
+    paths.push_back(host::cache_directory());
+  }
+  if (job.stepping) {
+    for (const char* part : {"share/sgang/python", "lib/sgang"}) {
+      paths.push_back(process::prefix() / part);
+    }
+  }
+  if (job.train) {
+    engine::TrainConfig train = *job.train;
+    for (const std::string* path : spec::paths_in(train)) {
+      const fs::path resolved = plan::resolve_path(job, *path, environment);
+      // A file of images has its labels beside it.
+      paths.push_back(fs::is_directory(resolved) ? resolved : resolved.parent_path());
+    }
+  }
+  return paths;
+}
+
+void describe_container(const spec::JobSpec& job, const spec::Role& role,
+                        const process::Environment& inherited,
+                        const process::Environment& environment, Entry& entry) {
+  const spec::Image& image = job.image_of(role);
+  entry.image = host::image_path(job, image, entry.runtime, inherited);
+  for (const std::string& word : image.args) {
+    entry.runtime_args.push_back(spec::expand(word, environment));
+  }
+  const bool workdir_given = job.workdir_of(role) != spec::escape_variables(job.directory) ||
+                             (job.code && job.code->mount.empty());
+  entry.own_workdir = (image.own_workdir || entry.entry_point) && !workdir_given;
+  entry.shared = shared_with_container(job, entry, environment);
+  for (const auto& [name, value] : environment) {
+    const auto old = inherited.find(name);
+    if (old == inherited.end() || old->second != value) entry.forced.push_back(name);
+  }
+  for (const auto& [name, value] : job.env_of(role)) entry.forced.push_back(name);
+  for (const auto& [name, secret] : job.secrets_of(role)) entry.forced.push_back(name);
+  if (environment.contains("CUDA_VISIBLE_DEVICES"))
+    entry.forced.emplace_back("CUDA_VISIBLE_DEVICES");
+  for (const char* name : {"PATH", "LD_LIBRARY_PATH", "LD_PRELOAD", "PYTHONPATH"}) {
+    entry.host_values[name] = spec::value_of(inherited, name);
+  }
+}
+
+}  // namespace
+
+std::string encode_entry(const Entry& entry) { return dump_json(entry); }
+Entry decode_entry(std::string_view text) { return parse_json(text).get<Entry>(); }
+
+bool enter_first(const spec::JobSpec& job, const plan::Replica& replica,
+                 const process::Environment& inherited, process::Command& command) {
+  const spec::Role& role = *replica.role;
+  process::Environment& environment = command.environment;
+  Entry entry{.runtime = host::choose_runtime(job.image_of(role), inherited),
+              .directory = command.directory,
+              .entry_point = !job.train && job.command_of(role).empty(),
+              .engine = job.train.has_value(),
+              .gpus = role.gpus.count > 0,
+              .unwraps = !job.train && !job.per_node,
+              .ignores_term = job.stepping || (!job.train && job.restart.signal != "TERM"),
+              .scratch = fs::path(spec::value_of(inherited, "SGANG_TMPDIR")).parent_path()};
+  process::Environment with_secrets = environment;
+  with_secrets[spec::secrets_variable] = spec::value_of(inherited, spec::secrets_variable);
+  entry.mounts =
+      host::rank_mounts(job, role, fs::path(entry.scratch) / replica.name(), with_secrets);
+  if (job.code && !job.code->mount.empty()) {
+    entry.code = {job.snapshot, spec::expand(job.code->mount, environment)};
+  }
+  if (entry.runtime.kind != host::Runtime::Kind::host) {
+    describe_container(job, role, inherited, environment, entry);
+  } else {
+    host::require_command_for_host(job, role);
+    if (entry.mounts.empty() && entry.code.source.empty()) return false;
+  }
+  environment[entry_variable] = encode_entry(entry);
+  command.arguments.insert(command.arguments.begin(), {process::sgang_program(), "enter"});
+  command.directory = host::hook_directory(job, environment);
+  return true;
+}
+
+}  // namespace sgang::rank

@@ -1,0 +1,47 @@
+#pragma once
+
+// A rank with volumes or an image starts as `sgang enter`, which is the agent's child, so that the
+// agent goes on answering. That becomes the program, in a mount namespace or a container.
+
+#include "launcher/host/image.h"
+#include "launcher/host/volumes.h"
+#include "launcher/plan/task.h"
+
+namespace sgang::rank {
+
+inline constexpr const char* entry_variable = "SGANG_ENTRY";
+
+// What `sgang enter` is told. It holds no secret's value.
+struct Entry {
+  host::Runtime runtime;
+  std::string image;
+  std::vector<std::string> runtime_args;
+  std::vector<host::Mount> mounts;
+  host::Mount code;                 // its target may be relative
+  std::vector<std::string> shared;  // what a container sees of the host, at the same paths
+  std::string directory;
+  bool own_workdir = false;  // the image's wins over `directory`
+  bool entry_point = false;  // the arguments are for it
+  bool engine = false;
+  bool gpus = false;
+  bool unwraps = false;
+  bool ignores_term = false;
+  std::string scratch;
+  // The variables that win over the image's, and the host's own values of PATH and its like.
+  std::vector<std::string> forced;
+  std::map<std::string, std::string> host_values;
+};
+
+std::string encode_entry(const Entry& entry);
+Entry decode_entry(std::string_view text);
+
+// Changes a rank's command to go through `sgang enter`, if it has to, and says whether it did.
+// `inherited` is its environment before the job changed it. Throws Error.
+bool enter_first(const spec::JobSpec& job, const plan::Replica& replica,
+                 const process::Environment& inherited, process::Command& command);
+
+// `sgang enter`, and `sgang entered`, which Apptainer runs.
+[[noreturn]] void enter(process::Command command);
+[[noreturn]] void entered(process::Command command);
+
+}  // namespace sgang::rank

@@ -1,0 +1,239 @@
+"""Images under the real Apptainer, and under enroot where the machine has it.
+
+The sandbox hides the cgroups, so enroot must be installed without its hook 10-cgroups.sh.
+"""
+
+import gzip
+import hashlib
+import io
+import json
+import os
+import re
+import shutil
+import tarfile
+from pathlib import Path
+
+import pytest
+
+from harness.cluster import Cluster
+from harness.servers import Store, files_holding, login_address, serve, spy_on
+from harness.workspace import wait_for
+
+TOOLS = Path(os.environ["SGANG_ENVIRONMENTS"]) / "apptainer/bin"
+PASSWORD = "of-the-registry"
+BCRYPTED = "$2b$04$zMBbE5bFXqwPciLasSCRluBKPHe6BYaGpXF/xwTh3EEApOmX.6txS"
+LOGIN = {"username": {"value": "me"}, "password": {"value": PASSWORD}}
+VARIABLES = ["PATH=/opt/bin:/bin", "WHO=the-image", "OWN=its-own"]
+TWO_NODES = {"worker": {"nodes": 2, "per_node": 2}}
+
+
+def write_image(cluster):
+    """BusyBox, with an entry point and a stand-in for Python. Gives its manifest."""
+    root = cluster.path / "root"
+    cluster.write_program("root/app/main", '#!/bin/sh\necho "entry in $PWD with [$1] [$2] $WHO"\n')
+    cluster.write_program("root/opt/bin/python", '#!/bin/sh\necho "python $* as $RANK"\n')
+    (root / "bin").mkdir()
+    shutil.copy("/bin/busybox", root / "bin")
+    for name in set(cluster.run("/bin/busybox", "--list").out.split()) - {"busybox"}:
+        (root / "bin" / name).symlink_to("busybox")
+    for name in ("passwd", "group"):
+        cluster.write_program(f"root/etc/{name}", "")
+    layer = io.BytesIO()
+    with tarfile.open(fileobj=layer, mode="w") as archive:
+        archive.add(root, ".")
+
+    blobs = cluster.path / "oci/blobs/sha256"
+    blobs.mkdir(parents=True)
+
+    def blob(kind, content):
+        content = content if isinstance(content, bytes) else json.dumps(content).encode()
+        digest = hashlib.sha256(content).hexdigest()
+        (blobs / digest).write_bytes(content)
+        kind = f"application/vnd.docker.{kind}"
+        return {"mediaType": kind, "digest": f"sha256:{digest}", "size": len(content)}
+
+    settings = {
+        "Env": VARIABLES,
+        "Entrypoint": ["/app/main"],
+        "Cmd": ["default"],
+        "WorkingDir": "/app",
+    }
+    files = {
+        "type": "layers",
+        "diff_ids": [blob("image.rootfs.diff.tar", layer.getvalue())["digest"]],
+    }
+    config = {"architecture": "amd64", "os": "linux", "config": settings, "rootfs": files}
+    return {
+        "schemaVersion": 2,
+        "mediaType": "application/vnd.docker.distribution.manifest.v2+json",
+        "config": blob("container.image.v1+json", config),
+        "layers": [blob("image.rootfs.diff.tar.gzip", gzip.compress(layer.getvalue(), 1))],
+    }
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PATH", f"{os.environ['PATH']}:{TOOLS}")
+        patch.setenv("no_proxy", "*")
+        patch.setenv("APPTAINER_NO_HTTPS", "true")
+        sandbox = Cluster(tmp_path_factory.mktemp("images"), "--nodes", 3)
+    with sandbox:
+        yield sandbox
+
+
+@pytest.fixture(scope="module")
+def pushed(cluster):
+    """The image's name, in a registry that asks for a password."""
+    manifest = write_image(cluster)
+    cluster.write_program("htpasswd", f"me:{BCRYPTED}\n")
+    settings = {
+        "version": 0.1,
+        "storage": {"filesystem": {"rootdirectory": str(cluster.path / "registry")}},
+        "http": {"addr": ":5000"},
+        "auth": {"htpasswd": {"realm": "test", "path": str(cluster.path / "htpasswd")}},
+    }
+    cluster.write_program("registry.yaml", json.dumps(settings))
+    serve(cluster, 5000, "docker-registry", "serve", "registry.yaml")
+    host = f"{login_address(cluster)}:5000"
+    curl = ("curl", "--silent", "--fail", "--user", f"me:{PASSWORD}")
+    for part in (manifest["config"], *manifest["layers"]):
+        start = ("-XPOST", "-w%header{location}", f"{host}/v2/app/blobs/uploads/")
+        place = cluster.run(*curl, *start).out + "&digest=" + part["digest"]
+        cluster.run(*curl, "-T", "oci/blobs/" + part["digest"].replace(":", "/"), place)
+    kind = f"-HContent-Type: {manifest['mediaType']}"
+    cluster.run(*curl, "-XPUT", kind, "-d", json.dumps(manifest), f"{host}/v2/app/manifests/v1")
+    return f"{host}/app:v1"
+
+
+@pytest.fixture(params=["apptainer", "pyxis"])
+def image(request, cluster, pushed):
+    if request.param == "apptainer":
+        return {"uri": pushed, **LOGIN}
+    if not shutil.which("enroot"):
+        pytest.skip("enroot, which pyxis runs, is in neither Debian nor conda-forge")
+    # In enroot's own format, since its import needs helpers with file capabilities.
+    cluster.write_program("root/etc/environment", "\n".join(VARIABLES) + "\n")
+    start = 'cd "/app" || exit 1\n[ $# = 0 ] && set default\nexec /app/main "$@"\n'
+    cluster.write_program("root/etc/rc", start)
+    cluster.write_program("root/etc/fstab", "")
+    cluster.run(TOOLS / "mksquashfs", "root", "app.sqsh", "-noappend")
+    return {"uri": "app.sqsh", "runtime": "pyxis"}
+
+
+def submit(cluster, status=0, environment=None, **job):
+    file = cluster.write_job(**{"restart": {"policy": "never"}, **job})
+    result = cluster.run("sgang", "submit", "--wait", file, status=status, env=environment)
+    return result.out + result.err
+
+
+def test_the_entry_point_runs_in_the_images_directory(cluster, image):
+    roles = {"a": {}, "b": {"args": ["x y", "$(id) '"], "env": {"WHO": "`b`"}, "workdir": "/bin"}}
+    output = submit(cluster, image=image, roles=roles)
+    assert "[a-0] entry in /app with [default] [] the-image" in output
+    assert "[b-0] entry in /bin with [x y] [$(id) '] `b`" in output
+
+
+def test_a_failed_rank_restarts_in_an_image_that_was_fetched_once(cluster, image):
+    program = "enroot" if "runtime" in image else "apptainer"
+    out = cluster.path / f"out, of:{program}"
+    script = """set -e; test -x /app/main; test ! -e /usr/bin/sbatch; touch /ro/x 2>&- && exit 9
+        [ $SGANG_RESTART_COUNT = 1 ] || { [ $RANK != 3 ] || exit 5; sleep 600; }
+        torchrun $MORE train.py --lr 1 >/out/$RANK
+        echo "$OWN $PATH $TOKEN $(cat /ro/a) $(cat code/a) $SLURMD_NODENAME" >>/out/$RANK"""
+    cluster.write_program("src/a", "code")
+    submit(
+        cluster,
+        environment=spy_on(cluster, program),
+        image=image,
+        command=script,
+        roles=TWO_NODES,
+        restart={"max": 1},
+        env={"MORE": "--nnodes 2 --nproc_per_node 2", "PATH": "/more:${PATH}"},
+        secrets={"TOKEN": {"value": "two\nlines"}},
+        code={"path": "src", "mount": "code"},
+        volumes=[
+            {"mount": "/out", "path": str(out)},
+            {"mount": "/ro", "files": {"a": "conf"}, "read_only": True},
+        ],
+    )
+    job = cluster.get()
+    assert (job["restarts"], len({rank["node"] for rank in job["ranks"]})) == (1, 2)
+    for rank in job["ranks"]:
+        assert re.fullmatch(
+            f"python -u train.py --lr 1 as {rank['index']}\n"
+            f"its-own /more:/opt/bin:/bin[:a-z/]* two\nlines conf code {rank['node']}\n",
+            (out / str(rank["index"])).read_text(),
+        )
+    calls = (cluster.path / "calls.txt").read_text()
+    once = {"apptainer": ("apptainer pull", 1), "enroot": ("enroot create", 2)}[program]
+    assert calls.count(once[0]) == once[1]
+    assert PASSWORD not in calls
+    assert "lines" not in calls
+    assert files_holding(PASSWORD, cluster.path / "home") == []
+    assert not Path(job["record"], "images").exists()
+
+
+def test_the_warning_reaches_a_program_behind_a_shell(cluster, image):
+    # It takes a while to save, and needs a file of the image's only at the end.
+    saver = "trap 'sleep 1; cat /app/main >saved; exit 75' USR2\n"
+    saver += "touch ready; while :; do sleep 0.05; done"
+    cluster.write_program("saver", saver)
+    for name in ("ready", "saved"):
+        (cluster.path / name).unlink(missing_ok=True)
+    file = cluster.write_job(image=image, command="sh saver; exit", restart={"signal": "USR2"})
+    cluster.run("sgang", "submit", file)
+    wait_for((cluster.path / "ready").exists, "the program", 120)
+    # Slurm sends its own SIGTERM first, as it does at a preemption.
+    cluster.run("scancel", cluster.get()["slurm_jobs"][-1])
+    cluster.ended()
+    assert "entry in" in (cluster.path / "saved").read_text()
+
+
+def test_the_engine_loses_a_rank_in_an_image_and_ends_with_the_same_weights(cluster, image):
+    file = cluster.write_train_job(
+        worker={"replicas": {"min": 2, "max": 4}, "per_node": 2},
+        train={"steps": 10**9, "reproducible": True},
+        image=image,
+    )
+    cluster.run("sgang", "submit", "--fresh", file)
+    before = cluster.training(4)
+    assert {rank["transport"] for rank in before["ranks"]} == {"shm", "tcp"}
+    cluster.kill(before["ranks"][1]["pid"])
+    cluster.wait_until(lambda job: job["replacements"] == 1)
+    cluster.training(4, before["step"])
+    cluster.run("sgang", "cancel", "job")
+    after = cluster.get()
+    assert (after["restarts"], after["resumed_from"]) == (0, None)
+    plain = cluster.write_train_job(train={"reproducible": True})
+    assert cluster.export() == cluster.undisturbed(plain, after["saved_step"])
+
+
+def test_an_image_that_is_built_here_runs_as_a_directory_and_as_a_file(cluster, pushed):
+    cluster.run("apptainer", "build", "built.sif", "root")
+    for path in ("root", "built.sif"):
+        output = submit(cluster, image=path, command=["/app/main"], args=["a"], roles=TWO_NODES)
+        assert output.count(f"entry in {cluster.path} with [a]") == 4
+
+
+def test_a_wrong_password_fails_the_job_once(cluster, pushed):
+    image = {"uri": pushed, **LOGIN, "password": {"value": "not-the-one"}}
+    output = submit(cluster, 1, image=image, restart={"max": 3})
+    assert "cannot fetch docker://" in output
+    assert "not-the-one" not in output
+    assert cluster.get()["restarts"] == 0
+
+
+def test_a_bucket_whose_server_checks_signatures_is_mounted_in_an_image(cluster, image):
+    port = 9000 + len(image)
+    (cluster.path / f"s3-{port}/runs").mkdir(parents=True)
+    server = (TOOLS / "rclone", "serve", "s3", f"--addr=:{port}", "--auth-key=the-id,the-right-key")
+    serve(cluster, port, *server, f"s3-{port}")
+    store = Store(cluster, port, "the-id", "the-right-key")
+    store.write("runs/a", "in")
+    volume = {"mount": "/data", "bucket": "runs", "endpoint": store.endpoint}
+    volume |= {"access_key": {"value": "the-id"}, "secret_key": "${KEY}"}
+    job = {"image": image, "command": "cp /data/a /data/b", "volumes": [volume]}
+    assert "SignatureDoesNotMatch" in submit(cluster, 1, {"KEY": "wrong"}, **job)
+    submit(cluster, 0, {"KEY": "the-right-key"}, **job)
+    assert store.rclone("cat", "runs/b") == "in"
