@@ -19,13 +19,15 @@ def lines(cluster, name):
 
 def test_hooks_run_once_where_they_should_through_a_restart(cluster, reports):
     text = "|".join(AWKWARD)
+    # A node_setup that the first failure cut short would rightly run again.
+    meet = "touch on-$(hostname); until [ -e on-n1 -a -e on-n2 ]; do sleep 0.05; done; "
     job = cluster.write_job(
         roles=TWO_BY_TWO,
         setup=[f"export TEXT={shlex.quote(text)} OUT=$PWD/out; unset GONE", "echo x >>setups"],
         env={"SEEN": "${TEXT}", "LOCAL": "${SGANG_TMPDIR}/f"},
         checkpoint={"dir": "${OUT}/ckpt"},
         node_setup='hostname | tee -a nodes >"$LOCAL"',
-        command=f'[ "$SGANG_RESTART_COUNT" = 1 ] && FILE=$(<"$LOCAL") {shlex.join(REPORT)}',
+        command=meet + f'[ "$SGANG_RESTART_COUNT" = 1 ] && FILE=$(<"$LOCAL") {shlex.join(REPORT)}',
         teardown='echo "$SGANG_STATE $SGANG_EXIT_CODE $(<"$LOCAL") $SGANG_CHECKPOINT_DIR" >>ends',
     )
     cluster.run("sgang", "submit", "--wait", job, env={"GONE": "1", **cluster.path_with("own")})
