@@ -2,7 +2,9 @@
 
 #include <chrono>
 #include <cstdint>
+#include <optional>
 #include <string>
+#include <string_view>
 
 namespace sgang {
 
@@ -21,5 +23,8 @@ int poll_timeout(Clock::time_point deadline);
 int64_t unix_ms();
 // "2030-01-31T23:59:59.123Z": of fixed width, so such times sort as text.
 std::string format_utc(int64_t ms);
+// The same, or with a space for the T, or cut short after the day, minute or second. It is in UTC
+// unless it ends with an offset such as +02:00.
+std::optional<int64_t> parse_utc(std::string_view text);
 
 }  // namespace sgang

@@ -27,7 +27,7 @@ endif()
 if(NOT SGANG_SANITIZE STREQUAL "thread")
   add_library(training-checks STATIC gpu/training.cpp)
   target_link_libraries(training-checks PUBLIC sgang_zoo sgang_onednn sgang_optimizer)
-  sgang_unit_tests(unit-plain unit
+  sgang_unit_tests(unit-plain unit sgang_report
     sgang_supervisor sgang_train training-checks ZLIB::ZLIB PkgConfig::xxhash)
 endif()
 if(SGANG_SANITIZE)
@@ -59,6 +59,8 @@ if(TARGET sgang_cuda_module)
   add_subdirectory(gpu)
 endif()
 add_library(no-lookups MODULE cluster/no_lookups.cpp)
+add_library(nvml-double MODULE cluster/nvml_double.cpp)
+set_target_properties(nvml-double PROPERTIES OUTPUT_NAME nvidia-ml SUFFIX .so.1 LIBRARY_OUTPUT_DIRECTORY nvml)
 
 # Each file of tests that use sgang as a user does is one test here. `./dev test` makes the
 # environment that pytest runs in.

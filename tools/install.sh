@@ -14,6 +14,8 @@ test_packages=(
   openmpi-bin libopenmpi-dev procps nfs-ganesha nfs-ganesha-vfs libnfs-dev libfuse3-dev
   python3-torch lmod man-db git rclone rsync "${package_packages[@]}"
 )
+# For `./dev test --frameworks` alone.
+heavy_packages=(slurmdbd mariadb-server-core)
 lint_packages=(clang-format-22 clang-tidy-22 libomp-22-dev shellcheck)
 
 venv=$PWD/build/venv
@@ -48,7 +50,7 @@ install_packages() {
       apt-get install --yes --quiet --no-install-recommends "${missing[@]}"
   )
   for package in "${missing[@]}"; do
-    if [[ $package =~ ^(slurmctld|slurmd|munge|nfs-ganesha)$ && -d /run/systemd/system ]]; then
+    if [[ $package =~ ^(slurmctld|slurmd|slurmdbd|munge|nfs-ganesha)$ && -d /run/systemd/system ]]; then
       as_root systemctl disable "$package"
     fi
   done

@@ -27,13 +27,15 @@ SGANG_JSON_FIELDS(Generation, number, members, nccl_id)
 
 namespace sgang::protocol {
 
+SGANG_JSON_FIELDS(GpuUse, uuid, name, utilization, memory_used, memory_total)
+SGANG_JSON_FIELDS(Beat, gpus)
 SGANG_JSON_FIELDS(Seat, node, address, port)
 SGANG_JSON_FIELDS(Place, rank, size, local_rank, local_size, node_rank, nodes, restarts, cross_rank,
                   cross_size, even, address, master, peers)
 SGANG_JSON_FIELDS(Hello, protocol, secret, launch, task, tasks, seat, member, generation)
 SGANG_JSON_FIELDS(Release, last)
 SGANG_JSON_FIELDS(Started, member, pid)
-SGANG_JSON_FIELDS(Exited, member, code, signal, frozen, last_lines)
+SGANG_JSON_FIELDS(Exited, member, code, signal, frozen, last_lines, out_of_memory)
 SGANG_JSON_FIELDS(Start, member, place, pmix_generation, echo, record, job, exports)
 SGANG_JSON_FIELDS(Signal, number)
 SGANG_JSON_FIELDS(Joined, generation, step, transport)

@@ -4,6 +4,7 @@
 // engine's messages to the supervisor and back, so only agents hold the job's secret.
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <variant>
@@ -17,8 +18,18 @@ using comm::MemberId;
 
 inline constexpr int version = 1;
 
+struct GpuUse {
+  std::string uuid;
+  std::string name;
+  std::optional<int> utilization;  // in percent
+  uint64_t memory_used = 0;
+  uint64_t memory_total = 0;
+};
+
 // Between any two neighbours: the sender is alive.
-struct Beat {};
+struct Beat {
+  std::vector<GpuUse> gpus;  // now and then, from an agent
+};
 
 // Where a task is, and a port that is free for its program.
 struct Seat {
@@ -69,6 +80,7 @@ struct Exited {
   int signal = 0;
   bool frozen = false;  // the agent killed it for that
   std::vector<std::string> last_lines;
+  bool out_of_memory = false;  // the kernel killed it, or a process that it started
 };
 // The task has been told to end, by Slurm or by hand. The engine sends this too.
 struct Warned {};

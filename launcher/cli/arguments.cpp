@@ -20,7 +20,8 @@ class Parser {
     app_.require_subcommand(1);
     app_.footer("Try it without a cluster:\n  sgang sandbox -- sgang submit --wait job.yaml");
     add_job_commands();
-    add_record_commands();
+    add_viewing_commands();
+    add_steering_commands();
     add_checkpoint_commands();
     add_zoo_commands();
     add_data_commands();
@@ -114,15 +115,72 @@ class Parser {
     writing.add_option("DIR", text_, "Where to write it; by default, here");
   }
 
-  void add_record_commands() {
-    with_name(add(app_, "get", "Show a job's state, ranks and story", [this] {
-      return get(name_, json_);
-    })).add_flag("--json", json_, "For programs");
-    with_name(add(app_, "logs", "Print what a job's ranks have printed", [this] {
-      return logs(name_, flag_);
-    })).add_flag("-f,--follow", flag_, "Go on until the job ends");
-    with_name(
-        add(app_, "cancel", "End a job; train saves first", [this] { return cancel(name_); }));
+  CLI::App& with_json(CLI::App& command, const char* examples) {
+    command.add_flag("--json", json_, "For programs");
+    return *command.footer(std::string("Examples:\n") + examples);
+  }
+
+  void add_viewing_commands() {
+    with_json(add(app_, "list", "List your jobs", [this] { return list(words_, json_); }),
+              "  sgang list\n  sgang list --state running,pending")
+        .add_option("--state", words_, "Only jobs in these states")
+        ->delimiter(',');
+    with_name(with_json(add(app_, "get", "Show a job's state, progress, ranks and story",
+                            [this] { return get(name_, json_); }),
+                        "  sgang get fashion\n  sgang get fashion --json | jq .metrics.loss"));
+
+    auto& printing = with_name(with_json(
+        add(app_, "logs", "Print what a job's ranks have printed",
+            [this] { return logs(name_, logs_, json_); }),
+        "  sgang logs fashion -f -t 20\n  sgang logs fashion --rank worker-1 --since 10m"));
+    printing.add_flag("-f,--follow", logs_.follow, "Go on until the job ends");
+    printing.add_option("-t,--tail", logs_.tail, "Only the last N lines")->type_name("N");
+    printing.add_option("--since,--since-time", logs_.since,
+                        "Only from a time in UTC, or from so long ago, as in 10m");
+    printing.add_flag("--timestamps", logs_.timestamps, "Begin each line with its time");
+    printing.add_option("--role", logs_.role, "Only this role's ranks");
+    printing.add_option("-i,--rank,--instance", logs_.rank,
+                        "Only this one: worker-1, a number, sgang, slurm or setup");
+    printing.add_option("--grep", logs_.search, "Only lines with this text, in any case");
+
+    CLI::App& top = *app_.add_subcommand("top", "Show who holds the GPUs, and their use");
+    top.require_subcommand(1)->footer("Examples:\n  sgang top job\n  sgang top node");
+    with_json(add(top, "job", "For each of your jobs that has not ended",
+                  [this] { return top_job(name_, json_); }),
+              "  sgang top job\n  sgang top job fashion")
+        .add_option("NAME", name_, "Only this job, with each of its GPUs");
+    with_json(
+        add(top, "node", "For each node of the cluster", [this] { return top_node(name_, json_); }),
+        "  sgang top node\n  sgang top node n1")
+        .add_option("NODE", name_, "Only this node, with each of your GPUs on it");
+  }
+
+  void add_steering_commands() {
+    auto& attaching = with_name(with_json(
+        add(app_, "attach", "Open a shell, or run -- COMMAND, beside a running rank",
+            [this] {
+              words_.insert(words_.end(), after_dashes_.begin(), after_dashes_.end());
+              return attach(name_, text_, words_, json_);
+            }),
+        "  sgang attach fashion\n  sgang attach fashion --rank worker-1 -- nvidia-smi -L"));
+    attaching.add_option("COMMAND", words_, "By default, your shell");
+    attaching.add_option("-i,--rank,--instance", text_, "Such as worker-1; by default, the first");
+    with_json(add(app_, "cancel", "End jobs; train saves first",
+                  [this] { return cancel(words_, json_); }),
+              "  sgang cancel fashion")
+        .add_option("NAME", words_, "The jobs' names")
+        ->required();
+    auto& deleting = with_json(add(app_, "delete", "End jobs, and remove their records and logs",
+                                   [this] { return delete_jobs(words_, flag_, json_); }),
+                               "  sgang delete fashion\n  sgang delete try1 try2 --checkpoints");
+    deleting.add_option("NAME", words_, "The jobs' names")->required();
+    deleting.add_flag("--checkpoints", flag_, "Remove their checkpoints too");
+    auto& pruning = with_json(add(app_, "prune", "Remove the records and logs of old jobs",
+                                  [this] { return prune(text_, flag_, json_); }),
+                              "  sgang prune --older-than 30d --dry-run");
+    pruning.add_option("-s,--older-than,--since", text_, "Those that ended longer ago, as in 30d")
+        ->required();
+    pruning.add_flag("--dry-run", flag_, "Only say which");
     with_name(
         add(app_, "suspend", "Save a job and free its nodes", [this] { return suspend(name_); }));
     with_name(add(app_, "resume", "Queue a suspended job again", [this] { return resume(name_); }));
@@ -281,6 +339,8 @@ class Parser {
   std::vector<std::string> after_dashes_;
   JobArguments job_;
   FabricArguments fabric_;
+  LogArguments logs_;
+  std::vector<std::string> words_;
   sandbox::Options sandbox_;
   std::vector<std::string> shared_;
   std::map<std::string, std::string> node_orders_;
@@ -298,21 +358,15 @@ class Parser {
 int main(std::vector<std::string> arguments) {
   // What follows these is in another program's syntax.
   const std::map<std::string, std::function<int(std::vector<std::string>)>> verbatim{
-      {"run", run},
-      {"train", train},
-      {"task", task},
-      {"unwrap", unwrap},
-      {"enter", enter},
-      {"entered", entered},
-      {"node-setup", node_setup}};
+      {"run", run}, {"train", train}, {"task", task}, {"unwrap", unwrap}, {"enter", enter}, {"entered", entered}, {"beside", beside}, {"node-setup", node_setup}};
   if (!arguments.empty() && verbatim.contains(arguments[0])) {
     return verbatim.at(arguments[0])({arguments.begin() + 1, arguments.end()});
   }
   if (is_arena_line(arguments)) return arena(std::move(arguments));
   std::vector<std::string> command;
   const auto dashes = std::ranges::find(arguments, "--");
-  if (dashes != arguments.end() &&
-      (arguments[0] == "sandbox" || arguments[0].starts_with("plugin-"))) {
+  if (dashes != arguments.end() && (arguments[0] == "sandbox" || arguments[0] == "attach" ||
+                                    arguments[0].starts_with("plugin-"))) {
     command.assign(dashes + 1, arguments.end());
     arguments.erase(dashes, arguments.end());
   }

@@ -74,12 +74,37 @@ int show_fabric(const FabricArguments& arguments, bool json);
 int run_doctor(const std::vector<std::string>& srun_options, const std::string& directory,
                bool json);
 
-// inspect.cpp
+// get.cpp
 int get(const std::string& name, bool json);
-int logs(const std::string& name, bool follow);
+
+// overview.cpp. An empty name means all.
+int list(const std::vector<std::string>& state_names, bool json);
+int top_job(const std::string& name, bool json);
+int top_node(const std::string& name, bool json);
+
+// logs.cpp
+struct LogArguments {
+  bool follow = false;
+  bool timestamps = false;
+  int64_t tail = -1;
+  std::string since;
+  std::string role;
+  std::string rank;
+  std::string search;
+};
+int logs(const std::string& name, const LogArguments& arguments, bool json);
+
+// attach.cpp. The second is the task of the first's step: a rank's pid, and then a command.
+int attach(const std::string& name, const std::string& rank_name,
+           const std::vector<std::string>& command, bool json);
+int beside(std::vector<std::string> words);
+
+// remove.cpp
+int delete_jobs(const std::vector<std::string>& names, bool with_checkpoints, bool json);
+int prune(const std::string& age_text, bool dry_run, bool json);
 
 // steer.cpp
-int cancel(const std::string& name);
+int cancel(const std::vector<std::string>& names, bool json);
 int suspend(const std::string& name);
 int resume(const std::string& name);
 int scale(const std::string& name, int replicas, const std::string& partition);

@@ -20,7 +20,7 @@ _sgang() {
   [[ $word == = ]] && word=
   [[ ${command[1]} == submit && ${COMP_WORDS[2]-} != *[-./]* ]] && ((COMP_CWORD > 2)) &&
     command+=("${COMP_WORDS[2]}")
-  [[ ${command[1]} =~ ^(checkpoint|data|zoo)$ ]] && ((COMP_CWORD > 2)) && command+=("${COMP_WORDS[2]}")
+  [[ ${command[1]} =~ ^(checkpoint|data|top|zoo)$ ]] && ((COMP_CWORD > 2)) && command+=("${COMP_WORDS[2]}")
 
   if ((COMP_CWORD == 1)); then
     choices=$(_sgang_subcommands "$1")
@@ -30,9 +30,9 @@ _sgang() {
     choices=$("${command[@]}" --help 2>/dev/null | grep -E '^ +-' | grep -oE -- '--[a-z][a-z_-]*')
   elif ((COMP_CWORD == 2)); then
     case ${command[1]} in
-      checkpoint | data | zoo) choices=$(_sgang_subcommands "${command[@]}") ;;
+      checkpoint | data | top | zoo) choices=$(_sgang_subcommands "${command[@]}") ;;
       new) choices=$("$1" new | sed '1d; s/ .*//') ;;
-      get | logs | cancel | suspend | resume | scale) choices=$(_sgang_job_names) ;;
+      get | logs | logviewer | attach | cancel | delete | suspend | resume | scale) choices=$(_sgang_job_names) ;;
     esac
   fi
   mapfile -t COMPREPLY < <(compgen -W "${choices-}" -- "$word")

@@ -4,53 +4,47 @@
 #include <thread>
 
 #include "base/clock.h"
+#include "launcher/cli/progress.h"
 #include "launcher/store/logs.h"
-#include "launcher/store/queue.h"
+#include "launcher/store/observer.h"
 
 namespace sgang::cli {
-namespace {
-
-void print_new(store::LogReader& reader) {
-  reader.read([](const std::string& source, std::string_view text) {
-    fmt::print("[{}] {}\n", source, text);
-  });
-  std::fflush(stdout);
-}
-
-}  // namespace
 
 store::Status watch(const store::Record& record,
                     const std::function<bool(const store::Status&)>& enough) {
-  const Duration query_interval = store::site().policy.poll;
+  store::Observer observer(store::site().policy.poll);
   const auto started = Clock::now();
-  std::optional<Clock::time_point> asked;
   for (;;) {
-    const auto now = Clock::now();
+    const auto waited = Clock::now() - started;
     store::Status status = record.status();
-    // A job that is merely waiting its turn is not asked about straight away.
-    const bool due = asked
-                         ? now - *asked >= query_interval
-                         : status.state != store::State::Pending || now - started >= query_interval;
-    if (due && !at_rest(status) && !record.supervised(status)) {
-      asked = now;
-      status = store::observe(record);
+    // Most jobs start at once, and are never asked about.
+    if (status.state != store::State::Pending || waited >= 3s) {
+      status = observer.observe({record}).front().status;
     }
     if (enough(status) || at_rest(status)) return status;
-    std::this_thread::sleep_for(std::clamp<Clock::duration>((now - started) / 50, 20ms, 1s));
+    std::this_thread::sleep_for(std::clamp<Clock::duration>(waited / 50, 20ms, 1s));
   }
 }
 
 store::Status follow(const store::Record& record) {
   store::LogReader reader(record);
-  return watch(record, [&](const store::Status&) {
-    print_new(reader);
+  ProgressLine progress;
+  std::string told;
+  return watch(record, [&](const store::Status& status) {
+    reader.read([&](const store::LogLine& line) {
+      progress.hide();
+      fmt::print("[{}] {}\n", line.source, line.text);
+    });
+    const std::string wait = status.heard.error.empty() ? describe_wait(status) : status.reason;
+    const std::string& topic = status.heard.error.empty() ? status.heard.waits_for : wait;
+    if (!wait.empty() && std::exchange(told, topic) != topic) {
+      progress.hide();
+      fmt::print("[sgang] waiting: {}\n", wait);
+    }
+    std::fflush(stdout);
+    progress.show(record, status);
     return false;
   });
-}
-
-void print_log(const store::Record& record) {
-  store::LogReader reader(record);
-  print_new(reader);
 }
 
 }  // namespace sgang::cli

@@ -16,8 +16,7 @@ inline bool at_rest(const store::Status& status) {
 store::Status watch(const store::Record& record,
                     const std::function<bool(const store::Status&)>& enough);
 
-// The same, printing the job's log as it grows.
+// The same, printing the job's log as it grows, and on a terminal its progress under that.
 store::Status follow(const store::Record& record);
-void print_log(const store::Record& record);
 
 }  // namespace sgang::cli

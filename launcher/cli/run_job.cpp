@@ -2,13 +2,13 @@
 #include "base/text.h"
 #include "launcher/cli/job_files.h"
 #include "launcher/cli/resources.h"
+#include "launcher/cli/progress.h"
 #include "launcher/cli/run.h"
 #include "launcher/plan/plan.h"
 #include "launcher/slurm/client.h"
 #include "launcher/spec/expand.h"
 #include "launcher/spec/slurm_options.h"
 #include "launcher/spec/srun_options.h"
-#include "launcher/supervisor/supervisor.h"
 
 namespace sgang::cli {
 namespace {
@@ -105,7 +105,7 @@ int run_job(RunArguments run) {
                          {.tasks = number("SLURM_NTASKS"), .nodes = number("SLURM_JOB_NUM_NODES")});
     }
     freeze_code(submission.job, file.where("code"));
-    return supervisor::keep(
+    return keep_in_foreground(
         store::Record::create(submission, {.sandbox = store::sandbox_id(), .foreground = true}));
   }
   // The record is made inside the allocation, so a refusal or a Ctrl-C while waiting leaves none.

@@ -6,10 +6,12 @@
 #include "launcher/cli/follow.h"
 #include "launcher/cli/job_files.h"
 #include "launcher/cli/resources.h"
+#include "launcher/cli/progress.h"
 #include "launcher/cli/rivals.h"
 #include "launcher/host/volumes.h"
 #include "launcher/rank/program.h"
 #include "launcher/store/array.h"
+#include "launcher/store/observer.h"
 #include "launcher/store/queue.h"
 #include "launcher/supervisor/supervisor.h"
 
@@ -33,14 +35,15 @@ std::optional<int> number_in(const char* variable) {
 
 int await(const std::vector<Record>& records) {
   int exit_code = 0;
-  std::vector<store::Status> known;  // of the rest, once one has ended without ever starting
+  std::vector<store::Observed> known;  // of the rest, once one has ended without ever starting
   for (size_t i = 0; i < records.size(); ++i) {
     const Record& record = records[i];
     if (records.size() > 1) fmt::print("{}:\n", record.name());
-    const bool never_ran = !known.empty() && at_rest(known[i]) && known[i].ledger.supervisors == 0;
-    const store::Status status = never_ran ? known[i] : follow(record);
+    const bool never_ran =
+        !known.empty() && at_rest(known[i].status) && known[i].status.ledger.supervisors == 0;
+    const store::Status status = never_ran ? known[i].status : follow(record);
     if (!never_ran && status.ledger.supervisors == 0 && record.origin().array_task) {
-      known = store::observe_array(records);
+      known = store::Observer().observe(records);
     }
     const int code = status.exit_code.value_or(exit_failure);
     if (code != 0) {
@@ -118,9 +121,10 @@ int batch(const std::string& record, const std::string& foreground_job) {
     return supervisor::keep(*last);
   }
   freeze_code(submission.job, {});
-  return supervisor::keep(
+  const Record made =
       Record::create(submission, {foreground ? std::nullopt : std::optional(id->number),
-                                  store::sandbox_id(), foreground, id->task}));
+                                  store::sandbox_id(), foreground, id->task});
+  return foreground ? keep_in_foreground(made) : supervisor::keep(made);
 }
 
 int engine(const JobArguments& arguments) {

@@ -1,10 +1,13 @@
 // Commands that change a job after it is submitted. They leave a request in its record, which the
 // supervisor reads several times a second.
 
+#include "launcher/cli/steer.h"
+
 #include <csignal>
 #include <thread>
 
 #include "base/clock.h"
+#include "base/json.h"
 #include "base/text.h"
 #include "launcher/cli/commands.h"
 #include "launcher/cli/follow.h"
@@ -13,6 +16,7 @@
 #include "launcher/host/image.h"
 #include "launcher/spec/secrets.h"
 #include "launcher/store/array.h"
+#include "launcher/store/observer.h"
 #include "launcher/store/queue.h"
 
 namespace sgang::cli {
@@ -54,12 +58,7 @@ void settle(const Record& record, State state, const std::string& word, std::opt
   record.save(status);
 }
 
-void cancel_job(const Record& record) {
-  const store::Status status = store::observe(record);
-  if (store::has_ended(status.state)) {
-    fmt::print("{} has already ended: {}\n", record.name(), store::name_of(status.state));
-    return;
-  }
+void cancel_job(const Record& record, const store::Status& status) {
   request(record, [](store::Request& wanted) { wanted.cancel = true; });
   const auto tell_slurm = [&] {
     if (const auto id = store::batch_job(record.origin()); id && store::queued_job(record))
@@ -78,48 +77,62 @@ void cancel_job(const Record& record) {
     settle(record, State::Cancelled, "cancelled", 128 + SIGTERM);
   }
   if (const std::string kept = host::where_the_data_is(job); !kept.empty()) log_line(kept);
-  fmt::print("{} {}\n", record.name(), lower(store::name_of(record.status().state)));
 }
 
 // Before the running tasks, whose places the waiting ones would take.
-void cancel_waiting_tasks(const std::vector<Record>& tasks) {
-  const std::vector<store::Status> statuses = store::observe_array(tasks);
+void cancel_waiting_tasks(const std::vector<store::Observed>& tasks) {
   std::vector<std::string> scancel{"scancel", "--quiet"};
   std::vector<Record> waiting;
-  for (size_t i = 0; i < tasks.size(); ++i) {
-    if (store::has_ended(statuses[i].state)) continue;
-    request(tasks[i], [](store::Request& wanted) { wanted.cancel = true; });
-    const auto job = store::batch_job(tasks[i].origin());
-    if (!job || statuses[i].state != State::Pending || tasks[i].supervised(statuses[i])) continue;
+  for (const auto& [task, status] : tasks) {
+    request(task, [](store::Request& wanted) { wanted.cancel = true; });
+    const auto job = store::batch_job(task.origin());
+    if (!job || !job->task || status.state != State::Pending || task.supervised(status)) continue;
     scancel.push_back(job->text());
-    waiting.push_back(tasks[i]);
+    waiting.push_back(task);
   }
   if (!waiting.empty()) slurm::run({scancel});
   for (const Record& task : waiting) settle(task, State::Cancelled, "cancelled", 128 + SIGTERM);
 }
 
-Record one_job(const std::string& name) {
-  if (const auto tasks = store::latest_array(name); !tasks.empty()) {
-    throw InputError("{} is an array; name one of its tasks, such as {}", name, tasks[0].name());
-  }
-  return Record::require(name);
-}
-
 }  // namespace
 
-int cancel(const std::string& name) {
-  const std::vector<Record> tasks = store::latest_array(name);
-  if (tasks.empty()) cancel_job(Record::require(name));
-  cancel_waiting_tasks(tasks);
-  for (const Record& task : tasks) {
-    if (!store::has_ended(task.status().state)) cancel_job(task);
+bool end_job(const std::string& name) {
+  std::vector<store::Observed> jobs = store::Observer().observe(store::records_named(name));
+  std::erase_if(jobs,
+                [](const store::Observed& job) { return store::has_ended(job.status.state); });
+  if (jobs.size() > 1) cancel_waiting_tasks(jobs);
+  for (const auto& [record, status] : jobs) {
+    if (!store::has_ended(record.status().state)) cancel_job(record, status);
   }
-  if (!tasks.empty()) fmt::print("every task of {} has ended\n", name);
+  return !jobs.empty();
+}
+
+int cancel(const std::vector<std::string>& names, bool json) {
+  // A mistyped name stops it before anything has ended.
+  for (const std::string& name : names) store::records_named(name);
+  Json results = Json::array();
+  for (const std::string& name : names) {
+    const bool active = end_job(name);
+    const std::vector<store::Observed> jobs = store::Observer().observe(store::records_named(name));
+    for (const auto& [record, status] : jobs) {
+      results.push_back({{"name", record.name()}, {"state", store::name_of(status.state)}});
+    }
+    if (json) continue;
+    const std::string_view state = store::name_of(jobs.front().status.state);
+    if (jobs.front().record.name() != name) {
+      fmt::print("every task of {} has ended\n", name);
+    } else if (active) {
+      fmt::print("{} {}\n", name, lower(state));
+    } else {
+      fmt::print("{} has already ended: {}\n", name, state);
+    }
+  }
+  if (json) fmt::print("{}\n", dump_json(results, 2));
   return 0;
 }
 
 int suspend(const std::string& name) {
-  const Record record = one_job(name);
+  const Record record = store::one_record_named(name);
   require_not_ended(record, store::observe(record));
   request(record, [](store::Request& wanted) { wanted.suspend = true; });
   const store::Status status = await_supervisor(record);
@@ -133,7 +146,7 @@ int suspend(const std::string& name) {
 }
 
 int resume(const std::string& name) {
-  const Record record = one_job(name);
+  const Record record = store::one_record_named(name);
   if (const State state = store::observe(record).state; state != State::Suspended) {
     throw InputError("{} is not suspended: it is {}", name, store::name_of(state));
   }
@@ -169,7 +182,7 @@ int resume(const std::string& name) {
 }
 
 int scale(const std::string& name, int replicas, const std::string& partition) {
-  const Record record = one_job(name);
+  const Record record = store::one_record_named(name);
   require_not_ended(record, store::observe(record));
   const spec::JobSpec job = record.submission().job;
   if (!job.elastic()) {

@@ -66,7 +66,7 @@ class Agent {
     const spec::Restart& restart = submission_.job.restart;
     if (now_ >= next_beat_) {
       next_beat_ = now_ + restart.beat_interval();
-      supervisor_.send(protocol::Beat{});
+      supervisor_.send(program_ ? protocol::Beat{program_->gpu_use()} : protocol::Beat{});
     }
     // Longer than the supervisor waits for us, so that it has always evicted a rank that gives up.
     if (!leaving_ && now_ - heard_ > restart.silence + 2 * restart.beat_interval()) {

@@ -107,6 +107,7 @@ Program::Program(const protocol::Start& start, const spec::Submission& submissio
   }
   pid_ = process::spawn(command);
   output_.handed_over();
+  gpu_meter_.emplace(command.environment["CUDA_VISIBLE_DEVICES"]);
 }
 
 Program::~Program() {
@@ -156,7 +157,10 @@ std::optional<protocol::Exited> Program::check(Clock::time_point now) {
     exit_ = process::Exit{.signal = SIGKILL};
   }
   if (!exit_ || (family_left && may_be_saving && !frozen_)) return std::nullopt;
-  return protocol::Exited{member_, exit_->code, exit_->signal, frozen_, output_.last_lines()};
+  const bool starved =
+      !exit_->ok() && !frozen_ && memory_kills_.explain(exit_->status() == 128 + SIGKILL);
+  return protocol::Exited{member_, exit_->code,          exit_->signal,
+                          frozen_, output_.last_lines(), starved};
 }
 
 }  // namespace sgang::rank

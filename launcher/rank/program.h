@@ -2,6 +2,8 @@
 
 #include "base/clock.h"
 #include "comm/protocol/channel.h"
+#include "launcher/host/gpu_meter.h"
+#include "launcher/host/memory_kills.h"
 #include "launcher/host/scratch.h"
 #include "launcher/plan/task.h"
 #include "launcher/store/output.h"
@@ -34,6 +36,7 @@ class Program {
   }
   // From here on it is a program like any other.
   void conclude();
+  std::vector<protocol::GpuUse> gpu_use() { return gpu_meter_->take(); }
 
   // After a warning, what the program started may outlive it to finish saving.
   void warn(int signal);
@@ -53,6 +56,8 @@ class Program {
   store::Output output_;
   protocol::Channel channel_;
   pid_t pid_ = 0;
+  host::MemoryKills memory_kills_;
+  std::optional<host::GpuMeter> gpu_meter_;
 
   std::optional<process::Exit> exit_;
   Clock::time_point exited_at_;

@@ -12,6 +12,7 @@ process::Captured call(process::Command command) {
   // Users' defaults for these tools would filter or reshape what is read here.
   std::erase_if(command.environment, [](const auto& entry) {
     return entry.first.starts_with("SQUEUE_") || entry.first.starts_with("SCANCEL_") ||
+           entry.first.starts_with("SINFO_") || entry.first.starts_with("SACCT_") ||
            entry.first == "SBATCH_WAIT" || entry.first == "SBATCH_ARRAY_INX";
   });
   require_command(command.arguments.at(0));
@@ -21,6 +22,48 @@ process::Captured call(process::Command command) {
 [[noreturn]] void refuse(const std::string& program, const process::Captured& result) {
   const std::string_view said = trim(result.err.empty() ? result.out : result.err);
   throw Refusal("{}", said.empty() ? program + " " + result.exit.text() : std::string(said));
+}
+
+process::Captured call_for_times(std::vector<std::string> arguments) {
+  process::Command command{std::move(arguments)};
+  command.environment["SLURM_TIME_FORMAT"] = "%s";
+  return call(std::move(command));
+}
+
+std::optional<int64_t> time_in(const std::string& field) {
+  const auto seconds = to_number<uint32_t>(field);
+  return seconds ? std::optional(int64_t{*seconds} * 1000) : std::nullopt;
+}
+
+std::vector<JobInfo> squeue(std::vector<std::string> arguments) {
+  arguments.insert(
+      arguments.begin(),
+      {"squeue", "--noheader", "--sort=i",
+       "--Format=State:0|,RestartCnt:0|,PreemptTime:0|,TimeLeft:0|,TimeLimit:0|,"
+       "Reason:0|,BatchHost:0|,JobArrayID:0|,JobID:0|,StartTime:0|,EndTime:0|,Command:0"});
+  const process::Captured result = call_for_times(std::move(arguments));
+  if (!result.exit.ok() && result.err.find("Invalid job id") == std::string::npos) {
+    refuse("squeue", result);
+  }
+  std::vector<JobInfo> jobs;
+  for (const std::string& line : split(result.out, '\n')) {
+    const std::vector<std::string> fields = split(line, '|');
+    constexpr std::ptrdiff_t command = 11;
+    if (std::ssize(fields) <= command) continue;
+    jobs.push_back({.id = fields[7],
+                    .own_number = to_number<uint64_t>(fields[8]).value_or(0),
+                    .state = fields[0],
+                    .reason = fields[5],
+                    .batch_host = fields[6],
+                    .command = join({fields.begin() + command, fields.end()}, "|"),
+                    .restarts = to_number<int>(fields[1]).value_or(0),
+                    .preempted = fields[2] != "N/A" && fields[2] != "None" && !fields[2].empty(),
+                    .time_left = spec::parse_duration(fields[3]),
+                    .time_limit = spec::parse_duration(fields[4]),
+                    .start_ms = time_in(fields[9]),
+                    .end_ms = time_in(fields[10])});
+  }
+  return jobs;
 }
 
 }  // namespace
@@ -73,26 +116,36 @@ bool JobInfo::ended() const {
 }
 
 std::optional<JobInfo> query(JobId job) {
-  const std::string format =
-      "--Format=State:0|,RestartCnt:0|,PreemptTime:0|,TimeLeft:0|,TimeLimit:0|,Reason:0|,"
-      "BatchHost:0|,Command:0";
-  const process::Captured result =
-      call({{"squeue", "--noheader", "--states=all", "--sort=i", "--jobs=" + job.text(), format}});
-  if (!result.exit.ok() && result.err.find("Invalid job id") == std::string::npos) {
-    refuse("squeue", result);
-  }
   // A heterogeneous job has a line for each component, and only the first has the script.
-  std::vector<std::string> fields = split(split(trim(result.out), '\n').front(), '|');
-  constexpr std::ptrdiff_t command = 7;
-  if (std::ssize(fields) <= command) return std::nullopt;
-  return JobInfo{.state = fields[0],
-                 .reason = fields[5],
-                 .batch_host = fields[6],
-                 .command = join({fields.begin() + command, fields.end()}, "|"),
-                 .restarts = to_number<int>(fields[1]).value_or(0),
-                 .preempted = fields[2] != "N/A" && fields[2] != "None" && !fields[2].empty(),
-                 .time_left = spec::parse_duration(fields[3]),
-                 .time_limit = spec::parse_duration(fields[4])};
+  const std::vector<JobInfo> jobs = squeue({"--states=all", "--jobs=" + job.text()});
+  return jobs.empty() ? std::nullopt : std::optional(jobs.front());
+}
+
+std::vector<JobInfo> query_own(const std::string& node) {
+  if (node.empty()) return squeue({"--me", "--all", "--array", "--states=all"});
+  return squeue({"--me", "--all", "--states=running", "--nodelist=" + node});
+}
+
+std::vector<PastJob> query_past(const std::vector<std::string>& ids) {
+  if (ids.empty() || !process::find_program("sacct", get_env("PATH").value_or(""))) return {};
+  // More would not fit in one argument.
+  constexpr std::ptrdiff_t most = 5000;
+  const std::string list = join({ids.end() - std::min(most, std::ssize(ids)), ids.end()}, ",");
+  const process::Captured result =
+      call_for_times({"sacct", "--noheader", "--parsable2", "--allocations", "--duplicates",
+                      "--jobs=" + list, "--format=JobID,State,Submit,End,JobName"});
+  std::vector<PastJob> jobs;
+  for (const std::string& line : split(result.out, '\n')) {
+    const std::vector<std::string> fields = split(line, '|');
+    if (fields.size() != 5) continue;
+    // The state may read "CANCELLED by 1000".
+    const std::string state = split(fields[1], ' ').front();
+    if (!JobInfo{.state = state}.ended()) continue;
+    jobs.push_back({fields[0].ends_with("+0") ? split(fields[0], '+').front() : fields[0],
+                    fields[4], state, time_in(fields[2]).value_or(0),
+                    time_in(fields[3]).value_or(0)});
+  }
+  return jobs;
 }
 
 int count_waiting(const std::vector<uint64_t>& arrays) {
@@ -101,19 +154,6 @@ int count_waiting(const std::vector<uint64_t>& arrays) {
   return static_cast<int>(std::ranges::count_if(split(out, '\n'), [&](const std::string& line) {
     return std::ranges::count(arrays, to_number<uint64_t>(trim(line))) > 0;
   }));
-}
-
-std::optional<std::map<std::string, std::string>> live_tasks(uint64_t array) {
-  const process::Captured result = call(
-      {{"squeue", "--noheader", "--array", fmt::format("--jobs={}", array), "--format=%i|%r"}});
-  if (!result.exit.ok() && result.err.find("Invalid job id") == std::string::npos)
-    return std::nullopt;
-  std::map<std::string, std::string> reasons;
-  for (const std::string& line : split(result.out, '\n')) {
-    const size_t bar = line.find('|');
-    if (bar != std::string::npos) reasons[line.substr(0, bar)] = line.substr(bar + 1);
-  }
-  return reasons;
 }
 
 std::string describe_partitions() {

@@ -38,6 +38,8 @@ void cancel(JobId job);
 void control(std::vector<std::string> arguments);
 
 struct JobInfo {
+  std::string id;  // "12", "12_3" in an array, "12+1" for a part of a heterogeneous job
+  uint64_t own_number = 0;
   std::string state;  // "PENDING", "RUNNING", "COMPLETING", "CANCELLED", ...
   std::string reason;
   std::string batch_host;
@@ -46,18 +48,28 @@ struct JobInfo {
   bool preempted = false;
   std::optional<spec::Seconds> time_left;  // none if there is no limit
   std::optional<spec::Seconds> time_limit;
+  std::optional<int64_t> start_ms;  // while it waits, Slurm's estimate
+  std::optional<int64_t> end_ms;
 
   bool ended() const;
 };
 // Nothing if Slurm does not know the job. Throws Refusal if it cannot be asked.
 std::optional<JobInfo> query(JobId job);
+// All of this user's that Slurm still knows, or with `node`, those that run there.
+std::vector<JobInfo> query_own(const std::string& node = "");
+
+struct PastJob {
+  std::string id;  // as JobId::text()
+  std::string name;
+  std::string state;
+  int64_t submitted_ms = 0;
+  int64_t end_ms = 0;
+};
+// How those of these jobs ended that slurmdbd knows, oldest first. None where there is no slurmdbd.
+std::vector<PastJob> query_past(const std::vector<std::string>& ids);
 
 // The jobs of these arrays that have not begun.
 int count_waiting(const std::vector<uint64_t>& arrays);
-
-// An array's tasks that have not ended, by id, with why each waits. Nothing if Slurm cannot be
-// asked.
-std::optional<std::map<std::string, std::string>> live_tasks(uint64_t array);
 
 // One line for each partition, of NAME=VALUE words.
 std::string describe_partitions();

@@ -1,6 +1,7 @@
 #include "launcher/store/array.h"
 
-#include <csignal>
+#include <algorithm>
+#include <set>
 
 #include "base/text.h"
 #include "launcher/plan/plan.h"
@@ -96,28 +97,34 @@ std::vector<Record> latest_array(const std::string& name) {
   return records;
 }
 
-std::vector<Status> observe_array(const std::vector<Record>& tasks) {
-  std::map<uint64_t, std::optional<std::map<std::string, std::string>>> answers;
-  std::vector<Status> statuses;
-  for (const Record& task : tasks) {
-    Status& status = statuses.emplace_back(task.status());
-    const Origin origin = task.origin();
-    const auto job = batch_job(origin);
-    const bool waits = job && job->task && status.state == State::Pending &&
-                       status.ledger.supervisors == 0 && origin.sandbox == sandbox_id();
-    if (waits && !answers.contains(job->number))
-      answers[job->number] = slurm::live_tasks(job->number);
-    if (!waits || !answers[job->number]) {
-      status = observe(task);
-    } else if (const auto found = answers[job->number]->find(job->text());
-               found != answers[job->number]->end()) {
-      status.reason = found->second == "None" ? "" : found->second;
-      status.slurm_jobs = {job->number};
-    } else if (status = task.status(); status.ledger.supervisors == 0) {
-      status.settle(State::Cancelled, "cancelled", 128 + SIGTERM);
-    }
+std::vector<Record> records_named(const std::string& name) {
+  std::vector<Record> tasks = latest_array(name);
+  return tasks.empty() ? std::vector{Record::require(name)} : tasks;
+}
+
+Record one_record_named(const std::string& name) {
+  if (const auto tasks = latest_array(name); !tasks.empty()) {
+    throw InputError("{} is an array; name one of its tasks, such as {}", name, tasks[0].name());
   }
-  return statuses;
+  return Record::require(name);
+}
+
+void forget_empty_arrays() {
+  const std::vector<std::string> names = list_directory(jobs());
+  for (const std::string& array : list_directory(arrays())) {
+    std::set<std::string> in_use;
+    for (auto task = std::ranges::lower_bound(names, array + "_");
+         task != names.end() && task->starts_with(array + "_"); ++task) {
+      for (std::string& stamp : list_directory(jobs() / *task)) in_use.insert(std::move(stamp));
+    }
+    std::error_code ignored;
+    for (const std::string& stamp : list_directory(arrays() / array)) {
+      if (!stamp.starts_with('.') && !in_use.contains(stamp)) {
+        fs::remove(arrays() / array / stamp, ignored);
+      }
+    }
+    fs::remove(arrays() / array, ignored);
+  }
 }
 
 }  // namespace sgang::store

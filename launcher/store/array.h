@@ -19,7 +19,13 @@ Record task_record(const fs::path& array, uint32_t index);
 // The tasks' records, if the latest job of that name is an array.
 std::vector<Record> latest_array(const std::string& name);
 
-// observe() for each, with one request for all that are still waiting.
-std::vector<Status> observe_array(const std::vector<Record>& tasks);
+// What a user means by a name: an array's tasks, or else the latest job. Throws InputError if there
+// is neither.
+std::vector<Record> records_named(const std::string& name);
+// The same, refusing an array.
+Record one_record_named(const std::string& name);
+
+// Removes the scripts of the arrays that have no task's record left.
+void forget_empty_arrays();
 
 }  // namespace sgang::store

@@ -7,6 +7,7 @@
 #include <map>
 #include <string>
 
+#include "launcher/store/log_file.h"
 #include "launcher/store/record.h"
 
 namespace sgang::store {
@@ -14,29 +15,46 @@ namespace sgang::store {
 fs::path log_path(const Record& record, const std::string& source, uint64_t number);
 std::string stamp_line(std::string_view text);
 
+struct LogLine {
+  std::string_view time;    // for Slurm's own lines, which have none, that of its last
+  std::string_view source;  // "worker-0", "sgang" for the supervisor, "setup", "slurm"
+  std::string_view text;
+};
+
+struct LogFilter {
+  std::function<bool(const std::string& source)> source;  // empty for all
+  std::optional<int64_t> since_ms;
+  std::string text;  // a part of the line, in any case
+};
+
+// Those that have a log, sorted.
+std::vector<std::string> log_sources(const Record& record);
+
 // Merges a record's logs by time, holding one block of each in memory.
 class LogReader {
  public:
-  // `source` is "worker-0", "sgang" for the supervisor, or "slurm".
-  using Sink = std::function<void(const std::string& source, std::string_view text)>;
+  explicit LogReader(Record record, LogFilter filter = {});
 
-  explicit LogReader(Record record) : record_(std::move(record)) {}
+  // Before the first read(), passes over all but the last lines, reading only those. A search gives
+  // up after `most_bytes`, and then this is false.
+  bool keep_last(size_t lines, size_t most_bytes = SIZE_MAX);
   // Passes on the whole lines that have appeared since the last call.
-  void read(const Sink& sink);
+  void read(const std::function<void(const LogLine&)>& sink);
 
  private:
   struct Cursor {
-    fs::path path;
+    std::string source;
+    LogFile file;
     off_t offset = 0;
-    std::string block;
-    size_t at = 0;
-
-    std::optional<std::string_view> peek();
   };
 
+  void find_files();
+  bool matches(std::string_view text) const;
+
   Record record_;
-  std::map<std::string, Cursor> cursors_;
-  Cursor slurm_{record_.slurm_output()};
+  LogFilter filter_;
+  std::string since_;
+  std::map<std::string, Cursor> cursors_;  // by file name
 };
 
 }  // namespace sgang::store

@@ -3,37 +3,15 @@
 #include <fcntl.h>
 
 #include <algorithm>
-#include <csignal>
 
 #include "base/clock.h"
 #include "base/text.h"
 #include "launcher/plan/plan.h"
 #include "launcher/plan/task.h"
 #include "launcher/spec/secrets.h"
+#include "launcher/store/observer.h"
 
 namespace sgang::store {
-namespace {
-
-// Between making a record and handing it to Slurm or a supervisor: sbatch may be slow to answer.
-constexpr int64_t handover_ms = 60'000;
-
-void settle_without_supervisor(Status& status, const std::optional<slurm::JobInfo>& job,
-                               const Origin& origin, bool cancelled) {
-  // Slurm keeps no trace of an array's task that was cancelled while it waited.
-  cancelled |=
-      !job && origin.array_task && origin.sandbox == sandbox_id() && status.ledger.supervisors == 0;
-  if (cancelled || (job && job->state == "CANCELLED")) {
-    status.settle(State::Cancelled, "cancelled", 128 + SIGTERM);
-  } else if (job) {
-    status.settle(State::Failed, "Slurm ended the job as " + job->state, exit_failure);
-  } else if (origin.sandbox != sandbox_id() && !origin.sandbox.empty()) {
-    status.settle(State::Failed, "its sandbox ended before it did", exit_failure);
-  } else {
-    status.settle(State::Failed, "it was killed before it could say why", exit_failure);
-  }
-}
-
-}  // namespace
 
 std::optional<slurm::JobId> batch_job(const Origin& origin) {
   if (!origin.slurm_job) return std::nullopt;
@@ -92,56 +70,22 @@ std::optional<slurm::JobId> succeed(const Record& record, slurm::JobId old,
   }
 }
 
+bool stands_for(const slurm::JobInfo& job, const Record& record) {
+  // An array's script, or one that the user handed to sbatch, is elsewhere, and can be known only
+  // by its id.
+  std::error_code ignored;
+  return job.command.find(record.id()) != std::string::npos ||
+         !fs::exists(record.script(), ignored);
+}
+
 std::optional<slurm::JobInfo> queued_job(const Record& record) {
   const Origin origin = record.origin();
   const auto id = batch_job(origin);
   if (!id || origin.sandbox != sandbox_id()) return std::nullopt;
-  auto job = slurm::query(*id);
-  // The id may have been given out again. An array's script, or one that the user handed to sbatch,
-  // is elsewhere, and can be known only by its id.
-  std::error_code ignored;
-  if (job && fs::exists(record.script(), ignored) &&
-      job->command.find(record.id()) == std::string::npos) {
-    return std::nullopt;
-  }
-  return job;
+  const auto job = slurm::query(*id);
+  return job && stands_for(*job, record) ? job : std::nullopt;
 }
 
-Status observe(const Record& record) {
-  const auto read = [&] {
-    Status status = record.status();
-    const auto job = record.origin().slurm_job;
-    if (job && std::ranges::count(status.slurm_jobs, *job) == 0) status.slurm_jobs.push_back(*job);
-    return status;
-  };
-  Status status = read();
-  const auto current = [&] {
-    return has_ended(status.state) || status.state == State::Suspended || record.supervised(status);
-  };
-  if (current()) return status;
-
-  const Origin origin = record.origin();
-  std::optional<slurm::JobInfo> job;
-  try {
-    job = queued_job(record);
-  } catch (const slurm::Refusal& refusal) {
-    status.reason = fmt::format("as last stored, for Slurm cannot be asked: {}", refusal.what());
-    return status;
-  }
-  // The supervisor may have started, or finished, in the meantime.
-  if (status = read(); current()) return status;
-
-  if (job && !job->ended()) {
-    if (status.state == State::Running) status.settle(State::Restarting, "", std::nullopt);
-    if (job->state == "PENDING" && job->reason != "None") status.reason = job->reason;
-    return status;
-  }
-  const bool handing_over =
-      status.boot_id.empty() && !origin.slurm_job && unix_ms() - status.heartbeat_ms < handover_ms;
-  if (!handing_over) {
-    settle_without_supervisor(status, job, origin, record.request().value_or(Request{}).cancel);
-  }
-  return status;
-}
+Status observe(const Record& record) { return Observer().observe({record}).front().status; }
 
 }  // namespace sgang::store

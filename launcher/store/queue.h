@@ -26,11 +26,13 @@ std::optional<slurm::JobId> succeed(const Record& record, slurm::JobId old,
                                     const std::vector<std::string>& excluded_nodes,
                                     const std::function<void()>& before = {});
 
+// False where Slurm has given the record's job id out again.
+bool stands_for(const slurm::JobInfo& job, const Record& record);
+
 // Slurm's view of the record's batch job. Nothing if it is gone, or belongs to another cluster.
 std::optional<slurm::JobInfo> queued_job(const Record& record);
 
-// The stored status, put right by Slurm's word where no supervisor is there to keep it current.
-// Makes at most one request, and none for a job that has ended or is supervised.
+// Observer's status of one record.
 Status observe(const Record& record);
 
 }  // namespace sgang::store

@@ -3,8 +3,6 @@
 #include <fcntl.h>
 #include <sys/stat.h>
 
-#include <ranges>
-
 #include "base/clock.h"
 #include "base/error.h"
 #include "base/text.h"
@@ -32,6 +30,15 @@ void overwrite(const fs::path& path, const std::string& text) {
   Fd file = open_file(path, O_WRONLY | O_CREAT | O_TRUNC, 0600);
   if (!write_fully(file.get(), text) || ::close(file.release()) != 0) {
     throw_errno("cannot write {}", path.native());
+  }
+}
+
+template <typename T>
+std::optional<T> load_if_there(const fs::path& path) {
+  try {
+    return decode<T>(read_file(path));
+  } catch (const Error&) {
+    return std::nullopt;
   }
 }
 
@@ -68,13 +75,19 @@ Record Record::create(spec::Submission& submission, const Origin& origin,
   return record;
 }
 
-std::optional<Record> Record::latest(const std::string& name) {
-  if (!spec::is_name(name)) return std::nullopt;
-  const std::vector<std::string> stamps = list_directory(jobs() / name);
-  for (const std::string& stamp : std::views::reverse(stamps)) {
-    if (!stamp.starts_with('.')) return Record(jobs() / name / stamp);
+std::vector<Record> Record::all(const std::string& name) {
+  if (!spec::is_name(name)) return {};
+  const fs::path parent = jobs() / name;
+  std::vector<Record> records;
+  for (const std::string& stamp : list_directory(parent)) {
+    if (!stamp.starts_with('.')) records.emplace_back(parent / stamp);
   }
-  return std::nullopt;
+  return records;
+}
+
+std::optional<Record> Record::latest(const std::string& name) {
+  std::vector<Record> records = all(name);
+  return records.empty() ? std::nullopt : std::optional(std::move(records.back()));
 }
 
 Record Record::require(const std::string& name) {
@@ -92,27 +105,36 @@ std::vector<Record> Record::latest_of_each() {
   return records;
 }
 
+int64_t Record::submitted_ms() const {
+  std::string time = split(path_.filename().native(), '-').front();
+  if (time.size() < std::string_view("20300131T235959").size()) return 0;
+  time.insert(13, ":").insert(11, ":").insert(6, "-").insert(4, "-");
+  return parse_utc(time).value_or(0);
+}
+
 spec::Submission Record::submission() const {
   return load(path_ / "job.json", spec::decode_submission);
 }
 Status Record::status() const {
   // Opening the directory makes an NFS client notice that the file has been replaced.
   open_file(path_, O_RDONLY | O_DIRECTORY);
-  return load(path_ / "status.json", decode<Status>);
+  return load(status_file(), decode<Status>);
 }
 Origin Record::origin() const { return load(path_ / "origin.json", decode<Origin>); }
 Contact Record::contact() const { return load(path_ / "contact", decode<Contact>); }
 
 std::optional<Request> Record::request() const {
-  try {
-    return decode<Request>(read_file(path_ / "request.json"));
-  } catch (const Error&) {
-    return std::nullopt;
-  }
+  return load_if_there<Request>(path_ / "request.json");
+}
+std::optional<LastWord> Record::last_word() const {
+  return load_if_there<LastWord>(path_ / "last-word.json");
+}
+History Record::history() const {
+  return load_if_there<History>(path_ / "history.json").value_or(History{});
 }
 
 void Record::save(const Status& status, Durability durability) const {
-  replace_file(path_ / "status.json", encode(status), durability);
+  replace_file(status_file(), encode(status), durability);
 }
 void Record::save(const Origin& origin) const {
   replace_file(path_ / "origin.json", encode(origin), Durability::synced);
@@ -121,11 +143,22 @@ void Record::save(const Contact& contact) const { overwrite(path_ / "contact", e
 void Record::save(const Request& request) const {
   overwrite(path_ / "request.json", encode(request));
 }
+void Record::save(const LastWord& word) const {
+  replace_file(path_ / "last-word.json", encode(word), Durability::cached);
+}
+void Record::save(const History& history) const {
+  replace_file(path_ / "history.json", encode(history), Durability::cached);
+}
 void Record::forget_contact() const { ::unlink((path_ / "contact").c_str()); }
 
 void Record::remove() const {
+  // Hidden first, so that no reader finds half a record.
+  const fs::path doomed = path_.parent_path() / (".removed-" + path_.filename().native());
+  if (::rename(path_.c_str(), doomed.c_str()) != 0 && errno != ENOENT) {
+    throw_errno("cannot remove {}", path_.native());
+  }
   std::error_code ignored;
-  fs::remove_all(path_, ignored);
+  fs::remove_all(doomed, ignored);
   fs::remove(path_.parent_path(), ignored);
 }
 

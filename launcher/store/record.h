@@ -23,10 +23,14 @@ class Record {
   // The latest, or InputError with the nearest name.
   static Record require(const std::string& name);
   static std::vector<Record> latest_of_each();
+  // Every submission under that name, oldest first.
+  static std::vector<Record> all(const std::string& name);
 
   const fs::path& path() const { return path_; }
   std::string name() const { return path_.parent_path().filename(); }
   std::string id() const { return name() + "/" + path_.filename().native(); }
+  int64_t submitted_ms() const;
+  fs::path status_file() const { return path_ / "status.json"; }
   fs::path script() const { return path_ / "job.sbatch"; }
   fs::path logs() const { return path_ / "logs"; }
   // What Slurm itself prints for the job.
@@ -40,11 +44,15 @@ class Record {
   Contact contact() const;
   // Nothing if it is being written just now.
   std::optional<Request> request() const;
+  std::optional<LastWord> last_word() const;
+  History history() const;
 
   void save(const Status& status, Durability durability = Durability::synced) const;
   void save(const Origin& origin) const;
   void save(const Contact& contact) const;
   void save(const Request& request) const;
+  void save(const LastWord& word) const;
+  void save(const History& history) const;
   void forget_contact() const;
   void remove() const;
 

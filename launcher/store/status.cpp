@@ -27,22 +27,38 @@ static void from_json(const Json& json, State& state) {
 }
 SGANG_JSON_FIELDS(RankStatus, role, index, node, pid, state, transport)
 SGANG_JSON_FIELDS(Event, time_ms, text)
+SGANG_JSON_FIELDS(Setback, time_ms, step, replacement, cause)
+SGANG_JSON_FIELDS(GpuStatus, node, uuid, name, utilization, memory_used, memory_total, time_ms)
 SGANG_JSON_FIELDS(Holder, rank, launch, task, member)
 SGANG_JSON_FIELDS(Decision, kind, reason, exit_code)
 SGANG_JSON_FIELDS(Ledger, supervisors, launches, members, generation, strikes, highest_step,
                   capped_requeues, step_at_requeue, checkpoint_dir, moved_aside, formed, stranded,
-                  holders, joiner_arrays, first_started_ms, decision)
+                  holders, joiner_arrays, first_started_ms, decision, allocated_seconds,
+                  useful_seconds, useful_steps)
 SGANG_JSON_FIELDS(Status, state, reason, exit_code, slurm_jobs, restarts, replacements, step,
                   total_steps, resumed_from, saved_step, loss, accuracy, samples_per_second, lr,
                   loss_scale, skipped_steps, memory, gpu_memory, ranks, events, heartbeat_ms,
-                  boot_id, ledger)
+                  boot_id, ledger, setbacks, gpus, steps_per_second, time_limit_ms)
 SGANG_JSON_FIELDS(Origin, slurm_job, sandbox, foreground, array_task)
 SGANG_JSON_FIELDS(Request, cancel, suspend, replicas, partition)
 SGANG_JSON_FIELDS(Contact, address, port, secret)
+SGANG_JSON_FIELDS(LastWord, heartbeat_ms, state, end_ms)
+SGANG_JSON_FIELDS(History::Point, time_ms, step, loss, samples_per_second)
+SGANG_JSON_FIELDS(History, interval_ms, points, checkpoints)
 
 void Status::note(const std::string& text) {
   if (events.size() == most_events) events.erase(events.begin());
   events.push_back({unix_ms(), text});
+}
+
+void Status::count_restart(const std::string& cause, bool replacement) {
+  ++(replacement ? replacements : restarts);
+  if (setbacks.size() == most_events) setbacks.erase(setbacks.begin());
+  setbacks.push_back({unix_ms(), step, replacement, cause});
+}
+
+int64_t Status::last_change_ms() const {
+  return std::max({heartbeat_ms, events.empty() ? 0 : events.back().time_ms, heard.ended_ms});
 }
 
 void Status::settle(State final_state, const std::string& why, std::optional<int> code) {
@@ -80,6 +96,10 @@ template std::string encode(const Status&);
 template std::string encode(const Origin&);
 template std::string encode(const Request&);
 template std::string encode(const Contact&);
+template std::string encode(const LastWord&);
+template std::string encode(const History&);
+template LastWord decode(std::string_view);
+template History decode(std::string_view);
 template Status decode(std::string_view);
 template Origin decode(std::string_view);
 template Request decode(std::string_view);

@@ -35,6 +35,24 @@ struct Event {
   std::string text;
 };
 
+// A restart of the job, or the replacement of one rank.
+struct Setback {
+  int64_t time_ms = 0;
+  uint64_t step = 0;
+  bool replacement = false;
+  std::string cause;
+};
+
+struct GpuStatus {
+  std::string node;
+  std::string uuid;
+  std::string name;
+  std::optional<int> utilization;  // in percent
+  uint64_t memory_used = 0;
+  uint64_t memory_total = 0;
+  int64_t time_ms = 0;
+};
+
 // Who held a rank, for a supervisor that takes over from a dead one.
 struct Holder {
   int rank = 0;
@@ -68,6 +86,18 @@ struct Ledger {
   std::vector<uint64_t> joiner_arrays;
   int64_t first_started_ms = 0;
   std::optional<Decision> decision;
+  double allocated_seconds = 0;
+  // Each step is counted the first time that it is taken.
+  double useful_seconds = 0;
+  uint64_t useful_steps = 0;
+};
+
+// What an Observer has heard from Slurm. It is never stored.
+struct Heard {
+  std::string waits_for;  // Slurm's reason, while the job is in the queue
+  std::optional<int64_t> expected_start_ms;
+  int64_t ended_ms = 0;
+  std::string error;  // why Slurm could not be asked
 };
 
 // The state of a job. The supervisor is its only writer while one runs.
@@ -93,12 +123,20 @@ struct Status {
   std::optional<uint64_t> gpu_memory;
   std::vector<RankStatus> ranks;
   std::vector<Event> events;
+  std::vector<Setback> setbacks;
+  std::vector<GpuStatus> gpus;
+  std::optional<double> steps_per_second;  // over the last minute or so
+  std::optional<int64_t> time_limit_ms;    // when the present allocation ends
 
   int64_t heartbeat_ms = 0;
   std::string boot_id;  // of the supervisor's machine
   Ledger ledger;
+  Heard heard;
 
   void note(const std::string& text);
+  void count_restart(const std::string& cause, bool replacement = false);
+  // For a job that has ended, when it did.
+  int64_t last_change_ms() const;
   // Sets the job's state and that of every rank that has not ended.
   void settle(State final_state, const std::string& why, std::optional<int> code);
 };
@@ -128,7 +166,28 @@ struct Contact {
   std::string secret;
 };
 
-// JSON with the format's version, for each of Status, Origin, Request and Contact.
+// How Slurm said that the job ended, where its supervisor could not. Kept, since Slurm forgets.
+struct LastWord {
+  int64_t heartbeat_ms = 0;  // of the status that it corrects
+  std::string state;
+  int64_t end_ms = 0;
+};
+
+// The course of the training. It is thinned as it grows, so its size is bounded.
+struct History {
+  struct Point {
+    int64_t time_ms = 0;
+    uint64_t step = 0;
+    // Means since the point before. None where that is not a number.
+    std::optional<double> loss;
+    std::optional<double> samples_per_second;
+  };
+  int64_t interval_ms = 200;
+  std::vector<Point> points;
+  std::vector<uint64_t> checkpoints;
+};
+
+// JSON with the format's version, for each of the above that has a file of its own.
 template <typename T>
 std::string encode(const T& value);
 template <typename T>

@@ -109,6 +109,7 @@ void Allocation::tick() {
       if (const auto info = info_.get(); info && info->time_left && info->time_limit) {
         const auto lead = std::min(job_.restart.grace, *info->time_limit / 4);
         warning_at_ = now + *info->time_left - lead;
+        journal_.status().time_limit_ms = unix_ms() + Duration(*info->time_left).count();
         // Slurm counts in whole seconds.
         time_is_short_ = *warning_at_ <= now + 2s;
       }

@@ -217,7 +217,7 @@ void Gang::finish_draining() {
     mode_ = Mode::over;
     publish();
   } else if (now_ >= relaunch_at_) {
-    ++status().restarts;
+    status().count_restart(status().reason);
     launch();
   }
 }

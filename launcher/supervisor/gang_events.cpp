@@ -97,6 +97,7 @@ void Gang::greet(Server::Client client, const protocol::Hello& hello) {
 }
 
 void Gang::hear(Slot& slot, const protocol::Message& message) {
+  journal_.tally().hear(message, slot.view.node, Clock::now());
   if (std::holds_alternative<protocol::Beat>(message)) return;
   changed_ |= !std::holds_alternative<protocol::Stepped>(message);
   std::visit(
@@ -204,7 +205,7 @@ void Gang::exited(Slot& slot, const protocol::Exited& exit) {
 
   if (clean && mode_ == Mode::running && policy(slot) == "always" &&
       !std::ranges::binary_search(deciders_, slot.rank)) {
-    ++status().replacements;
+    status().count_restart(slot.name + " exited, and its policy is always", true);
     slot.member = 0;
     return rest(slot, ++slot.failures);
   }
@@ -249,8 +250,9 @@ void Gang::exited(Slot& slot, const protocol::Exited& exit) {
     }
     if (how.ok())
       return program_failed(slot, "ended in the middle of training", detail, exit_failure);
-    program_failed(slot, exit.frozen ? "was frozen, and has been evicted" : how.text(), detail,
-                   how.status());
+    std::string what = exit.frozen ? "was frozen, and has been evicted" : how.text();
+    if (exit.out_of_memory) what = "ran out of memory, and " + what;
+    program_failed(slot, what, detail, how.status());
   }
 }
 

@@ -38,8 +38,10 @@ void Journal::note(const std::string& text) {
 
 void Journal::publish() {
   status_.heartbeat_ms = unix_ms();
+  std::optional<store::History> history = tally_.update(Clock::now());
   const std::scoped_lock lock(mutex_);
   unwritten_ = status_;
+  if (history) unwritten_history_ = std::move(history);
   changed_.notify_all();
 }
 
@@ -66,6 +68,7 @@ void Journal::work() {
   while (!closing_ || unwritten_) {
     changed_.wait_for(lock, request_interval, [this] { return closing_ || unwritten_; });
     const std::optional<store::Status> status = std::exchange(unwritten_, std::nullopt);
+    const std::optional<store::History> history = std::exchange(unwritten_history_, std::nullopt);
     const std::string lines = std::exchange(unlogged_, {});
     writing_ = true;
     lock.unlock();
@@ -79,6 +82,7 @@ void Journal::work() {
         const bool last = status->state != store::State::Running;
         record_.save(*status, last ? Durability::synced : Durability::cached);
       }
+      if (history && !silenced) record_.save(*history);
     } catch (const Error& error) {
       if (!std::exchange(warned, true)) log_line(fmt::format("sgang: warning: {}", error.what()));
     }

@@ -5,6 +5,7 @@
 #include <thread>
 
 #include "launcher/store/record.h"
+#include "launcher/supervisor/tally.h"
 
 namespace sgang::supervisor {
 
@@ -21,6 +22,7 @@ class Journal {
   const store::Record& record() const { return record_; }
   store::Status& status() { return status_; }
   store::Ledger& ledger() { return status_.ledger; }
+  Tally& tally() { return tally_; }
 
   // Adds to the job's story, in its status and its log.
   void note(const std::string& text);
@@ -39,12 +41,14 @@ class Journal {
   store::Record record_;
   bool echo_;
   store::Status status_;
+  Tally tally_{status_, record_.history(), Clock::now()};
   fs::path log_path_;
   fs::path succession_;
 
   std::mutex mutex_;  // guards all below
   std::condition_variable changed_;
   std::optional<store::Status> unwritten_;
+  std::optional<store::History> unwritten_history_;
   std::string unlogged_;
   store::Request request_;
   bool writing_ = false;

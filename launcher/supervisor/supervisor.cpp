@@ -133,13 +133,19 @@ class Supervisor {
   void begin() {
     store::Status& status = journal_.status();
     const bool again = status.ledger.launches > 0;
-    if (again) ++status.restarts;
+    const bool explained = status.ledger.decision || status.state == State::Restarting;
+    if (again) {
+      status.count_restart(explained && !status.reason.empty()
+                               ? status.reason
+                               : "Slurm requeued it before it could say why");
+    }
     if (std::ranges::count(status.slurm_jobs, allocation_.id().number) == 0) {
       status.slurm_jobs.push_back(allocation_.id().number);
     }
     status.state = again ? State::Restarting : State::Pending;
     status.reason.clear();
     status.exit_code.reset();
+    status.time_limit_ms.reset();
     status.ledger.stranded = false;
     status.ledger.decision.reset();
     journal_.note(fmt::format("{} in Slurm job {} on {}", again ? "started again" : "started",

@@ -72,6 +72,14 @@ class Cluster(Workspace):
     def parent_of(self, pid: int) -> int:
         return int(self.run("ps", "-o", "ppid=", "-p", pid).out)
 
+    def freeze_supervisor(self, name: str) -> str:
+        """Stops it and its keeper, so that neither writes another word, and gives their ids."""
+        pattern = f"supervise {self.path}/home/jobs/{name}/"
+        supervisor = int(self.run("pgrep", "-f", pattern).out)
+        both = f"{self.parent_of(supervisor)} {supervisor}"
+        self.kill(both, "STOP")
+        return both
+
     def node(self, action: str, name: str) -> None:
         self.run("sgang", "sandbox", f"--{action}-node", name)
 

@@ -40,8 +40,8 @@ TEST_CASE("the journal and the ranks' output end up in the record") {
     CHECK(output.last_lines().size() == 10);
   }
   std::vector<std::string> lines;
-  store::LogReader(record).read([&](const std::string& source, std::string_view text) {
-    lines.push_back(fmt::format("{} {}", source, text));
+  store::LogReader(record).read([&](const store::LogLine& line) {
+    lines.push_back(fmt::format("{} {}", line.source, line.text));
   });
   REQUIRE(lines.size() == 20'002);
   CHECK(lines[0] == "sgang first");

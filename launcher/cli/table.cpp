@@ -1,0 +1,53 @@
+#include "launcher/cli/table.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <map>
+#include <utility>
+
+#include "base/text.h"
+#include "launcher/report/figures.h"
+
+namespace sgang::cli {
+namespace {
+
+size_t width_of(std::string_view text) {
+  return std::ranges::count_if(text, [](char c) { return (c & 0xc0) != 0x80; });
+}
+
+std::string_view colour_of(const std::string& cell) {
+  static const std::map<std::string, std::string_view> colours{
+      {"Pending", "33"},   {"Running", "36"}, {"Restarting", "33"}, {"Suspended", "35"},
+      {"Succeeded", "32"}, {"Failed", "31"},  {"Cancelled", "2"}};
+  const auto found = colours.find(cell);
+  return found != colours.end() ? found->second : "";
+}
+
+}  // namespace
+
+bool is_screen(int fd) { return ::isatty(fd) != 0 && get_env("TERM") != "dumb"; }
+
+void print_table(const Table& table) {
+  std::vector<size_t> widths(table.at(0).size());
+  for (const auto& row : table) {
+    for (size_t i = 0; i < row.size(); ++i) widths[i] = std::max(widths[i], width_of(row[i]) + 2);
+  }
+  const bool coloured = is_screen(STDOUT_FILENO) && !get_env("NO_COLOR");
+  bool heading = std::ranges::none_of(table[0].at(0), [](char c) { return c >= 'a' && c <= 'z'; });
+  for (const auto& row : table) {
+    std::string line;
+    size_t gap = 0;
+    for (size_t i = 0; i < row.size(); ++i) {
+      const std::string cell = report::printable(row[i]);
+      const std::string_view colour = !coloured ? "" : heading ? "1" : colour_of(cell);
+      if (!cell.empty()) line.append(std::exchange(gap, 0), ' ');
+      line += colour.empty() ? cell : fmt::format("\033[{}m{}\033[0m", colour, cell);
+      gap += widths[i] - width_of(cell);
+    }
+    fmt::print("{}\n", line);
+    heading = false;
+  }
+}
+
+}  // namespace sgang::cli

@@ -1,0 +1,14 @@
+#pragma once
+
+#include "base/json.h"
+#include "launcher/store/observer.h"
+
+namespace sgang::report {
+
+// All that is known of a job: what `sgang get --json` prints, and the dashboard shows.
+Json describe(const store::Observed& job);
+
+Json to_json(const store::GpuStatus& gpu);
+Json time_or_null(std::optional<int64_t> ms);
+
+}  // namespace sgang::report

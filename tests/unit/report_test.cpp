@@ -1,0 +1,95 @@
+#include <random>
+
+#include "launcher/host/memory_kills.h"
+#include "launcher/report/figures.h"
+#include "launcher/slurm/nodes.h"
+#include "launcher/supervisor/tally.h"
+#include "support/support.h"
+
+namespace sgang::test {
+
+TEST_CASE("only the steps that are kept count as useful, and each once") {
+  store::Status status{.state = store::State::Running, .total_steps = 1000};
+  const auto start = Clock::now();
+  supervisor::Tally tally(status, {}, start);
+  const auto step_at = [&](uint64_t step, Duration time) {
+    tally.hear(protocol::Stepped{step, 1000}, "", start + time);
+    status.step = step;
+    status.ledger.highest_step = std::max(status.ledger.highest_step, step);
+    tally.update(start + time);
+  };
+  tally.hear(protocol::Joined{1, 0}, "", start + 10s);
+  step_at(100, 20s);
+  CHECK(report::useful_share(status).value() == Approx(0.5));
+  CHECK(report::seconds_left(status).value() == Approx(90));
+
+  tally.hear(protocol::Joined{2, 50}, "", start + 24s);
+  step_at(60, 25s);
+  CHECK(report::useful_share(status).value() == Approx(6.0 / 25));
+  tally.hear(protocol::Evaluated{}, "", start + 36s);
+  step_at(200, 50s);
+  CHECK(report::useful_share(status).value() == Approx(20.0 / 50));
+
+  status.state = store::State::Failed;
+  status.saved_step = 150;
+  CHECK(report::useful_share(status).value() == Approx(15.0 / 50));
+  CHECK(!report::seconds_left(status));
+}
+
+TEST_CASE("the history stays small however long the job runs") {
+  store::Status status;
+  supervisor::Tally tally(status, {.interval_ms = 0}, Clock::now());
+  for (uint64_t step = 1; step <= 5000; ++step) {
+    tally.hear(protocol::Stepped{step, 5000, 2.5}, "", Clock::now());
+    tally.hear(protocol::Saved{step}, "", Clock::now());
+  }
+  const store::History history = tally.update(Clock::now()).value();
+  CHECK(history.points.size() <= 600);
+  CHECK(history.points.front().loss == 2.5);
+  CHECK(history.points.back().step == 5000);
+  CHECK(history.checkpoints.size() <= 200);
+  CHECK(history.checkpoints.back() == 5000);
+  CHECK(!tally.update(Clock::now()));
+}
+
+TEST_CASE("the kernel's kills are counted in the step's cgroup, or else on the node") {
+  const auto [membership, counter, own] = GENERATE(table<std::string, std::string, bool>(
+      {{"0::/slurm/job_1/step_0\n", "sys/fs/cgroup/slurm/job_1/step_0/memory.events", true},
+       {"5:cpu:/\n4:memory:/job_1/step_0\n", "sys/fs/cgroup/memory/job_1/step_0/memory.oom_control",
+        true},
+       {"0::/system.slice/slurmd.service\n", "proc/vmstat", false}}));
+  const TemporaryDirectory root;
+  make_directories(root.path() / "proc/self");
+  make_directories((root.path() / counter).parent_path());
+  write_file(root.path() / "proc/self/cgroup", membership);
+  write_file(root.path() / counter, "oom_kill_disable 0\noom_kill 3\n");
+  const host::MemoryKills kills(root.path());
+  CHECK(!kills.explain(true));
+  write_file(root.path() / counter, "oom_kill_disable 0\noom_kill 4\n");
+  CHECK(kills.explain(true));
+  CHECK(kills.explain(false) == own);
+}
+
+TEST_CASE("GPUs are counted in each way that Slurm writes them") {
+  const std::map<std::string, int> counts{{"(null)", 0},
+                                          {"gpu", 1},
+                                          {"gpu:4(S:0,1),mps:400", 4},
+                                          {"gpu:a100:2(IDX:0,3),gpu:1g.5gb:7(IDX:4-10)", 9},
+                                          {"gpu:(null):0(IDX:N/A)", 0},
+                                          {"gpumem:no_consume:80G,gpu:v100:no_consume:2", 2}};
+  for (const auto& [text, count] : counts) CHECK(slurm::gpus_in(text).count == count);
+  CHECK(slurm::gpus_in("gpu:a100:2,gpu:(null):1").types == std::vector<std::string>{"a100"});
+}
+
+TEST_CASE("a time that is written is read back, and a damaged one is refused") {
+  std::mt19937_64 random(1);
+  for (int i = 0; i < 2000; ++i) {
+    const auto ms = static_cast<int64_t>(random() % 4'000'000'000'000);
+    std::string text = format_utc(ms);
+    REQUIRE(parse_utc(text) == ms);
+    text[random() % text.size()] = 'x';
+    REQUIRE(!parse_utc(text));
+  }
+}
+
+}  // namespace sgang::test
