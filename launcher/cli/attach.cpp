@@ -2,11 +2,11 @@
 
 #include "base/json.h"
 #include "base/text.h"
-#include "comm/protocol/variables.h"
 #include "launcher/cli/commands.h"
 #include "launcher/cli/ranks.h"
 #include "launcher/cli/run.h"
 #include "launcher/plan/task.h"
+#include "launcher/rank/visit.h"
 #include "launcher/store/array.h"
 #include "launcher/store/queue.h"
 
@@ -83,18 +83,18 @@ int attach(const std::string& name, const std::string& rank_name,
 }
 
 int beside(std::vector<std::string> words) {
-  if (words.empty()) throw InputError("`sgang beside` is started by `sgang attach`");
-  const fs::path program = fs::path("/proc") / words[0];
-  process::Command command{.environment = plan::with_changes({}, read_file(program / "environ")),
-                           .directory = program / "cwd"};
-  // What ties the rank to its agent and its step would mislead a program that is started here.
-  std::erase_if(command.environment, [](const auto& variable) {
-    return variable.first.starts_with("PMIX_") || variable.first.starts_with("PMI_") ||
-           variable.first == protocol::variables::agent_fd;
-  });
+  using namespace std::string_literals;
+  const auto program = to_number<pid_t>(words.empty() ? "" : words[0]);
+  if (!program) throw InputError("`sgang beside` is started by `sgang attach`");
+  process::Command command{.environment = rank::visit(*program)};
   if (const auto terminal = get_env("TERM")) command.environment["TERM"] = *terminal;
   for (size_t i = 1; i < words.size(); ++i) command.arguments.push_back(unescape_colon(words[i]));
-  if (command.arguments.empty()) command.arguments = {get_env("SHELL").value_or("/bin/bash")};
+  // An image may lack the user's own.
+  for (const std::string& shell : {get_env("SHELL").value_or(""), "/bin/bash"s, "/bin/sh"s}) {
+    if (command.arguments.empty() && ::access(shell.c_str(), X_OK) == 0)
+      command.arguments = {shell};
+  }
+  if (command.arguments.empty()) throw InputError("the rank's image has no shell; name a command");
   process::replace_with(command);
 }
 

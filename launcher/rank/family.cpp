@@ -82,4 +82,11 @@ void kill_family() {
        [](const Process& process) { return ::kill(process.pid, SIGKILL), true; });
 }
 
+std::vector<pid_t> descendants_of(pid_t ancestor) {
+  std::vector<pid_t> found;
+  walk(scan(), ancestor,
+       [&](const Process& process) { return found.push_back(process.pid), true; });
+  return found;
+}
+
 }  // namespace sgang::rank

@@ -53,6 +53,7 @@ std::vector<Node> query_nodes() {
     }
     nodes[place->second].partitions.push_back(fields[1]);
   }
+  for (Node& node : nodes) std::ranges::sort(node.partitions);
   return nodes;
 }
 

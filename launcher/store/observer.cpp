@@ -30,6 +30,11 @@ std::optional<LastWord> kept_word(const Record& record, const Status& status) {
   return word && word->heartbeat_ms == status.heartbeat_ms ? word : std::nullopt;
 }
 
+void go_by_the_record(Status& status, const std::string& why) {
+  status.heard.error = why;
+  status.reason = "as last stored, for Slurm cannot be asked: " + why;
+}
+
 std::map<std::string, slurm::JobInfo> queue_by_id(const std::vector<slurm::JobId>& ids) {
   std::map<std::string, slurm::JobInfo> jobs;
   if (ids.size() == 1) {
@@ -108,6 +113,9 @@ void Observer::correct(const Record& record, Status& status) const {
   const Origin origin = record.origin();
   const auto id = batch_job(origin);
   std::optional<LastWord> word = kept_word(record, status);
+  if (id && !word && origin.sandbox.empty() && !sandbox_id().empty()) {
+    return go_by_the_record(status, "the job is on the cluster outside this sandbox");
+  }
   if (id && origin.sandbox == sandbox_id() && !word) {
     const auto found = answers_.find(record.path());
     // It has changed since Slurm was asked.
@@ -116,11 +124,7 @@ void Observer::correct(const Record& record, Status& status) const {
       return;
     }
     const Answer& answer = found->second;
-    if (!answer.error.empty()) {
-      status.heard.error = answer.error;
-      status.reason = fmt::format("as last stored, for Slurm cannot be asked: {}", answer.error);
-      return;
-    }
+    if (!answer.error.empty()) return go_by_the_record(status, answer.error);
     if (const auto& job = answer.job; job && !job->ended()) {
       if (status.state == State::Running) status.settle(State::Restarting, "", std::nullopt);
       if (job->state != "PENDING") return;

@@ -2,12 +2,14 @@
 
 import json
 import re
+import shutil
 import sys
 
 import pytest
 
 from harness.cluster import Cluster
 from harness.paths import BUILD
+from harness.records import write_record
 from harness.workspace import wait_for
 
 TERMINAL = {"TERM": "xterm"}
@@ -72,7 +74,7 @@ def test_gpus_by_job_and_node_a_wait_and_attach(shared):
     assert (jobs["holder"]["memory_used"], jobs["holder"]["memory_total"]) == (6 << 30, 320 << 30)
     assert "requested: 4/5" in shared.run("sgang", "top", "job").out
     first, _ = ask(shared, "top", "node", env={"SINFO_PARTITION": "nowhere"})
-    assert (sorted(first["partitions"]), first["jobs"]) == (["main", "urgent"], ["holder"])
+    assert (first["partitions"], first["jobs"]) == (["main", "urgent"], ["holder"])
     gpus = first["gpus"]
     assert (gpus["allocated"], gpus["total"], gpus["types"]) == (2, 2, ["a100"])
     assert re.search(r"GPU-n2-1 +41% +2.0 GiB of 80", shared.run("sgang", "top", "node", "n2").out)
@@ -165,6 +167,15 @@ def test_a_step_that_slurm_kills_for_its_memory(shared):
     assert "out of memory on the node" in shared.run("sgang", "get", "large").out
 
 
+def test_attach_sees_the_mounts_that_the_rank_sees(shared):
+    script = "mount -t tmpfs none /mnt && cd /mnt && echo inside >mark && echo up && exec sleep 600"
+    command = ["unshare", "--user", "--map-root-user", "--mount", "sh", "-c", script]
+    shared.run("sgang", "submit", shared.write_job("apart", command=command))
+    running(shared, "apart")
+    wait_for(lambda: "] up" in shared.logs("apart"), "its mount")
+    assert shared.run("sgang", "attach", "apart", "cat", "mark", "/mnt/mark").out == 2 * "inside\n"
+
+
 def test_attach_finds_a_rank_in_any_part_of_the_allocation(shared):
     roles = {"a": {"cpus": 1}, "b": {"cpus": 2}}
     shared.run("sgang", "submit", shared.write_job("parts", roles=roles, command="sleep 600"))
@@ -179,6 +190,14 @@ def test_a_program_s_own_directory_is_never_removed(shared):
     assert "yourself" in shared.run("sgang", "delete", "own", "--checkpoints", status=2).err
     assert f"kept its checkpoints in {shared.path}/own" in shared.run("sgang", "delete", "own").out
     assert (shared.path / "own/model").exists()
+
+
+def test_a_job_that_waits_outside_the_sandbox_is_not_taken_for_dead(shared):
+    record = write_record(shared.path / "home", "outside", 1e9, state="Pending")
+    (record / "origin.json").write_text('{"version": 1, "slurm_job": 99999}')
+    assert ask(shared, "prune", "--older-than", "1d") == []
+    assert "outside this sandbox" in shared.get("outside")["slurm_error"]
+    shutil.rmtree(record.parent)
 
 
 def test_list_asks_slurm_once_however_many_jobs_wait(shared):
