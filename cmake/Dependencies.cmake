@@ -3,6 +3,7 @@ find_package(OpenMP REQUIRED)
 find_package(ZLIB REQUIRED)
 
 pkg_check_modules(deflate REQUIRED IMPORTED_TARGET libdeflate)
+pkg_check_modules(httplib REQUIRED IMPORTED_TARGET cpp-httplib)
 pkg_check_modules(icu REQUIRED IMPORTED_TARGET icu-uc)
 pkg_check_modules(yaml REQUIRED IMPORTED_TARGET yaml-cpp)
 

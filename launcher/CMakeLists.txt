@@ -15,6 +15,10 @@ sgang_part(cli cli USES sgang_import sgang_doctor sgang_report sgang_supervisor 
 set_source_files_properties(cli/arguments.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON COMPILE_OPTIONS -O1)
 target_compile_definitions(sgang_cli PRIVATE SGANG_VERSION="${PROJECT_VERSION}")
 
+add_subdirectory(web)
+configure_file(supervisor/tensorboard_server.py "${PROJECT_BINARY_DIR}/libexec/sgang/" COPYONLY)
+install(FILES supervisor/tensorboard_server.py DESTINATION libexec/sgang COMPONENT main)
+
 add_executable(sgang main.cpp)
 target_link_libraries(sgang PRIVATE sgang_cli)
 sgang_place(sgang bin main)

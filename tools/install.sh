@@ -4,7 +4,7 @@
 build_packages=(
   g++ cmake ninja-build ccache pkg-config catch2 libcli11-dev libdnnl-dev
   libfmt-dev libpmix-dev libslurm-dev libucx-dev libxxhash-dev libyaml-cpp-dev nlohmann-json3-dev
-  libdeflate-dev libicu-dev zlib1g-dev
+  libcpp-httplib-dev libdeflate-dev libicu-dev zlib1g-dev
 )
 sandbox_packages=(
   slurmctld slurmd slurm-client slurm-wlm-basic-plugins munge iproute2 dataset-fashion-mnist
@@ -15,7 +15,7 @@ test_packages=(
   python3-torch lmod man-db git rclone rsync "${package_packages[@]}"
 )
 # For `./dev test --frameworks` alone.
-heavy_packages=(slurmdbd mariadb-server-core)
+heavy_packages=(chromium slurmdbd mariadb-server-core)
 lint_packages=(clang-format-22 clang-tidy-22 libomp-22-dev shellcheck)
 
 venv=$PWD/build/venv

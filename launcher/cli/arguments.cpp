@@ -153,6 +153,20 @@ class Parser {
         add(top, "node", "For each node of the cluster", [this] { return top_node(name_, json_); }),
         "  sgang top node\n  sgang top node n1")
         .add_option("NODE", name_, "Only this node, with each of your GPUs on it");
+
+    const auto serve = [this](const char* name, const char* help,
+                              const char* examples) -> CLI::App& {
+      auto& command = with_json(
+          add(app_, name, help, [this] { return dashboard(name_, dashboard_, json_); }), examples);
+      command.add_option("--port", dashboard_.port, "On loopback; by default, any that is free")
+          ->check(CLI::Range(1, 65535));
+      command.add_option("--idle", dashboard_.idle, "End after so long unused")
+          ->capture_default_str();
+      return command;
+    };
+    serve("dashboard", "Show your jobs and the nodes in a browser",
+          "  sgang dashboard\n  sgang dashboard --port 8080 --idle 2h");
+    with_name(serve("logviewer", "Show one job in a browser", "  sgang logviewer fashion"));
   }
 
   void add_steering_commands() {
@@ -340,6 +354,7 @@ class Parser {
   JobArguments job_;
   FabricArguments fabric_;
   LogArguments logs_;
+  DashboardArguments dashboard_;
   std::vector<std::string> words_;
   sandbox::Options sandbox_;
   std::vector<std::string> shared_;

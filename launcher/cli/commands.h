@@ -94,6 +94,13 @@ struct LogArguments {
 };
 int logs(const std::string& name, const LogArguments& arguments, bool json);
 
+// dashboard.cpp. With `only`, it shows that one job.
+struct DashboardArguments {
+  int port = 0;
+  std::string idle = "30m";
+};
+int dashboard(const std::string& only, const DashboardArguments& arguments, bool json);
+
 // attach.cpp. The second is the task of the first's step: a rank's pid, and then a command.
 int attach(const std::string& name, const std::string& rank_name,
            const std::vector<std::string>& command, bool json);

@@ -91,6 +91,17 @@ void add_progress(Table& rows, const store::Status& status) {
   if (status.saved_step) rows.push_back({"Checkpoints:", status.ledger.checkpoint_dir});
 }
 
+void add_tensorboard(Table& rows, const Json& board) {
+  if (board.is_null()) return;
+  if (board["url"].is_null()) {
+    rows.push_back({"TensorBoard:", board["error"].is_null() ? "starting" : board["error"]});
+    return;
+  }
+  rows.push_back({"TensorBoard:", board["url"]});
+  rows.push_back({"", "from another machine: " + board["ssh"].get<std::string>()});
+  rows.push_back({"", "and then: " + board["local_url"].get<std::string>()});
+}
+
 void print_details(const store::Status& status) {
   Table ranks{{"RANK", "NODE", "PID", "STATE"}};
   for (const store::RankStatus& rank : status.ranks) {
@@ -122,6 +133,7 @@ void print_job(const store::Observed& job) {
   add_state(rows, status, failure);
   add_course(rows, record, status);
   add_progress(rows, status);
+  add_tensorboard(rows, report::tensorboard_of(job));
   rows.push_back({"Record:", record.path()});
   print_table(rows);
   print_details(status);

@@ -103,7 +103,7 @@ const std::vector<ArenaFlag>& arena_flags() {
       {"sync-source", "The repository, or what rsync copies"},
       {"retry", "Restarts before the job fails (0)"},
       {"running-timeout", "The job fails this long after it started"},
-      {"tensorboard", "Record that the job wants TensorBoard", true},
+      {"tensorboard", "Start TensorBoard beside the job", true},
       {"logdir", "Where its events are (/training_logs)"},
       {"ps", "tfjob: how many parameter servers (0)"},
       {"ps-gpus", "tfjob: GPUs for each server (0)"},

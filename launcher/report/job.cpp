@@ -3,6 +3,7 @@
 #include "base/text.h"
 #include "launcher/report/failure.h"
 #include "launcher/report/figures.h"
+#include "launcher/report/tunnel.h"
 
 namespace sgang::report {
 namespace {
@@ -50,6 +51,21 @@ Json to_json(const store::GpuStatus& gpu) {
           {"utilization", gpu.utilization},
           {"memory_used", gpu.memory_used},
           {"memory_total", gpu.memory_total}};
+}
+
+Json tensorboard_of(const store::Observed& job) {
+  const auto& [record, status] = job;
+  const bool live = status.state < store::State::Suspended && record.supervised(status);
+  if (!live || !record.submission().job.tensorboard) return {};
+  const store::Board board = record.board().value_or(store::Board{});
+  const auto when_up = [&](const std::string& text) {
+    return board.port != 0 ? Json(text) : Json();
+  };
+  return {{"url", when_up(fmt::format("http://{}:{}{}", board.node, board.port, board.path))},
+          {"local_url", when_up(fmt::format("http://localhost:{}{}", board.port, board.path))},
+          {"ssh", when_up(tunnel_to(board.node, board.port))},
+          {"logdir", when_up(board.logdir)},
+          {"error", text_or_null(board.error)}};
 }
 
 Json describe(const store::Observed& job) {
@@ -109,6 +125,7 @@ Json describe(const store::Observed& job) {
             {"memory", status.memory},
             {"gpu_memory", status.gpu_memory}}},
           {"gpus", gpus_of(spec, status)},
+          {"tensorboard", tensorboard_of(job)},
           {"ranks", ranks_of(status)},
           {"events", events},
           {"record", record.path().native()}};

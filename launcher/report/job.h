@@ -8,6 +8,9 @@ namespace sgang::report {
 // All that is known of a job: what `sgang get --json` prints, and the dashboard shows.
 Json describe(const store::Observed& job);
 
+// Its `url`, `local_url`, `ssh`, `logdir` and `error`, or null unless it should be running.
+Json tensorboard_of(const store::Observed& job);
+
 Json to_json(const store::GpuStatus& gpu);
 Json time_or_null(std::optional<int64_t> ms);
 

@@ -118,6 +118,7 @@ struct Policy {
   std::optional<int> joining_jobs;
   Seconds poll{40};  // between two questions to slurmctld about one job
   bool sandbox = true;
+  bool dashboard = true;
 };
 
 // A job, whatever it was read from. Paths and the values of `env` and of a command list still hold

@@ -154,15 +154,20 @@ void read_tensorboard(const Field& field, Target t) {
   TensorBoard& board = t.job.tensorboard.emplace();
   if (!field.is(yaml::Node::Kind::map)) return;
   for (const Field& entry : field.entries()) {
-    if (entry.node().key != "logdir") entry.unknown({"logdir"});
-    if (!entry.is(yaml::Node::Kind::null)) board.logdir = entry.file_path(t.job.directory);
+    const std::string& key = entry.node().key;
+    if (key != "logdir" && key != "public") entry.unknown({"logdir", "public"});
+    if (entry.is(yaml::Node::Kind::null)) continue;
+    if (key == "logdir") board.logdir = entry.file_path(t.job.directory);
+    if (key == "public") board.is_public = entry.boolean();
   }
 }
 
 Json write_tensorboard(Target t) {
   if (!t.job.tensorboard) return {};
-  const std::string& logdir = t.job.tensorboard->logdir;
-  return logdir.empty() ? Json(true) : Json{{"logdir", logdir}};
+  Json json = Json::object();
+  if (!t.job.tensorboard->logdir.empty()) json["logdir"] = t.job.tensorboard->logdir;
+  if (t.job.tensorboard->is_public) json["public"] = true;
+  return json.empty() ? Json(true) : json;
 }
 
 }  // namespace
@@ -206,7 +211,7 @@ std::vector<Key> resource_keys() {
      [](Target t) { return write_volumes(t.job.volumes); }},
     {"code", "What to take a snapshot of at submission: a folder, `{git: URL, ref: v1}` or `{rsync: SOURCE}`.",
      read_code, write_code},
-    {"tensorboard", "`true`, or `{logdir: PATH}`. It is recorded with the job.",
+    {"tensorboard", "`true`, or a map with `logdir` and `public`. Starts [TensorBoard](dashboard.md#tensorboard) beside the job.",
      read_tensorboard, write_tensorboard},
   };
 }

@@ -84,6 +84,7 @@ struct Image {
 
 struct TensorBoard {
   std::string logdir;  // as the ranks see it; empty for the default
+  bool is_public = false;
 };
 
 }  // namespace sgang::spec

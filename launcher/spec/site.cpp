@@ -60,8 +60,10 @@ void tighten(Policy& policy, const Field& section) {
       policy.poll = std::max(policy.poll, field.duration());
     } else if (key == "sandbox") {
       policy.sandbox &= field.boolean();
+    } else if (key == "dashboard") {
+      policy.dashboard &= field.boolean();
     } else {
-      field.unknown({"requeues", "joining_jobs", "poll", "sandbox"});
+      field.unknown({"requeues", "joining_jobs", "poll", "sandbox", "dashboard"});
     }
   }
 }

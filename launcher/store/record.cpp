@@ -129,6 +129,7 @@ std::optional<Request> Record::request() const {
 std::optional<LastWord> Record::last_word() const {
   return load_if_there<LastWord>(path_ / "last-word.json");
 }
+std::optional<Board> Record::board() const { return load_if_there<Board>(tensorboard_file()); }
 History Record::history() const {
   return load_if_there<History>(path_ / "history.json").value_or(History{});
 }
@@ -149,6 +150,7 @@ void Record::save(const LastWord& word) const {
 void Record::save(const History& history) const {
   replace_file(path_ / "history.json", encode(history), Durability::cached);
 }
+void Record::save(const Board& board) const { overwrite(tensorboard_file(), encode(board)); }
 void Record::forget_contact() const { ::unlink((path_ / "contact").c_str()); }
 
 void Record::remove() const {

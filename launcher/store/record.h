@@ -31,6 +31,7 @@ class Record {
   std::string id() const { return name() + "/" + path_.filename().native(); }
   int64_t submitted_ms() const;
   fs::path status_file() const { return path_ / "status.json"; }
+  fs::path tensorboard_file() const { return path_ / "tensorboard"; }
   fs::path script() const { return path_ / "job.sbatch"; }
   fs::path logs() const { return path_ / "logs"; }
   // What Slurm itself prints for the job.
@@ -46,6 +47,7 @@ class Record {
   std::optional<Request> request() const;
   std::optional<LastWord> last_word() const;
   History history() const;
+  std::optional<Board> board() const;
 
   void save(const Status& status, Durability durability = Durability::synced) const;
   void save(const Origin& origin) const;
@@ -53,6 +55,7 @@ class Record {
   void save(const Request& request) const;
   void save(const LastWord& word) const;
   void save(const History& history) const;
+  void save(const Board& board) const;
   void forget_contact() const;
   void remove() const;
 

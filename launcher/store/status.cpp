@@ -42,6 +42,7 @@ SGANG_JSON_FIELDS(Status, state, reason, exit_code, slurm_jobs, restarts, replac
 SGANG_JSON_FIELDS(Origin, slurm_job, sandbox, foreground, array_task)
 SGANG_JSON_FIELDS(Request, cancel, suspend, replicas, partition)
 SGANG_JSON_FIELDS(Contact, address, port, secret)
+SGANG_JSON_FIELDS(Board, node, port, path, logdir, error)
 SGANG_JSON_FIELDS(LastWord, heartbeat_ms, state, end_ms)
 SGANG_JSON_FIELDS(History::Point, time_ms, step, loss, samples_per_second)
 SGANG_JSON_FIELDS(History, interval_ms, points, checkpoints)
@@ -98,6 +99,8 @@ template std::string encode(const Request&);
 template std::string encode(const Contact&);
 template std::string encode(const LastWord&);
 template std::string encode(const History&);
+template std::string encode(const Board&);
+template Board decode(std::string_view);
 template LastWord decode(std::string_view);
 template History decode(std::string_view);
 template Status decode(std::string_view);

@@ -166,6 +166,16 @@ struct Contact {
   std::string secret;
 };
 
+// Where the job's TensorBoard is, or why there is none. Its path is a secret, kept only while it
+// runs.
+struct Board {
+  std::string node;
+  int port = 0;
+  std::string path;
+  std::string logdir;
+  std::string error;
+};
+
 // How Slurm said that the job ended, where its supervisor could not. Kept, since Slurm forgets.
 struct LastWord {
   int64_t heartbeat_ms = 0;  // of the status that it corrects

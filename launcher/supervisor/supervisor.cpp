@@ -13,6 +13,7 @@
 #include "launcher/process/signals.h"
 #include "launcher/store/queue.h"
 #include "launcher/supervisor/gang.h"
+#include "launcher/supervisor/tensorboard.h"
 
 namespace sgang::supervisor {
 namespace {
@@ -72,6 +73,8 @@ class Supervisor {
       adopts ? journal_.note("the supervisor died, and another has taken over") : begin();
       prepare();
       if (!gang_.ending()) adopts ? gang_.adopt() : gang_.launch();
+      std::optional<TensorBoard> board;
+      if (job_.tensorboard && !gang_.ending()) board.emplace(job_, journal_, hooks_.environment());
       while (!gang_.over()) turn();
       ending = gang_.ending().value_or(ending);
     } catch (const Error& error) {

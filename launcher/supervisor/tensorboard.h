@@ -1,0 +1,25 @@
+#pragma once
+
+#include "launcher/spec/job_spec.h"
+#include "launcher/store/output.h"
+#include "launcher/supervisor/journal.h"
+
+namespace sgang::supervisor {
+
+// The job's TensorBoard, which runs for as long as this lives. Nothing that goes wrong with it
+// touches the job. tensorboard_server.py starts it, and leaves its address in the record.
+class TensorBoard {
+ public:
+  // `environment` has what `setup` exported.
+  TensorBoard(const spec::JobSpec& job, Journal& journal, const process::Environment& environment);
+  TensorBoard(const TensorBoard&) = delete;
+  TensorBoard& operator=(const TensorBoard&) = delete;
+  ~TensorBoard();
+
+ private:
+  fs::path address_file_;
+  store::Output output_;
+  pid_t pid_ = 0;
+};
+
+}  // namespace sgang::supervisor

@@ -1,0 +1,56 @@
+"""Runs TensorBoard for a job, in whichever Python has it: LOGDIR ADDRESS_FILE private|public.
+
+TensorBoard has no login, so a private one is served below a path that nobody can guess. Its own
+command would show that path in the list of processes and in a file under /tmp, and would start a
+data server that answers anyone on the node.
+"""
+
+import json
+import os
+import secrets
+import socket
+import sys
+import threading
+from typing import Any
+from urllib.parse import urlsplit
+
+
+def announce(path: str, fields: "dict[str, Any]") -> None:
+    draft = path + ".new"
+    with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w") as file:
+        json.dump({"version": 1, **fields}, file)
+    os.replace(draft, path)
+
+
+def launch(logdir: str, prefix: str) -> int:
+    from tensorboard import program
+
+    board = program.TensorBoard()
+    board.configure(["", "--bind_all", "--port=0"], logdir=logdir, path_prefix=prefix)
+    # Older releases have neither the flag nor the server.
+    board.flags.load_fast = "false"
+    return int(urlsplit(board.launch()).port or 80)
+
+
+def main() -> None:
+    logdir, address_file, access = sys.argv[1:]
+    prefix = "" if access == "public" else "/" + secrets.token_hex(16)
+    node = os.environ.get("SLURMD_NODENAME") or socket.gethostname()
+    # The ranks have the GPUs, and the first claim on the CPUs.
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    os.nice(10)
+    try:
+        port = launch(logdir, prefix)
+    except Exception as error:
+        reason = f"{sys.executable} cannot start it: {error}"
+        if isinstance(error, ImportError):
+            reason += "; install tensorboard, or have `setup` or `modules` put it on PATH"
+        announce(address_file, {"error": reason})
+        sys.exit(f"there will be no TensorBoard: {reason}")
+    announce(address_file, {"node": node, "port": port, "path": prefix + "/", "logdir": logdir})
+    print(f"TensorBoard shows {logdir}; `sgang get` has its address", flush=True)
+    threading.Event().wait()
+
+
+if __name__ == "__main__":
+    main()

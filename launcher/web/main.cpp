@@ -1,0 +1,168 @@
+// The server behind `sgang dashboard` and `sgang logviewer`. It is a program of its own so that
+// `sgang`, which every task starts, does not need the HTTP library and what that loads.
+
+#include <httplib.h>
+
+#include <atomic>
+#include <csignal>
+#include <thread>
+
+#include "base/text.h"
+#include "launcher/process/signals.h"
+#include "launcher/report/tunnel.h"
+#include "launcher/web/api.h"
+#include "launcher/web/assets.h"
+
+namespace sgang::web {
+namespace {
+
+class Server {
+ public:
+  Server(const std::string& only, Duration poll) : api_(only, poll) {
+    http_.set_default_headers(
+        {{"Content-Security-Policy",
+          "default-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"},
+         {"X-Content-Type-Options", "nosniff"},
+         {"Referrer-Policy", "no-referrer"},
+         {"Cache-Control", "no-store"}});
+    // The library's default would let two servers share a port.
+    http_.set_socket_options([](int socket) {
+      const int on = 1;
+      ::setsockopt(socket, SOL_SOCKET, SO_REUSEADDR, &on, sizeof on);
+    });
+    // An open connection holds one of the threads.
+    http_.new_task_queue = [] { return new httplib::ThreadPool(8); };
+    http_.set_keep_alive_max_count(1);
+    // Before any body is read.
+    http_.set_pre_routing_handler(
+        [this](const httplib::Request& request, httplib::Response& response) {
+          answer(request, response);
+          return httplib::Server::HandlerResponse::Handled;
+        });
+  }
+
+  // Returns the port.
+  int bind(int wanted) {
+    const int port = wanted == 0                               ? http_.bind_to_any_port("127.0.0.1")
+                     : http_.bind_to_port("127.0.0.1", wanted) ? wanted
+                                                               : -1;
+    if (port < 0)
+      throw Error("cannot listen on port {}; choose another, or leave out --port", wanted);
+    return port;
+  }
+
+  const std::string& root() const { return root_; }
+
+  // False if it was a signal that ended it.
+  bool serve_until_idle(Duration idle, process::Signals& signals) {
+    std::atomic<bool> stopped = false;
+    const std::jthread listener([&] {
+      http_.listen_after_bind();
+      stopped = true;
+    });
+    bool signalled = false;
+    while (!signalled && !stopped && Clock::now() < used_.load() + idle) {
+      signalled = !signals.wait(poll_timeout(used_.load() + idle)).empty();
+    }
+    // It takes no notice of stop() until it has begun to listen.
+    while (!stopped && !http_.is_running()) std::this_thread::sleep_for(1ms);
+    http_.stop();
+    return !signalled;
+  }
+
+ private:
+  // In a time that says nothing about how much of it was right.
+  bool has_token(std::string_view path) const {
+    if (path.size() < root_.size()) return false;
+    int difference = 0;
+    for (size_t i = 0; i < root_.size(); ++i) difference |= path[i] ^ root_[i];
+    return difference == 0;
+  }
+
+  void answer(const httplib::Request& request, httplib::Response& response) {
+    const auto reply = [&](int status, const Json& body) {
+      response.status = status;
+      // With no charset the library would compress it, and its Brotli takes seconds.
+      response.set_content(dump_json(body), "application/json; charset=utf-8");
+    };
+    if (!has_token(request.path + "/")) {
+      return reply(403, {{"error", "open the whole address that sgang printed"}});
+    }
+    used_ = Clock::now();
+    if (request.method != "GET" && request.method != "HEAD") {
+      return reply(405, {{"error", "the dashboard only shows"}});
+    }
+    if (request.path.size() < root_.size()) return response.set_redirect(root_);
+    const std::string name = request.path.substr(root_.size());
+    if (const auto asset = assets().find(name.empty() ? "index.html" : name);
+        asset != assets().end()) {
+      const std::map<std::string, std::string> types{{".html", "text/html; charset=utf-8"},
+                                                     {".css", "text/css; charset=utf-8"},
+                                                     {".js", "text/javascript; charset=utf-8"},
+                                                     {".svg", "image/svg+xml"}};
+      response.status = 200;
+      return response.set_content(std::string(asset->second),
+                                  types.at(fs::path(asset->first).extension()));
+    }
+    try {
+      reply(200, ask(name, request));
+    } catch (const InputError& error) {
+      reply(404, {{"error", error.what()}});
+    } catch (const std::exception& error) {
+      reply(500, {{"error", error.what()}});
+    }
+  }
+
+  Json ask(const std::string& name, const httplib::Request& request) {
+    const auto value = [&](const char* key) { return request.get_param_value(key); };
+    if (name == "api/jobs") return api_.jobs(value("search"));
+    if (name == "api/job") return api_.job(value("name"));
+    if (name == "api/nodes") return api_.nodes();
+    if (name != "api/logs") throw InputError("there is no such page");
+    return api_.logs(value("name"), value("source"), value("search"),
+                     to_number<size_t>(value("lines")).value_or(500));
+  }
+
+  // In the path, and not in a cookie, which a browser would also send to the host's other ports.
+  std::string root_ = "/" + random_hex(16) + "/";
+  Api api_;
+  std::atomic<Clock::time_point> used_ = Clock::now();
+  httplib::Server http_;
+};
+
+int serve(const Json& settings) {
+  process::Signals signals{SIGINT, SIGTERM, SIGHUP};
+  const spec::Seconds idle(settings.at("idle").get<int64_t>());
+  Server server(settings.at("only"), spec::Seconds(settings.at("poll").get<int64_t>()));
+  const int port = server.bind(settings.at("port"));
+  const std::string url = fmt::format("http://127.0.0.1:{}{}", port, server.root());
+  const std::string ssh = report::tunnel_to("127.0.0.1", port);
+  if (settings.at("json") == true) {
+    fmt::print("{}\n", dump_json({{"url", url}, {"ssh", ssh}, {"pid", ::getpid()}}));
+  } else {
+    fmt::print(
+        "Open {}\nFrom another machine, first run: {}\n"
+        "Whoever has that address can read your jobs. Ctrl-C ends this, and so does {} unused.\n",
+        url, ssh, spec::format_duration(idle));
+  }
+  std::fflush(stdout);
+  if (server.serve_until_idle(idle, signals)) {
+    log_line(
+        fmt::format("sgang: the dashboard has ended after {} unused", spec::format_duration(idle)));
+  }
+  return 0;
+}
+
+}  // namespace
+}  // namespace sgang::web
+
+int main(int argc, char** argv) {
+  using namespace sgang;
+  try {
+    if (argc != 2) throw Error("this program is started by `sgang dashboard`");
+    return web::serve(parse_json(argv[1]));
+  } catch (const std::exception& error) {
+    log_line(fmt::format("sgang: {}", error.what()));
+    return exit_failure;
+  }
+}
