@@ -93,7 +93,7 @@ int list(const std::vector<std::string>& state_names, bool json) {
   if (json) {
     fmt::print("[");
     for (const char* separator = "\n"; const report::Summary& job : jobs) {
-      fmt::print("{}  {}", std::exchange(separator, ",\n"), dump_json(report::to_json(job)));
+      fmt::print("{}  {}", std::exchange(separator, ",\n"), report::as_json(job));
     }
     fmt::print("{}]\n", jobs.empty() ? "" : "\n");
     return 0;

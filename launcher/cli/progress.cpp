@@ -141,8 +141,12 @@ std::string describe_wait(const store::Status& status) {
 }
 
 int keep_in_foreground(const store::Record& record) {
-  // Any other program's output must pass untouched, as it does under srun.
-  if (!ProgressLine().live() || !record.submission().job.train) return supervisor::keep(record);
+  if (!ProgressLine().live()) return supervisor::keep(record);
+  // A program with no steps to show has its output passed on untouched, as under srun.
+  const spec::JobSpec job = record.submission().job;
+  if (!job.takes_steps() || spec::find_option(job.srun, "pty") != nullptr) {
+    return supervisor::keep(record);
+  }
   const Relay relay(record);
   return supervisor::keep(record);
 }

@@ -28,7 +28,8 @@ class ProgressLine {
 // has said why the job waits.
 std::string describe_wait(const store::Status& status);
 
-// supervisor::keep(), and for the engine on a terminal, a ProgressLine under its output.
+// supervisor::keep(), and for a job that takes steps on a terminal, a ProgressLine under its
+// output.
 int keep_in_foreground(const store::Record& record);
 
 }  // namespace sgang::cli

@@ -36,7 +36,7 @@ void require_removable(const std::vector<store::Record>& records) {
     names.insert(record.name());
     const auto directory = checkpoints_of(record);
     if (!directory) continue;
-    if (!record.submission().job.train && !is_default_place(*directory)) {
+    if (!record.submission().job.takes_steps() && !is_default_place(*directory)) {
       throw InputError(
           "sgang cannot tell which files in {} are the checkpoints of {}; remove them "
           "yourself, and delete the job without --checkpoints",

@@ -117,9 +117,10 @@ std::string brief_bytes(uint64_t bytes) {
 
 std::string printable(std::string_view text) {
   std::string plain;
+  plain.reserve(text.size());
   for (size_t i = 0; i < text.size(); ++i) {
     const auto c = static_cast<unsigned char>(text[i]);
-    if (text.substr(i).starts_with("\033[")) {
+    if (c == '\033' && text.substr(i).starts_with("\033[")) {
       for (i += 2; i < text.size() && text[i] < '@';) ++i;
     } else {
       plain += c < ' ' || c == 0x7f ? ' ' : text[i];

@@ -1,11 +1,9 @@
 #include "launcher/report/listing.h"
 
-#include <dirent.h>
 #include <fcntl.h>
 #include <sys/stat.h>
 
 #include <algorithm>
-#include <array>
 #include <atomic>
 #include <set>
 #include <thread>
@@ -13,7 +11,6 @@
 
 #include "base/text.h"
 #include "launcher/report/figures.h"
-#include "launcher/report/job.h"
 #include "launcher/spec/consistency.h"
 
 namespace sgang::report {
@@ -24,7 +21,7 @@ constexpr std::string_view index_header = "sgang index 1\n";
 // One name in the home, on its way to a summary.
 struct Entry {
   std::string stamp;
-  std::string key;   // the record, and which writing of its status
+  std::string key;   // which writing of the name's directory, the stamp, which of its status
   std::string line;  // for the index; empty unless the job has ended
   bool indexed = false;
   std::optional<Summary> summary;
@@ -86,6 +83,10 @@ std::optional<Summary> from_line(const std::string& name, std::string_view line)
   return job;
 }
 
+std::string version_of(const struct stat& about) {
+  return fmt::format("{}:{}.{}", about.st_size, about.st_mtim.tv_sec, about.st_mtim.tv_nsec);
+}
+
 std::string read_index(const fs::path& path) {
   try {
     std::string text = read_file(path);
@@ -95,21 +96,23 @@ std::string read_index(const fs::path& path) {
   }
 }
 
-// Record::latest() and a stat, in the fewest system calls.
-void identify(int jobs, const std::string& name, Entry& entry) {
+// Record::latest() and a stat, in the fewest system calls. `known` is the key that the name had.
+void identify(int jobs, const std::string& name, std::string_view known, Entry& entry) {
+  // Opened, since that is when NFS looks for changes.
   const Fd directory(::openat(jobs, name.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
-  alignas(dirent64) std::array<char, 4096> block;
-  for (ssize_t got = 0; (got = ::getdents64(directory.get(), block.data(), block.size())) > 0;) {
-    for (ssize_t at = 0; at < got;) {
-      const auto* const found = reinterpret_cast<const dirent64*>(&block[at]);
-      if (found->d_name[0] != '.' && found->d_name > entry.stamp) entry.stamp = found->d_name;
-      at += found->d_reclen;
-    }
-  }
   struct stat about{};
-  ::fstatat(directory.get(), (entry.stamp + "/status.json").c_str(), &about, 0);
-  entry.key = fmt::format("{}/{} {} {}.{}", name, entry.stamp, about.st_size, about.st_mtim.tv_sec,
-                          about.st_mtim.tv_nsec);
+  ::fstat(directory.get(), &about);
+  // One that has only just changed may change again within the same tick of its clock.
+  const bool settled = about.st_mtime + 2 < unix_ms() / 1000;
+  const std::string version = settled ? version_of(about) : "new";
+  if (take_field(known, ' ') == version && settled) {
+    entry.stamp = take_field(known, ' ');
+  } else {
+    for (const store::Record& record : store::Record::all(name))
+      entry.stamp = record.path().filename();
+  }
+  ::fstatat(directory.get(), (entry.stamp + "/status.json").c_str(), &(about = {}), 0);
+  entry.key = version + ' ' + entry.stamp + ' ' + version_of(about);
 }
 
 // On NFS each is a round trip, so more threads than cores are worth having.
@@ -123,10 +126,12 @@ void for_each_in_parallel(size_t count, const std::function<void(size_t)>& work)
   take_turns();
 }
 
-void write_index(const fs::path& path, const std::vector<Entry>& entries) {
+void write_index(const fs::path& path, const std::vector<std::string>& names,
+                 const std::vector<Entry>& entries) {
   std::string text(index_header);
-  for (const Entry& entry : entries) {
-    if (!entry.line.empty()) text += entry.key + '\t' + entry.line + '\n';
+  for (size_t i = 0; i < names.size(); ++i) {
+    const Entry& entry = entries[i];
+    if (!entry.line.empty()) text += fmt::format("{}\t{}\t{}\n", names[i], entry.key, entry.line);
   }
   try {
     // It has a part of what only a record's owner may read.
@@ -147,8 +152,8 @@ Listing list_jobs(store::Observer& observer) {
   std::unordered_map<std::string_view, std::string_view> index;
   for (std::string_view rest = index_text; rest.find('\n') != std::string_view::npos;) {
     std::string_view line = take_field(rest, '\n');
-    const std::string_view key = take_field(line, '\t');
-    index[key] = line;
+    const std::string_view name = take_field(line, '\t');
+    index[name] = line;
   }
 
   std::vector<std::string> names = list_directory(jobs);
@@ -160,14 +165,15 @@ Listing list_jobs(store::Observer& observer) {
   };
   for_each_in_parallel(names.size(), [&](size_t i) {
     Entry& entry = entries[i];
-    identify(directory.get(), names[i], entry);
-    if (const auto found = index.find(entry.key); found != index.end()) {
-      entry.summary = from_line(names[i], found->second);
-      entry.indexed = entry.summary.has_value();
-      if (entry.indexed) entry.line = found->second;
-    }
-    if (entry.indexed || entry.stamp.empty()) return;
+    const auto found = index.find(names[i]);
+    std::string_view line = found != index.end() ? found->second : "";
+    const std::string_view key = take_field(line, '\t');
     try {
+      identify(directory.get(), names[i], key, entry);
+      if (key == entry.key) entry.summary = from_line(names[i], line);
+      entry.indexed = entry.summary.has_value();
+      if (entry.indexed) entry.line = line;
+      if (entry.indexed || entry.stamp.empty()) return;
       const store::Record record = record_at(i);
       store::Status status = record.status();
       // One that never started has its Slurm job in another file, which the observer reads.
@@ -211,36 +217,32 @@ Listing list_jobs(store::Observer& observer) {
   if (kept != index.size() || std::ranges::any_of(entries, [](const Entry& entry) {
         return !entry.indexed && !entry.line.empty();
       })) {
-    write_index(index_path, entries);
+    write_index(index_path, names, entries);
   }
-  for (Entry& entry : entries) {
-    if (entry.summary) listing.jobs.push_back(*std::move(entry.summary));
+  std::vector<std::pair<int64_t, size_t>> order;
+  for (size_t i = 0; i < entries.size(); ++i) {
+    if (entries[i].summary) order.emplace_back(entries[i].summary->submitted_ms, i);
   }
-  std::ranges::sort(listing.jobs, {},
-                    [](const Summary& job) { return std::tie(job.submitted_ms, job.name); });
+  std::ranges::sort(order);
+  listing.jobs.reserve(order.size());
+  for (const auto& [time, i] : order) listing.jobs.push_back(*std::move(entries[i].summary));
   return listing;
 }
 
-Json to_json(const Summary& job) {
-  const auto unless_zero = [](auto value) {
-    return value != 0 ? std::optional(value) : std::nullopt;
+// Not by way of a Json, which would take longer than all the rest of a listing.
+std::string as_json(const Summary& job) {
+  const auto number = [](uint64_t value) { return value != 0 ? std::to_string(value) : "null"; };
+  const auto time = [](int64_t ms) { return ms != 0 ? '"' + format_utc(ms) + '"' : "null"; };
+  const auto text = [](const std::string& value) {
+    return value.empty() || spec::is_name(value) ? '"' + value + '"' : dump_json(value);
   };
-  Json json = Json::object();
-  json.get_ref<Json::object_t&>().reserve(13);
-  json["name"] = job.name;
-  json["kind"] = job.kind;
-  json["state"] = store::name_of(job.state);
-  json["reason"] = job.reason;
-  json["slurm_job"] = unless_zero(job.slurm_job);
-  json["submitted"] = format_utc(job.submitted_ms);
-  json["started"] = time_or_null(unless_zero(job.started_ms));
-  json["ended"] = time_or_null(unless_zero(job.ended_ms));
-  json["step"] = job.step;
-  json["total_steps"] = unless_zero(job.total_steps);
-  json["restarts"] = job.restarts;
-  json["ranks"] = job.ranks;
-  json["gpus"] = job.gpus;
-  return json;
+  return fmt::format(R"({{"name":{},"kind":{},"state":"{}","reason":{},"slurm_job":{},)"
+                     R"("submitted":{},"started":{},"ended":{},"step":{},"total_steps":{},)"
+                     R"("restarts":{},"ranks":{},"gpus":{}}})",
+                     text(job.name), text(job.kind), store::name_of(job.state), text(job.reason),
+                     number(job.slurm_job), time(job.submitted_ms), time(job.started_ms),
+                     time(job.ended_ms), job.step, number(job.total_steps), job.restarts, job.ranks,
+                     job.gpus);
 }
 
 }  // namespace sgang::report

@@ -33,6 +33,7 @@ struct Listing {
 // need not be read again. It is only a cache: each line is checked against its record's file.
 Listing list_jobs(store::Observer& observer);
 
-Json to_json(const Summary& job);
+// On one line.
+std::string as_json(const Summary& job);
 
 }  // namespace sgang::report

@@ -45,7 +45,7 @@ Json Api::jobs(const std::string& search) {
   for (const bool ended : {false, true}) {
     for (const report::Summary& job : std::views::reverse(listing.jobs)) {
       if (store::has_ended(job.state) == ended && rows.size() < most_jobs) {
-        rows.push_back(report::to_json(job));
+        rows.push_back(parse_json(report::as_json(job)));
       }
     }
   }

@@ -1,6 +1,7 @@
 """list, get, logs, delete and prune on jobs that have ended, with no Slurm."""
 
 import json
+import os
 import random
 import time
 
@@ -25,6 +26,8 @@ def test_list_shows_the_latest_of_each_name_and_never_a_stale_line(workspace, ho
     assert listed(workspace) == []
     write_record(home, "b", THEN)
     record = write_record(home, "a", THEN + 5, state="Failed", reason="it\tbroke\n  badly")
+    for directory in (home / "jobs").iterdir():
+        os.utime(directory, (THEN, THEN))
     first = listed(workspace)
     assert [(job["name"], job["state"], job["reason"]) for job in first] == [
         ("b", "Succeeded", ""),
