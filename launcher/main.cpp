@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <cstdio>
 
 #include "base/error.h"
@@ -14,7 +15,9 @@ int main(int argc, char** argv) {
   };
   try {
     process::sgang_program();
-    const int status = cli::main({argv + 1, argv + argc});
+    std::vector<std::string> arguments(argv + 1, argv + argc);
+    if (cli::is_arena_line(arguments)) std::for_each(argv + 1, argv + argc, cli::hide_password);
+    const int status = cli::main(std::move(arguments));
     if (std::fflush(stdout) != 0) throw_errno("cannot write the output");
     return status;
   } catch (const InputError& error) {

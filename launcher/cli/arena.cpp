@@ -62,6 +62,17 @@ bool is_arena_line(const std::vector<std::string>& arguments) {
           std::ranges::any_of(arguments, [](auto& one) { return one.starts_with("--name"); }));
 }
 
+void hide_password(char* word) {
+  const std::string_view text(word);
+  const auto hide = [&](std::string_view before, size_t end) {
+    const size_t start = text.find(before);
+    if (start < end && end <= text.size()) std::fill(word + start + before.size(), word + end, 'x');
+  };
+  hide("_PASSWORD=", text.size());
+  hide("GIT_SYNC_USERNAME=", text.size());
+  hide("://", text.rfind('@'));
+}
+
 int arena(std::vector<std::string> arguments) {
   const auto place = arguments.begin() + static_cast<std::ptrdiff_t>(next_operand(arguments, 0));
   const std::string verb = std::move(*place);

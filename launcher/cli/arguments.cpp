@@ -243,9 +243,10 @@ class Parser {
   void add_data_commands() {
     CLI::App& group = *app_.add_subcommand("data", "List volumes, and copy a job's data back");
     group.require_subcommand(1)->footer("");
-    add(group, "list", "The volumes that the site files name", [this] {
-      return data_list(json_);
-    }).add_flag("--json", json_, "For programs");
+    auto& listing = add(group, "list", "The volumes that the site files name, and those in manifests",
+                        [this] { return data_list(job_.files, json_); });
+    listing.add_option("FILE", job_.files, "Manifests of PersistentVolumes and their claims");
+    listing.add_flag("--json", json_, "For programs");
     with_name(add(group, "push", "Copy to its buckets what a job that has ended could not",
                   [this] { return data_push(name_); }));
   }

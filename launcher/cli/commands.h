@@ -29,6 +29,8 @@ int keys(bool schema);
 // arena.cpp. These take all of the arguments.
 bool is_arena_line(const std::vector<std::string>& arguments);
 int arena(std::vector<std::string> arguments);
+// Overwrites it in a word of argv, which `ps` shows to everyone for as long as --wait lasts.
+void hide_password(char* word);
 
 // templates.cpp. With no name it lists them.
 int new_job(const std::string& name, const std::string& directory);
@@ -48,7 +50,7 @@ int zoo_build(const std::string& directory, const std::string& image);
 int zoo_list(const std::string& directory, bool json);
 
 // data.cpp
-int data_list(bool json);
+int data_list(const std::vector<std::string>& manifests, bool json);
 int data_push(const std::string& name);
 int stage(const std::string& record, bool out);
 

@@ -7,6 +7,7 @@
 #include "launcher/host/image.h"
 #include "launcher/host/stage.h"
 #include "launcher/host/volumes.h"
+#include "launcher/import/documents.h"
 #include "launcher/spec/volume_keys.h"
 #include "launcher/store/queue.h"
 
@@ -35,12 +36,27 @@ std::optional<bool> is_present(const spec::Volume& volume) {
   }
 }
 
+// A claim hides the site's volume of its name, as it does for a job.
+std::vector<spec::Volume> volumes_with(const std::vector<std::string>& manifests) {
+  import::Documents documents;
+  for (const std::string& path : manifests) documents.add_file(path);
+  import::Warnings warnings;
+  const yaml::Node claims = documents.claims(warnings);
+  for (const std::string& warning : warnings.take()) log_line(warning);
+  std::vector<spec::Volume> volumes = store::site().volumes;
+  for (const spec::Field& claim : spec::Field(claims, "volumes").entries()) {
+    std::erase_if(volumes, [&](const spec::Volume& one) { return one.name == claim.node().key; });
+    volumes.push_back(spec::read_named_volume(claim, fs::current_path()));
+  }
+  return volumes;
+}
+
 }  // namespace
 
-int data_list(bool json) {
+int data_list(const std::vector<std::string>& manifests, bool json) {
   Json list = Json::array();
   Table table{{"NAME", "KIND", "ACCESS", "SOURCE"}};
-  for (const spec::Volume& volume : store::site().volumes) {
+  for (const spec::Volume& volume : volumes_with(manifests)) {
     const std::string source =
         spec::describe_source(volume) + (volume.sub_path.empty() ? "" : "/" + volume.sub_path);
     const std::string& endpoint = volume.bucket.endpoint;

@@ -280,6 +280,15 @@ void Catalog::resolve_claims(Node& job) {
   }
 }
 
+Node Catalog::claims() const {
+  Node all = map_at({});
+  for (const Volume& volume : volumes_) {
+    if (volume.source.children.empty()) continue;
+    put_entry(all, volume.claim.empty() ? volume.name : volume.claim, volume.source);
+  }
+  return all;
+}
+
 void Catalog::warn_of_unused(Warnings& warnings) const {
   for (const auto& [id, node] : given_) {
     if (used_.contains(id)) continue;

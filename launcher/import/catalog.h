@@ -38,6 +38,8 @@ class Catalog {
 
   // Gives each volume of a job's tree that has only a name the source of that claim.
   void resolve_claims(Node& job);
+  // The source of each claim that is bound to one, as a site file's `volumes` would give it.
+  Node claims() const;
   void warn_of_unused(Warnings& warnings) const;
 
  private:

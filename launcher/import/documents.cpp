@@ -82,13 +82,27 @@ void Documents::add_documents(const std::string& path) {
   if (!jobs.empty()) documents_.push_back({yaml::only_document(std::move(jobs)), directory});
 }
 
-std::vector<Draft> Documents::jobs(const Words& overrides, Warnings& warnings) const {
-  std::vector<const Node*> others;
+Catalog Documents::read_catalog(Warnings& warnings) const {
+  std::vector<const Node*> held;
   for (const Draft& document : documents_) {
     const Node& tree = document.tree;
-    if (is_manifest(tree) && Catalog::holds(kind_of(tree))) others.push_back(&tree);
+    if (is_manifest(tree) && Catalog::holds(kind_of(tree))) held.push_back(&tree);
   }
-  Catalog catalog(others, warnings);
+  return {held, warnings};
+}
+
+Node Documents::claims(Warnings& warnings) const {
+  for (const Draft& document : documents_) {
+    if (!document.error.empty()) throw InputError("{}", document.error);
+  }
+  return read_catalog(warnings).claims();
+}
+
+std::vector<Draft> Documents::jobs(const Words& overrides, Warnings& warnings) const {
+  // A file that could not be read may hold what the others lack.
+  const auto sound = [](const Draft& draft) { return draft.error.empty(); };
+  Warnings doubtful;
+  Catalog catalog = read_catalog(std::ranges::all_of(documents_, sound) ? warnings : doubtful);
   std::vector<Draft> drafts;
   for (Draft draft : documents_) {
     try {
@@ -107,7 +121,6 @@ std::vector<Draft> Documents::jobs(const Words& overrides, Warnings& warnings) c
       drafts.push_back({.error = error.what()});
     }
   }
-  const auto sound = [](const Draft& draft) { return draft.error.empty(); };
   if (!drafts.empty() && std::ranges::all_of(drafts, sound)) catalog.warn_of_unused(warnings);
   return drafts;
 }

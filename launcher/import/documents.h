@@ -22,8 +22,11 @@ class Documents {
   // Each job, in the order given, with `overrides` applied. A file or a job that is wrong gives
   // a draft with its error, so that all are reported.
   std::vector<Draft> jobs(const Words& overrides, Warnings& warnings) const;
+  // As Catalog::claims(). Throws InputError.
+  Node claims(Warnings& warnings) const;
 
  private:
+  Catalog read_catalog(Warnings& warnings) const;
   void add_documents(const std::string& path);
 
   std::vector<Draft> documents_;

@@ -171,6 +171,9 @@ def test_claims_bind_to_the_smallest_free_volume_also_for_a_native_job(workspace
     rendered, _, warnings = translate(workspace, native, storage)
     assert [one.get("path") for one in rendered["volumes"]] == ["/small", "/large", None, "/fast"]
     assert "no free PersistentVolume in these files" in warnings
+    listed = json.loads(workspace.run("sgang", "data", "list", "--json", storage).out)
+    sources = {one["name"]: one["source"] for one in listed}
+    assert sources == {"a": "/small", "b": "/large", "d": "/fast", "tiny": "/tiny"}
     assert workspace.run("sgang", "validate", storage).out == "manifest.yaml: valid\n"
     assert "there is no job here" in workspace.run("sgang", "submit", storage, status=2).err
 
@@ -198,6 +201,7 @@ DOUBLING = variables(V0="x" * 100, **{f"V{i + 1}": f"$(V{i})$(V{i})" for i in ra
     [
         (STARS + "***", "akId", 'the value of "akId" starts with *, which makes it an alias'),
         (STARS + f"*{PASSWORD}", "akId", "put text that starts with * in quotes"),
+        ("apiVersion:\u00a0v1\nkind: Secret", "apiVersion", "a no-break space follows"),
         ("kind: TFJob\nmetadata:\n  name: {{ .Release.Name }}", "{{", "this is a template"),
         (worker(pod={"initContainers": [{"name": "a"}]}), "initC", "cannot be honoured"),
         (worker(pod={"containers": [{"name": "a"}, {"name": "b"}]}), "{", 'second container, "b"'),

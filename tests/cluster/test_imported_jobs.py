@@ -6,9 +6,21 @@ import sys
 import pytest
 
 from harness.cluster import Cluster
-from harness.manifests import job, limits, pods, variables, write
+from harness.manifests import (
+    claim_of,
+    job,
+    limits,
+    manifest,
+    mounting,
+    pods,
+    variables,
+    volume_and_claim,
+    write,
+)
 from harness.ranks import PROGRAM, REPORT, column, take_reports
+from harness.servers import files_holding
 from harness.text import AWKWARD
+from harness.workspace import wait_for
 
 
 @pytest.fixture(scope="module")
@@ -96,3 +108,59 @@ def test_an_elastic_arena_line_runs_on_its_workers(cluster):
         {sys.executable} report.py"""
     cluster.run("sgang", "submit", *line.split(), command)
     assert column(take_reports(cluster.path), "HOROVOD_LOCAL_RANK") == ["0", "1", "0", "1"]
+
+
+def test_a_claim_a_config_map_and_a_secret_reach_their_roles(cluster):
+    (cluster.path / "share").mkdir()
+    token = {"secretKeyRef": {"name": "hub", "key": "token"}}
+    roles = {
+        "Chief": pods(
+            command=["sh", "-c", "echo $TOKEN >/results/token"],
+            env=variables(TOKEN=token),
+            **mounting("/results", claim_of("results"), subPathExpr="first"),
+        ),
+        "Worker": pods(
+            command=["sh", "-c", 'echo "rate $(cat /settings/rate), token [$TOKEN]"'],
+            **mounting("/settings", {"configMap": {"name": "settings"}}),
+        ),
+    }
+    output = submit(
+        cluster,
+        job("TFJob", roles),
+        manifest("Secret", "hub", stringData={"token": "only-for-the-chief"}),
+        manifest("ConfigMap", "settings", data={"rate": "0.1"}),
+        *volume_and_claim("results", hostPath={"path": str(cluster.path / "share")}),
+        options=["--set", "success=all"],
+    ).out
+    assert "[worker-0] rate 0.1, token []" in output
+    assert (cluster.path / "share/first/token").read_text() == "only-for-the-chief\n"
+    assert files_holding("only-for-the-chief", cluster.path / "home") == []
+
+
+def test_an_arena_line_has_its_code_files_and_log_directory(cluster):
+    script = "#!/bin/sh\ncp /settings/a.json $1/copy\necho password [$GIT_SYNC_PASSWORD]\n"
+    cluster.write_program("digits.git/start.sh", script)
+    commit = "git -c user.name=test -c user.email=test@example.org commit -qm first"
+    cluster.run("sh", "-c", f"cd digits.git && git init -q && git add . && {commit}")
+    (cluster.path / "a.json").write_text("{}")
+    line = (
+        "tf --name=synced --syncMode=git --syncSource=./digits.git --tensorboard --wait "
+        "--env=GIT_SYNC_USERNAME=me --env=GIT_SYNC_PASSWORD=only-for-git "
+        "--config-file=a.json:/settings/a.json"
+    )
+    output = cluster.run(
+        "sgang", "submit", *line.split(), "code/digits/start.sh /training_logs"
+    ).out
+    assert "password []" in output
+    assert (cluster.path / "home/checkpoints/synced/copy").read_text() == "{}"
+    assert files_holding("only-for-git", cluster.path / "home") == []
+
+
+def test_a_line_that_waits_shows_no_password_in_the_process_list(cluster):
+    line = "sgang submit tf --name=waits --wait -e GIT_SYNC_PASSWORD=only-$((6 * 7)) sleep infinity"
+    cluster.start(line, "waits")
+    wait_for(lambda: cluster.run("sgang", "get", "waits", status=None).status == 0, "its record")
+    processes = cluster.run("ps", "-ww", "-eo", "args").out
+    cluster.run("sgang", "cancel", "waits")
+    assert "GIT_SYNC_PASSWORD=xxxxxxx sleep" in processes
+    assert "only-42" not in processes
