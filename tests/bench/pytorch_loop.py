@@ -61,7 +61,7 @@ def steps(contender: str, name: str, rank: int) -> Iterator[None]:
     if contender == "ddp":
         torch.distributed.init_process_group("gloo")
         model = nn.parallel.DistributedDataParallel(
-            model, gradient_as_bucket_view=True, static_graph=True, broadcast_buffers=False
+            model, gradient_as_bucket_view=True, static_graph=True
         )
     if contender == "horovod":
         import horovod.torch as hvd

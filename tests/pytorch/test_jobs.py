@@ -19,20 +19,23 @@ def test_horovods_functions_and_a_run_match_ddp(cluster, python, package):
 
 def test_kills_resizes_and_a_preemption_change_no_bit(cluster, python, package):
     chance = random.Random(1)
-    # Members are numbered as they start. One dies with an epoch's last step reduced, and the one
-    # that replaces it as soon as it has the state.
-    faults = f"{chance.randint(1, 3)}:step.reduced:{3 * chance.randint(1, 4)},4:join.caught_up:1"
+    # Members are numbered as they start. One dies with an epoch's last step reduced, which leaves
+    # another an epoch behind the third. Its replacement dies as soon as it has the state.
+    dead, behind = chance.sample([1, 2, 3], 2)
+    step = 3 * chance.randint(1, 4)
+    faults = f"{dead}:step.reduced:{step},4:join.caught_up:1"
     job = cluster.write_job(
         roles={"worker": {"replicas": {"min": 1, "max": 3}, "per_node": 1}},
         command=f"{python} elastic.py --workers=1 ${{EPOCHS:-}} | cat",
         checkpoint={"dir": "job.ckpt", "every": 7},
         reproducible=True,
         shards=4,
-        env={"SGANG_FAULTS": faults},
+        env={"SGANG_FAULTS": faults, "BEHIND": f"{behind}:{step}"},
     )
     cluster.run("sgang", "submit", job)
     cluster.wait_until(lambda job: job["replacements"] == 2, seconds=180)
     before = pids(cluster.training(3, seconds=180))
+    assert f"caught up from step {step - 1} to {step}" in cluster.logs()
     victim = chance.choice(list(before))
     cluster.kill(before.pop(victim))
     cluster.wait_until(lambda job: job["replacements"] == 3)

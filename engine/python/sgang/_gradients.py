@@ -18,29 +18,43 @@ BUCKET_BYTES = {"cpu": 1 << 20, "cuda": 16 << 20}
 ALIGNMENT = 16  # values
 
 
+def _bytes(tensor: Tensor) -> int:
+    return int(tensor.numel() * tensor.element_size())
+
+
+def _is_large(parameter: Tensor) -> bool:
+    return 4 * _bytes(parameter) >= BUCKET_BYTES.get(parameter.device.type, 0)
+
+
 def _into_buckets(parameters: Sequence[Tensor]) -> list[list[Tensor]]:
+    """In the order in which they fill. A large parameter is a bucket by itself."""
     buckets: list[list[Tensor]] = []
-    kind, room = None, 0
+    filling: dict[object, list[Tensor]] = {}
     for parameter in parameters:
         if parameter.dtype not in c.TYPES:
             raise TypeError(f"sgang cannot sum gradients of {parameter.dtype}")
-        if room <= 0 or kind != (parameter.dtype, parameter.device):
-            buckets.append([])
-            kind, room = (
-                (parameter.dtype, parameter.device),
-                BUCKET_BYTES.get(parameter.device.type, 0),
-            )
-        buckets[-1].append(parameter)
-        room -= parameter.numel() * parameter.element_size()
-    return buckets
+        if _is_large(parameter):
+            buckets.append([parameter])
+            continue
+        kind = parameter.dtype, parameter.device
+        filling.setdefault(kind, []).append(parameter)
+        if sum(map(_bytes, filling[kind])) >= BUCKET_BYTES[parameter.device.type]:
+            buckets.append(filling.pop(kind))
+    return [*buckets, *filling.values()]
+
+
+def _is_unshared(gradient: Tensor) -> bool:
+    """Autograd may leave a view of a gradient that the backward pass is still using."""
+    if not hasattr(torch._C, "_storage_Use_Count"):
+        return False
+    storage = gradient.untyped_storage()
+    # The gradient's use, and this function's.
+    return bool(torch._C._storage_Use_Count(storage._cdata) == 2)
 
 
 class Gradients:
-    """Each gradient moves into a bucket, where it stays as the parameter's `grad`.
-
-    It is not summed where autograd left it, since that memory may be a view of a gradient that the
-    backward pass is still using.
-    """
+    """A large gradient is summed where it lies. A small one moves into a bucket, and stays there as
+    the parameter's `grad`."""
 
     def __init__(
         self,
@@ -52,14 +66,16 @@ class Gradients:
     ) -> None:
         self._library = c.library()
         # Gradients come in roughly this order.
-        self._parameters = [each for each in reversed(parameters) if each.requires_grad]
-        if not self._parameters:
+        buckets = _into_buckets([each for each in reversed(parameters) if each.requires_grad])
+        if not buckets:
             raise ValueError("no parameter requires a gradient")
-        self._views: list[Tensor] = []
-        self._bucket_of: list[int] = []
+        self._parameters = [parameter for bucket in buckets for parameter in bucket]
+        self._bucket_of = [number for number, bucket in enumerate(buckets) for _ in bucket]
+        self._sizes = [len(bucket) for bucket in buckets]
+        self._views: list[Tensor | None] = []  # None for a large one
+        self._large: dict[int, Tensor] = {}  # while they travel
         self._buffers: list[c.Buffer] = []
-        self._sizes: list[int] = []
-        for bucket in _into_buckets(self._parameters):
+        for bucket in buckets:
             ranks.require_own(bucket[0].device)
             self._lay_out(bucket)
         # For each parameter, whether it has a gradient; and then the loss.
@@ -84,14 +100,16 @@ class Gradients:
             self._library.sgang_sum_close(self.sum)
 
     def _lay_out(self, bucket: list[Tensor]) -> None:
+        if _is_large(bucket[0]):
+            self._views.append(None)
+            self._buffers.append(c.buffer_of(bucket[0]))
+            return
         counts = [-(-each.numel() // ALIGNMENT) * ALIGNMENT for each in bucket]
         flat = torch.zeros(sum(counts), dtype=bucket[0].dtype, device=bucket[0].device)
         for parameter, part in zip(bucket, flat.split(counts)):
             strides = torch.empty_like(parameter).stride()
             self._views.append(part.as_strided(parameter.shape, strides).detach())
-            self._bucket_of.append(len(self._buffers))
         self._buffers.append(c.buffer_of(flat))
-        self._sizes.append(len(bucket))
 
     def _hook(self, index: int) -> tuple[Any, Any]:
         """The hook's handle, and what must be kept for it to fire."""
@@ -140,18 +158,33 @@ class Gradients:
         parameter, view = self._parameters[index], self._views[index]
         gradient = parameter.grad
         if gradient is None:
-            view.zero_()
             self._absent.append(index)
+        elif gradient.is_sparse:
+            raise TypeError("sgang cannot sum sparse gradients; set sparse=False")
+        if view is None:
+            self._take_large(index, gradient)
+        elif gradient is None:
+            view.zero_()
         elif gradient is not view:
-            if gradient.is_sparse:
-                raise TypeError("sgang cannot sum sparse gradients; set sparse=False")
-            view.copy_(gradient.detach() if gradient.requires_grad else gradient)
-            parameter.grad = view
+            parameter.grad = view.copy_(gradient.detach() if gradient.requires_grad else gradient)
         self._missing[self._bucket_of[index]] -= 1
         # In order, since another rank may get its gradients in another.
         while self._sent < len(self._buffers) and self._missing[self._sent] == 0:
             self._send(self._buffers[self._sent])
             self._sent += 1
+
+    def _take_large(self, index: int, gradient: Tensor | None) -> None:
+        parameter = self._parameters[index]
+        if gradient is None:
+            gradient = torch.zeros_like(parameter)
+        elif not (
+            gradient.stride() == parameter.stride()
+            and _is_unshared(gradient)
+            and gradient.untyped_storage().nbytes() == _bytes(gradient)
+        ):
+            parameter.grad = gradient = torch.empty_like(parameter).copy_(gradient.detach())
+        self._large[index] = gradient
+        self._buffers[self._bucket_of[index]].data = gradient.data_ptr()
 
     def _send(self, buffer: c.Buffer) -> None:
         self._ranks.in_use.add(self)
@@ -177,7 +210,8 @@ class Gradients:
         self._ranks.in_use.discard(self)
         for index in self._absent:
             if self._tail[index] > 0:
-                self._parameters[index].grad = self._views[index]
+                self._parameters[index].grad = self._large.get(index, self._views[index])
+        self._large.clear()
         return float(self._tail[-1])
 
     def clear(self) -> None:

@@ -10,6 +10,22 @@ from awkward import Awkward, Samples, loss_of
 from torch.utils.data import DataLoader
 
 import sgang
+from sgang import _library
+
+
+def miss_the_end_of_step(step):
+    """As when a death leaves only the other survivors with the sum: too rare to wait for."""
+    reduce = _library.library().sgang_step_reduce
+
+    def once(*arguments):
+        status = reduce(*arguments)
+        if run.step + 1 < step:
+            return status
+        _library.library().sgang_step_reduce = reduce
+        return _library.BROKEN
+
+    _library.library().sgang_step_reduce = once
+
 
 parser = argparse.ArgumentParser()
 parser.add_argument("--epochs", type=int, default=10**6)
@@ -30,6 +46,8 @@ own = {"epochs": 0}
 alone = {"checkpoint": "undisturbed.ckpt", "shards": 4} if options.alone else {}
 
 run = sgang.Run(model, optimizer, loader, each_step, each_epoch, scaler, own, accumulate=2, **alone)
+if os.environ.get("BEHIND", "").startswith(f"{os.environ.get('SGANG_MEMBER')}:"):
+    miss_the_end_of_step(int(os.environ["BEHIND"].split(":")[1]))
 for epoch in run.epochs(options.epochs):
     optimizer.param_groups[0]["weight_decay"] *= 1.001
     own["epochs"] += 1

@@ -137,10 +137,24 @@ def overlap():
         optimizer.step()
 
 
+def large_gradients():
+    """Two that autograd leaves in one memory, one that only rank 1 has, and one that none has."""
+    model = nn.ParameterList(torch.ones(shape) for shape in [(300, 300), 90000, 90000, 90000])
+    optimizer = torch.optim.SGD(model.parameters(), lr=0)
+    run = hvd.Run(model, optimizer, DataLoader(torch.tensor([1.0, 3.0]), 2))
+    for batch in run.steps(2):
+        both = ((model[0][None] + model[1].view(1, 300, 300)) ** 2).sum()
+        run.backward(batch[0] * (both + model[2].sum() if rank else both))
+        optimizer.step()
+        assert [each.grad.unique().tolist() for each in model[:3]] == [[8], [8], [1.5]]
+        assert model[3].grad is None
+
+
 collectives()
 thawing_and_compression()
 del os.environ["SGANG_CHECKPOINT_DIR"]
 overlap()
+large_gradients()
 for accumulate in (1, 2):
     samples = Samples(STEPS * BATCH * accumulate)
     expected = under_ddp(samples, accumulate)
