@@ -16,7 +16,7 @@ set_source_files_properties(cli/arguments.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUS
 target_compile_definitions(sgang_cli PRIVATE SGANG_VERSION="${PROJECT_VERSION}")
 
 add_subdirectory(web)
-configure_file(supervisor/tensorboard_server.py "${PROJECT_BINARY_DIR}/libexec/sgang/" COPYONLY)
+configure_file(supervisor/tensorboard_server.py "${PROJECT_BINARY_DIR}/libexec/sgang/tensorboard_server.py" COPYONLY)
 install(FILES supervisor/tensorboard_server.py DESTINATION libexec/sgang COMPONENT main)
 
 add_executable(sgang main.cpp)
