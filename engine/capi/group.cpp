@@ -93,6 +93,7 @@ comm::Communicator& Group::communicator() const {
 bool Group::rejoin(const std::function<comm::Communicator*()>& join) {
   communicator_ = nullptr;
   communicator_ = join();
+  broken_.reset();
   kept_.clear();
   return !dismissed();
 }

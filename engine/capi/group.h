@@ -18,6 +18,18 @@ class Group {
   // Keeps what a broken generation may still be reading.
   void keep(std::shared_ptr<void> memory) { kept_.push_back(std::move(memory)); }
 
+  // Runs operations for the program, and remembers their end, for its run to act on.
+  template <typename Work>
+  void operate(const Work& work) {
+    try {
+      work();
+    } catch (const comm::Broken& error) {
+      broken_ = error;
+      throw;
+    }
+  }
+  const std::optional<comm::Broken>& broken() const { return broken_; }
+
   int gpu() const { return gpu_; }
   // As the job file has it, if there is one.
   const std::optional<engine::Config>& config() const { return config_; }
@@ -35,6 +47,7 @@ class Group {
   std::vector<std::shared_ptr<void>> kept_;
   std::unique_ptr<comm::Membership> membership_;
   comm::Communicator* communicator_ = nullptr;
+  std::optional<comm::Broken> broken_;
 };
 
 void request_stop();

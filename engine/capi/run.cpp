@@ -95,6 +95,7 @@ sgang_status Run::regroup() {
 }
 
 sgang_status Run::or_regroup(const std::function<sgang_status()>& work) {
+  if (group_.broken()) interrupted(*group_.broken());
   try {
     if (const sgang_status status = broken_ ? SGANG_REGROUPED : work(); status != SGANG_REGROUPED)
       return status;
@@ -116,7 +117,7 @@ sgang_status Run::begin() {
   return or_regroup([this] {
     if (stopping()) {
       metrics_.flush();
-      if (saves()) save();
+      if (saves()) save(Occasion::pause);
       if (communicator().rank() == 0) log_line(fmt::format("stopped at step {}", progress().step));
       conclude();
       return SGANG_STOPPED;
@@ -163,7 +164,7 @@ sgang_status Run::finish() {
   metrics_.flush();
   const uint64_t step = progress().step;
   const sgang_status status = or_regroup([this] {
-    saves() ? save() : communicator().run({.verb = comm::Verb::barrier});
+    saves() ? save(Occasion::end) : communicator().run({.verb = comm::Verb::barrier});
     return SGANG_OK;
   });
   if (status != SGANG_OK) return status;
@@ -192,8 +193,9 @@ engine::Saver::Contents Run::contents() {
            std::ranges::none_of(slice.values, [](float value) { return std::isnan(value); });
   };
   return {.tensors = saved_.tensors(),
-          .slices = saved_.gather(communicator().size(), communicator().rank()),
-          .sound = sound};
+          .slices = saved_.gather_share(communicator().size(), communicator().rank()),
+          .sound = sound,
+          .layout = saved_.layout()};
 }
 
 void Run::exchange_standings() {
@@ -254,7 +256,7 @@ void Run::load_alone() {
 void Run::send_to(int peer) {
   if (!std::exchange(packed_, true)) {
     describe(passed_);
-    passed_.gather(1, 0);
+    passed_.gather_all();
   }
   listing_ = checkpoint::encode_manifest({.tensors = passed_.tensors()});
   listing_size_ = listing_.size();

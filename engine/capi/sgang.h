@@ -109,7 +109,7 @@ typedef struct sgang_state sgang_state;
  * callback returns. An export holds those named "weights/...". */
 sgang_status sgang_state_put(sgang_state* state, const char* name, const uint64_t* shape,
                              uint32_t dimensions, const sgang_buffer* values);
-/* Any bytes, for what is not a tensor. They are copied. */
+/* Any bytes, for what is not a tensor. They are copied. A checkpoint has rank 0's. */
 sgang_status sgang_state_put_note(sgang_state* state, const void* bytes, uint64_t size);
 /* The values are on the host, and last until the callback returns. */
 sgang_status sgang_state_get(const sgang_state* state, const char* name, const float** values,

@@ -50,6 +50,7 @@ void State::put_note(std::string_view note) {
 }
 
 void State::copy_in(std::span<float> into, const comm::Buffer& from) {
+  if (into.empty()) return;
   const comm::Buffer to = comm::Buffer::of(into);
   if (from.memory == comm::Memory::host) return comm::convert(to, from, 1);
   std::vector<char> narrow(from.type == to.type ? 0 : from.bytes());
@@ -58,20 +59,43 @@ void State::copy_in(std::span<float> into, const comm::Buffer& from) {
   if (!narrow.empty()) comm::convert(to, {narrow.data(), from.count, from.type}, 1);
 }
 
-std::vector<checkpoint::Slice> State::gather(size_t parts, size_t index) {
-  const Share mine = share_of(total(), parts, index);
-  values_.reserve(mine.count);
+void State::gather_all() {
+  const std::vector<checkpoint::Slice> slices = make_room();
+  for (size_t i = 0; i < slices.size(); ++i) copy_in(slices[i].values, sources_[i]);
+}
+
+std::vector<checkpoint::Slice> State::gather_share(size_t parts, size_t index) {
+  std::map<std::string_view, size_t> by_name;
+  for (size_t i = 0; i < tensors_.size(); ++i) by_name[tensors_[i].name] = i;
+  const auto note = by_name.extract(note_name);
+  const size_t note_count = note ? sources_[note.mapped()].count : 0;
+  const Share mine = share_of(total() - note_count, parts, index);
+  values_.reserve(mine.count + note_count);
+
   std::vector<checkpoint::Slice> slices;
-  for (size_t i = 0; i < tensors_.size(); ++i) {
-    const Share place = places_.at(tensors_[i].name);
-    const size_t first = std::max(place.first, mine.first);
-    const size_t end = std::min(place.first + place.count, mine.first + mine.count);
-    if (first >= end) continue;
-    slices.push_back({tensors_[i], first - place.first,
-                      values_.span().subspan(first - mine.first, end - first)});
-    copy_in(slices.back().values, sources_[i].part(first - place.first, end - first));
+  size_t used = 0;
+  const auto take = [&](size_t i, size_t first, size_t count) {
+    slices.push_back({tensors_[i], first, values_.span().subspan(used, count)});
+    copy_in(slices.back().values, sources_[i].part(first, count));
+    used += count;
+  };
+  size_t at = 0;
+  for (const auto& [name, i] : by_name) {
+    const size_t first = std::max(at, mine.first);
+    const size_t end = std::min(at + sources_[i].count, mine.first + mine.count);
+    if (first < end) take(i, first - at, end - first);
+    at += sources_[i].count;
   }
+  if (index == 0 && note_count > 0) take(note.mapped(), 0, note_count);
   return slices;
+}
+
+uint64_t State::layout() const {
+  std::string text;
+  for (const auto& [name, place] : places_) {
+    if (name != note_name) text += fmt::format("{}:{},", name, place.count);
+  }
+  return std::hash<std::string>{}(text);
 }
 
 std::vector<checkpoint::Slice> State::make_room() {

@@ -11,14 +11,17 @@ class State {
  public:
   explicit State(Group& group) : group_(group) {}
 
-  // From the program. Only gather() reads the values.
+  // From the program. Only the gathering reads the values.
   void describe(std::vector<checkpoint::Tensor> tensors = {});
   void put(checkpoint::Tensor tensor, const sgang_buffer* values) {
     add(std::move(tensor), group_.buffer(values));
   }
   void put_note(std::string_view note);
-  // Copies part `index` of `parts`.
-  std::vector<checkpoint::Slice> gather(size_t parts, size_t index);
+  void gather_all();
+  // Copies part `index` of `parts`. The parts of states with one layout() fit together, in whatever
+  // order their tensors were put. The note, whose length may differ, is all in the first.
+  std::vector<checkpoint::Slice> gather_share(size_t parts, size_t index);
+  uint64_t layout() const;
 
   // To the program: room for all that describe() was given, to be filled before get().
   std::vector<checkpoint::Slice> make_room();
@@ -26,7 +29,7 @@ class State {
   const std::string& note() const;
 
   const std::vector<checkpoint::Tensor>& tensors() const { return tensors_; }
-  // After gathering everything, or make_room().
+  // After gather_all() or make_room().
   comm::Buffer all() const { return comm::Buffer::of(values_.span().first(total())); }
   void release() { values_ = {}; }
 

@@ -65,6 +65,7 @@ void Saver::start(const std::function<Contents()>& take, const checkpoint::Progr
   const int rank = communicator_->rank();
   Contents taken = take();
   manifest_ = {unix_ms(), progress, config_.settings, std::move(taken.tensors), {}, config_.files};
+  layout_ = taken.layout;
   std::promise<void> copied;
   copied_ = copied.get_future();
   auto write = [this, rank, path = directory().path_of(id_at(progress.step)),
@@ -100,13 +101,13 @@ bool Saver::writing() const {
   return shard_.valid() && shard_.wait_for(0s) != std::future_status::ready;
 }
 
-bool Saver::finish() {
+bool Saver::finish(bool keep_previous) {
   if (!manifest_) return true;
   const checkpoint::Id id = id_at(manifest_->progress.step);
   const auto began = Clock::now();
   written_.assign(communicator_->size(), {});
   try {
-    written_[communicator_->rank()] = {shard_.get(), true};
+    written_[communicator_->rank()] = {shard_.get(), true, layout_};
   } catch (const Error& error) {
     warn(id.step, error);
   }
@@ -116,12 +117,16 @@ bool Saver::finish() {
   checkpoint::Manifest manifest = *std::move(manifest_);
   manifest_.reset();
   for (const Written& written : written_) manifest.shards.push_back(written.shard);
-  const bool whole = std::ranges::all_of(written_, &Written::ok);
+  const bool written = std::ranges::all_of(written_, &Written::ok);
+  const bool fit = std::ranges::count(written_, layout_, &Written::layout) == std::ssize(written_);
+  const bool whole = written && fit;
   if (communicator_->rank() != 0) return whole;
+  if (written && !fit) warn(id.step, Error("the ranks' states have different tensors"));
 
   published();
   paused_ += Clock::now() - began;
-  queue([this, id, whole, paused = paused_, manifest = std::move(manifest)] {
+  const size_t keep = std::max<size_t>(config_.checkpoint.keep, keep_previous ? 2 : 1);
+  queue([this, id, whole, keep, paused = paused_, manifest = std::move(manifest)] {
     bool saved = false;
     try {
       if (whole) {
@@ -130,7 +135,7 @@ bool Saver::finish() {
         log_line(fmt::format("saved step {}; training paused {:.1f} ms", id.step,
                              1e3 * to_seconds(paused)));
         membership_.report(protocol::Saved{id.step});
-        directory().prune(config_.checkpoint.keep);
+        directory().prune(keep);
       }
     } catch (const InputError&) {
       throw;

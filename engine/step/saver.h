@@ -22,6 +22,8 @@ class Saver {
     // A state that has diverged must not replace the checkpoints before it.
     std::function<bool(const checkpoint::Slice&)> sound;
     bool sparing = false;  // the copy is freed once it is written
+    // Equal on ranks whose slices fit together.
+    uint64_t layout = 0;
   };
 
   Saver(const Config& config, comm::Membership& membership);
@@ -41,8 +43,9 @@ class Saver {
   void await_writing() const {
     if (shard_.valid()) shard_.wait();
   }
-  // A collective. False if some rank could not write its shard.
-  bool finish();
+  // A collective. False if some rank could not write its shard. With `keep_previous`, the
+  // checkpoint before this one stays, however few the job keeps.
+  bool finish(bool keep_previous = false);
   // Waits until rank 0 has published. False if it could not.
   bool published();
 
@@ -50,6 +53,7 @@ class Saver {
   struct Written {
     checkpoint::Shard shard;
     bool ok = false;
+    uint64_t layout = 0;
   };
 
   checkpoint::Directory directory() const { return checkpoint::Directory(config_.checkpoint.dir); }
@@ -63,6 +67,7 @@ class Saver {
   uint64_t incarnation_ = 0;
 
   std::optional<checkpoint::Manifest> manifest_;
+  uint64_t layout_ = 0;
   std::vector<Written> written_;
   Clock::duration paused_{};
   Floats snapshot_;

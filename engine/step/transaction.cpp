@@ -77,13 +77,13 @@ void Transaction::keep_saving() {
   last_save_ = Clock::now();
 }
 
-void Transaction::save() {
+void Transaction::save(Occasion occasion) {
   if (saver_.pending() != progress().step) {
     saver_.finish();
     if (standing().saved_step != progress().step)
       saver_.start([this] { return contents(); }, progress());
   }
-  if (!saver_.finish() || !saver_.published()) {
+  if (!saver_.finish(occasion == Occasion::pause) || !saver_.published()) {
     throw Error("cannot write the checkpoint of step {} in {}", progress().step,
                 config_.checkpoint.dir);
   }

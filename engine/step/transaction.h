@@ -35,8 +35,10 @@ class Transaction {
   bool regrouping() const { return agreed(Vote::regroup); }
   // Between steps: starts and finishes periodic checkpoints.
   void keep_saving();
-  // Returns once the present state is in a published checkpoint.
-  void save();
+  // Returns once the present state is in a published checkpoint. No later loss has shown that it is
+  // fit to train on from, so at a pause the one before it stays too.
+  enum class Occasion : uint8_t { pause, end };
+  void save(Occasion occasion);
 
  protected:
   // A step's gradients travel with these sums, so agreeing costs no round of its own.

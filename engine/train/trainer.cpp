@@ -57,7 +57,8 @@ std::optional<Outcome> Trainer::run_generation() {
   }
   while (progress().step < last_step()) {
     // Portions pass from one set of ranks to the next through a checkpoint.
-    if (session_.stopping() || (session_.regrouping() && !strategy_.replicated())) session_.save();
+    if (session_.stopping() || (session_.regrouping() && !strategy_.replicated()))
+      session_.save(Session::Occasion::pause);
     if (session_.stopping()) {
       if (leads()) reporter_.end("stopped", progress().step);
       return Outcome::stopped;
@@ -72,7 +73,7 @@ std::optional<Outcome> Trainer::run_generation() {
     }
   }
   evaluate();
-  session_.save();
+  session_.save(Session::Occasion::end);
   if (leads()) reporter_.end("finished", progress().step);
   return Outcome::finished;
 }
@@ -81,7 +82,7 @@ std::optional<Outcome> Trainer::stand_by(bool settled) {
   while (!session_.stopping() && !session_.regrouping()) serving_->run(0);
   if (!session_.stopping()) return std::nullopt;
   // A checkpoint with tasks open would leave their samples out.
-  if (settled) session_.save();
+  if (settled) session_.save(Session::Occasion::pause);
   if (leads()) reporter_.end(settled ? "stopped" : "stopped without saving", progress().step);
   return Outcome::stopped;
 }

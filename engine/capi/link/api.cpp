@@ -59,6 +59,13 @@ T& given(T* pointer) {
   return *pointer;
 }
 
+template <typename Work>
+sgang_status operating(capi::Group* group, const Work& work) {
+  return guarded([&] { given(group).operate(work); });
+}
+
+capi::Group* group_of(sgang_sum* sum) { return sum != nullptr ? &sum->group() : nullptr; }
+
 // The supervisor is told of what no restart would cure.
 sgang_status between_steps(sgang_run* run, sgang_status (capi::Run::*work)()) {
   const sgang_status status = guarded([&] { return (given(run).run.*work)(); });
@@ -101,8 +108,8 @@ int32_t sgang_supervised(const sgang_group* group) {
 
 sgang_status sgang_start(sgang_group* group, int32_t verb, const sgang_buffer* buffer,
                          int32_t reduction, int32_t peer, void* stream, uint64_t* ticket) {
-  return guarded([&] {
-    comm::Communicator& communicator = given(group).communicator();
+  return operating(group, [&] {
+    comm::Communicator& communicator = group->communicator();
     if (verb < 0 || verb > SGANG_RECEIVE) throw InputError("{} is not a verb", verb);
     if (reduction < 0 || reduction > SGANG_MAX)
       throw InputError("{} is not a reduction", reduction);
@@ -119,7 +126,7 @@ sgang_status sgang_start(sgang_group* group, int32_t verb, const sgang_buffer* b
 }
 
 sgang_status sgang_wait(sgang_group* group, uint64_t ticket) {
-  return guarded([&] { given(group).communicator().wait(comm::Ticket{ticket}); });
+  return operating(group, [&] { group->communicator().wait(comm::Ticket{ticket}); });
 }
 
 sgang_status sgang_sum_open(sgang_group* group, uint32_t shards, int32_t wire, double scale,
@@ -151,13 +158,13 @@ sgang_status sgang_sum_begin(sgang_sum* sum, uint32_t* first, uint32_t* count) {
 }
 
 sgang_status sgang_sum_add(sgang_sum* sum, const sgang_buffer* buffer) {
-  return guarded([&] { given(sum).add(sum->group().buffer(buffer)); });
+  return operating(group_of(sum), [&] { sum->add(sum->group().buffer(buffer)); });
 }
 sgang_status sgang_sum_next(sgang_sum* sum) {
   return guarded([&] { given(sum).next(); });
 }
 sgang_status sgang_sum_finish(sgang_sum* sum) {
-  return guarded([&] { given(sum).finish(); });
+  return operating(group_of(sum), [&] { sum->finish(); });
 }
 
 sgang_status sgang_state_put(sgang_state* state, const char* name, const uint64_t* shape,

@@ -57,7 +57,11 @@ int main(int argc, char** argv) {
     part = 0;
     for (uint64_t i = first; i < 10; i += (uint64_t)sgang_size(group))
       part += (float)(at.offset + i);
-    checked(sgang_sum_add(sum, &buffer));
+    /* A loss that only a collective has met must also lead to the next generation. */
+    if (checked(sgang_start(group, SGANG_BARRIER, NULL, 0, 0, NULL, &ticket)) == SGANG_BROKEN ||
+        checked(sgang_wait(group, ticket)) == SGANG_BROKEN ||
+        checked(sgang_sum_add(sum, &buffer)) == SGANG_BROKEN)
+      continue;
     checked(sgang_sum_next(sum));
     if (checked(sgang_step_reduce(run, sum, NULL)) == SGANG_BROKEN) continue;
     total += part;
