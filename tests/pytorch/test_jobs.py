@@ -15,6 +15,7 @@ def test_horovods_functions_and_a_run_match_ddp(cluster, python, package):
     output = cluster.run(*command, env=package | {"SGANG_CHECKPOINT_DIR": "x"}, seconds=300).out
     assert output.count("agrees") == 2
     assert "the ranks disagree" in output
+    assert cluster.saved_steps("differing") == [1]
 
 
 def test_kills_resizes_and_a_preemption_change_no_bit(cluster, python, package):
@@ -27,10 +28,10 @@ def test_kills_resizes_and_a_preemption_change_no_bit(cluster, python, package):
     job = cluster.write_job(
         roles={"worker": {"replicas": {"min": 1, "max": 3}, "per_node": 1}},
         command=f"{python} elastic.py --workers=1 ${{EPOCHS:-}} | cat",
-        checkpoint={"dir": "job.ckpt", "every": 7},
+        checkpoint={"dir": "job.ckpt", "every": 7, "keep": 1},
         reproducible=True,
         shards=4,
-        env={"SGANG_FAULTS": faults, "BEHIND": f"{behind}:{step}"},
+        env={"SGANG_FAULTS": faults, "SPLIT": f"{dead}:{behind}:{step}"},
     )
     cluster.run("sgang", "submit", job)
     cluster.wait_until(lambda job: job["replacements"] == 2, seconds=180)
@@ -54,7 +55,8 @@ def test_kills_resizes_and_a_preemption_change_no_bit(cluster, python, package):
     cluster.training(2, seconds=180)
     cluster.run("sgang", "cancel", "job")
     stopped = cluster.get()
-    assert stopped["saved_step"] == stopped["step"]
+    # No loss has proved the last one yet.
+    assert cluster.saved_steps()[1:] == [stopped["saved_step"]] == [stopped["step"]]
 
     epochs = f"--epochs={stopped['step'] // 3 + 2}"
     changes = (f"env={{EPOCHS: {epochs}}}", "roles.worker.replicas=2")
@@ -62,6 +64,7 @@ def test_kills_resizes_and_a_preemption_change_no_bit(cluster, python, package):
         "sgang", "submit", "--wait", job, *(f"--set={each}" for each in changes), seconds=300
     )
     assert (cluster.path / "after-job").exists()
+    assert len(cluster.saved_steps()) == 1
     cluster.run("sgang", "checkpoint", "verify", "job.ckpt")
     cluster.run(python, "elastic.py", "--alone", epochs, env=package, seconds=300)
     assert cluster.export() == cluster.export("undisturbed")

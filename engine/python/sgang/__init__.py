@@ -1,5 +1,6 @@
 """PyTorch on sgang: a training loop that survives dead workers, and Horovod's functions."""
 
+from sgang._batch_norm import SyncBatchNorm
 from sgang._collectives import (
     Adasum,
     Average,
@@ -22,14 +23,32 @@ from sgang._collectives import (
     broadcast_object,
     broadcast_optimizer_state,
     broadcast_parameters,
-    grouped_allreduce,
+    join,
     poll,
     synchronize,
 )
+from sgang._composed import (
+    alltoall,
+    alltoall_async,
+    grouped_allgather,
+    grouped_allgather_async,
+    grouped_allreduce,
+    grouped_allreduce_,
+    grouped_allreduce_async,
+    grouped_allreduce_async_,
+    grouped_reducescatter,
+    grouped_reducescatter_async,
+    reducescatter,
+    reducescatter_async,
+)
 from sgang._group import (
+    ccl_built,
     cross_rank,
     cross_size,
+    cuda_built,
+    ddl_built,
     gloo_built,
+    gloo_enabled,
     init,
     is_initialized,
     local_rank,
@@ -39,12 +58,15 @@ from sgang._group import (
     mpi_threads_supported,
     nccl_built,
     rank,
+    rocm_built,
     shutdown,
     size,
 )
 from sgang._library import Broken, Error
 from sgang._optimizer import DistributedOptimizer
 from sgang._run import Run
+
+HorovodInternalError = Error
 
 __all__ = [
     "Adasum",
@@ -53,10 +75,12 @@ __all__ = [
     "Compression",
     "DistributedOptimizer",
     "Error",
+    "HorovodInternalError",
     "Max",
     "Min",
     "Run",
     "Sum",
+    "SyncBatchNorm",
     "allgather",
     "allgather_async",
     "allgather_object",
@@ -64,6 +88,8 @@ __all__ = [
     "allreduce_",
     "allreduce_async",
     "allreduce_async_",
+    "alltoall",
+    "alltoall_async",
     "barrier",
     "broadcast",
     "broadcast_",
@@ -72,12 +98,24 @@ __all__ = [
     "broadcast_object",
     "broadcast_optimizer_state",
     "broadcast_parameters",
+    "ccl_built",
     "cross_rank",
     "cross_size",
+    "cuda_built",
+    "ddl_built",
     "gloo_built",
+    "gloo_enabled",
+    "grouped_allgather",
+    "grouped_allgather_async",
     "grouped_allreduce",
+    "grouped_allreduce_",
+    "grouped_allreduce_async",
+    "grouped_allreduce_async_",
+    "grouped_reducescatter",
+    "grouped_reducescatter_async",
     "init",
     "is_initialized",
+    "join",
     "local_rank",
     "local_size",
     "mpi_built",
@@ -86,6 +124,9 @@ __all__ = [
     "nccl_built",
     "poll",
     "rank",
+    "reducescatter",
+    "reducescatter_async",
+    "rocm_built",
     "shutdown",
     "size",
     "synchronize",

@@ -5,9 +5,9 @@ from __future__ import annotations
 import enum
 import io
 import pickle
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from ctypes import c_uint64, string_at
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -35,6 +35,13 @@ class Compression(enum.Enum):
     none = None
     fp16 = torch.float16
     bf16 = torch.bfloat16
+
+    def compress(self, tensor: Tensor) -> tuple[Tensor, torch.dtype]:
+        wide = tensor.dtype in (torch.float32, torch.float64)
+        return tensor.to(self.value) if wide and self.value else tensor, tensor.dtype
+
+    def decompress(self, tensor: Tensor, context: torch.dtype) -> Tensor:
+        return tensor.to(context)
 
 
 class Handle:
@@ -68,12 +75,16 @@ class Handle:
         return self._result
 
 
-def synchronize(handle: Handle) -> Tensor:
+class Waitable(Protocol):
+    def wait(self) -> Any: ...
+
+
+def synchronize(handle: Waitable) -> Any:
     """The result of an operation whose name has `async` in it."""
     return handle.wait()
 
 
-def poll(handle: Handle) -> bool:
+def poll(handle: Waitable) -> bool:
     """Waits for the operation, so it is always true."""
     handle.wait()
     return True
@@ -140,7 +151,7 @@ def allreduce_(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     return allreduce_async_(tensor, *args, **kwargs).wait()
 
 
-class _Differentiable(torch.autograd.Function):  # type: ignore[misc]
+class Differentiable(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def forward(context: Any, tensor: Tensor, forward: Any, backward: Any) -> Any:
         context.go_back = backward
@@ -163,16 +174,11 @@ def allreduce(
     """A new tensor: the ranks' mean, unless `op` says otherwise. Gradients pass through it."""
 
     def reduce(value: Tensor) -> Tensor:
-        wide = value.dtype in (torch.float32, torch.float64)
-        sent = value.to(compression.value) if wide and compression.value else _copy(value)
-        factors = prescale_factor, postscale_factor
-        return allreduce_(sent, average, name, op, *factors).to(value.dtype)
+        sent, dtype = compression.compress(value)
+        sent = _copy(sent) if sent is value else sent
+        return allreduce_(sent, average, name, op, prescale_factor, postscale_factor).to(dtype)
 
-    return _Differentiable.apply(tensor, reduce, reduce)
-
-
-def grouped_allreduce(tensors: Sequence[Tensor], *args: Any, **kwargs: Any) -> list[Tensor]:
-    return [allreduce(tensor, *args, **kwargs) for tensor in tensors]
+    return Differentiable.apply(tensor, reduce, reduce)
 
 
 def _lengths(tensor: Tensor) -> list[int]:
@@ -207,7 +213,7 @@ def allgather(tensor: Tensor, name: str | None = None) -> Tensor:
     """The ranks' tensors, joined along the first dimension, in which they may differ."""
     tensor = torch.atleast_1d(tensor)
     lengths = _lengths(tensor)
-    return _Differentiable.apply(
+    return Differentiable.apply(
         tensor,
         lambda value: _gather(value, lengths).wait(),
         lambda gradient: allreduce(gradient).split(lengths)[rank()],
@@ -228,7 +234,7 @@ def broadcast_(tensor: Tensor, root_rank: int, name: str | None = None) -> Tenso
 
 
 def broadcast(tensor: Tensor, root_rank: int, name: str | None = None) -> Tensor:
-    return _Differentiable.apply(
+    return Differentiable.apply(
         tensor,
         lambda value: broadcast_(_copy(value), root_rank),
         lambda gradient: allreduce(gradient) * (rank() == root_rank),
@@ -238,6 +244,12 @@ def broadcast(tensor: Tensor, root_rank: int, name: str | None = None) -> Tensor
 def barrier() -> None:
     nothing = torch.empty(0)
     Handle(c.BARRIER, nothing, lambda: nothing).wait()
+
+
+def join(device: int = -1) -> int:
+    """A barrier. Unlike Horovod's, it cannot stand in for a rank that has run out of batches."""
+    barrier()
+    return size() - 1
 
 
 def _tensor_of(data: bytes) -> Tensor:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from ctypes import addressof, c_float, c_uint32, c_void_p
 from typing import Any
 
@@ -52,6 +52,16 @@ def _is_unshared(gradient: Tensor) -> bool:
     return bool(torch._C._storage_Use_Count(storage._cdata) == 2)
 
 
+def _decoys(parameters: Sequence[Tensor]) -> list[tuple[Tensor, Tensor]]:
+    zeros: dict[object, Tensor] = {}
+    pairs = []
+    for parameter in sorted(parameters, key=Tensor.numel, reverse=True):
+        if (kind := (parameter.dtype, parameter.device)) not in zeros:
+            zeros[kind] = parameter.new_zeros(parameter.numel())
+        pairs.append((parameter, zeros[kind][: parameter.numel()].view(parameter.shape).detach()))
+    return pairs
+
+
 class Gradients:
     """A large gradient is summed where it lies. A small one moves into a bucket, and stays there as
     the parameter's `grad`."""
@@ -89,7 +99,10 @@ class Gradients:
         self._ranks = ranks
         self._armed = False
         self._aside: list[Tensor | None] = []
+        self._decoys: list[tuple[Tensor, Tensor]] | None = None
         self._absent: list[int] = []
+        # A gradient has come while it was not armed.
+        self.unannounced = False
         self._reset(1)
         self._hooks = [self._hook(index) for index in range(len(self._parameters))]
 
@@ -116,8 +129,12 @@ class Gradients:
         parameter, owner = self._parameters[index], weakref.ref(self)
 
         def fire(*_: object) -> None:
-            if (gradients := owner()) is not None and gradients._armed:
+            if (gradients := owner()) is None:
+                return
+            if gradients._armed:
                 gradients._arrived(index)
+            else:
+                gradients.unannounced = True
 
         if hasattr(parameter, "register_post_accumulate_grad_hook"):
             return parameter.register_post_accumulate_grad_hook(fire), None
@@ -135,6 +152,7 @@ class Gradients:
         """The terms that this rank computes."""
         first, count = c_uint32(), c_uint32()
         c.check(self._library.sgang_sum_begin(self.sum, first, count))
+        self._armed = False
         self._reset(1)
         return range(first.value, first.value + count.value)
 
@@ -144,6 +162,9 @@ class Gradients:
         self._armed = True
 
     def _arrived(self, index: int) -> None:
+        # An old PyTorch also tells of a function that has returned no gradient.
+        if self._parameters[index].grad is None:
+            return
         self.touched = True
         self._awaited[index] -= 1
         if self._awaited[index] == 0:
@@ -219,9 +240,20 @@ class Gradients:
             parameter.grad = None
 
     def set_aside(self) -> None:
-        """Hides a sum that is not whole from whatever would zero or clip it."""
+        """Keeps a sum that is not whole for take_up()."""
         self._aside = [parameter.grad for parameter in self._parameters]
+
+    def hide(self, optimized: Container[Tensor]) -> None:
+        """Gives whatever would zero, clip or print the gradients zeros that nothing reads, all in
+        one memory. With none at all it might fail, as clip_grad_value_() does."""
         self.clear()
+        if self._decoys is None:
+            self._decoys = _decoys([each for each in self._parameters if each in optimized])
+        for parameter, decoy in self._decoys:
+            parameter.grad = decoy
+
+    def any_set(self) -> bool:
+        return any(each.grad is not None and each.grad.any() for each in self._parameters)
 
     def take_up(self, continuing: bool) -> None:
         """Before a backward pass, which adds to what was set aside, or to nothing."""

@@ -118,8 +118,10 @@ def nccl_built() -> bool:
 
 
 def mpi_built() -> bool:
-    """Horovod's scripts ask. The package uses neither MPI nor Gloo."""
+    """Horovod's scripts ask. The package uses none of its other back ends."""
     return False
 
 
-gloo_built = mpi_enabled = mpi_threads_supported = mpi_built
+cuda_built = nccl_built
+gloo_built = gloo_enabled = mpi_enabled = mpi_threads_supported = mpi_built
+ccl_built = ddl_built = rocm_built = mpi_built

@@ -53,6 +53,10 @@ class Distributed:
             once.hand_out()
         self._synchronized = True
 
+    def set_backward_passes_per_step(self, passes: int) -> None:
+        self.backward_passes_per_step = passes
+        self._gradients.arm(passes)
+
     @contextlib.contextmanager
     def skip_synchronize(self) -> Iterator[None]:
         self._skipping = True
@@ -95,10 +99,11 @@ def DistributedOptimizer(
     gradient_predivide_factor: float = 1.0,
     num_groups: int = 0,
     groups: object = None,
+    sparse_as_dense: bool = False,
 ) -> Any:
     """An optimizer of the same class, whose step() takes the gradients of all ranks.
 
-    The last three arguments tune Horovod without changing its result, and are ignored.
+    The last four arguments tune Horovod without changing its result, and are ignored.
     """
     if choose_op(None, op) not in (Average, Sum):
         raise ValueError("gradients take op=Average or op=Sum")

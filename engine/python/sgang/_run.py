@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from sgang import _library as c
 from sgang import _signals
+from sgang._batch_norm import SyncBatchNorm
 from sgang._buffers import Buffers
 from sgang._codec import Reader
 from sgang._feed import Feed
@@ -23,6 +24,11 @@ from sgang._line import Line
 from sgang._optimizer import Distributed
 from sgang._order import Order, Pass, Step, derive, seed_host
 from sgang._state import State
+
+STRAY = (
+    "a backward pass other than run.backward() has left gradients, which no other rank has; add "
+    "up the losses for one run.backward(), or use torch.autograd.grad()"
+)
 
 
 class Run:
@@ -65,6 +71,8 @@ class Run:
             raise TypeError(
                 "sgang.Run sums the gradients itself; give it the plain model and optimizer"
             )
+        if any(isinstance(each, (SyncBatchNorm, nn.SyncBatchNorm)) for each in model.modules()):
+            raise TypeError("sgang.Run cannot have collectives in a pass; use plain batch norm")
         if not isinstance(accumulate, int) or accumulate < 1:
             raise ValueError(f"accumulate must be a whole number from 1, not {accumulate!r}")
         # Batch norm refuses a single sample.
@@ -92,6 +100,7 @@ class Run:
         self._epoch: int | None = None  # the one that the script is in
         self._last_step = math.inf
         self._inside = self._finished = False
+        self._ending = False  # finish() has been called, here or on the rank that gave the state
         self._restore: Callable[[], None] | None = None
         self._seeded = False
 
@@ -116,7 +125,7 @@ class Run:
         self._ranks.before_closing.append(self._close)
         self._line.between_steps(self._library.sgang_run_join)
         self._line.refresh()
-        self._state.gate()
+        self._state.gate(self._before_update)
         self._hold_if_ahead()
 
     @property
@@ -133,10 +142,10 @@ class Run:
         self._require_unfinished()
         left = self._order.steps_from(self.epoch, self._progress.offset, count)
         self._line.report("total_steps", self.step + left)
-        while self.epoch < count and not self._finished:
+        while self.epoch < count and not self._ending:
             self._epoch = self.epoch
             yield self._epoch
-            if self.epoch == self._epoch and not self._finished:
+            if self.epoch == self._epoch and not self._ending:
                 self._line.seek(self._epoch + 1)
         self.finish()
 
@@ -145,10 +154,10 @@ class Run:
         self._require_unfinished()
         self._last_step = count
         self._line.report("total_steps", count)
-        while self.step < count and not self._finished:
+        while self.step < count and not self._ending:
             self._epoch = self.epoch
             yield from self
-            if self.epoch == self._epoch and self.step < count and not self._finished:
+            if self.epoch == self._epoch and self.step < count and not self._ending:
                 self._line.seek(self._epoch + 1)
         self.finish()
 
@@ -161,7 +170,7 @@ class Run:
         self._inside = True
         batches = None
         try:
-            while self.epoch == self._epoch and self.step < self._last_step and not self._finished:
+            while self.epoch == self._epoch and self.step < self._last_step and not self._ending:
                 if not self._line.between_steps(self._library.sgang_step_begin):
                     batches = None
                     self._seeded = False
@@ -187,6 +196,8 @@ class Run:
         if this is None:
             raise RuntimeError("call run.backward() once in each pass of `for batch in run`")
         gradients = self._gradients
+        if gradients.unannounced and gradients.any_set():
+            raise RuntimeError(STRAY)
         gradients.take_up(continuing=this.batch > 0)
         if this.batch == 0:
             self._part_loss = 0.0
@@ -199,12 +210,15 @@ class Run:
             self._part_loss += loss.item() * this.weight / scale
             if this.part == 0:
                 self._buffers.capture()
+        gradients.unannounced = False
         if not this.ends_part:
-            return gradients.set_aside()
-        gradients.end_term(self._part_loss)
-        if not this.ends_step or not self._commit():
-            gradients.clear()
+            gradients.set_aside()
+        else:
+            gradients.end_term(self._part_loss)
+            if this.ends_step and self._commit():
+                return
             self._buffers.undo()
+        gradients.hide(self._state.optimized())
 
     def report(self, **figures: float) -> None:
         """Rank 0's go to TensorBoard, and its `accuracy`, from 0 to 1, to `sgang get`."""
@@ -215,7 +229,7 @@ class Run:
         """Writes the last checkpoint. Call it on every rank before leaving the loops early."""
         while not self._finished:
             self._settle()
-            self._inside = False
+            self._inside, self._ending = False, True
             self._finished = self._line.between_steps(self._library.sgang_run_finish)
         self._feed.close()
         self._state.ungate()
@@ -224,6 +238,10 @@ class Run:
     def _require_unfinished(self) -> None:
         if self._finished:
             raise RuntimeError("this Run has finished")
+
+    def _before_update(self) -> None:
+        if self._inside and self.stepping and self._gradients.unannounced:
+            raise RuntimeError(STRAY)
 
     def _begin_sum(self) -> range:
         parameters = self._state.parameters
@@ -285,12 +303,17 @@ class Run:
 
     def _sections(self) -> dict[str, Any]:
         inside = self._inside or self._restore is not None
-        return {**self._state.sections(), "seed": self._order.seed, "inside": inside}
+        place = {"seed": self._order.seed, "inside": inside, "ending": self._ending}
+        return {**self._state.sections(), **place}
 
     def _load(self, reader: Reader) -> None:
         restore = self._state.load(reader)
         self._order.seed = reader.read("seed")
         self._restore = restore if self._inside or reader.read("inside") else None
+        # From a checkpoint the script may go on further than it did then.
+        self._line.refresh()
+        if not self._progress.went_back:
+            self._ending |= reader.read("ending")
 
     def _hold_if_ahead(self) -> None:
         """A state from inside an epoch has the work of the script's lines before it, which this
@@ -318,5 +341,5 @@ class Run:
                     f"step {self.step} is not saved: call run.finish() before leaving the loop",
                     file=sys.stderr,
                 )
-        self._finished = True
+        self._finished = self._ending = True
         self._line.close()

@@ -39,15 +39,17 @@ def stop_on_term() -> Callable[[], None]:
 
 
 def shield(parent: int) -> None:
-    """In a child that has SIGTERM blocked: from now on only the parent's ends it."""
+    """In a child that has SIGTERM blocked: from now on only the parent's, or its death, ends it."""
     global _shielded_pid
     if _shielded_pid == os.getpid():
         return
-    _shielded_pid = os.getpid()
+    _shielded_pid, forked_by = os.getpid(), os.getppid()
 
     def listen() -> None:
-        while signal.sigwaitinfo(_TERM).si_pid != parent:
-            pass
+        # An orphan would hold the rank's pipes open, and its death would be noticed late.
+        while os.getppid() == forked_by:
+            if (sent := signal.sigtimedwait(_TERM, 0.1)) and sent.si_pid == parent:
+                break
         os._exit(0)
 
     signal.pthread_sigmask(signal.SIG_BLOCK, _TERM)

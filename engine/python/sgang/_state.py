@@ -6,6 +6,7 @@ import collections
 import copy
 import functools
 import types
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -23,6 +24,18 @@ def _state_of(holder: Any) -> Any:
     return holder if isinstance(holder, dict) else holder.state_dict()
 
 
+def _undo_casts(optimizer: Optimizer, state: Any) -> None:
+    """Loading gives every tensor its parameter's type, and this rank would round as no other."""
+    for group, stored in zip(optimizer.param_groups, state["param_groups"]):
+        for parameter, number in zip(group["params"], stored["params"]):
+            for key, value in state["state"].get(number, {}).items():
+                if (
+                    isinstance(value, Tensor)
+                    and optimizer.state[parameter][key].dtype != value.dtype
+                ):
+                    optimizer.state[parameter][key] = value
+
+
 def _load_into(holder: Any, state: Any) -> None:
     if isinstance(holder, dict):
         holder.clear()
@@ -34,6 +47,8 @@ def _load_into(holder: Any, state: Any) -> None:
         holder.load_state_dict(ordered)
     else:
         holder.load_state_dict(state)
+        if isinstance(holder, Optimizer):
+            _undo_casts(holder, state)
 
 
 class State:
@@ -48,13 +63,29 @@ class State:
         self.optimizers = [each for each in holders if isinstance(each, Optimizer)]
         own = list(model.parameters())
         known = set(own)
-        optimized = [p for each in self.optimizers for g in each.param_groups for p in g["params"]]
-        self._outside: list[Tensor] = [p for p in dict.fromkeys(optimized) if p not in known]
+        self._outside: list[Tensor] = [p for p in self.optimized() if p not in known]
         self.parameters: list[Tensor] = [*own, *self._outside]
 
         self.gates_open = True
         self.stepped = False
         self._ungate: list[Callable[[], None]] = []
+        self._warn_of_missing_scheduler()
+
+    def optimized(self) -> dict[Tensor, None]:
+        groups = [group for each in self.optimizers for group in each.param_groups]
+        return dict.fromkeys(parameter for group in groups for parameter in group["params"])
+
+    def _warn_of_missing_scheduler(self) -> None:
+        # A scheduler wraps its optimizer's step(), and marks the wrapper.
+        marks = "_wrapped_by_lr_sched", "_with_counter"
+        scheduled = [getattr(holder, "optimizer", None) for holder in self.holders]
+        for each in self.optimizers:
+            if each not in scheduled and any(hasattr(each.step, mark) for mark in marks):
+                warnings.warn(
+                    "the optimizer has a scheduler that sgang.Run was not given; it will not be "
+                    "saved, and a worker that joins will train at another rate than the rest",
+                    stacklevel=4,
+                )
 
     def sections(self) -> dict[str, Any]:
         return {
@@ -104,29 +135,36 @@ class State:
         thaw()
         return once_more
 
-    def _gated(self, method: Callable[..., Any], bound: bool) -> Callable[..., Any]:
+    def _gated(
+        self, method: Callable[..., Any], check: Callable[[], None] | None = None
+    ) -> Callable[..., Any]:
+        """With `check`, which comes first, the method is a bound one."""
+
         @functools.wraps(method)
         def gated(holder: Any, *args: Any, **kwargs: Any) -> Any:
             if not self.gates_open:
                 return None
             self.stepped = True
-            return method(*args, **kwargs) if bound else method(holder, *args, **kwargs)
+            if check is None:
+                return method(holder, *args, **kwargs)
+            check()
+            return method(*args, **kwargs)
 
         return gated
 
-    def gate(self) -> None:
+    def gate(self, before_update: Callable[[], None]) -> None:
         """From now on the holders take a step only while `gates_open`."""
         for holder in self.holders:
             kind = type(holder)
             if isinstance(holder, Optimizer):
                 # On the object, since a scheduler's wrapper is there, and goes round the class.
                 step = holder.step
-                holder.step = types.MethodType(self._gated(step, bound=True), holder)
+                holder.step = types.MethodType(self._gated(step, before_update), holder)
                 self._ungate.append(functools.partial(setattr, holder, "step", step))
             elif not isinstance(holder, dict):
                 # On a subclass, since a scheduler's state_dict() is all of its own attributes.
                 names = [name for name in _GATED if callable(getattr(kind, name, None))]
-                methods = {name: self._gated(getattr(kind, name), bound=False) for name in names}
+                methods = {name: self._gated(getattr(kind, name)) for name in names}
                 if methods:
                     holder.__class__ = type(kind.__name__, (kind,), methods)
                     self._ungate.append(functools.partial(setattr, holder, "__class__", kind))

@@ -102,6 +102,34 @@ class Alone(unittest.TestCase):
             assert after[1].stride() == before[1].stride()
             assert after[2:] == before[2:]
 
+    def test_an_optimizers_tensors_keep_their_types(self):
+        products = []
+        for _ in range(2):
+            model, optimizer = fresh(torch.float64, torch.optim.NAdam)
+            run = sgang.Run(model, optimizer, data.DataLoader(Samples(16), 8), checkpoint="nadam")
+            train(run, model, optimizer, run.steps(1))
+            products.append(optimizer.state[model.place]["mu_product"])
+        assert [each.dtype for each in products] == [torch.float32] * 2
+
+    def test_gradients_that_no_other_rank_has_are_refused(self):
+        def one_step(*order):
+            model, optimizer = fresh()
+            run = sgang.Run(model, optimizer, data.DataLoader(Samples(16), 8))
+            for batch in run.steps(1):
+                for what in order:
+                    if what == "zero":
+                        optimizer.zero_grad()
+                    else:
+                        (run.backward if what == "ours" else torch.Tensor.backward)(
+                            loss_of(model, batch)
+                        )
+                optimizer.step()
+
+        one_step("stray", "zero", "ours")
+        for order in (("stray", "ours"), ("ours", "stray")):
+            with self.assertRaisesRegex(RuntimeError, "other than run.backward"):
+                one_step(*order)
+
     def test_a_checkpoint_of_something_else_is_refused(self):
         model, optimizer = fresh()
         loader = data.DataLoader(Samples(16), 8)
@@ -128,6 +156,7 @@ class Alone(unittest.TestCase):
         shared = data.DataLoader(samples, 8, sampler=data.DistributedSampler(samples, 2, 0))
         for arguments, options, cause in [
             ((optimizer, model, loader), {}, "in that order"),
+            ((sgang.SyncBatchNorm(2), optimizer, loader), {}, "use plain batch norm"),
             ((model, optimizer, samples), {}, "takes a DataLoader"),
             ((model, optimizer, shared), {}, "drop the DistributedSampler"),
             ((model, optimizer, data.DataLoader(samples, 99, drop_last=True)), {}, "no batch"),
@@ -138,7 +167,9 @@ class Alone(unittest.TestCase):
         ]:
             with self.assertRaisesRegex((TypeError, ValueError, sgang.Error), cause):
                 sgang.Run(*arguments, **options)
-        run = sgang.Run(model, optimizer, loader)
+        torch.optim.lr_scheduler.StepLR(optimizer, 1)
+        with self.assertWarnsRegex(UserWarning, "a scheduler that sgang.Run was not given"):
+            run = sgang.Run(model, optimizer, loader)
         with self.assertRaisesRegex(RuntimeError, "inside `for epoch"):
             next(iter(run))
         with self.assertRaisesRegex(RuntimeError, "without run.backward"):

@@ -1,6 +1,7 @@
 """Trains the awkward model, with work between epochs that must happen exactly once."""
 
 import argparse
+import contextlib
 import os
 import time
 from pathlib import Path
@@ -10,11 +11,11 @@ from awkward import Awkward, Samples, loss_of
 from torch.utils.data import DataLoader
 
 import sgang
-from sgang import _library
+from sgang import _collectives, _library
 
 
-def miss_the_end_of_step(step):
-    """As when a death leaves only the other survivors with the sum: too rare to wait for."""
+def split_the_survivors(dead, behind, step):
+    """As when a death leaves only one of two survivors with the sum: too rare to wait for."""
     reduce = _library.library().sgang_step_reduce
 
     def once(*arguments):
@@ -22,7 +23,12 @@ def miss_the_end_of_step(step):
         if run.step + 1 < step:
             return status
         _library.library().sgang_step_reduce = reduce
-        return _library.BROKEN
+        with contextlib.suppress(sgang.Broken):
+            # The death comes only when all have the sum.
+            sgang.barrier()
+            if member == behind:
+                _collectives.Handle(_library.RECEIVE, torch.empty(1), list, root=dead - 1).wait()
+        return _library.BROKEN if member == behind else status
 
     _library.library().sgang_step_reduce = once
 
@@ -46,8 +52,9 @@ own = {"epochs": 0}
 alone = {"checkpoint": "undisturbed.ckpt", "shards": 4} if options.alone else {}
 
 run = sgang.Run(model, optimizer, loader, each_step, each_epoch, scaler, own, accumulate=2, **alone)
-if os.environ.get("BEHIND", "").startswith(f"{os.environ.get('SGANG_MEMBER')}:"):
-    miss_the_end_of_step(int(os.environ["BEHIND"].split(":")[1]))
+member = int(os.environ.get("SGANG_MEMBER", 0))
+if "SPLIT" in os.environ and member <= 3 and run.step == 0:
+    split_the_survivors(*map(int, os.environ["SPLIT"].split(":")))
 for epoch in run.epochs(options.epochs):
     optimizer.param_groups[0]["weight_decay"] *= 1.001
     own["epochs"] += 1
@@ -61,6 +68,8 @@ for epoch in run.epochs(options.epochs):
         if scaler:
             scaler.unscale_(optimizer)
         torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+        torch.nn.utils.clip_grad_value_(model.parameters(), 0.1)
+        model.out.bias.grad.mul_(0.5)
         if scaler:
             scaler.step(optimizer)
             scaler.update()

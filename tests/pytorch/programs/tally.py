@@ -1,5 +1,7 @@
 """Counts in its weights how often each sample has been used."""
 
+import os
+import signal
 import sys
 import time
 from pathlib import Path
@@ -30,6 +32,9 @@ for epoch in run.epochs(10**6):
     except sgang.Broken:
         continue
     if done:
+        # Its replacement must end with the other rank, and not begin another epoch.
+        if sgang.rank() == 1:
+            os.kill(os.getpid(), signal.SIGKILL)
         run.finish()
         break
 print("counted", file=sys.stderr)

@@ -1,6 +1,7 @@
 """On each of two ranks: Horovod's functions, and sgang.Run beside DistributedDataParallel."""
 
 import os
+import unittest
 
 import torch
 import torch.distributed as dist
@@ -39,6 +40,57 @@ def collectives():
     (hvd.allreduce(leaf * (rank + 1), op=hvd.Sum).sum() + hvd.allgather(leaf).sum()).backward()
     assert leaf.grad.tolist() == [2 * (rank + 1) + 1] * 2
     hvd.barrier()
+
+
+def composed_collectives():
+    rows = (torch.arange(3.0) + 10 * rank).requires_grad_()
+    got, counts = hvd.alltoall(rows, [[1, 2], [3, 0]][rank])
+    assert (got.tolist(), counts.tolist()) == [([0, 10, 11, 12], [1, 3]), ([1, 2], [2, 0])][rank]
+    (got * (rank + 1)).sum().backward()
+    assert rows.grad.tolist() == [[1, 2, 2], [1, 1, 1]][rank]
+    assert hvd.synchronize(hvd.alltoall_async(rows[:2])).tolist() == [rank, 10 + rank]
+    assert hvd.reducescatter(rows).tolist() == [[5, 6], [7]][rank]
+    handle = hvd.grouped_reducescatter_async([rows, rows[1:]], op=hvd.Sum)
+    assert [each[-1].item() for each in hvd.synchronize(handle)] == [12 + 2 * rank] * 2
+    assert hvd.join() == 1
+
+
+def shared_batch_norm():
+    whole = torch.randn(5, 3, 4, generator=torch.Generator().manual_seed(1)) + 2
+    own = [slice(0, 2), slice(2, 5)][rank]
+    results = []
+    for norm, part in ((hvd.SyncBatchNorm(3), own), (nn.BatchNorm1d(3), slice(5))):
+        values = whole.clone().requires_grad_()
+        (norm(values[part]) ** 3).sum().backward()
+        results.append({**norm.state_dict(), "in": values.grad[own], "scale": norm.weight.grad})
+    hvd.allreduce_(results[0]["scale"], op=hvd.Sum)
+    assert_close(*results, 1e-5)
+
+
+def states_that_differ():
+    """A checkpoint has rank 0's plain values, and is refused if the ranks' tensors cannot fit."""
+
+    def train(own, steps):
+        model, optimizer = fresh(0)
+        run = hvd.Run(
+            model, optimizer, DataLoader(Samples(16), 8), own, checkpoint="differing.ckpt"
+        )
+        for batch in run.steps(steps):
+            run.backward(loss_of(model, batch))
+            optimizer.step()
+            yield
+        yield model.state_dict()
+
+    own, back = {}, {}
+    for weights in train(own, 1):  # noqa: B007
+        own |= {"text": "x" * 99 * rank} | {
+            k: torch.full((9999,), ord(k) / 1) for k in ["ab", "ba"][rank]
+        }
+    assert_close(next(train(back, 1)), weights, 0)
+    assert (back["text"], back["a"].unique().item(), back["b"].unique().item()) == ("", 97, 98)
+    with unittest.TestCase().assertRaisesRegex(hvd.Error, "cannot write the checkpoint of step 2"):
+        for _ in train(own, 2):
+            own["a"] = torch.ones(rank + 1)
 
 
 def fresh(seed):
@@ -139,22 +191,30 @@ def overlap():
 
 def large_gradients():
     """Two that autograd leaves in one memory, one that only rank 1 has, and one that none has."""
+
+    class Optional(torch.autograd.Function):
+        forward = staticmethod(lambda _, values: values.clone())
+        backward = staticmethod(lambda _, gradient: gradient if rank else None)
+
     model = nn.ParameterList(torch.ones(shape) for shape in [(300, 300), 90000, 90000, 90000])
     optimizer = torch.optim.SGD(model.parameters(), lr=0)
     run = hvd.Run(model, optimizer, DataLoader(torch.tensor([1.0, 3.0]), 2))
     for batch in run.steps(2):
         both = ((model[0][None] + model[1].view(1, 300, 300)) ** 2).sum()
-        run.backward(batch[0] * (both + model[2].sum() if rank else both))
+        run.backward(batch[0] * (both + Optional.apply(model[2]).sum()))
         optimizer.step()
         assert [each.grad.unique().tolist() for each in model[:3]] == [[8], [8], [1.5]]
         assert model[3].grad is None
 
 
 collectives()
+composed_collectives()
+shared_batch_norm()
 thawing_and_compression()
 del os.environ["SGANG_CHECKPOINT_DIR"]
 overlap()
 large_gradients()
+states_that_differ()
 for accumulate in (1, 2):
     samples = Samples(STEPS * BATCH * accumulate)
     expected = under_ddp(samples, accumulate)
