@@ -2,7 +2,9 @@
 // `sgang`, which every task starts, does not need the HTTP library and what that loads.
 
 #include <httplib.h>
+#include <poll.h>
 
+#include <array>
 #include <atomic>
 #include <csignal>
 #include <thread>
@@ -15,6 +17,43 @@
 
 namespace sgang::web {
 namespace {
+
+// The library holds a request of any length in memory, and waits for a slow one for ever, before it
+// can be refused. So requests are read here, within limits, and it only gets to answer them.
+class Http final : public httplib::Server {
+  bool process_and_close_socket(int socket) override {
+    constexpr size_t longest_request = 32 << 10;
+    const Fd connection(socket);
+    const auto deadline = Clock::now() + 5s;
+    std::string request;
+    while (request.find("\r\n\r\n") == std::string::npos) {
+      std::array<char, 4096> block{};
+      pollfd input{socket, POLLIN, 0};
+      if (request.size() > longest_request || Clock::now() > deadline ||
+          ::poll(&input, 1, poll_timeout(deadline)) <= 0) {
+        return false;
+      }
+      const ssize_t got = ::read(socket, block.data(), block.size());
+      if (got <= 0) return false;
+      request.append(block.data(), static_cast<size_t>(got));
+    }
+    httplib::detail::BufferStream stream;
+    stream.write(request.data(), request.size());
+    respond(*this, stream);
+    return write_fully(socket, std::string_view(stream.get_buffer()).substr(request.size()));
+  }
+
+  // Later releases of the library also take the addresses of both ends.
+  template <typename Self>
+  static void respond(Self& self, httplib::Stream& stream) {
+    bool closed = false;
+    if constexpr (requires { self.process_request(stream, true, closed, nullptr); }) {
+      self.process_request(stream, true, closed, nullptr);
+    } else {
+      self.process_request(stream, "", 0, "", 0, true, closed, nullptr);
+    }
+  }
+};
 
 class Server {
  public:
@@ -32,7 +71,6 @@ class Server {
     });
     // An open connection holds one of the threads.
     http_.new_task_queue = [] { return new httplib::ThreadPool(8); };
-    http_.set_keep_alive_max_count(1);
     // Before any body is read.
     http_.set_pre_routing_handler(
         [this](const httplib::Request& request, httplib::Response& response) {
@@ -127,7 +165,7 @@ class Server {
   std::string root_ = "/" + random_hex(16) + "/";
   Api api_;
   std::atomic<Clock::time_point> used_ = Clock::now();
-  httplib::Server http_;
+  Http http_;
 };
 
 int serve(const Json& settings) {
