@@ -8,6 +8,7 @@
 #include "launcher/cli/commands.h"
 #include "launcher/plan/task.h"
 #include "launcher/rank/agent.h"
+#include "launcher/rank/tensorboard.h"
 #include "launcher/supervisor/supervisor.h"
 
 namespace sgang::cli {
@@ -185,10 +186,11 @@ class Parser {
         .add_option("NAME", words_, "The jobs' names")
         ->required();
     auto& deleting = with_json(add(app_, "delete", "End jobs, and remove their records and logs",
-                                   [this] { return delete_jobs(words_, flag_, json_); }),
+                                   [this] { return delete_jobs(words_, delete_, json_); }),
                                "  sgang delete fashion\n  sgang delete try1 try2 --checkpoints");
     deleting.add_option("NAME", words_, "The jobs' names")->required();
-    deleting.add_flag("--checkpoints", flag_, "Remove their checkpoints too");
+    deleting.add_flag("--checkpoints", delete_.checkpoints, "Remove their checkpoints too");
+    deleting.add_flag("--force", delete_.force, "Even with data that is not back in its bucket");
     auto& pruning = with_json(add(app_, "prune", "Remove the records and logs of old jobs",
                                   [this] { return prune(text_, flag_, json_); }),
                               "  sgang prune --older-than 30d --dry-run");
@@ -243,8 +245,9 @@ class Parser {
   void add_data_commands() {
     CLI::App& group = *app_.add_subcommand("data", "List volumes, and copy a job's data back");
     group.require_subcommand(1)->footer("");
-    auto& listing = add(group, "list", "The volumes that the site files name, and those in manifests",
-                        [this] { return data_list(job_.files, json_); });
+    auto& listing =
+        add(group, "list", "The volumes that the site files name, and those in manifests",
+            [this] { return data_list(job_.files, json_); });
     listing.add_option("FILE", job_.files, "Manifests of PersistentVolumes and their claims");
     listing.add_flag("--json", json_, "For programs");
     with_name(add(group, "push", "Copy to its buckets what a job that has ended could not",
@@ -332,6 +335,10 @@ class Parser {
     hidden("stage-in", [this] { return stage(name_, false); }).add_option("RECORD", name_);
     hidden("stage-out", [this] { return stage(name_, true); }).add_option("RECORD", name_);
 
+    hidden("tensorboard", [this] {
+      return rank::run_tensorboard(store::Record(name_));
+    }).add_option("RECORD", name_);
+
     hidden("agent", [this] {
       return rank::run_agent(name_.empty() ? std::nullopt : std::optional(store::Record(name_)));
     }).add_option("--join", name_);
@@ -366,6 +373,7 @@ class Parser {
   std::optional<uint64_t> step_;
   int count_ = 0;
   bool json_ = false;
+  DeleteArguments delete_;
   bool flag_ = false;
 };
 
@@ -374,7 +382,8 @@ class Parser {
 int main(std::vector<std::string> arguments) {
   // What follows these is in another program's syntax.
   const std::map<std::string, std::function<int(std::vector<std::string>)>> verbatim{
-      {"run", run}, {"train", train}, {"task", task}, {"unwrap", unwrap}, {"enter", enter}, {"entered", entered}, {"beside", beside}, {"node-setup", node_setup}};
+      {"run", run},     {"train", train},     {"task", task},     {"unwrap", unwrap},
+      {"enter", enter}, {"entered", entered}, {"beside", beside}, {"node-setup", node_setup}};
   if (!arguments.empty() && verbatim.contains(arguments[0])) {
     return verbatim.at(arguments[0])({arguments.begin() + 1, arguments.end()});
   }

@@ -109,7 +109,11 @@ int attach(const std::string& name, const std::string& rank_name,
 int beside(std::vector<std::string> words);
 
 // remove.cpp
-int delete_jobs(const std::vector<std::string>& names, bool with_checkpoints, bool json);
+struct DeleteArguments {
+  bool checkpoints = false;
+  bool force = false;
+};
+int delete_jobs(const std::vector<std::string>& names, const DeleteArguments& arguments, bool json);
 int prune(const std::string& age_text, bool dry_run, bool json);
 
 // steer.cpp

@@ -5,6 +5,7 @@
 
 #include "base/clock.h"
 #include "launcher/cli/progress.h"
+#include "launcher/cli/table.h"
 #include "launcher/store/logs.h"
 #include "launcher/store/observer.h"
 
@@ -33,7 +34,7 @@ store::Status follow(const store::Record& record) {
   return watch(record, [&](const store::Status& status) {
     reader.read([&](const store::LogLine& line) {
       progress.hide();
-      fmt::print("[{}] {}\n", line.source, line.text);
+      fmt::print("[{}] {}\n", line.source, log_text(line.text));
     });
     const std::string wait = status.heard.error.empty() ? describe_wait(status) : status.reason;
     const std::string& topic = status.heard.error.empty() ? status.heard.waits_for : wait;

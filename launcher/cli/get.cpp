@@ -1,6 +1,7 @@
 #include "base/text.h"
 #include "launcher/cli/commands.h"
 #include "launcher/cli/table.h"
+#include "launcher/report/belongings.h"
 #include "launcher/report/failure.h"
 #include "launcher/report/figures.h"
 #include "launcher/report/job.h"
@@ -69,11 +70,12 @@ void add_progress(Table& rows, const store::Status& status) {
     if (value) rows.push_back({label, fmt::format(fmt::runtime(format), *value)});
   };
   if (status.step > 0) {
-    rows.push_back(
-        {"Step:", fmt::format("{} of {}", status.step, status.total_steps.value_or(status.step))});
+    const uint64_t total = status.total_steps.value_or(0);
+    rows.push_back({"Step:", total == 0 ? std::to_string(status.step)
+                                        : fmt::format("{} of {}", status.step, total)});
   }
   if (status.samples_per_second) {
-    rows.push_back({"Throughput:", fmt::format("{:.0f} samples/s", *status.samples_per_second)});
+    rows.push_back({"Throughput:", report::brief_rate(*status.samples_per_second) + " samples/s"});
   }
   if (const auto seconds = report::seconds_left(status)) {
     rows.push_back({"Time left:", "about " + report::brief_duration(*seconds)});
@@ -88,7 +90,28 @@ void add_progress(Table& rows, const store::Status& status) {
   add("Loss:", status.loss, "{:.4f}");
   if (status.accuracy)
     rows.push_back({"Accuracy:", fmt::format("{:.2f}%", 100 * *status.accuracy)});
-  if (status.saved_step) rows.push_back({"Checkpoints:", status.ledger.checkpoint_dir});
+}
+
+void add_places(Table& rows, const store::Observed& job) {
+  const auto& [record, status] = job;
+  const std::string checkpoints = report::checkpoints_of(record, status);
+  // A program's own checkpoints are known only by their files.
+  std::error_code error;
+  if (!checkpoints.empty() &&
+      (status.saved_step || (!fs::is_empty(checkpoints, error) && !error))) {
+    rows.push_back({"Checkpoints:", checkpoints});
+  }
+  if (const std::string code = record.submission().job.snapshot; !code.empty()) {
+    rows.push_back({"Code:", code});
+  }
+  if (const Json unsent = report::unsent_data_of(job); !unsent.is_null()) {
+    const char* label = "Not copied back:";
+    for (const Json& directory : unsent["directories"]) {
+      rows.push_back({std::exchange(label, ""), directory});
+    }
+    rows.push_back({"", fmt::format("`{}` sends it", unsent["command"].get<std::string>())});
+  }
+  rows.push_back({"Record:", record.path()});
 }
 
 void add_tensorboard(Table& rows, const Json& board) {
@@ -134,7 +157,7 @@ void print_job(const store::Observed& job) {
   add_course(rows, record, status);
   add_progress(rows, status);
   add_tensorboard(rows, report::tensorboard_of(job));
-  rows.push_back({"Record:", record.path()});
+  add_places(rows, job);
   print_table(rows);
   print_details(status);
   if (!failure || failure->last_lines.empty()) return;

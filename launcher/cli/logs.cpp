@@ -5,6 +5,7 @@
 #include "launcher/cli/commands.h"
 #include "launcher/cli/follow.h"
 #include "launcher/cli/ranks.h"
+#include "launcher/cli/table.h"
 #include "launcher/store/array.h"
 
 namespace sgang::cli {
@@ -27,8 +28,9 @@ std::function<bool(const std::string&)> chosen_sources(const store::Record& reco
   if (arguments.role.empty() && arguments.rank.empty()) return {};
   const spec::JobSpec job = record.submission().job;
   if (!arguments.rank.empty()) {
-    const std::string wanted = rank_named(job, arguments.role, arguments.rank,
-                                          {"sgang", "slurm", "setup", "teardown", "tensorboard"});
+    const std::string wanted =
+        rank_named(job, arguments.role, arguments.rank,
+                   {"sgang", "slurm", "setup", "stage-in", "teardown", "stage-out", "tensorboard"});
     return [wanted](const std::string& source) { return source == wanted; };
   }
   return [role = role_named(job, arguments.role).name](const std::string& source) {
@@ -58,9 +60,9 @@ int logs(const std::string& name, const LogArguments& arguments, bool json) {
                                         {"source", line.source},
                                         {"text", line.text}}));
         } else if (arguments.timestamps) {
-          fmt::print("{} [{}] {}\n", line.time, line.source, line.text);
+          fmt::print("{} [{}] {}\n", line.time, line.source, log_text(line.text));
         } else {
-          fmt::print("[{}] {}\n", line.source, line.text);
+          fmt::print("[{}] {}\n", line.source, log_text(line.text));
         }
       });
       std::fflush(stdout);

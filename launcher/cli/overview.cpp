@@ -132,7 +132,7 @@ int top_job(const std::string& name, bool json) {
                      between(parse_utc(job["submitted"].get<std::string>()).value_or(0), unix_ms()),
                      out_of(job["cpus"], "requested"), out_of(job["gpus"], "requested"),
                      busy(job["gpus"]), filled(job["gpus"]),
-                     rate.is_null() ? "-" : fmt::format("{:.0f}", rate.get<double>()),
+                     rate.is_null() ? "-" : report::brief_rate(rate.get<double>()),
                      listed(job["nodes"])});
   }
   print_table(table);

@@ -38,7 +38,7 @@ std::string progress_text(const store::Record& record, const store::Status& stat
   }
   if (status.loss) text += fmt::format("  loss {:.4f}", *status.loss);
   if (status.samples_per_second)
-    text += fmt::format("  {:.0f} samples/s", *status.samples_per_second);
+    text += fmt::format("  {} samples/s", report::brief_rate(*status.samples_per_second));
   return text;
 }
 

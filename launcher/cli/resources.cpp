@@ -1,6 +1,7 @@
 #include "launcher/cli/resources.h"
 
 #include "base/text.h"
+#include "launcher/cli/snapshots.h"
 #include "launcher/host/buckets.h"
 #include "launcher/host/code.h"
 #include "launcher/host/image.h"
@@ -142,6 +143,7 @@ void freeze_code(spec::JobSpec& job, const yaml::Location& where) {
   const fs::path target = store::home() / "code" / job.name / store::Record::new_stamp();
   try {
     const std::string taken = host::take_snapshot(job, target, store::home());
+    seal_snapshot(target);
     log_line(fmt::format("code: {}, in {}", taken, target.native()));
   } catch (const Error& error) {
     where.refuse("{}", error.what());
@@ -149,8 +151,7 @@ void freeze_code(spec::JobSpec& job, const yaml::Location& where) {
 }
 
 void discard_snapshot(const spec::JobSpec& job) {
-  std::error_code ignored;
-  if (!job.snapshot.empty()) fs::remove_all(job.snapshot, ignored);
+  if (!job.snapshot.empty()) remove_snapshot(job.snapshot);
 }
 
 }  // namespace sgang::cli

@@ -5,9 +5,7 @@
 #include "launcher/store/queue.h"
 
 namespace sgang::cli {
-namespace {
 
-// Nothing if it is known only on the nodes, where the claim on the directory settles the matter.
 std::optional<fs::path> checkpoint_directory(const spec::JobSpec& job) {
   try {
     std::error_code ignored;
@@ -23,8 +21,6 @@ std::optional<fs::path> checkpoint_directory(const spec::JobSpec& job) {
     return std::nullopt;
   }
 }
-
-}  // namespace
 
 bool is_active(const store::Record& record) {
   const store::Status status = store::observe(record);

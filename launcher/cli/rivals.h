@@ -6,6 +6,10 @@
 
 namespace sgang::cli {
 
+// On the host. Nothing if it is known only on the nodes, where the claim on the directory settles
+// the matter.
+std::optional<fs::path> checkpoint_directory(const spec::JobSpec& job);
+
 // Also a suspended job that Slurm still holds.
 bool is_active(const store::Record& record);
 

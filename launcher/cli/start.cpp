@@ -5,9 +5,10 @@
 #include "engine/checkpoint/directory.h"
 #include "launcher/cli/follow.h"
 #include "launcher/cli/job_files.h"
-#include "launcher/cli/resources.h"
 #include "launcher/cli/progress.h"
+#include "launcher/cli/resources.h"
 #include "launcher/cli/rivals.h"
+#include "launcher/cli/table.h"
 #include "launcher/host/volumes.h"
 #include "launcher/rank/program.h"
 #include "launcher/store/array.h"
@@ -47,8 +48,10 @@ int await(const std::vector<Record>& records) {
     }
     const int code = status.exit_code.value_or(exit_failure);
     if (code != 0) {
+      std::vector<std::string> lines = split(status.reason, '\n');
+      for (std::string& line : lines) line = log_text(line, STDERR_FILENO);
       log_line(fmt::format("{} {}: {}", record.name(), lower(store::name_of(status.state)),
-                           status.reason));
+                           join(lines, "\n")));
     }
     if (exit_code == 0) exit_code = code;
   }

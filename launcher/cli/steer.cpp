@@ -96,8 +96,7 @@ void cancel_waiting_tasks(const std::vector<store::Observed>& tasks) {
 
 }  // namespace
 
-bool end_job(const std::string& name) {
-  std::vector<store::Observed> jobs = store::Observer().observe(store::records_named(name));
+bool end_jobs(std::vector<store::Observed> jobs) {
   std::erase_if(jobs,
                 [](const store::Observed& job) { return store::has_ended(job.status.state); });
   if (jobs.size() > 1) cancel_waiting_tasks(jobs);
@@ -112,7 +111,7 @@ int cancel(const std::vector<std::string>& names, bool json) {
   for (const std::string& name : names) store::records_named(name);
   Json results = Json::array();
   for (const std::string& name : names) {
-    const bool active = end_job(name);
+    const bool active = end_jobs(store::Observer().observe(store::records_named(name)));
     const std::vector<store::Observed> jobs = store::Observer().observe(store::records_named(name));
     for (const auto& [record, status] : jobs) {
       results.push_back({{"name", record.name()}, {"state", store::name_of(status.state)}});

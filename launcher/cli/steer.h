@@ -1,11 +1,10 @@
 #pragma once
 
-#include <string>
+#include "launcher/store/observer.h"
 
 namespace sgang::cli {
 
-// Cancels a job, or all the tasks of an array, and returns once it has ended. False if it had
-// already.
-bool end_job(const std::string& name);
+// Cancels those that have not ended, and returns once they have. False if there were none.
+bool end_jobs(std::vector<store::Observed> jobs);
 
 }  // namespace sgang::cli

@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <map>
 #include <utility>
 
@@ -27,6 +28,14 @@ std::string_view colour_of(const std::string& cell) {
 }  // namespace
 
 bool is_screen(int fd) { return ::isatty(fd) != 0 && get_env("TERM") != "dumb"; }
+
+std::string log_text(std::string_view line, int fd) {
+  static const std::array terminals{false, ::isatty(STDOUT_FILENO) != 0,
+                                    ::isatty(STDERR_FILENO) != 0};
+  if (!terminals.at(fd)) return std::string(line);
+  static const bool styled = !get_env("NO_COLOR");
+  return report::printable(report::last_drawn(line), styled);
+}
 
 void print_table(const Table& table) {
   std::vector<size_t> widths(table.at(0).size());

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <fmt/core.h>
+#include <unistd.h>
 
 #include <string>
 #include <vector>
@@ -17,6 +18,10 @@ void print_table(const Table& table);
 
 // A terminal that takes escape sequences.
 bool is_screen(int fd);
+
+// A program's line as it may be written to that stream. On a terminal it can only colour itself,
+// and anywhere else it is unchanged.
+std::string log_text(std::string_view line, int fd = STDOUT_FILENO);
 
 // "2030-01-31 23:59:59"
 inline std::string short_time(int64_t ms) {

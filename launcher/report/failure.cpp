@@ -22,9 +22,14 @@ bool mentions(std::string_view text, std::initializer_list<const char*> phrases)
 }
 
 // In the words of the kernel, Slurm, C++, Python and the frameworks.
-std::string lack_of_memory(std::string_view line) {
+std::string lack_of_memory(std::string line, const Failure& failure = {}) {
+  // Nodes and roles are often named after their GPUs.
+  for (const std::string& name : {failure.source, failure.node}) {
+    const size_t at = name.empty() ? std::string::npos : line.find(name);
+    if (at != std::string::npos) line.erase(at, name.size());
+  }
   if (mentions(line, {"cudaerrormemoryallocation", "cublas_status_alloc_failed",
-                      "cudnn_status_alloc_failed"})) {
+                      "cudnn_status_alloc_failed", "out of memory while trying to allocate"})) {
     return "gpu";
   }
   if (!mentions(line, {"out of memory", "out_of_memory", "memoryerror", "std::bad_alloc",
@@ -44,7 +49,9 @@ std::optional<Failure> failure_of(const store::Observed& job) {
   // A reason begins with whoever is to blame.
   Failure failure;
   const std::string subject = status.reason.substr(0, status.reason.find_first_of(" :"));
-  if (subject == "setup" || subject == "teardown") failure.source = subject;
+  for (const char* step : {"setup", "stage-in", "teardown", "stage-out"}) {
+    if (subject == step) failure.source = subject;
+  }
   for (const store::RankStatus& rank : status.ranks) {
     if (subject == fmt::format("{}-{}", rank.role, rank.index)) failure = {subject, rank.node};
   }
@@ -59,7 +66,7 @@ std::optional<Failure> failure_of(const store::Observed& job) {
   std::vector<std::string> lines;
   reader.read([&](const store::LogLine& line) {
     const bool recent = line.time >= last_start && line.source != "slurm";
-    const std::string lack = recent ? lack_of_memory(line.text) : "";
+    const std::string lack = recent ? lack_of_memory(std::string(line.text), failure) : "";
     if (!lack.empty()) failure.out_of_memory = lack;
     const std::string_view text = last_drawn(line.text).substr(0, longest_shown);
     lines.push_back(failure.source.empty() ? fmt::format("[{}] {}", line.source, text)
@@ -72,7 +79,8 @@ std::optional<Failure> failure_of(const store::Observed& job) {
     failure.out_of_memory = "host";
   }
   for (const std::string& line : split(status.reason, '\n')) {
-    if (std::string lack = lack_of_memory(line); !lack.empty()) failure.out_of_memory = lack;
+    if (std::string lack = lack_of_memory(line, failure); !lack.empty())
+      failure.out_of_memory = lack;
   }
   return failure;
 }

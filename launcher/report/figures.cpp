@@ -115,18 +115,38 @@ std::string brief_bytes(uint64_t bytes) {
                           : fmt::format("{:.1f} GiB", mebibytes / 1024);
 }
 
-std::string printable(std::string_view text) {
+std::string brief_rate(double rate) {
+  return rate < 100 ? fmt::format("{:.3g}", rate) : fmt::format("{:.0f}", rate);
+}
+
+std::string printable(std::string_view text, bool styled) {
   std::string plain;
   plain.reserve(text.size());
+  bool coloured = false;
   for (size_t i = 0; i < text.size(); ++i) {
-    const auto c = static_cast<unsigned char>(text[i]);
-    if (c == '\033' && text.substr(i).starts_with("\033[")) {
-      for (i += 2; i < text.size() && text[i] < '@';) ++i;
+    const std::string_view rest = text.substr(i);
+    const auto c = static_cast<unsigned char>(rest[0]);
+    if (rest.starts_with("\033[")) {
+      const size_t last = rest.find_first_not_of("0123456789:;<=>? !\"#$%&'()*+,-./", 2);
+      if (last == std::string::npos) break;
+      if (styled && rest[last] == 'm' && rest.find_first_not_of("0123456789:;", 2) == last) {
+        plain += rest.substr(0, last + 1);
+        coloured = true;
+      }
+      i += last;
+    } else if (const size_t end = rest.starts_with("\033]") ? rest.find_first_of("\a\033", 2) : 0;
+               end != 0 && end != std::string::npos) {
+      // A window's title, a link or the clipboard.
+      i += end + (rest.substr(end).starts_with("\033\\") ? 1 : 0);
+    } else if (c == 0xc2 && rest.size() > 1 && (rest[1] & 0xe0) == 0x80) {
+      // U+0080 to U+009F, which are short for some of the sequences.
+      plain += ' ';
+      ++i;
     } else {
-      plain += c < ' ' || c == 0x7f ? ' ' : text[i];
+      plain += (c < ' ' && !(styled && c == '\t')) || c == 0x7f ? ' ' : rest[0];
     }
   }
-  return plain;
+  return coloured ? plain + "\033[0m" : plain;
 }
 
 std::string_view last_drawn(std::string_view line) {

@@ -33,9 +33,12 @@ std::string explain_wait(const std::string& reason);
 std::string brief_duration(double seconds);
 // "512 MiB", "1.5 GiB"
 std::string brief_bytes(uint64_t bytes);
+// "0.25", "12.5", "20217"
+std::string brief_rate(double rate);
 
 // A program's words, without the sequences and control characters that would act on a terminal.
-std::string printable(std::string_view text);
+// If `styled` they keep their colours, which end with them, and their tabs.
+std::string printable(std::string_view text, bool styled = false);
 // What a terminal is left showing of a line that a progress bar has drawn over.
 std::string_view last_drawn(std::string_view line);
 

@@ -1,6 +1,7 @@
 #include "launcher/report/job.h"
 
 #include "base/text.h"
+#include "launcher/report/belongings.h"
 #include "launcher/report/failure.h"
 #include "launcher/report/figures.h"
 #include "launcher/report/tunnel.h"
@@ -68,6 +69,13 @@ Json tensorboard_of(const store::Observed& job) {
           {"error", text_or_null(board.error)}};
 }
 
+Json unsent_data_of(const store::Observed& job) {
+  if (!store::has_ended(job.status.state)) return {};
+  const std::vector<std::string> copies = unsent_data(job.record);
+  if (copies.empty()) return {};
+  return {{"directories", copies}, {"command", push_command(job.record)}};
+}
+
 Json describe(const store::Observed& job) {
   const auto& [record, status] = job;
   const spec::JobSpec spec = record.submission().job;
@@ -113,7 +121,9 @@ Json describe(const store::Observed& job) {
           {"useful_share", useful_share(status)},
           {"resumed_from", status.resumed_from},
           {"saved_step", status.saved_step},
-          {"checkpoint_dir", text_or_null(status.ledger.checkpoint_dir)},
+          {"checkpoint_dir", text_or_null(checkpoints_of(record, status))},
+          {"code", text_or_null(spec.snapshot)},
+          {"unsent_data", unsent_data_of(job)},
           {"metrics",
            {{"loss", status.loss},
             {"accuracy", status.accuracy},

@@ -11,6 +11,10 @@ Json describe(const store::Observed& job);
 // Its `url`, `local_url`, `ssh`, `logdir` and `error`, or null unless it should be running.
 Json tensorboard_of(const store::Observed& job);
 
+// The `directories` that it has ended without copying back to its buckets, and the `command` that
+// does; or null.
+Json unsent_data_of(const store::Observed& job);
+
 Json to_json(const store::GpuStatus& gpu);
 Json time_or_null(std::optional<int64_t> ms);
 

@@ -22,6 +22,8 @@ std::vector<Record> latest_array(const std::string& name);
 // What a user means by a name: an array's tasks, or else the latest job. Throws InputError if there
 // is neither.
 std::vector<Record> records_named(const std::string& name);
+// Every submission under that name, and every task of those that were arrays. InputError if none.
+std::vector<Record> every_record_named(const std::string& name);
 // The same, refusing an array.
 Record one_record_named(const std::string& name);
 

@@ -126,7 +126,11 @@ void Observer::correct(const Record& record, Status& status) const {
     const Answer& answer = found->second;
     if (!answer.error.empty()) return go_by_the_record(status, answer.error);
     if (const auto& job = answer.job; job && !job->ended()) {
-      if (status.state == State::Running) status.settle(State::Restarting, "", std::nullopt);
+      if (status.state == State::Running) {
+        status.settle(State::Restarting,
+                      "its supervisor is silent, and Slurm has the job as " + job->state,
+                      std::nullopt);
+      }
       if (job->state != "PENDING") return;
       status.heard.waits_for = job->reason;
       status.heard.expected_start_ms = job->start_ms;

@@ -79,6 +79,8 @@ struct Ledger {
   int capped_requeues = 0;
   std::optional<uint64_t> step_at_requeue;
   std::string checkpoint_dir;  // resolved once, since variables such as a job id may change
+  // That is as the ranks see it, and this as the host does. Empty in a volume of one rank's own.
+  std::optional<std::string> real_checkpoint_dir;
   bool moved_aside = false;
   bool formed = false;
   bool stranded = false;  // it meant to move to a new batch job, and could not reach Slurm

@@ -75,7 +75,10 @@ class Supervisor {
       if (!gang_.ending()) adopts ? gang_.adopt() : gang_.launch();
       std::optional<TensorBoard> board;
       if (job_.tensorboard && !gang_.ending()) board.emplace(job_, journal_, hooks_.environment());
-      while (!gang_.over()) turn();
+      while (!gang_.over()) {
+        turn();
+        if (board && !gang_.ending()) board->check();
+      }
       ending = gang_.ending().value_or(ending);
     } catch (const Error& error) {
       ending = {Kind::failed, error.what()};
@@ -98,7 +101,9 @@ class Supervisor {
                                      plan::job_environment(job_, hooks_.environment()));
     }
     submission_.job.checkpoint.dir = spec::escape_variables(directory);
-    if (const fs::path real = real_checkpoint_directory(); !real.empty()) make_directories(real);
+    std::string& real = journal_.ledger().real_checkpoint_dir.emplace();
+    real = real_checkpoint_directory();
+    if (!real.empty()) make_directories(real);
   }
 
   // It may lie in a volume.

@@ -10,34 +10,11 @@
 #include "launcher/store/logs.h"
 
 namespace sgang::supervisor {
-namespace {
-
-// The one that the command `tensorboard` would run in, or else whichever is on PATH.
-std::string python_for_tensorboard(const std::string& path) {
-  const auto command = process::find_program("tensorboard", path);
-  if (!command) return "python3";
-  const std::string first_line = split(read_file(*command, 4096), '\n').front();
-  const fs::path interpreter = split(first_line, ' ').front().erase(0, 2);
-  if (first_line.starts_with("#!/") && interpreter.filename().native().starts_with("python")) {
-    return interpreter;
-  }
-  return process::find_program("python3", fs::canonical(*command).parent_path())
-      .value_or("python3");
-}
-
-std::string log_directory(const spec::JobSpec& job, const process::Environment& environment) {
-  if (job.tensorboard->logdir.empty()) {
-    const std::string& checkpoints = environment.at("SGANG_CHECKPOINT_DIR");
-    return job.train ? checkpoints + "/events" : checkpoints;
-  }
-  return plan::resolve_path(job, job.tensorboard->logdir, environment);
-}
-
-}  // namespace
 
 TensorBoard::TensorBoard(const spec::JobSpec& job, Journal& journal,
                          const process::Environment& environment)
-    : address_file_(journal.record().tensorboard_file()),
+    : journal_(journal),
+      address_file_(journal.record().tensorboard_file()),
       output_(store::log_path(journal.record(), "tensorboard", journal.ledger().supervisors),
               false) {
   ::unlink(address_file_.c_str());
@@ -48,10 +25,7 @@ TensorBoard::TensorBoard(const spec::JobSpec& job, Journal& journal,
                              .death_signal = SIGTERM};
     command.environment["SGANG_CHECKPOINT_DIR"] = journal.ledger().checkpoint_dir;
     plan::apply_usable_env(job, command.environment);
-    command.arguments = {python_for_tensorboard(command.environment["PATH"]),
-                         process::prefix() / "libexec/sgang/tensorboard_server.py",
-                         log_directory(job, command.environment), address_file_,
-                         job.tensorboard->is_public ? "public" : "private"};
+    command.arguments = {process::sgang_program(), "tensorboard", journal.record().path()};
     // Under salloc the supervisor is on a login node.
     if (!get_env("SLURMD_NODENAME")) {
       command.environment = plan::without_plugin(std::move(command.environment));
@@ -69,6 +43,23 @@ TensorBoard::TensorBoard(const spec::JobSpec& job, Journal& journal,
     journal.record().save(store::Board{.error = error.what()});
   }
   output_.handed_over();
+}
+
+void TensorBoard::check() {
+  const auto exit = pid_ != 0 ? process::try_wait(pid_) : std::nullopt;
+  if (!exit) return;
+  pid_ = 0;
+  std::string error = journal_.record().board().value_or(store::Board{}).error;
+  if (error.empty()) {
+    error = fmt::format("it {}; see `sgang logs {} --rank tensorboard`", exit->text(),
+                        journal_.record().name());
+  }
+  journal_.note("there is no TensorBoard: " + error);
+  try {
+    journal_.record().save(store::Board{.error = error});
+  } catch (const Error&) {
+    ::unlink(address_file_.c_str());
+  }
 }
 
 TensorBoard::~TensorBoard() {

@@ -7,7 +7,7 @@
 namespace sgang::supervisor {
 
 // The job's TensorBoard, which runs for as long as this lives. Nothing that goes wrong with it
-// touches the job. tensorboard_server.py starts it, and leaves its address in the record.
+// touches the job. `sgang tensorboard` starts it, and leaves its address in the record.
 class TensorBoard {
  public:
   // `environment` has what `setup` exported.
@@ -16,7 +16,11 @@ class TensorBoard {
   TensorBoard& operator=(const TensorBoard&) = delete;
   ~TensorBoard();
 
+  // If it has ended, says so in the record, in place of its address.
+  void check();
+
  private:
+  Journal& journal_;
   fs::path address_file_;
   store::Output output_;
   pid_t pid_ = 0;

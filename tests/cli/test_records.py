@@ -74,6 +74,15 @@ def test_tables_line_up_and_have_colour_only_on_a_terminal(workspace, home):
     assert "\x1b" not in workspace.run(*on_terminal, env=colour | {"NO_COLOR": "1"}).out
 
 
+def test_on_a_terminal_a_log_can_only_colour_itself(workspace, home):
+    lines = ["\x1b]52;c;aGk=\x07a\x1b[2Jb\x9bc\x1b]0;title\x1b\\d\x1b[", "1%\r\x1b[31m99%\tok"]
+    write_log(write_record(home, "job", THEN), "worker-0.1", [(THEN, line) for line in lines])
+    on_terminal = ("script", "--quiet", "--command", "sgang logs job", "/dev/null")
+    shown = workspace.run(*on_terminal, env={"NO_COLOR": ""}).out
+    assert shown == "[worker-0] ab cd\n[worker-0] \x1b[31m99%\tok\x1b[0m\n"
+    assert lines[0] in workspace.logs()
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_logs_give_what_sorting_and_filtering_all_lines_would(workspace, home, seed):
     chance = random.Random(seed)
@@ -146,17 +155,30 @@ def test_logs_take_times_as_people_write_them(workspace, home):
         ("torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB", "gpu"),
         ("  what():  std::bad_alloc", "host"),
         ("ValueError: no room for the zoom", None),
+        ("[gpu2:4711] mmap: Cannot allocate memory", "host"),
+        ("RESOURCE_EXHAUSTED: Out of memory while trying to allocate 8 bytes", "gpu"),
     ],
 )
 def test_get_names_the_rank_that_failed_and_a_lack_of_memory(workspace, home, line, memory):
-    reason = "worker-1 on n2 exited with status 1"
-    record = write_record(home, "job", THEN, state="Failed", reason=reason)
+    reason = "worker-1 on gpu2 exited with status 1"
+    ranks = [{"role": "worker", "index": 1, "node": "gpu2"}]
+    record = write_record(home, "job", THEN, state="Failed", reason=reason, ranks=ranks)
     write_log(record, "worker-1.2", [(THEN, line), *((THEN, f"frame {i}") for i in range(20))])
     write_log(record, "worker-0.1", [(THEN + 1, "MemoryError, or my peer has gone")])
     failure = workspace.get()["failure"]
     assert (failure["rank"], failure["out_of_memory"]) == ("worker-1", memory)
     assert failure["last_lines"] == [f"frame {i}" for i in range(10, 20)]
     assert ("out of memory" in workspace.run("sgang", "get", "job").out) == bool(memory)
+
+
+def test_a_node_that_is_named_after_its_gpus_runs_out_of_its_own_memory(workspace, home):
+    reason = "worker-0 on gpu017 ran out of memory, and was killed by SIGKILL"
+    ranks = [{"role": "worker", "index": 0, "node": "gpu017"}]
+    slow = {"samples_per_second": 0.254}
+    write_record(home, "job", THEN, state="Failed", reason=reason, ranks=ranks, **slow)
+    text = workspace.run("sgang", "get", "job").out
+    assert "out of memory on the node" in text
+    assert " 0.254 samples/s" in text
 
 
 def test_delete_keeps_checkpoints_unless_told_and_then_takes_nothing_else(workspace, home):
@@ -183,6 +205,17 @@ def test_delete_keeps_checkpoints_unless_told_and_then_takes_nothing_else(worksp
     assert list((home / "jobs").iterdir()) == []
 
 
+def test_a_default_directory_does_not_go_with_another_jobs_inside_it(workspace, home):
+    places = {"sweep": "sweep", "sweep_0": "sweep/0"}
+    for name, place in places.items():
+        directory = workspace.write_program(f"home/checkpoints/{place}/model", "").parent
+        write_record(home, name, THEN, ledger={"checkpoint_dir": str(directory)})
+    error = workspace.run("sgang", "delete", "sweep", "--checkpoints", status=2).err
+    assert "also those of sweep_0" in error
+    workspace.run("sgang", "delete", "sweep_0", "--checkpoints")
+    assert os.listdir(home / "checkpoints/sweep") == ["model"]
+
+
 def test_prune_removes_only_what_ended_long_ago(workspace, home):
     now = time.time()
     gone = [
@@ -205,7 +238,8 @@ def test_prune_removes_only_what_ended_long_ago(workspace, home):
 
 
 def test_help_has_examples(workspace):
-    for command in ("list", "get", "logs", "top job", "top node", "attach", "cancel", "delete"):
+    viewing = ("list", "get", "logs", "top job", "top node", "dashboard", "logviewer")
+    for command in (*viewing, "attach", "cancel", "delete", "prune"):
         text = workspace.run("sgang", *command.split(), "--help").out
         assert "--json" in text
         assert f"  sgang {command}" in text.partition("Examples:")[2]

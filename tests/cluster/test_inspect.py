@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -167,13 +168,45 @@ def test_a_step_that_slurm_kills_for_its_memory(shared):
     assert "out of memory on the node" in shared.run("sgang", "get", "large").out
 
 
-def test_attach_sees_the_mounts_that_the_rank_sees(shared):
-    script = "mount -t tmpfs none /mnt && cd /mnt && echo inside >mark && echo up && exec sleep 600"
-    command = ["unshare", "--user", "--map-root-user", "--mount", "sh", "-c", script]
-    shared.run("sgang", "submit", shared.write_job("apart", command=command))
+def test_attach_sees_the_volumes_and_the_code_that_the_rank_sees(shared):
+    shared.write_program("set/mark", "volume\n")
+    shared.write_program("source/mark", "code\n")
+    job = {"code": "source", "volumes": ["./set:/sg-set:ro"], "command": "echo up; exec sleep 600"}
+    shared.run("sgang", "submit", shared.write_job("apart", **job))
     running(shared, "apart")
     wait_for(lambda: "] up" in shared.logs("apart"), "its mount")
-    assert shared.run("sgang", "attach", "apart", "cat", "mark", "/mnt/mark").out == 2 * "inside\n"
+    attach = ("sgang", "attach", "apart", "--")
+    assert shared.run(*attach, "cat", "mark", "/sg-set/mark").out == "code\nvolume\n"
+    assert "Read-only" in shared.run(*attach, "touch", "/sg-set/new", status=1).err
+
+
+def test_delete_takes_the_checkpoints_in_a_volume_and_not_those_behind_its_mount(shared):
+    shared.run("sgang", "engine", shared.write_train_job("behind"))
+    job = shared.write_train_job("behind", volumes=["./real.ckpt:" + f"{shared.path}/behind.ckpt"])
+    shared.run("sgang", "submit", "--wait", job)
+    assert shared.get("behind")["checkpoint_dir"] == f"{shared.path}/real.ckpt"
+    assert shared.saved_steps("real") == [20]
+    shared.run("sgang", "delete", "behind", "--checkpoints")
+    assert shared.saved_steps("behind") == [20]
+    assert list(shared.path.glob("real.ckpt/*")) == []
+
+
+def test_a_snapshot_goes_with_its_last_record_unless_it_was_written_to(shared):
+    script = 'mkdir -p __pycache__; touch __pycache__/a.pyc "$SGANG_CHECKPOINT_DIR/model"'
+    shared.write_program("project/main.sh", script)
+    job = {"code": "project", "command": "sh main.sh"}
+    sweep = shared.write_job("sweep", slurm={"array": "0-1"}, **job)
+    writer = shared.write_job("writer", code="project", command="echo 1 >result")
+    shared.run("sgang", "submit", "--wait", sweep, writer)
+    first, results = (Path(shared.get(name)["code"]) for name in ("sweep_0", "writer"))
+    shared.run("sgang", "submit", "--wait", sweep, "--set", "slurm.array=2")
+    shared.run("sgang", "delete", "sweep_0", "--checkpoints")
+    assert (first / "main.sh").exists()
+
+    tasks, other = ask(shared, "delete", "sweep", "writer", "--checkpoints")
+    assert (tasks["records"], tasks["code_kept"], other["code_kept"]) == (2, [], [str(results)])
+    assert (results / "result").read_text() == "1\n"
+    assert list(shared.path.glob("home/*/sweep*")) == []
 
 
 def test_attach_finds_a_rank_in_any_part_of_the_allocation(shared):
@@ -197,6 +230,7 @@ def test_a_job_that_waits_outside_the_sandbox_is_not_taken_for_dead(shared):
     (record / "origin.json").write_text('{"version": 1, "slurm_job": 99999}')
     assert ask(shared, "prune", "--older-than", "1d") == []
     assert "outside this sandbox" in shared.get("outside")["slurm_error"]
+    assert "still be in the queue" in shared.run("sgang", "delete", "outside", status=1).err
     shutil.rmtree(record.parent)
 
 
@@ -214,6 +248,8 @@ def test_list_asks_slurm_once_however_many_jobs_wait(shared):
     jobs = ask(shared, "list", "--state", "pending", env=shared.path_with("bin"))
     assert [job["reason"] for job in jobs] == ["JobHeldUser"] * 9
     assert (shared.path / "calls").read_text() == "squeue\n"
+    # Both the job and the array that has since taken its name must leave the queue.
+    shared.run("sgang", "submit", files[0], "--set", "slurm.array=1")
     shared.run("sgang", "delete", "held0", "held1", "held2", "many", "mixed")
     assert list((shared.path / "home/arrays").iterdir()) == []
     wait_for(lambda: shared.queue() == [], "an empty queue")

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import ssl
 
 import pytest
@@ -158,13 +159,26 @@ def test_a_failed_stage_out_keeps_the_data_and_says_where(cluster, store):
     )
     assert "NoSuchBucket" in output
     kept = re.search(r"kept in (\S+); `sgang data push doomed`", cluster.get("doomed")["reason"])
+    assert "`sgang data push doomed`" in cluster.run("sgang", "delete", "doomed", status=2).err
+    assert "is kept" in cluster.run("sgang", "prune", "--older-than", "0").err
     assert (cluster.path / kept[1] / "a").read_text() == "result\n"
+    job = cluster.get("doomed")
+    assert job["unsent_data"] == {"directories": [kept[1]], "command": "sgang data push doomed"}
+    assert job["failure"]["rank"] == "stage-out"
+    assert "NoSuchBucket" in cluster.run("sgang", "logs", "doomed", "--rank", "stage-out").out
+    assert f"Not copied back:  {kept[1]}" in cluster.run("sgang", "get", "doomed").out
+    shutil.copytree(cluster.path / "home", cluster.path / "copy")
+    copy = {"SGANG_HOME": str(cluster.path / "copy")}
+    cluster.run("sgang", "delete", "doomed", status=2, env=copy)
+    cluster.run("sgang", "delete", "doomed", "--force", env=copy)
 
     store.rclone("mkdir", "doomed")
     assert "ID is not set" in cluster.run("sgang", "data", "push", "doomed", status=1).err
     cluster.run("sgang", "data", "push", "doomed", env=env)
     assert store.rclone("cat", "doomed/a") == "result\n"
     assert not (cluster.path / kept[1]).exists()
+    assert "data push" not in cluster.run("sgang", "get", "doomed").out
+    cluster.run("sgang", "delete", "doomed")
 
 
 def test_a_bucket_that_cannot_be_read_fails_the_job_before_its_ranks(cluster, store):
@@ -189,6 +203,9 @@ def test_the_engine_resumes_from_a_checkpoint_in_a_bucket(cluster, store):
     cluster.run("sgang", "submit", "--wait", job, "--set", "train.steps=30")
     assert (cluster.get("train")["resumed_from"], cluster.get("train")["step"]) == (20, 30)
     assert not os.path.exists("/sg-s3")
+    assert cluster.get("train")["checkpoint_dir"] == "s3://train/ckpt"
+    assert "in a bucket" in cluster.run("sgang", "delete", "train", "--checkpoints", status=2).err
+    assert "kept its checkpoints in s3://train/ckpt" in cluster.run("sgang", "delete", "train").out
 
 
 @pytest.mark.parametrize("way", ["submit", "run"])
@@ -229,7 +246,7 @@ def test_a_job_that_comes_back_has_the_same_code_and_secrets(cluster):
     cluster.run("sgang", "suspend", "again")
     cluster.run("sgang", "resume", "again")
     assert cluster.ended("again", 120)["state"] == "Succeeded"
-    (snapshot,) = (cluster.path / "home/code/again").iterdir()
+    (snapshot,) = cluster.path.glob("home/code/again/2*")
     assert out.read_text() == f"first kept {snapshot}\n" * 2
 
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+import socket
 import subprocess
 import sys
 import urllib.error
@@ -63,6 +64,11 @@ def test_the_dashboard_is_on_loopback_behind_its_token_and_needs_nothing_else(wo
             assert (status, token in body) == (403, False)
         assert fetch(url + "api/jobs", "DELETE")[0] == 405
         assert fetch(url + "api/job?name=../jobs/job")[0] == 404
+
+        # Anyone on the host can connect, so a request must not be held in memory until it ends.
+        endless = socket.create_connection(("127.0.0.1", port))
+        with endless, pytest.raises(ConnectionError):
+            endless.sendall(b"GET /" + b"x" * (64 << 20))
 
         _, page, headers = fetch(url.rstrip("/"))
         assert headers["Content-Security-Policy"].startswith("default-src 'self';")
@@ -132,7 +138,12 @@ def board_of(cluster, name):
 
 
 def test_tensorboard_shows_the_training_to_its_owner_alone(cluster, with_tensorboard):
-    job = cluster.write_train_job(train={"steps": 10**9}, tensorboard=True)
+    job = cluster.write_train_job(
+        train={"steps": 10**9},
+        checkpoint={"dir": "/sg-out/ckpt"},
+        volumes=["./out:/sg-out"],
+        tensorboard=True,
+    )
     cluster.run("sgang", "submit", job, env=with_tensorboard)
     cluster.kill(cluster.training(1)["ranks"][0]["pid"], "STOP")
     board = board_of(cluster, "job")
@@ -161,14 +172,15 @@ def test_tensorboard_shows_the_training_to_its_owner_alone(cluster, with_tensorb
 def test_tensorboard_runs_on_a_node_under_salloc_and_ends_with_the_job(cluster, with_tensorboard):
     until_told = "until [ -e stop ]; do sleep 0.1; done"
     board = {"logdir": "runs", "public": True}
-    job = cluster.write_job(roles={"worker": {"nodes": 2}}, command=until_told, tensorboard=board)
+    roles = {"worker": {"nodes": 2}}
+    job = cluster.write_job(roles=roles, command=until_told, code=".", tensorboard=board)
     path = with_tensorboard["PATH"]
     cluster.start(f"PATH='{path}' salloc -N2 sh -c 'sgang run {job}; sleep 600'", "run")
     wait_for(lambda: cluster.run("sgang", "get", "job", status=None).status == 0, "its record")
-    url = board_of(cluster, "job")["url"]
+    url, code = board_of(cluster, "job")["url"], cluster.get()["code"]
     assert re.fullmatch(r"http://n[12]:\d+/", url)
-    assert json.loads(get_from(cluster, url + "data/logdir")[1])["logdir"] == f"{cluster.path}/runs"
-    (cluster.path / "stop").touch()
+    assert json.loads(get_from(cluster, url + "data/logdir")[1])["logdir"] == f"{code}/runs"
+    Path(code, "stop").touch()
     assert cluster.ended()["state"] == "Succeeded"
     servers = ("pgrep", "-f", "tensorboard_server")
     wait_for(lambda: cluster.run(*servers, status=None).status == 1, "TensorBoard to end")
@@ -177,6 +189,16 @@ def test_tensorboard_runs_on_a_node_under_salloc_and_ends_with_the_job(cluster, 
 def test_a_job_goes_on_where_tensorboard_is_not_installed(cluster):
     cluster.write_program("bin/python3", f'#!/bin/sh\nexec {sys.executable} -S "$@"')
     job = cluster.write_job(command="sleep 600", tensorboard=True)
-    cluster.run("sgang", "submit", job, env={"PATH": f"{cluster.path}/bin:{SGANG.parent}:/usr/bin"})
+    path = {"PATH": f"{cluster.path}/bin:{SGANG.parent}:/usr/bin"}
+    cluster.run("sgang", "submit", job, env=path)
     assert "install tensorboard" in board_of(cluster, "job")["error"]
     assert cluster.wait_until(lambda job: job["state"] == "Running")["restarts"] == 0
+
+    cluster.write_program("bin/python3", "#!/bin/sh\nkill -KILL $$")
+    crash = cluster.write_job("crash", command="sleep 600", tensorboard=True)
+    own = {"mount": "/sg-own", "scratch": True}
+    board = {"logdir": "/sg-own"}
+    hidden = cluster.write_job("hidden", command="sleep 600", volumes=[own], tensorboard=board)
+    cluster.run("sgang", "submit", crash, hidden, env=path)
+    assert "was killed by SIGKILL" in board_of(cluster, "crash")["error"]
+    assert "each rank has to itself" in board_of(cluster, "hidden")["error"]

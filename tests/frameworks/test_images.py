@@ -10,12 +10,14 @@ import json
 import os
 import re
 import shutil
+import sys
 import tarfile
 from pathlib import Path
 
 import pytest
 
 from harness.cluster import Cluster
+from harness.paths import SGANG
 from harness.servers import Store, files_holding, login_address, serve, spy_on
 from harness.workspace import wait_for
 
@@ -214,6 +216,49 @@ def test_an_image_that_is_built_here_runs_as_a_directory_and_as_a_file(cluster, 
     for path in ("root", "built.sif"):
         output = submit(cluster, image=path, command=["/app/main"], args=["a"], roles=TWO_NODES)
         assert output.count(f"entry in {cluster.path} with [a]") == 4
+
+
+def test_attach_enters_the_ranks_container(cluster, image):
+    cluster.write_program("set/mark", "volume\n")
+    job = {"volumes": ["./set:/data:ro"], "command": "echo up; sleep 600; exit", "workdir": "/app"}
+    cluster.run("sgang", "submit", cluster.write_job("inside", image=image, **job))
+    wait_for(lambda: "] up" in cluster.logs("inside"), "the program", 120)
+    cluster.wait_until(lambda job: job["state"] == "Running", "inside")
+    script = 'test -e /usr/bin/sbatch || echo "$OWN $SGANG_RANK $(pwd -P) $(cat /data/mark)"'
+    attach = ("sgang", "attach", "inside")
+    assert cluster.run(*attach, stdin=script).out == "its-own 0 /app volume\n"
+    assert cluster.run(*attach, "python", "x").out.startswith("python x")
+    cluster.run("sgang", "delete", "inside")
+
+
+def test_tensorboard_is_the_images_where_the_host_has_none(cluster, pushed):
+    # The image's Python is the tests' own, with the libraries that it needs.
+    cluster.write_program("root/opt/bin/python3", f'#!/bin/sh\nexec {sys.executable} "$@"\n')
+    cluster.write_program("root/.singularity.d/env/10-path.sh", "export PATH=/opt/bin:/bin\n")
+    cluster.run("apptainer", "build", "board.sif", "root")
+    cluster.write_program("bare/python3", "#!/bin/sh\nexit 1\n")
+    binds = {"/usr", "/lib", "/lib64", sys.prefix, sys.base_prefix}
+    job = cluster.write_train_job(
+        "board",
+        train={"steps": 10**9},
+        checkpoint={"dir": "/out/ckpt"},
+        volumes=["./board:/out"],
+        image={"uri": "board.sif", "args": ["--bind=" + ",".join(sorted(binds))]},
+        tensorboard=True,
+    )
+    cluster.run(
+        "sgang", "submit", job, env={"PATH": f"{cluster.path}/bare:{SGANG.parent}:/usr/bin:{TOOLS}"}
+    )
+    cluster.training(1, name="board")
+    board = cluster.wait_until(lambda job: any(job["tensorboard"].values()), "board", 120)[
+        "tensorboard"
+    ]
+    assert board["error"] is None, cluster.logs("board")
+    tags = ("curl", "--silent", board["url"] + "data/plugin/scalars/tags")
+    wait_for(lambda: "train/loss" in cluster.run(*tags).out, "the loss", interval=0.5)
+    cluster.run("sgang", "delete", "board")
+    servers = ("pgrep", "-f", "tensorboard_server")
+    wait_for(lambda: cluster.run(*servers, status=None).status == 1, "TensorBoard to end")
 
 
 def test_a_wrong_password_fails_the_job_once(cluster, pushed):

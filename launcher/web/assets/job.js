@@ -8,6 +8,7 @@ import { plot } from "./plot.js";
 
 const firstLine = (text) => text.split("\n")[0];
 const percent = (share, digits) => `${(100 * share).toFixed(digits)}%`;
+const speed = (rate) => (rate < 100 ? String(Number(rate.toPrecision(3))) : count(rate));
 
 function tiles(job) {
   const { loss, accuracy, samples_per_second: rate } = job.metrics;
@@ -18,7 +19,7 @@ function tiles(job) {
     tile("Step", job.total_steps && job.step, count, `of ${count(job.total_steps)}`),
     tile("Loss", loss, (value) => value.toFixed(4)),
     tile("Accuracy", accuracy, (value) => percent(value, 2)),
-    tile("Throughput", rate, count, "samples/s"),
+    tile("Throughput", rate, speed, "samples/s"),
     tile("Time left", job.seconds_left, duration),
     tile("Useful steps", job.useful_share, (value) => percent(value, 0), `of ${duration(job.allocated_seconds)}`),
     tile("Duration", job.useful_share === null ? job.started : null, (started) => between(started, job.ended)),
@@ -39,11 +40,21 @@ function explanation({ waiting, failure, reason, state: name }) {
     failure.last_lines.length > 0 && element("pre", {}, failure.last_lines.join("\n")));
 }
 
+const unsent = (data) =>
+  data && notice([`Not copied back to its bucket: ${data.directories.join(" and ")}. `,
+    element("code", {}, data.command), " sends it."]);
+
+function tensorboard(board) {
+  if (!board?.url) return board?.error ? notice(`There is no TensorBoard: ${board.error}`) : null;
+  return notice(["TensorBoard: run ", element("code", {}, board.ssh), " and ",
+    element("a", { href: board.local_url, target: "_blank" }, "open it"), "."]);
+}
+
 export function jobPage(name, refresh) {
   const heading = element("div.bar");
   const notices = element("div");
   const figures = element("div.card.tiles");
-  const plots = [plot("Loss", "loss", (value) => value.toFixed(4)), plot("Samples a second", "samples_per_second", count)];
+  const plots = [plot("Loss", "loss", (value) => value.toFixed(4)), plot("Samples a second", "samples_per_second", speed)];
   const pictures = element("div.pair", { hidden: "" }, plots.map((each) => each.node));
   const [ranks, story, gpus] = [0, 1, 2].map(() => element("div.scroll"));
   const card = (title, content) => element("div.card", {}, element("h2", {}, title), content);
@@ -56,9 +67,7 @@ export function jobPage(name, refresh) {
     const slurm = job.slurm_jobs.length ? ` · Slurm job ${job.slurm_jobs.slice(-4).join(", ")}` : "";
     fill(heading, element("h1", {}, job.name), state(job.state),
       element("span.faint.push", {}, `${job.kind}${slurm} · submitted ${clock(job.submitted)} UTC`));
-    const board = job.tensorboard;
-    fill(notices, explanation(job), board?.url ? notice(["TensorBoard: run ", element("code", {}, board.ssh), " and ",
-      element("a", { href: board.local_url, target: "_blank" }, "open it"), "."]) : null);
+    fill(notices, explanation(job), unsent(job.unsent_data), tensorboard(job.tensorboard));
     fill(figures, tiles(job));
     pictures.hidden = job.history.points.length === 0;
     for (const each of plots) each.draw(job);

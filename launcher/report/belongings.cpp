@@ -1,0 +1,47 @@
+#include "launcher/report/belongings.h"
+
+#include "base/error.h"
+#include "launcher/host/buckets.h"
+#include "launcher/host/tool.h"
+#include "launcher/host/volumes.h"
+#include "launcher/spec/secrets.h"
+#include "launcher/spec/shell_words.h"
+
+namespace sgang::report {
+
+std::string checkpoints_of(const store::Record& record, const store::Status& status) {
+  std::string real = status.ledger.real_checkpoint_dir.value_or(status.ledger.checkpoint_dir);
+  if (std::error_code ignored; real == status.ledger.checkpoint_dir || fs::exists(real, ignored)) {
+    return real;
+  }
+  const spec::JobSpec job = record.submission().job;
+  for (const spec::Volume* volume : spec::all_volumes(job)) {
+    if (volume->source != spec::Volume::Source::bucket) continue;
+    if (const fs::path copy = host::staged_copy(job, volume->bucket); host::lies_in(real, copy)) {
+      return "s3://" + host::rebased(real, copy, volume->bucket.path).native();
+    }
+  }
+  return real;
+}
+
+std::vector<std::string> unsent_data(const store::Record& record) {
+  const fs::path copies = record.path() / "buckets";
+  if (list_directory(copies).empty()) return {};
+  try {
+    spec::JobSpec job = record.submission().job;
+    // The home may have moved.
+    job.stage = record.path();
+    return host::unsent_copies(job);
+  } catch (const Error&) {
+    return {copies};
+  }
+}
+
+std::string push_command(const store::Record& record) {
+  const auto latest = store::Record::latest(record.name());
+  return "sgang data push " + (latest && latest->path() == record.path()
+                                   ? record.name()
+                                   : spec::quote_for_bash(record.path().native()));
+}
+
+}  // namespace sgang::report

@@ -1,0 +1,18 @@
+#pragma once
+
+// Where the things that a job has made are, for someone outside its ranks.
+
+#include "launcher/store/record.h"
+
+namespace sgang::report {
+
+// A directory, or s3://... once they are only in a bucket. Empty if the job never started, or each
+// rank had them in a volume of its own.
+std::string checkpoints_of(const store::Record& record, const store::Status& status);
+
+// The copies of buckets in the record that may hold what the buckets do not.
+std::vector<std::string> unsent_data(const store::Record& record);
+// The command that sends them.
+std::string push_command(const store::Record& record);
+
+}  // namespace sgang::report
