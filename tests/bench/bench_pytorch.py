@@ -22,7 +22,7 @@ from harness.workspace import wait_for
 HERE = Path(__file__).parent
 CORES = bench.two_cores()
 HOROVOD = Path(bench.peer_python()).parents[2] / "horovod/bin"
-ROUNDS = 7
+ROUNDS = 15
 # The steps of a round, the target, and Horovod's best cycle in milliseconds.
 CASES = {"mlp": (200, 1.5, 0.5), "bert": (3, 1.05, 50)}
 

@@ -18,6 +18,9 @@ def test_the_wheel_trains_alone_with_no_sgang_and_no_ucx(workspace, python):
     workspace.run(*pip, "install", "--no-index", "--target=site", wheel)
 
     libraries = workspace.path / "site/sgang/lib"
+    dynamic = workspace.run("readelf", "--dynamic", libraries / "libsgang.so.1").out
+    assert all(f"[lib{name}.so" in dynamic for name in ("ucp", "uct", "ucs", "ucm"))
+    assert all(dynamic.partition("runpath: [")[2].partition("]")[0].split(":"))
     (libraries / "libsgang.so.1").unlink()
     for line in workspace.run("ldd", libraries / "libsgang_alone.so.1").out.splitlines():
         system = ("linux-vdso", "ld-linux", "libc.", "libm.", "libgcc_s", "libstdc++")
