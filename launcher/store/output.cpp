@@ -15,6 +15,21 @@ constexpr size_t lines_kept = 10;
 constexpr size_t longest_kept = 400;
 constexpr size_t longest_line = size_t{64} << 10;
 
+// A progress bar may draw over itself for hours and end no line, so now and then its last whole
+// state is made the end of one. The last character may be half of a "\r\n".
+void break_progress_bar(std::string& pending, Clock::time_point& due) {
+  const size_t drawn =
+      pending.size() < 2 ? std::string::npos : pending.rfind('\r', pending.size() - 2);
+  if (drawn == 0 || drawn == std::string::npos || Clock::now() < due ||
+      pending.find('\n', drawn) != std::string::npos || pending[drawn - 1] == '\n') {
+    return;
+  }
+  pending[drawn] = '\n';
+  due = Clock::now() + 10s;
+}
+// A progress bar draws over itself for hours, and ends no line.
+constexpr auto progress_interval = 10s;
+
 }  // namespace
 
 Output::Output(fs::path log, bool echo)
@@ -65,6 +80,7 @@ void Output::carry() {
   std::array<std::string, 2> pending;
   std::vector<char> block(longest_line);
   bool warned = false;
+  Clock::time_point bar_due;
   while (fds[0].fd >= 0 || fds[1].fd >= 0) {
     if (::poll(fds.data(), fds.size(), 200) <= 0) {
       // Something that could not be killed may hold the pipes open.
@@ -79,7 +95,8 @@ void Output::carry() {
       const std::string_view bytes(block.data(), static_cast<size_t>(std::max<ssize_t>(got, 0)));
       if (echo_) write_fully(static_cast<int>(i) + 1, bytes);
       if (bytes.empty()) fds[i].fd = -1;
-      lines += take_lines(pending[i] += bytes, bytes.empty());
+      break_progress_bar(pending[i] += bytes, bar_due);
+      lines += take_lines(pending[i], bytes.empty());
     }
     if (lines.empty()) continue;
     // Closed each time, since that is when NFS shows the lines to other hosts.

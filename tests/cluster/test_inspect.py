@@ -171,10 +171,11 @@ def test_a_step_that_slurm_kills_for_its_memory(shared):
 def test_attach_sees_the_volumes_and_the_code_that_the_rank_sees(shared):
     shared.write_program("set/mark", "volume\n")
     shared.write_program("source/mark", "code\n")
-    job = {"code": "source", "volumes": ["./set:/sg-set:ro"], "command": "echo up; exec sleep 600"}
+    bar = r"printf '\rup\rand drawn over'; exec sleep 600"
+    job = {"code": "source", "volumes": ["./set:/sg-set:ro"], "command": bar}
     shared.run("sgang", "submit", shared.write_job("apart", **job))
     running(shared, "apart")
-    wait_for(lambda: "] up" in shared.logs("apart"), "its mount")
+    wait_for(lambda: "up\n" in shared.logs("apart"), "its progress bar, which ends no line")
     attach = ("sgang", "attach", "apart", "--")
     assert shared.run(*attach, "cat", "mark", "/sg-set/mark").out == "code\nvolume\n"
     assert "Read-only" in shared.run(*attach, "touch", "/sg-set/new", status=1).err
