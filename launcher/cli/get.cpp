@@ -162,7 +162,7 @@ void print_job(const store::Observed& job) {
   print_details(status);
   if (!failure || failure->last_lines.empty()) return;
   fmt::print("\nLast lines{}:\n", failure->source.empty() ? "" : " of " + failure->source);
-  for (const std::string& line : failure->last_lines) fmt::print("  {}\n", report::printable(line));
+  for (const std::string& line : failure->last_lines) fmt::print("  {}\n", line);
 }
 
 void print_array(const std::string& name, const std::vector<store::Record>& records, bool json) {

@@ -68,9 +68,8 @@ std::optional<Failure> failure_of(const store::Observed& job) {
     const bool recent = line.time >= last_start && line.source != "slurm";
     const std::string lack = recent ? lack_of_memory(std::string(line.text), failure) : "";
     if (!lack.empty()) failure.out_of_memory = lack;
-    const std::string_view text = last_drawn(line.text).substr(0, longest_shown);
-    lines.push_back(failure.source.empty() ? fmt::format("[{}] {}", line.source, text)
-                                           : std::string(text));
+    const std::string text = printable(last_drawn(line.text)).substr(0, longest_shown);
+    lines.push_back(failure.source.empty() ? fmt::format("[{}] {}", line.source, text) : text);
   });
   failure.last_lines.assign(lines.end() - std::min(lines_shown, std::ssize(lines)), lines.end());
   // Slurm's lines have no times, and a job that ends for its time limit may have got over them.

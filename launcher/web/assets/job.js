@@ -25,7 +25,7 @@ function tiles(job) {
     tile("Duration", job.useful_share === null ? job.started : null, (started) => between(started, job.ended)),
     tile("Restarts", job.restarts, count, job.replacements ? `and ${job.replacements} replaced` : ""),
     tile("GPUs", job.gpus.requested ? job.gpus.allocated : null, count, `of ${job.gpus.requested}`),
-    tile("Exit status", job.exit_code || null, String),
+    tile("Exit status", job.state === "Failed" ? job.exit_code : null, String),
   ];
 }
 
@@ -36,8 +36,9 @@ function explanation({ waiting, failure, reason, state: name }) {
   }
   if (!failure) return reason !== "" && reason !== name.toLowerCase() && notice(reason);
   const memory = { host: "Out of memory on the node. ", gpu: "Out of memory on the GPU. " }[failure.out_of_memory];
+  const lines = failure.last_lines.length > 0 ? failure.last_lines : reason.split("\n").slice(1);
   return element("div.notice.bad", {}, element("b", {}, memory ?? ""), firstLine(reason),
-    failure.last_lines.length > 0 && element("pre", {}, failure.last_lines.join("\n")));
+    lines.length > 0 && element("pre", {}, lines.join("\n")));
 }
 
 const unsent = (data) =>
