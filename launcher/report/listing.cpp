@@ -1,9 +1,12 @@
 #include "launcher/report/listing.h"
 
+#include <dirent.h>
 #include <fcntl.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 
 #include <algorithm>
+#include <array>
 #include <atomic>
 #include <set>
 #include <thread>
@@ -11,6 +14,7 @@
 
 #include "base/text.h"
 #include "launcher/report/figures.h"
+#include "launcher/report/skim.h"
 #include "launcher/spec/consistency.h"
 
 namespace sgang::report {
@@ -24,6 +28,7 @@ struct Entry {
   std::string key;   // which writing of the name's directory, the stamp, which of its status
   std::string line;  // for the index; empty unless the job has ended
   bool indexed = false;
+  std::optional<Shape> shape;
   std::optional<Summary> summary;
 };
 
@@ -33,22 +38,21 @@ std::string one_line(std::string_view text) {
   return line;
 }
 
-Summary summarize(const store::Observed& observed) {
-  const auto& [record, status] = observed;
-  const spec::JobSpec job = record.submission().job;
-  return {.name = record.name(),
+Summary summarize(const std::string& name, const std::string& stamp, const store::Status& status,
+                  const Shape& shape) {
+  return {.name = name,
           .state = status.state,
-          .kind = one_line(kind_of(job)),
+          .kind = one_line(shape.kind),
           .reason = one_line(status.reason),
           .slurm_job = status.slurm_jobs.empty() ? 0 : status.slurm_jobs.back(),
-          .submitted_ms = record.submitted_ms(),
+          .submitted_ms = store::Record::time_of(stamp),
           .started_ms = started_ms(status).value_or(0),
           .ended_ms = ended_ms(status).value_or(0),
           .total_steps = status.total_steps.value_or(0),
           .step = status.step,
           .restarts = status.restarts,
-          .ranks = job.ranks(),
-          .gpus = requested(job).gpus};
+          .ranks = shape.ranks,
+          .gpus = shape.gpus};
 }
 
 std::string to_line(const Summary& job) {
@@ -96,24 +100,55 @@ std::string read_index(const fs::path& path) {
   }
 }
 
-// Record::latest() and a stat, in the fewest system calls. `known` is the key that the name had.
-void identify(int jobs, const std::string& name, std::string_view known, Entry& entry) {
+// One name's directory, read in the fewest system calls.
+class Submissions {
+ public:
   // Opened, since that is when NFS looks for changes.
-  const Fd directory(::openat(jobs, name.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
-  struct stat about{};
-  ::fstat(directory.get(), &about);
-  // One that has only just changed may change again within the same tick of its clock.
-  const bool settled = about.st_mtime + 2 < unix_ms() / 1000;
-  const std::string version = settled ? version_of(about) : "new";
-  if (take_field(known, ' ') == version && settled) {
-    entry.stamp = take_field(known, ' ');
-  } else {
-    for (const store::Record& record : store::Record::all(name))
-      entry.stamp = record.path().filename();
+  Submissions(int jobs, const std::string& name)
+      : directory_(::openat(jobs, name.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC)) {}
+
+  // Record::latest() and a stat. `known` is the key that the name had.
+  void identify(std::string_view known, Entry& entry) const {
+    struct stat about{};
+    ::fstat(directory_.get(), &about);
+    // One that has only just changed may change again within the same tick of its clock.
+    const bool settled = about.st_mtime + 2 < unix_ms() / 1000;
+    const std::string version = settled ? version_of(about) : "new";
+    const bool same = take_field(known, ' ') == version && settled;
+    entry.stamp = same ? std::string(take_field(known, ' ')) : latest();
+    ::fstatat(directory_.get(), (entry.stamp + "/status.json").c_str(), &(about = {}), 0);
+    entry.key = version + ' ' + entry.stamp + ' ' + version_of(about);
   }
-  ::fstatat(directory.get(), (entry.stamp + "/status.json").c_str(), &(about = {}), 0);
-  entry.key = version + ' ' + entry.stamp + ' ' + version_of(about);
-}
+
+  // Empty if it cannot be read. After a short read it is whole, or else is not valid JSON.
+  std::string read(const std::string& path) const {
+    const Fd file(::openat(directory_.get(), path.c_str(), O_RDONLY | O_CLOEXEC));
+    std::string text;
+    std::array<char, 4096> block{};
+    for (ssize_t got = block.size(); got == std::ssize(block);) {
+      got = ::read(file.get(), block.data(), block.size());
+      text.append(block.data(), static_cast<size_t>(std::max<ssize_t>(got, 0)));
+    }
+    return text;
+  }
+
+ private:
+  std::string latest() const {
+    std::string newest;
+    alignas(dirent64) std::array<char, 4096> block{};
+    for (long got = 0;
+         (got = ::syscall(SYS_getdents64, directory_.get(), block.data(), block.size())) > 0;) {
+      for (long at = 0; at < got;) {
+        const auto* const entry = reinterpret_cast<const dirent64*>(block.data() + at);
+        if (entry->d_name[0] != '.' && newest < entry->d_name) newest = entry->d_name;
+        at += entry->d_reclen;
+      }
+    }
+    return newest;
+  }
+
+  Fd directory_;
+};
 
 // On NFS each is a round trip, so more threads than cores are worth having.
 void for_each_in_parallel(size_t count, const std::function<void(size_t)>& work) {
@@ -160,25 +195,25 @@ Listing list_jobs(store::Observer& observer) {
   std::erase_if(names, [](const std::string& name) { return !spec::is_name(name); });
   const Fd directory(::open(jobs.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
   std::vector<Entry> entries(names.size());
-  const auto record_at = [&](size_t i) {
-    return store::Record(jobs / names[i] / entries[i].stamp);
-  };
+  Shapes shapes;
   for_each_in_parallel(names.size(), [&](size_t i) {
     Entry& entry = entries[i];
     const auto found = index.find(names[i]);
     std::string_view line = found != index.end() ? found->second : "";
     const std::string_view key = take_field(line, '\t');
     try {
-      identify(directory.get(), names[i], key, entry);
+      const Submissions submissions(directory.get(), names[i]);
+      submissions.identify(key, entry);
       if (key == entry.key) entry.summary = from_line(names[i], line);
       entry.indexed = entry.summary.has_value();
       if (entry.indexed) entry.line = line;
       if (entry.indexed || entry.stamp.empty()) return;
-      const store::Record record = record_at(i);
-      store::Status status = record.status();
+      entry.shape = shapes.of(submissions.read(entry.stamp + "/job.json"));
+      const auto status = skim_status(submissions.read(entry.stamp + "/status.json"));
       // One that never started has its Slurm job in another file, which the observer reads.
-      if (!store::has_ended(status.state) || status.slurm_jobs.empty()) return;
-      entry.line = to_line(entry.summary.emplace(summarize({record, std::move(status)})));
+      if (!status || !store::has_ended(status->state) || status->slurm_jobs.empty()) return;
+      entry.line =
+          to_line(entry.summary.emplace(summarize(names[i], entry.stamp, *status, *entry.shape)));
     } catch (const Error&) {
       return;  // Reported below.
     }
@@ -186,14 +221,17 @@ Listing list_jobs(store::Observer& observer) {
 
   std::vector<store::Record> rest;
   for (size_t i = 0; i < entries.size(); ++i) {
-    if (!entries[i].summary && !entries[i].stamp.empty()) rest.push_back(record_at(i));
+    if (!entries[i].summary && !entries[i].stamp.empty()) {
+      rest.emplace_back(jobs / names[i] / entries[i].stamp);
+    }
   }
   Listing listing;
   std::set<std::string> slurm_errors;
   for (store::Observed& job : observer.observe(rest, &listing.warnings)) {
     Entry& entry = entries[std::ranges::lower_bound(names, job.record.name()) - names.begin()];
     try {
-      entry.summary = summarize(job);
+      if (!entry.shape) entry.shape = shape_of(job.record.submission().job);
+      entry.summary = summarize(job.record.name(), entry.stamp, job.status, *entry.shape);
       if (!job.status.heard.error.empty()) {
         slurm_errors.insert(job.status.heard.error);
         entry.summary->reason = "as last stored";

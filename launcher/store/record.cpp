@@ -105,8 +105,8 @@ std::vector<Record> Record::latest_of_each() {
   return records;
 }
 
-int64_t Record::submitted_ms() const {
-  std::string time = split(path_.filename().native(), '-').front();
+int64_t Record::time_of(const std::string& stamp) {
+  std::string time = stamp.substr(0, stamp.find('-'));
   if (time.size() < std::string_view("20300131T235959").size()) return 0;
   time.insert(13, ":").insert(11, ":").insert(6, "-").insert(4, "-");
   return parse_utc(time).value_or(0);

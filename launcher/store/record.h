@@ -29,7 +29,8 @@ class Record {
   const fs::path& path() const { return path_; }
   std::string name() const { return path_.parent_path().filename(); }
   std::string id() const { return name() + "/" + path_.filename().native(); }
-  int64_t submitted_ms() const;
+  static int64_t time_of(const std::string& stamp);
+  int64_t submitted_ms() const { return time_of(path_.filename()); }
   fs::path status_file() const { return path_ / "status.json"; }
   fs::path tensorboard_file() const { return path_ / "tensorboard"; }
   fs::path script() const { return path_ / "job.sbatch"; }

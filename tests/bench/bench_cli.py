@@ -1,7 +1,9 @@
 """list over many records, and logs and the dashboard on a long log."""
 
 import json
+import os
 import re
+import shutil
 import statistics
 import subprocess
 import tempfile
@@ -18,7 +20,7 @@ from harness.workspace import Workspace, wait_for
 
 RECORDS = 10_000
 WAITING = 100
-RUNS = 9
+RUNS = 15
 THEN = 1_700_000_000
 SIZES = {"5mb": 5 * 10**6, "5gb": 5 * 10**9}
 
@@ -29,36 +31,59 @@ def timed(workspace: Workspace, command: str, before: str = ":") -> list[float]:
     return [1000 * (float(line.split()[1]) - float(line.split()[0])) for line in out.splitlines()]
 
 
+def write_ended(cluster: Cluster, count: int) -> None:
+    """Copies of the record of a real job, each with its own name and rate, in 100 shapes."""
+    job_file = cluster.write_train_job("real", {"replicas": 2})
+    cluster.run("sgang", "submit", "--wait", job_file)
+    real = Path(cluster.get("real")["record"])
+    job, status = (json.loads((real / name).read_text()) for name in ("job.json", "status.json"))
+    cluster.run("sgang", "delete", "real")
+    for i in range(count):
+        record = write_record(cluster.path / "home", f"sweep-{i}", THEN + i)
+        job["id"], job["job"]["name"] = f"sweep-{i}/{record.name}", f"sweep-{i}"
+        job["job"]["roles"]["worker"]["replicas"] = 1 + i % 100
+        job["job"]["train"]["optimizer"]["lr"] = 1 / (1 + i)
+        for name, content in (("job.json", job), ("status.json", status)):
+            (record / name).write_text(json.dumps(content, separators=(",", ":")))
+
+
+def against_squeue(cluster: Cluster, case: str, command: str, before: str = ":") -> bench.Row:
+    (cluster.path / "calls").write_text("")
+    spies = cluster.path_with("bin")
+    out = cluster.run("bash", "-c", f"{before}; sgang list --json", env=spies).out
+    assert len(json.loads(out)) == RECORDS
+    squeue = statistics.median(timed(cluster, "squeue"))
+    return bench.compare(
+        case,
+        "3 x squeue + 200 ms",
+        timed(cluster, command, before),
+        [3 * squeue + 200],
+        "ms",
+        squeue_ms=round(squeue, 1),
+        slurm_calls=len((cluster.path / "calls").read_text()),
+    )
+
+
 def listing(cluster: Cluster) -> list[bench.Row]:
-    for i in range(RECORDS - WAITING):
-        write_record(cluster.path / "home", f"sweep-{i}", THEN + i)
+    write_ended(cluster, RECORDS - WAITING)
     held = [
         cluster.write_job(f"held-{i}", command="true", slurm={"hold": True}) for i in range(WAITING)
     ]
     cluster.run("sgang", "submit", *held, seconds=600)
     for name in ("sacct", "scontrol", "sinfo", "squeue"):
         cluster.write_program(f"bin/{name}", f'#!/bin/sh\necho >>calls\nexec /usr/bin/{name} "$@"')
-    jobs = json.loads(cluster.run("sgang", "list", "--json", env=cluster.path_with("bin")).out)
-    assert len(jobs) == RECORDS
-    calls = len((cluster.path / "calls").read_text())
-
-    squeue = statistics.median(timed(cluster, "squeue"))
-    return [
-        bench.compare(
-            case,
-            "3 x squeue + 200 ms",
-            timed(cluster, command, before),
-            [3 * squeue + 200],
-            "ms",
-            squeue_ms=round(squeue, 1),
-            slurm_calls=calls,
-        )
-        for case, command, before in (
-            ("list", "sgang list", ":"),
-            ("list-json", "sgang list --json", ":"),
-            ("list-first-time", "sgang list", "rm -r home/index"),
-        )
+    os.sync()
+    rows = [
+        against_squeue(cluster, "list-first-time", "sgang list", "rm -rf home/index"),
+        against_squeue(cluster, "list", "sgang list"),
+        against_squeue(cluster, "list-json", "sgang list --json"),
     ]
+    tasks = 1000 - WAITING
+    for i in range(tasks):
+        shutil.rmtree(cluster.path / f"home/jobs/sweep-{i}")
+    array = cluster.write_job("array", command="true", slurm={"hold": True, "array": f"1-{tasks}"})
+    cluster.run("sgang", "submit", array, seconds=600)
+    return [*rows, against_squeue(cluster, "list-1000-waiting", "sgang list")]
 
 
 def write_long_log(home: Path, name: str, size: int) -> None:
@@ -106,6 +131,7 @@ def serving(workspace: Workspace, name: str) -> float:
 def long_logs(workspace: Workspace) -> list[bench.Row]:
     for name, size in SIZES.items():
         write_long_log(workspace.path / "home", name, size)
+    os.sync()
     last_second = {name: stamp(THEN + size // 500_000 - 1) for name, size in SIZES.items()}
     measures: dict[str, tuple[str, Callable[[str], list[float]]]] = {
         "logs-tail": ("ms", lambda name: timed(workspace, f"sgang logs -t 10 {name}")),

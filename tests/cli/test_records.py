@@ -60,6 +60,37 @@ def test_list_shows_the_latest_of_each_name_and_never_a_stale_line(workspace, ho
     assert workspace.run("sgang", "list").err == ""
 
 
+def test_list_skims_from_a_record_what_get_decodes(workspace, home):
+    odd = 'a "quote", a \\ and ]}: \u00e9 {"state": "Running"}\\'
+    events = [{"time_ms": 1000 * THEN + i, "text": odd * 50} for i in range(9)]
+    changes = {"state": "Failed", "reason": odd, "events": events, "slurm_jobs": [3, 14]}
+    shapes = [
+        {"command": "a", "roles": {"w": {"replicas": 3, "gpus": 2}}},
+        {"command": odd, "roles": {"w": {"replicas": 3, "gpus": 2}}, "framework": "jax"},
+        {"command": "a", "roles": {"w": {"nodes": 2, "per_node": 4}}},
+        {"command": "a", "roles": {"w": {"nodes": 2, "per_node": 4}}, "launch": "per-node"},
+        {"train": {"data": "d", "steps": 1}},
+        {"train": {"data": "d", "steps": 1, "model": "cnn"}},
+    ]
+    for i, shape in enumerate(shapes):
+        file = (
+            write_record(home, f"j{i}", THEN, restarts=i, total_steps=i or None, **changes)
+            / "job.json"
+        )
+        rendered = workspace.run("sgang", "render", "--json", workspace.write_job(f"j{i}", **shape))
+        file.write_text(
+            json.dumps(json.loads(file.read_text()) | {"job": json.loads(rendered.out)["job"]})
+        )
+    jobs = listed(workspace)
+    assert [(job["slurm_job"], job["ranks"], job["gpus"]) for job in jobs] == [
+        (14, ranks, gpus) for ranks, gpus in ((3, 6), (3, 6), (8, 0), (2, 0), (1, 0), (1, 0))
+    ]
+    for job in jobs:
+        whole = workspace.get(job["name"])
+        both = job.keys() - {"slurm_job", "ranks", "gpus"}
+        assert {key: job[key] for key in both} == {key: whole[key] for key in both}
+
+
 def test_tables_line_up_and_have_colour_only_on_a_terminal(workspace, home):
     write_record(home, "a-rather-long-name", THEN, state="Failed", reason="\x1b[2Jcleared\x07")
     write_record(home, "b", THEN + 1)
