@@ -2,6 +2,7 @@
 
 #include "base/text.h"
 #include "launcher/cli/commands.h"
+#include "launcher/cli/resources.h"
 #include "launcher/cli/table.h"
 #include "launcher/host/buckets.h"
 #include "launcher/host/image.h"
@@ -85,7 +86,11 @@ int data_push(const std::string& name) {
   // An earlier job of that name is known by its record.
   const store::Record record =
       name.find('/') == std::string::npos ? store::Record::require(name) : store::Record(name);
-  if (!store::has_ended(store::observe(record).state)) {
+  const store::State state = store::observe(record).state;
+  const auto latest = store::Record::latest(record.name());
+  // A suspended job that has been submitted again can never be resumed.
+  const bool replaced = latest && !fs::equivalent(latest->path(), record.path());
+  if (!store::has_ended(state) && (state != store::State::Suspended || !replaced)) {
     throw InputError("{} has not ended; it copies its data back when it does", name);
   }
   spec::JobSpec job = record.submission().job;
@@ -94,6 +99,7 @@ int data_push(const std::string& name) {
   host::stage_out(job, process::current_environment());
   host::remove_fetched_images(job);
   fmt::print("{} {}\n", name, any ? "has been copied back" : "has nothing to copy back");
+  warn_of_unsent_data(record.name());
   return 0;
 }
 

@@ -1,12 +1,15 @@
 #include "launcher/cli/resources.h"
 
 #include "base/text.h"
+#include "launcher/cli/rivals.h"
 #include "launcher/cli/snapshots.h"
 #include "launcher/host/buckets.h"
 #include "launcher/host/code.h"
 #include "launcher/host/image.h"
 #include "launcher/host/stage.h"
 #include "launcher/host/tool.h"
+#include "launcher/report/belongings.h"
+#include "launcher/slurm/client.h"
 #include "launcher/spec/secrets.h"
 #include "launcher/store/record.h"
 
@@ -75,6 +78,13 @@ class Survey {
     attempt(key, true, [&] { host::require_source(job_, volume, environment_, false); });
   }
 
+  // A cluster with pyxis often has enroot on its nodes alone.
+  bool nodes_have_enroot(const spec::Image& image) const {
+    return host::may_use_enroot(image) &&
+           process::find_program("srun", spec::value_of(environment_, "PATH")) &&
+           std::ranges::count(slurm::srun_options_with_values(), "container-image") > 0;
+  }
+
   void look_at_image(const spec::Role& role) {
     const spec::Image& image = job_.image_of(role);
     const std::string key = role.image.empty() ? "image" : key_of(role, "image");
@@ -83,7 +93,12 @@ class Survey {
     host::Runtime runtime;
     bool chosen = false;
     attempt(key, !named && !job_.has_setup(), [&] {
-      runtime = host::choose_runtime(image, environment_);
+      try {
+        runtime = host::choose_runtime(image, environment_);
+      } catch (const InputError&) {
+        if (!nodes_have_enroot(image)) throw;
+        runtime.kind = host::Runtime::Kind::enroot;
+      }
       chosen = true;
     });
     if (!chosen || runtime.kind != host::Runtime::Kind::host) {
@@ -115,6 +130,16 @@ class Survey {
 
 void warn_of_resources(const spec::JobFile& file) { const Survey survey(file, false); }
 void require_resources(const spec::JobFile& file) { const Survey survey(file, true); }
+
+void warn_of_unsent_data(const std::string& name) {
+  for (const store::Record& record : store::Record::all(name)) {
+    if (report::unsent_data(record).empty() || is_active(record)) continue;
+    log_line(
+        fmt::format("warning: an earlier {} has data that is not in its bucket; "
+                    "`sgang data push {}` copies it back",
+                    name, record.path().native()));
+  }
+}
 
 void require_unsupervised(const spec::JobFile& file, const std::string& way, bool mounts) {
   const spec::JobSpec& job = file.job;

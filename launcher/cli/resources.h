@@ -10,6 +10,8 @@ namespace sgang::cli {
 void warn_of_resources(const spec::JobFile& file);
 // Refuses what the nodes will not find either, and warns of the rest.
 void require_resources(const spec::JobFile& file);
+// A job that is submitted again would start without what the last one wrote.
+void warn_of_unsent_data(const std::string& name);
 // For a launch with no supervisor, which `way` names.
 void require_unsupervised(const spec::JobFile& file, const std::string& way, bool mounts);
 

@@ -9,6 +9,7 @@
 #include "launcher/cli/resources.h"
 #include "launcher/cli/rivals.h"
 #include "launcher/cli/table.h"
+#include "launcher/host/buckets.h"
 #include "launcher/host/volumes.h"
 #include "launcher/rank/program.h"
 #include "launcher/store/array.h"
@@ -70,6 +71,7 @@ spec::Submission prepare(const spec::JobFile& file, const JobArguments& argument
     const std::string& directory = task.job.checkpoint.dir;
     if (std::exchange(first, false) || fs::exists(directory)) preflight(file, task);
     require_alone(file, task.job);
+    if (host::has_buckets(task.job)) warn_of_unsent_data(task.job.name);
   }
   return submission;
 }

@@ -5,6 +5,7 @@
 #include "base/error.h"
 #include "base/json.h"
 #include "base/text.h"
+#include "launcher/host/scratch.h"
 #include "launcher/host/tool.h"
 #include "launcher/host/volumes.h"
 #include "launcher/spec/secrets.h"
@@ -50,6 +51,17 @@ std::map<std::string, std::string> take_inventory(const fs::path& directory) {
         fmt::format("{} {}", entry.file_size(), entry.last_write_time().time_since_epoch().count());
   }
   return files;
+}
+
+// Such as `latest`, beside a program's checkpoints.
+void warn_of_links(const Copy& copy) {
+  for (const auto& entry : fs::recursive_directory_iterator(copy.directory)) {
+    if (std::error_code ignored; !entry.is_symlink(ignored) || entry.is_regular_file(ignored))
+      continue;
+    log_line(fmt::format("warning: {} cannot hold the link {}, which leads to {}", copy.url(),
+                         quote(entry.path().lexically_relative(copy.directory).native()),
+                         quote(fs::read_symlink(entry.path()).native())));
+  }
 }
 
 std::string literal_pattern(const std::string& path) {
@@ -114,6 +126,7 @@ void copy_out(const Copy& copy, const process::Environment& environment) {
       changed.erase(now);
     }
   }
+  warn_of_links(copy);
   if (changed.empty()) return;
   log_line(fmt::format("copying {} from {} to {}", counted(changed.size(), "file"),
                        copy.directory.native(), copy.url()));
@@ -152,8 +165,8 @@ void stage_in(const spec::JobSpec& job, const process::Environment& environment)
     Json files = Json::array();
     if (copy.writable) {
       for (const auto& [name, stamp] : take_inventory(copy.directory)) {
- files.push_back(Json::array({name, stamp}));
-}
+        files.push_back(Json::array({name, stamp}));
+      }
     }
     replace_file(copy.inventory(), dump_json({{"version", inventory_version}, {"files", files}}),
                  Durability::synced);
@@ -172,7 +185,7 @@ void stage_out(const spec::JobSpec& job, const process::Environment& environment
     std::error_code ignored;
     fs::remove(copy.inventory(), ignored);
     fs::remove(copy.directory.native() + ".changed", ignored);
-    fs::remove_all(copy.directory, ignored);
+    remove_tree(copy.directory);
   }
   if (!failures.empty()) throw Error("{}", join(failures, "\n"));
 }

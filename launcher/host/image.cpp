@@ -1,5 +1,7 @@
 #include "launcher/host/image.h"
 
+#include <algorithm>
+
 #include "base/error.h"
 #include "base/text.h"
 #include "launcher/host/scratch.h"
@@ -25,6 +27,9 @@ std::vector<std::string> candidates(const spec::Image& image) {
 
 // As Docker tells a registry from the first part of a name. Empty for Docker Hub.
 std::string registry_of(const std::string& uri) {
+  if (const size_t mark = uri.find('#'); mark != std::string::npos) {
+    return uri.substr(docker.size(), mark - docker.size());
+  }
   const std::vector<std::string> parts = split(uri.substr(docker.size()), '/');
   const bool named = parts[0].find_first_of(".:") != std::string::npos || parts[0] == "localhost";
   return parts.size() > 1 && named ? parts[0] : "";
@@ -67,6 +72,10 @@ Runtime choose_runtime(const spec::Image& image, const process::Environment& env
       image.uri, node_name(), join(names, " or "), names.back() == "enroot" ? " (pyxis)" : "");
 }
 
+bool may_use_enroot(const spec::Image& image) {
+  return std::ranges::count(candidates(image), "enroot") > 0;
+}
+
 fs::path image_path(const spec::JobSpec& job, const spec::Image& image, const Runtime& runtime,
                     const process::Environment& environment) {
   if (image.is_path()) return plan::resolve_path(job, image.uri, environment);
@@ -86,7 +95,9 @@ void fetch_image(const spec::JobSpec& job, const spec::Image& image, const Runti
 
   const std::string username = spec::secret_text(image.login.username, environment);
   const std::string password = spec::secret_text(image.login.password, environment);
-  process::Command command{{"pull", draft, image.uri}, environment};
+  std::string uri = image.uri;
+  if (uri.starts_with(docker)) std::ranges::replace(uri, '#', '/');
+  process::Command command{{"pull", draft, uri}, environment};
   if (runtime.kind == Runtime::Kind::enroot) {
     command = enroot_import(image, draft, username, environment);
     command.environment["SGANG_REGISTRY_PASSWORD"] = password;

@@ -14,6 +14,7 @@ struct Runtime {
 
 // What runs the image here. Throws InputError if nothing can, and the job may not do without it.
 Runtime choose_runtime(const spec::Image& image, const process::Environment& environment);
+bool may_use_enroot(const spec::Image& image);
 
 // The file or directory that the ranks start from: the job's own, or the one fetched for it.
 fs::path image_path(const spec::JobSpec& job, const spec::Image& image, const Runtime& runtime,

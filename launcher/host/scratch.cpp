@@ -51,7 +51,7 @@ void discard(const fs::path& scratch) {
   std::error_code error;
   const fs::path doomed = scratch.parent_path() / ("removed-" + random_hex(4));
   fs::rename(scratch, doomed, error);
-  if (!error) fs::remove_all(doomed, error);
+  if (!error) remove_tree(doomed);
 }
 
 void sweep(const fs::path& directory) {
@@ -80,6 +80,17 @@ Scratch::Scratch(const std::string& job, pid_t user)
 void Scratch::leave(bool last) const {
   ::unlink(mark_.c_str());
   if (last && !in_use(path_)) discard(path_);
+}
+
+void remove_tree(const fs::path& path) {
+  std::error_code error;
+  fs::remove_all(path, error);
+  if (!error || !fs::is_directory(fs::symlink_status(path, error))) return;
+  fs::permissions(path, fs::perms::owner_all, error);
+  for (fs::directory_iterator it(path, error), end; !error && it != end; it.increment(error)) {
+    remove_tree(it->path());
+  }
+  fs::remove(path, error);
 }
 
 fs::path cache_directory() { return users_directory() / "cache"; }

@@ -26,4 +26,7 @@ fs::path cache_directory();
 // The node's name in Slurm.
 std::string node_name();
 
+// As much of it as can be, also where its directories are read-only, as some of an image's are.
+void remove_tree(const fs::path& path);
+
 }  // namespace sgang::host

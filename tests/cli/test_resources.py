@@ -77,6 +77,15 @@ def test_validate_and_render_warn_of_what_submit_refuses(workspace):
             assert cause in warning
 
 
+def test_where_srun_has_pyxis_the_nodes_have_a_runtime(workspace):
+    workspace.write_program("slurm/srun", "#!/bin/sh\necho '  --container-image=[USER@]IMAGE'\n")
+    env = {"PATH": f"{workspace.path}/slurm:{SGANG.parent}"}
+    (workspace.path / "a.sif").touch()
+    assert "needs a container runtime" in refusal(workspace, env, image="a.sif")
+    file = workspace.write_job(image="example.org#lab/torch:1")
+    assert workspace.run("sgang", "submit", file, env=env).err == ""
+
+
 @pytest.mark.parametrize(
     ("job", "cause"),
     [

@@ -154,7 +154,7 @@ def test_a_failed_stage_out_keeps_the_data_and_says_where(cluster, store):
         "doomed",
         status=1,
         env=env,
-        command="echo result >/sg-s3/a; rclone rmdir :s3:doomed",
+        command="echo result >/sg-s3/a; ln -s . /sg-s3/latest; rclone rmdir :s3:doomed",
         volumes=[bucket(store, "doomed", "/sg-s3", **keys)],
     )
     assert "NoSuchBucket" in output
@@ -174,7 +174,11 @@ def test_a_failed_stage_out_keeps_the_data_and_says_where(cluster, store):
 
     store.rclone("mkdir", "doomed")
     assert "ID is not set" in cluster.run("sgang", "data", "push", "doomed", status=1).err
-    cluster.run("sgang", "data", "push", "doomed", env=env)
+    push = f"data push {job['record']}`"
+    volumes = [bucket(store, "doomed", "/sg-s3")]
+    assert push in submit(cluster, "doomed", command="true", volumes=volumes)
+    assert push in cluster.run("sgang", "data", "push", "doomed").err
+    assert 'the link "latest"' in cluster.run("sgang", "data", "push", job["record"], env=env).err
     assert store.rclone("cat", "doomed/a") == "result\n"
     assert not (cluster.path / kept[1]).exists()
     assert "data push" not in cluster.run("sgang", "get", "doomed").out
@@ -250,6 +254,7 @@ def test_a_job_that_comes_back_has_the_same_code_and_secrets(cluster):
     assert out.read_text() == f"first kept {snapshot}\n" * 2
 
 
+@pytest.mark.skipif(shutil.which("enroot") is not None, reason="it needs a runtime that is absent")
 def test_without_a_runtime_a_job_may_ask_for_the_host_and_its_code_is_mounted(cluster):
     cluster.write_program("repo/main.sh", "echo in $PWD from $0")
     image = {"uri": "absent:1", "runtime": "pyxis"}
