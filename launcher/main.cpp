@@ -16,7 +16,12 @@ int main(int argc, char** argv) {
   try {
     process::sgang_program();
     std::vector<std::string> arguments(argv + 1, argv + argc);
-    if (cli::is_arena_line(arguments)) std::for_each(argv + 1, argv + argc, cli::hide_password);
+    const bool arena = cli::is_arena_line(arguments);
+    for (size_t i = 0; i < arguments.size(); ++i) {
+      if (arena || arguments[i].starts_with("--set=") || (i > 0 && arguments[i - 1] == "--set")) {
+        cli::hide_password(argv[i + 1]);
+      }
+    }
     const int status = cli::main(std::move(arguments));
     if (std::fflush(stdout) != 0) throw_errno("cannot write the output");
     return status;

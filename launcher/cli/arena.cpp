@@ -70,6 +70,8 @@ void hide_password(char* word) {
   };
   hide("_PASSWORD=", text.size());
   hide("GIT_SYNC_USERNAME=", text.size());
+  hide(".value=", text.size());
+  hide("value:", text.size());
   hide("://", text.rfind('@'));
 }
 

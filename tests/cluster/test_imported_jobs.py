@@ -156,11 +156,18 @@ def test_an_arena_line_has_its_code_files_and_log_directory(cluster):
     assert files_holding("only-for-git", cluster.path / "home") == []
 
 
-def test_a_line_that_waits_shows_no_password_in_the_process_list(cluster):
-    line = "sgang submit tf --name=waits --wait -e GIT_SYNC_PASSWORD=only-$((6 * 7)) sleep infinity"
-    cluster.start(line, "waits")
-    wait_for(lambda: cluster.run("sgang", "get", "waits", status=None).status == 0, "its record")
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("line", "tf --name=line sleep infinity -e GIT_SYNC_PASSWORD"),
+        ("file", "file.yaml --set secrets.TOKEN.value"),
+    ],
+)
+def test_a_line_that_waits_shows_no_password_in_the_process_list(cluster, name, words):
+    cluster.write_job("file", command="sleep infinity")
+    cluster.start(f"sgang submit {words}=only-$((6 * 7)) --wait", name)
+    wait_for(lambda: cluster.run("sgang", "get", name, status=None).status == 0, "its record")
     processes = cluster.run("ps", "-ww", "-eo", "args").out
-    cluster.run("sgang", "cancel", "waits")
-    assert "GIT_SYNC_PASSWORD=xxxxxxx sleep" in processes
+    cluster.run("sgang", "cancel", name)
+    assert f"{words}=xxxxxxx --wait" in processes
     assert "only-42" not in processes
