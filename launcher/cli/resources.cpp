@@ -11,6 +11,7 @@
 #include "launcher/report/belongings.h"
 #include "launcher/slurm/client.h"
 #include "launcher/spec/secrets.h"
+#include "launcher/spec/shell_words.h"
 #include "launcher/store/record.h"
 
 namespace sgang::cli {
@@ -137,7 +138,7 @@ void warn_of_unsent_data(const std::string& name) {
     log_line(
         fmt::format("warning: an earlier {} has data that is not in its bucket; "
                     "`sgang data push {}` copies it back",
-                    name, record.path().native()));
+                    name, spec::quote_for_bash(record.path().native())));
   }
 }
 

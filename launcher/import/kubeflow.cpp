@@ -29,13 +29,15 @@ Node JobReader::read() {
   const Field version = manifest_.require("apiVersion");
   const Words parts = split(version.text(), '/');
   if (parts.size() != 2 || !among("kubeflow.org tensorflow.org mlkube.io", parts[0]) ||
-      !among("v1alpha1 v1alpha2 v1beta1 v1beta2 v1 v2beta1", parts[1])) {
+      !among("v1alpha1 v1alpha2 v1beta1 v1beta2 v1 v2beta1 v2", parts[1])) {
     version.expected("kubeflow.org/v1, or v1alpha1, v1alpha2, v1beta1, v1beta2 or v2beta1 of it");
   }
   manifest_.finish({ignored("status")});
   put(job_, "name", metadata_.name);
   const std::string kind = lower(manifest_.text("kind"));
-  kind == "tfjob" ? tensorflow() : kind == "pytorchjob" ? pytorch() : mpi(parts[1]);
+  kind == "tfjob"        ? tensorflow()
+  : kind == "pytorchjob" ? pytorch()
+                         : mpi(parts[1] == "v2" ? "v2beta1" : parts[1]);
 
   // Before v1 these stood in the spec itself.
   read_run_policy(spec_);
@@ -112,7 +114,7 @@ std::vector<Pods> JobReader::read_roles(const char* key, const Words& names, con
   std::vector<Pods> roles;
   for (auto& [role, holder] : replica_specs(key, names)) {
     roles.push_back(read_pods(holder, role, restart, false));
-    holder.finish();
+    holder.finish({ignored("imagePullPolicy", "an image is fetched once for each job")});
   }
   return roles;
 }
@@ -137,7 +139,7 @@ std::vector<Pods> JobReader::read_early_roles(const std::string& prefix, const W
 Pods JobReader::default_servers(Object& holder) {
   Pods pods{.role = "ps", .where = holder.where()};
   if (const auto replicas = holder.take("replicas")) pods.count = replicas->count(0, most_pods);
-  put(pods.keys, "image", pods.where, spec_.text("tfImage", "tensorflow/tensorflow:1.3.0"));
+  put(pods.keys, "image.uri", pods.where, spec_.text("tfImage", "tensorflow/tensorflow:1.3.0"));
   put(pods.keys, "command", list_of(pods.where, {"python", "-c", default_server}));
   put(pods.keys, "restart", pods.where, "on-failure");
   has_default_servers_ = true;

@@ -8,6 +8,9 @@ namespace sgang::import {
 namespace {
 
 constexpr std::string_view mounted_already = "the nodes have the storage mounted already";
+constexpr std::string_view built_in_drivers =
+    "awsElasticBlockStore azureDisk azureFile cephfs cinder fc gcePersistentDisk glusterfs iscsi "
+    "portworxVolume rbd vsphereVolume";
 
 Node host_storage(Object volume) {
   const Field path = volume.require("path");
@@ -90,6 +93,17 @@ Node read_storage(Object& volume, const std::string& name, Catalog& catalog) {
     if (const auto field = volume.take(csi ? "csi" : "flexVolume")) {
       return driven_storage({*field, warnings}, csi, name, catalog);
     }
+  }
+  for (const std::string& key : split(built_in_drivers, ' ')) {
+    const auto field = volume.take(key);
+    if (!field) continue;
+    warnings.add(
+        field->node().key_location,
+        fmt::format("sgang has no driver {}, so the site file must name the volume", quote(key)));
+    Node source = map_at(volume.where());
+    if (Object(*field, warnings).is_true("readOnly"))
+      put(source, "read_only", volume.where(), true);
+    return source;
   }
   return {};
 }

@@ -31,6 +31,7 @@ Node role_of(const Pods& pods, int ranks, bool pinned) {
   for (const Node& entry : pods.keys.children) {
     if (entry.kind == Node::Kind::scalar || !entry.children.empty()) role.children.push_back(entry);
   }
+  if (role.find("image") != nullptr) put(role, "image.writable", where, true);
   return role;
 }
 

@@ -1,6 +1,9 @@
+#include <algorithm>
+
 #include "base/error.h"
 #include "base/json.h"
 #include "base/text.h"
+#include "launcher/host/scratch.h"
 #include "launcher/rank/container.h"
 
 namespace sgang::rank {
@@ -38,6 +41,7 @@ class Apptainer final : public Container {
       words.push_back(fmt::format("--mount=type=bind,{},{}{}", csv_field("source=" + source),
                                   csv_field("destination=" + target), read_only ? ",ro" : ""));
     }
+    if (wants_layer()) words.push_back(layer_option());
     words.insert(words.end(), entry_.runtime_args.begin(), entry_.runtime_args.end());
     words.push_back(entry_.image);
     words.insert(words.end(), inside.begin(), inside.end());
@@ -48,6 +52,28 @@ class Apptainer final : public Container {
   }
 
  private:
+  // Unless the job's or the site's own options see to it.
+  bool wants_layer() const {
+    return !entry_.layer.empty() && std::ranges::none_of(entry_.runtime_args, [](auto& word) {
+      return word.starts_with("--overlay") || word.starts_with("--writable") || word == "-o" ||
+             word == "-w" || word == "--compat";
+    });
+  }
+
+  // With setuid only root may use a directory, and others get the little room that the site allows.
+  std::string layer_option() const {
+    const std::string build =
+        process::capture({{entry_.runtime.program, "buildcfg"}, environment_}).out;
+    if (build.find("SUID_INSTALL=0") == std::string::npos ||
+        entry_.layer.find_first_of(",:") != std::string::npos) {
+      return "--writable-tmpfs";
+    }
+    // A rank that starts again has the image as it was, like a pod.
+    host::remove_tree(entry_.layer);
+    make_directories(entry_.layer);
+    return "--overlay=" + entry_.layer;
+  }
+
   // Nothing for an image that is no SIF.
   std::string sif(std::vector<std::string> words) const {
     if (fs::is_directory(entry_.image)) return "";

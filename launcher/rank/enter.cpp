@@ -108,6 +108,9 @@ void force_variables(const Entry& entry, const process::Environment& ranks,
 }
 
 [[noreturn]] void start_program(const Entry& entry, process::Command command) {
+  // As Docker does.
+  if (std::error_code ignored; !entry.layer.empty())
+    fs::create_directories(entry.directory, ignored);
   if (::chdir(entry.directory.c_str()) != 0) {
     throw InputError("cannot enter {}{}: {}", entry.directory,
                      entry.image.empty() ? "" : " in the image", errno_text());

@@ -14,8 +14,9 @@ SGANG_JSON_FIELDS(Runtime, kind, program)
 
 namespace sgang::rank {
 
-SGANG_JSON_FIELDS(Entry, runtime, image, runtime_args, mounts, code, shared, directory, own_workdir,
-                  entry_point, engine, gpus, unwraps, ignores_term, scratch, forced, host_values)
+SGANG_JSON_FIELDS(Entry, runtime, image, runtime_args, layer, mounts, code, shared, directory,
+                  own_workdir, entry_point, engine, gpus, unwraps, ignores_term, scratch, forced,
+                  host_values)
 
 namespace {
 
@@ -96,6 +97,8 @@ bool enter_first(const spec::JobSpec& job, const plan::Replica& replica,
   }
   if (entry.runtime.kind != host::Runtime::Kind::host) {
     describe_container(job, role, inherited, environment, entry);
+    if (job.image_of(role).writable)
+      entry.layer = fs::path(entry.scratch) / replica.name() / "layer";
   } else {
     host::require_command_for_host(job, role);
     if (entry.mounts.empty() && entry.code.source.empty()) return false;

@@ -16,6 +16,7 @@ struct Entry {
   host::Runtime runtime;
   std::string image;
   std::vector<std::string> runtime_args;
+  std::string layer;  // takes what the rank writes into the image; empty if it may not
   std::vector<host::Mount> mounts;
   host::Mount code;                 // its target may be relative
   std::vector<std::string> shared;  // what a container sees of the host, at the same paths

@@ -53,7 +53,7 @@ void read_uri(const Field& field, const std::string& directory, Image& image) {
 
 void read_image_map(const Field& field, const std::string& directory, Image& image) {
   const std::vector<std::string> names{"uri",     "runtime",  "fallback", "args",
-                                       "workdir", "username", "password"};
+                                       "workdir", "writable", "username", "password"};
   for (const Field& entry : field.entries()) {
     const std::string& key = entry.node().key;
     if (std::ranges::count(names, key) == 0) entry.unknown(names);
@@ -65,6 +65,7 @@ void read_image_map(const Field& field, const std::string& directory, Image& ima
     if (key == "fallback") image.fallback = entry.choice({"host", "none"});
     if (key == "args") image.args = read_words(entry);
     if (key == "workdir") image.own_workdir = entry.boolean();
+    if (key == "writable") image.writable = entry.boolean();
     read_login(entry, directory, "REGISTRY", image.login);
   }
 }
@@ -83,6 +84,7 @@ Json write_image(const Image& image) {
   if (!image.fallback.empty()) json["fallback"] = image.fallback;
   if (!image.args.empty()) json["args"] = image.args;
   if (image.own_workdir) json["workdir"] = true;
+  if (image.writable) json["writable"] = true;
   write_login(image.login, json);
   return json.size() == 1 ? Json(image.uri) : json;
 }

@@ -76,6 +76,7 @@ struct Image {
   std::string fallback;  // "host" to run without it where there is no runtime
   std::vector<std::string> args;
   bool own_workdir = false;
+  bool writable = false;
   Login login;
 
   bool empty() const { return uri.empty(); }

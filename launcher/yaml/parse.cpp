@@ -152,17 +152,22 @@ class Builder final : public YAML::EventHandler {
       if (node.kind != Kind::scalar) {
         node.location.refuse("a key must be text; put a value that holds {{ or [ in quotes");
       }
-      const auto [first, added] = parent.key_lines.emplace(node.text, node.location.line);
-      if (!added) {
-        node.location.refuse("duplicate key {}; it is first given on line {}", quote(node.text),
-                             first->second);
-      }
       parent.key = std::move(node);
       return;
     }
     node.key = std::move(parent.key->text);
     node.key_location = parent.key->location;
     parent.key.reset();
+    const auto [first, added] = parent.key_lines.emplace(node.key, node.key_location.line);
+    if (!added) {
+      // Kubernetes lets it pass, and with the same text nothing is lost.
+      const Node* const old = parent.node.find(node.key);
+      if (old != nullptr && old->kind == Kind::scalar && node.kind == Kind::scalar &&
+          old->text == node.text)
+        return;
+      node.key_location.refuse("duplicate key {}; it is first given on line {}", quote(node.key),
+                               first->second);
+    }
     if (node.key != "<<") {
       parent.node.children.push_back(std::move(node));
     } else if (node.kind == Kind::list) {

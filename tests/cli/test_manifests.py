@@ -2,7 +2,17 @@
 
 import pytest
 
-from harness.manifests import job, limits, manifest, pods, shapes, translate, variables, write
+from harness.manifests import (
+    job,
+    limits,
+    manifest,
+    mounting,
+    pods,
+    shapes,
+    translate,
+    variables,
+    write,
+)
 
 TRAIN = ["python", "train.py"]
 ONE = (1, None, 1, 0, None)
@@ -32,13 +42,35 @@ spec:
     rendered, script, _ = read(workspace, text)
     assert shapes(rendered) == {"master": (1, None, 1, 1, None)}
     assert "#SBATCH --gpus-per-task=1\n" in script
-    assert rendered["image"] == {"uri": "docker://example.org/lab/digits:gpu", "workdir": True}
+    assert rendered["image"] == {
+        "uri": "docker://example.org/lab/digits:gpu",
+        "workdir": True,
+        "writable": True,
+    }
     assert (rendered["restart"]["policy"], rendered["success"]) == ("on-failure", "master")
     assert "command" not in rendered
 
     rendered, _, warnings = read(workspace, text.replace("gpu: 1", "gpu: "))
     assert shapes(rendered) == {"master": ONE}
     assert "manifest.yaml:14:19: warning: nvidia.com/gpu has no value" in warnings
+
+    policy = "          restartPolicy: OnFailure\n"
+    assert read(workspace, text + policy)[1] == script
+    file = write(workspace, text + policy.replace("OnFailure", "Never"))
+    assert "15:11: duplicate key" in workspace.run("sgang", "validate", file, status=2).err
+
+
+def test_what_the_operators_old_examples_have_is_taken(workspace):
+    share = mounting("/out", {"azureFile": {"shareName": "out", "readOnly": True}})
+    master = pods(command=TRAIN, **share) | {"imagePullPolicy": "Always"}
+    rendered, _, warnings = read(workspace, job("PyTorchJob", {"Master": master}))
+    assert rendered["volumes"] == [{"name": "v", "mount": "/out", "read_only": True}]
+    assert 'no driver "azureFile", so the site file must name the volume' in warnings
+    assert "imagePullPolicy is ignored" in warnings
+
+    roles = {"Launcher": pods(command=["mpirun", *TRAIN]), "Worker": pods(2)}
+    early, late = (read(workspace, job("MPIJob", roles, version)) for version in ("v2", "v2beta1"))
+    assert early == late
 
 
 @pytest.mark.parametrize(
@@ -61,7 +93,8 @@ def test_early_spellings_and_a_server_with_no_template(workspace, version, specs
     }
     rendered, _, _ = read(workspace, manifest("TfJob", "job", version, spec=spec))
     server, worker = rendered["roles"].values()
-    assert (server["replicas"], server["image"], worker["replicas"]) == (2, "docker://tf:1", 3)
+    assert (server["replicas"], worker["replicas"]) == (2, 3)
+    assert server["image"] == {"uri": "docker://tf:1", "writable": True}
     assert "Server" in server["command"][2]
     assert (rendered["success"], rendered["tensorboard"]) == ("worker-1", {"logdir": "/logs"})
 

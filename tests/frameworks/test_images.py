@@ -17,6 +17,8 @@ from pathlib import Path
 import pytest
 
 from harness.cluster import Cluster
+from harness.manifests import job as job_manifest
+from harness.manifests import pods, write
 from harness.paths import SGANG
 from harness.servers import Store, files_holding, login_address, serve, spy_on
 from harness.workspace import wait_for
@@ -259,6 +261,22 @@ def test_tensorboard_is_the_images_where_the_host_has_none(cluster, pushed):
     cluster.run("sgang", "delete", "board")
     servers = ("pgrep", "-f", "tensorboard_server")
     wait_for(lambda: cluster.run(*servers, status=None).status == 1, "TensorBoard to end")
+
+
+
+
+def test_a_pod_may_write_into_its_image_and_leaves_it_as_it_was(cluster, pushed):
+    # More than --writable-tmpfs would hold.
+    script = "test ! -e /app/set && head -c 70000000 /dev/zero >/app/set && pwd && "
+    script += "exit $((1 - SGANG_RESTART_COUNT))"
+    role = pods(2, "OnFailure", image=pushed.replace("/", "#"), command=["sh", "-c", script])
+    role["template"]["spec"]["containers"][0]["workingDir"] = "/new/place"
+    file = write(cluster, job_manifest("TFJob", {"Worker": role}, successPolicy="AllWorkers"))
+    login = [f"--set=image.{key}={json.dumps(value)}" for key, value in LOGIN.items()]
+    assert "[worker-1] /new/place" in cluster.run("sgang", "submit", "--wait", file, *login).out
+    assert cluster.get()["restarts"] == 1
+    layers = ("srun", "-N3", "find", "/tmp", "-name", "layer")
+    wait_for(lambda: cluster.run(*layers, status=None).out == "", "the overlays to go")
 
 
 def test_a_wrong_password_fails_the_job_once(cluster, pushed):
