@@ -167,7 +167,7 @@ def test_a_failed_stage_out_keeps_the_data_and_says_where(cluster, store):
     assert job["failure"]["rank"] == "stage-out"
     assert "NoSuchBucket" in cluster.run("sgang", "logs", "doomed", "--rank", "stage-out").out
     assert f"Not copied back:  {kept[1]}" in cluster.run("sgang", "get", "doomed").out
-    shutil.copytree(cluster.path / "home", cluster.path / "copy")
+    shutil.copytree(cluster.path / "home", cluster.path / "copy", symlinks=True)
     copy = {"SGANG_HOME": str(cluster.path / "copy")}
     cluster.run("sgang", "delete", "doomed", status=2, env=copy)
     cluster.run("sgang", "delete", "doomed", "--force", env=copy)

@@ -263,8 +263,6 @@ def test_tensorboard_is_the_images_where_the_host_has_none(cluster, pushed):
     wait_for(lambda: cluster.run(*servers, status=None).status == 1, "TensorBoard to end")
 
 
-
-
 def test_a_pod_may_write_into_its_image_and_leaves_it_as_it_was(cluster, pushed):
     # More than --writable-tmpfs would hold.
     script = "test ! -e /app/set && head -c 70000000 /dev/zero >/app/set && pwd && "
