@@ -26,8 +26,10 @@ Entry take_entry(process::Environment& environment) {
 
 // Outer ones first, each with its mount point in the volume that holds it.
 void put_in_order(std::vector<host::Mount>& mounts, const Entry& entry) {
-  std::ranges::stable_sort(mounts, {},
-                           [](const host::Mount& mount) { return mount.target.size(); });
+  std::multimap<size_t, host::Mount> by_length;
+  for (const host::Mount& mount : mounts) by_length.emplace(mount.target.size(), mount);
+  mounts.clear();
+  for (const auto& [length, mount] : by_length) mounts.push_back(mount);
   for (auto inner = mounts.begin(); inner != mounts.end(); ++inner) {
     const auto outer = std::find_if(std::reverse_iterator(inner), mounts.rend(), [&](auto& other) {
       return host::lies_in(inner->target, other.target);
