@@ -32,13 +32,10 @@ def test_the_pytorch_template_trains_through_a_preemption(cluster, debian):
     assert "slope 3.00" in log
 
 
-@pytest.mark.parametrize("template", ["pytorch", "sbatch-run", "sbatch-plugin"])
-def test_a_pytorch_template_runs_as_it_is(cluster, debian, template):
+@pytest.mark.parametrize("template", ["sbatch-run", "sbatch-plugin"])
+def test_a_batch_script_template_runs_as_it_is(cluster, debian, template):
     cluster.run("sgang", "new", template)
-    if template == "pytorch":
-        output = cluster.run("sgang", "submit", "--wait", "pytorch.yaml", env=debian).out
-    else:
-        output = cluster.batch((cluster.path / f"{template}.sbatch").read_text(), env=debian)
+    output = cluster.batch((cluster.path / f"{template}.sbatch").read_text(), env=debian)
     assert_reduced(output, 2)
     assert "slope 3.00" in output
 
