@@ -43,10 +43,11 @@ class Prepared {
 
   // Returns only on failure: errno, negated if it was the directory that failed.
   int exec() const {
+    // First, so that one which has come since the fork is dropped.
+    if (command_.ignored_signal != 0) std::signal(command_.ignored_signal, SIG_IGN);
     sigset_t none;
     ::sigemptyset(&none);
     ::pthread_sigmask(SIG_SETMASK, &none, nullptr);
-    if (command_.ignored_signal != 0) std::signal(command_.ignored_signal, SIG_IGN);
     if (command_.own_group) ::setpgid(0, 0);
     for (const auto& [target, source] : moves_) ::dup2(source.get(), target);
     if (!command_.directory.empty() && ::chdir(command_.directory.c_str()) != 0) return -errno;

@@ -18,6 +18,12 @@ Signals::Signals(std::initializer_list<int> numbers) {
   ::pthread_sigmask(SIG_BLOCK, &set, nullptr);
 }
 
+bool Signals::holds(int number) {
+  sigset_t blocked;
+  ::pthread_sigmask(SIG_BLOCK, nullptr, &blocked);
+  return ::sigismember(&blocked, number) == 1;
+}
+
 std::vector<Signals::Received> Signals::take() {
   std::vector<Received> received;
   for (signalfd_siginfo info{}; ::read(fd_.get(), &info, sizeof info) > 0;) {

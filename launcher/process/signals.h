@@ -20,6 +20,9 @@ class Signals {
 
   Signals(std::initializer_list<int> numbers);
 
+  // Whether this thread has that signal blocked, as it has under a Signals that takes it.
+  static bool holds(int number);
+
   pollfd interest() const { return {fd_.get(), POLLIN, 0}; }
   std::vector<Received> take();
   // Blocks until there is one, or `timeout_ms` has passed.

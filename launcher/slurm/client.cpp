@@ -1,8 +1,10 @@
 #include "launcher/slurm/client.h"
 
 #include <algorithm>
+#include <csignal>
 
 #include "base/text.h"
+#include "launcher/process/signals.h"
 #include "launcher/spec/array.h"
 
 namespace sgang::slurm {
@@ -15,6 +17,8 @@ process::Captured call(process::Command command) {
            entry.first.starts_with("SINFO_") || entry.first.starts_with("SACCT_") ||
            entry.first == "SBATCH_WAIT" || entry.first == "SBATCH_ARRAY_INX";
   });
+  // Slurm ends a job by signalling all of its processes, just when the supervisor asks it why.
+  if (process::Signals::holds(SIGTERM)) command.ignored_signal = SIGTERM;
   require_command(command.arguments.at(0));
   return process::capture(std::move(command));
 }

@@ -117,7 +117,10 @@ def test_a_signal_sent_by_hand_saves_and_does_not_requeue(cluster):
 def test_scancel_in_a_preemptions_grace_time_is_still_a_stop(cluster):
     cluster.run("scontrol", "update", "PartitionName=main", "GraceTime=60")
     command = "trap 'echo warned' TERM; echo listening; until [ -e go ]; do sleep 0.1; done"
-    cluster.run("sgang", "submit", cluster.write_job(command=command))
+    # Slurm's signal may come while the supervisor is asking it about the job.
+    squeue = '#!/bin/sh\n[ -z "$SLURM_JOB_ID" ] || kill $$\nexec /usr/bin/squeue "$@"\n'
+    cluster.write_program("bin/squeue", squeue)
+    cluster.run("sgang", "submit", cluster.write_job(command=command), env=cluster.path_with("bin"))
     wait_for(lambda: "listening" in cluster.logs(), "the program")
     cluster.run(*URGENT)
     wait_for(lambda: "warned" in cluster.logs(), "the warning")
