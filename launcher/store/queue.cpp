@@ -33,7 +33,7 @@ uint64_t submit_script(spec::Submission submission, const fs::path& script,
                        environment);
 }
 
-slurm::JobId enqueue(const Record& record, const std::vector<std::string>& excluded_nodes) {
+slurm::JobId enqueue(const Record& record, std::vector<std::string> excluded_nodes) {
   spec::Submission submission = record.submission();
   spec::JobSpec& job = submission.job;
   const bool again = record.origin().slurm_job.has_value();
@@ -41,9 +41,29 @@ slurm::JobId enqueue(const Record& record, const std::vector<std::string>& exclu
     return again &&
            (option.name == "begin" || option.name == "dependency" || option.name == "hold");
   });
-  plan::exclude(job.slurm, excluded_nodes);
-  const uint64_t id = submit_script(submission, record.script(),
-                                    plan::literal_output(record.slurm_output()), record.path());
+  // Twice Slurm's default SlurmdTimeout, after which it knows of a dead node itself.
+  constexpr Duration unnoticed = 10min;
+  if (again) {
+    for (const auto& [node, when] : record.status().ledger.lost_nodes) {
+      if (unix_ms() - when < unnoticed.count()) excluded_nodes.push_back(node);
+    }
+  }
+  const auto submit = [&](const std::vector<std::string>& nodes) {
+    spec::Submission copy = submission;
+    plan::exclude(copy.job.slurm, nodes);
+    return submit_script(std::move(copy), record.script(),
+                         plan::literal_output(record.slurm_output()), record.path());
+  };
+  uint64_t id = 0;
+  try {
+    id = submit(excluded_nodes);
+  } catch (const slurm::Refusal& refusal) {
+    // Without those nodes the partition may be too small, and the job must wait for them.
+    if (excluded_nodes.empty() ||
+        std::string_view(refusal.what()).find("node") == std::string::npos)
+      throw;
+    id = submit({});
+  }
   // In case the id has been given out before.
   ::unlink(record.succession(id).c_str());
   record.save(Origin{.slurm_job = id, .sandbox = sandbox_id()});
@@ -57,13 +77,7 @@ std::optional<slurm::JobId> succeed(const Record& record, slurm::JobId old,
   if (!Fd(::open(mark.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600))) return std::nullopt;
   try {
     if (before) before();
-    try {
-      return enqueue(record, excluded_nodes);
-    } catch (const slurm::Refusal& refusal) {
-      // Without those nodes the partition may be too small, and the job must wait for them.
-      if (std::string_view(refusal.what()).find("node") == std::string::npos) throw;
-      return enqueue(record);
-    }
+    return enqueue(record, excluded_nodes);
   } catch (const Error&) {
     ::unlink(mark.c_str());
     throw;

@@ -16,14 +16,15 @@ std::optional<slurm::JobId> batch_job(const Origin& origin);
 uint64_t submit_script(spec::Submission submission, const fs::path& script,
                        const std::string& output, const fs::path& record);
 
-// Submits the record's script, and makes the new batch job the record's own.
-slurm::JobId enqueue(const Record& record, const std::vector<std::string>& excluded_nodes = {});
+// Submits the record's script, and makes the new batch job the record's own. It also avoids the
+// nodes that the job has lost of late.
+slurm::JobId enqueue(const Record& record, std::vector<std::string> excluded_nodes = {});
 
 // Submits a new batch job to carry on from `old`, which the caller then ends. Unlike a requeue,
 // that does not wait for Slurm to give up on a dead node. Nothing, if someone else is doing it.
 // `before` runs once it is settled that we are.
 std::optional<slurm::JobId> succeed(const Record& record, slurm::JobId old,
-                                    const std::vector<std::string>& excluded_nodes,
+                                    const std::vector<std::string>& excluded_nodes = {},
                                     const std::function<void()>& before = {});
 
 // False where Slurm has given the record's job id out again.

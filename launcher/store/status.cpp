@@ -33,7 +33,7 @@ SGANG_JSON_FIELDS(Holder, rank, launch, task, member)
 SGANG_JSON_FIELDS(Decision, kind, reason, exit_code)
 SGANG_JSON_FIELDS(Ledger, supervisors, launches, members, generation, strikes, highest_step,
                   capped_requeues, step_at_requeue, checkpoint_dir, moved_aside, formed, stranded,
-                  holders, joiner_arrays, first_started_ms, decision, allocated_seconds,
+                  holders, joiner_arrays, lost_nodes, first_started_ms, decision, allocated_seconds,
                   useful_seconds, useful_steps, real_checkpoint_dir)
 SGANG_JSON_FIELDS(Status, state, reason, exit_code, slurm_jobs, restarts, replacements, step,
                   total_steps, resumed_from, saved_step, loss, accuracy, samples_per_second, lr,

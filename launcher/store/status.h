@@ -86,6 +86,7 @@ struct Ledger {
   bool stranded = false;  // it meant to move to a new batch job, and could not reach Slurm
   std::vector<Holder> holders;
   std::vector<uint64_t> joiner_arrays;
+  std::map<std::string, int64_t> lost_nodes;  // and when, in ms
   int64_t first_started_ms = 0;
   std::optional<Decision> decision;
   double allocated_seconds = 0;

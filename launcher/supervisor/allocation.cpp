@@ -67,16 +67,21 @@ std::string Allocation::exports_for_agents() const {
   return to_hex(plan::changes_between(process::current_environment(), hooks_.environment()));
 }
 
+process::Environment Allocation::step_environment() const {
+  process::Environment environment = plan::without_plugin(hooks_.environment());
+  // From 23.11 on, srun ends with an error if this disagrees with its other settings.
+  environment.erase("SLURM_TRES_PER_TASK");
+  return environment;
+}
+
 uint64_t Allocation::launch(const plan::Step& step) {
   const uint64_t number = ++journal_.ledger().launches;
   process::Command srun{.arguments = plan::as_arguments(plan::srun_options(job_, step)),
-                        .environment = plan::without_plugin(hooks_.environment()),
+                        .environment = step_environment(),
                         .descriptors = {{STDIN_FILENO, pty_ ? STDIN_FILENO : input_.descriptor()}},
                         .own_group = !pty_};
   srun.arguments.insert(srun.arguments.begin(), "srun");
   srun.arguments.insert(srun.arguments.end(), {process::sgang_program(), "agent"});
-  // From 23.11 on, srun ends with an error if this disagrees with its other settings.
-  srun.environment.erase("SLURM_TRES_PER_TASK");
   srun.environment[protocol::variables::port] = std::to_string(contact_.port);
   srun.environment[protocol::variables::secret] = contact_.secret;
   srun.environment[protocol::variables::launch] = std::to_string(number);
@@ -97,6 +102,13 @@ std::map<uint64_t, process::Exit> Allocation::reap() {
 // On SIGTERM srun has Slurm kill its tasks.
 void Allocation::end_launches() {
   for (const auto& [number, pid] : std::exchange(sruns_, {})) ::kill(pid, SIGTERM);
+}
+
+std::optional<std::vector<std::string>> Allocation::absent_nodes() {
+  if (!roll_call_) roll_call_.emplace(plan::components(job_).size(), step_environment());
+  auto nodes = roll_call_->absent();
+  if (nodes) roll_call_.reset();
+  return nodes;
 }
 
 void Allocation::tick() {

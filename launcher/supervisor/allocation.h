@@ -9,6 +9,7 @@
 #include "launcher/slurm/client.h"
 #include "launcher/supervisor/hooks.h"
 #include "launcher/supervisor/input.h"
+#include "launcher/supervisor/roll_call.h"
 
 namespace sgang::supervisor {
 
@@ -37,6 +38,8 @@ class Allocation {
   std::map<uint64_t, process::Exit> reap();
   bool launches_running() const { return !sruns_.empty(); }
   void end_launches();
+  // Starts a RollCall, and is then called until it gives the answer.
+  std::optional<std::vector<std::string>> absent_nodes();
 
   // Takes in the answers that have come, and asks again where it is time to.
   void tick();
@@ -54,6 +57,7 @@ class Allocation {
   bool gave_back(const std::string& node) const { return shrunk() && !kept_.contains(node); }
 
  private:
+  process::Environment step_environment() const;
   Duration next_pause();
   void recount_joiners();
   void in_background(std::function<void()> call);
@@ -66,6 +70,7 @@ class Allocation {
   Input input_;
   slurm::JobId id_;
   std::map<uint64_t, pid_t> sruns_;
+  std::optional<RollCall> roll_call_;
   std::set<std::string> kept_;
 
   std::future<std::optional<slurm::JobInfo>> info_;

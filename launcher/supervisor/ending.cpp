@@ -28,7 +28,7 @@ Verdict continued_within_limits(const Ending& ending, const spec::JobSpec& job,
   const bool lost_nodes = ending.kind == Kind::lost_nodes;
   Verdict verdict = continued(ending.reason, circumstances, lost_nodes);
   if (verdict.action == Action::none) return verdict;
-  if (job.takes_steps() && ledger.step_at_requeue &&
+  if (job.takes_steps() && !circumstances.false_start && ledger.step_at_requeue &&
       status.saved_step.value_or(0) <= ledger.step_at_requeue) {
     return {State::Failed, ending.reason + ", and it has made no progress since its last requeue"};
   }

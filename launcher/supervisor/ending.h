@@ -41,6 +41,7 @@ struct Circumstances {
   // A requeue would ask only for the nodes that were kept; or the job is heterogeneous, and
   // backfill would not look at it again until something else changed.
   bool must_move = false;
+  bool false_start = false;  // the ranks had no chance to make progress
   bool ended_early = false;  // killed inside a preemption's grace time, which only scancel does
   int slurm_restarts = 0;    // when this allocation began
   std::optional<slurm::JobInfo> slurm;  // its answer, where the job might go on

@@ -63,7 +63,7 @@ void Gang::enlist(Slot& slot) {
 
 void Gang::launch() {
   mode_ = Mode::running;
-  past_steps_ = false;
+  past_steps_ = false_start_ = roll_called_ = false;
   size_ = allocation_.ranks();
   seating_.reset();
   const std::string mpi = allocation_.mpi();
@@ -213,6 +213,7 @@ void Gang::finish_draining() {
   const bool busy = !leaving_.empty() || (allocation_.launches_running() && lost_nodes_.empty());
   if (busy && now_ < deadline_) return;
   allocation_.end_launches();
+  if (!call_the_roll()) return;
   if (ending_) {
     mode_ = Mode::over;
     publish();

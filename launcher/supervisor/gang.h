@@ -33,7 +33,8 @@ class Gang {
   const std::optional<Ending>& ending() const { return ending_; }
   // The ending is decided and the ranks are gone.
   bool over() const { return mode_ == Mode::over; }
-  std::vector<std::string> lost_nodes() const { return {lost_nodes_.begin(), lost_nodes_.end()}; }
+  // The last launch failed before all of its agents had reported.
+  bool false_start() const { return false_start_; }
 
  private:
   enum class Mode : uint8_t {
@@ -110,6 +111,8 @@ class Gang {
   bool strike(const Slot& slot, const std::string& reason, int code);
   void relaunch(const Slot& slot, const std::string& reason, int code);
   void rest(Slot& slot, int failures);
+  void lose_node(const std::string& node);
+  bool call_the_roll();
   void launch_at_home(Slot& slot);
   void watch();
   void watch_progress();
@@ -142,6 +145,8 @@ class Gang {
   std::optional<Ending> ending_;
   bool concluded_ = false;  // the engine has written its last checkpoint
   bool past_steps_ = false;
+  bool false_start_ = false;
+  bool roll_called_ = false;
   bool give_back_ = false;
   bool told_unsaved_ = false;
   uint64_t joined_generation_ = 0;

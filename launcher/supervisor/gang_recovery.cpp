@@ -88,15 +88,18 @@ void Gang::agent_lost(Slot& slot, const std::string& what, bool with_node) {
   by_client_.erase(std::exchange(slot.client, 0));
   changed_ = true;
   if (!slot.live()) return;
-  if (with_node && !node.empty()) lost_nodes_.insert(node);
+  if (with_node && !node.empty()) lose_node(node);
   // If the node comes back while it is still in the step, srun aborts the step, --no-kill or not.
   give_back_ |= with_node && slot.launch != 0;
   const bool had_program = slot.phase == Phase::running;
+  const bool all_reported =
+      count([](const Slot& one) { return one.live() && one.view.node.empty(); }) == 0;
   slot.phase = Phase::done;
   slot.view.state = State::Failed;
 
   const bool restarts_whole = !engine() || !ledger().formed;
   if (mode_ == Mode::running && restarts_whole) {
+    false_start_ = !all_reported;
     if (!with_node) return relaunch(slot, reason, exit_failure);
     if (strike(slot, reason, exit_failure)) end({Ending::Kind::lost_nodes, reason});
     return;
@@ -106,6 +109,24 @@ void Gang::agent_lost(Slot& slot, const std::string& what, bool with_node) {
   journal_.note(reason);
   roster_.lose(std::exchange(slot.member, 0), fmt::format("lost {} ({})", slot.name, what));
   release(slot, Phase::vacant);
+}
+
+void Gang::lose_node(const std::string& node) {
+  lost_nodes_.insert(node);
+  ledger().lost_nodes[node] = unix_ms();
+}
+
+// After a false start, moves the job if it was given a dead node. False until that is known.
+bool Gang::call_the_roll() {
+  if (!false_start_ || roll_called_ || (ending_ && ending_->kind != Ending::Kind::lost_nodes))
+    return true;
+  const auto absent = allocation_.absent_nodes();
+  if (!absent) return false;
+  roll_called_ = true;
+  for (const std::string& node : *absent) lose_node(node);
+  if (!absent->empty())
+    ending_ = {Ending::Kind::lost_nodes, "Slurm cannot start a task on " + join(*absent, ", ")};
+  return true;
 }
 
 void Gang::launch_at_home(Slot& slot) {

@@ -204,6 +204,7 @@ class Supervisor {
     Circumstances found{
         .can_requeue = !foreground_ && job_.slurm_option("no-requeue") == nullptr,
         .must_move = allocation_.shrunk() || job_.heterogeneous(),
+        .false_start = gang_.false_start(),
         .slurm_restarts = plan::place_from_slurm(process::current_environment()).restarts};
     if (ending.kind <= Kind::cancelled) return found;
     // In a preemption's grace time only the tasks are signalled. We are when it runs out.
@@ -280,7 +281,7 @@ class Supervisor {
     if (action == Verdict::Action::requeue) slurm::control({"requeue", id});
     if (action == Verdict::Action::hold) slurm::control({"requeuehold", id});
     if (action == Verdict::Action::resubmit) {
-      store::succeed(journal_.record(), allocation_.id(), gang_.lost_nodes());
+      store::succeed(journal_.record(), allocation_.id());
     }
   }
 

@@ -101,7 +101,9 @@ def test_the_man_page_and_the_completion_know_every_command(prefix, outside):
     )
     assert len(commands) > 10
     assert page.err == ""
-    assert [name for name in commands if not re.search(rf"(^ +|, ){name} ", page.out, re.M)] == []
+    assert [
+        name for name in commands if not re.search(rf"(^ +|, ){name}[ ,]", page.out, re.M)
+    ] == []
 
     def complete(*words):
         script = 'source "$0"; COMP_WORDS=("$@"); COMP_CWORD=$(($# - 1)); _sgang "$1"; '

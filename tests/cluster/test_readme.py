@@ -45,7 +45,7 @@ def test_the_first_jobs_page_works(cluster):
     assert cluster.training(3, name="first")["resumed_from"] is None
     next_section()
     cluster.wait_until(lambda job: job["resumed_from"], "first")
-    cluster.training(2, name="first")
+    assert cluster.training(2, name="first")["restarts"] == 1
     assert "kept its checkpoints" in next_section()
     assert (cluster.path / "first.safetensors").stat().st_size > 4 * 397_510
     assert list(pages) == []

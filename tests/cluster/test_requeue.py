@@ -159,6 +159,16 @@ def test_below_its_least_size_a_job_saves_and_moves(cluster):
     assert "requeued: 1 replica left, and the job needs 2" in story(cluster)
 
 
+@pytest.mark.parametrize("roles", [{"a": {"nodes": 3}}, {"a": {"nodes": 1}, "b": {"nodes": 2}}])
+def test_a_job_moves_off_a_node_that_was_dead_when_slurm_gave_it(cluster, roles):
+    cluster.node("kill", "n2")
+    cluster.run("sgang", "submit", cluster.write_job(roles=roles, command="true"))
+    job = cluster.ended()
+    assert job["state"] == "Succeeded"
+    assert sorted(rank["node"] for rank in job["ranks"]) == ["n1", "n3", "n4"]
+    assert "requeued: Slurm cannot start a task on n2" in story(cluster)
+
+
 @pytest.mark.parametrize("fault", ["kill", "cut"])
 def test_the_agents_move_a_job_that_loses_its_batch_host(cluster, fault):
     cluster.run("sgang", "submit", write_job(cluster, checkpoint={"every": 50}))

@@ -26,6 +26,12 @@ TEST_CASE("what becomes of a job depends on why it stopped") {
     status.saved_step = 6;
     CHECK(after(Kind::time_limit) == requeued);
   }
+  SECTION("an allocation in which the ranks could not start is not held against the job") {
+    status.saved_step = status.ledger.step_at_requeue = 5;
+    CHECK(after(Kind::lost_nodes) == failed);
+    circumstances.false_start = true;
+    CHECK(after(Kind::lost_nodes) == std::pair(State::Restarting, Action::resubmit));
+  }
   SECTION("a command is requeued at the time limit only up to its cap") {
     job.train.reset();
     CHECK(after(Kind::time_limit) == failed);
