@@ -112,7 +112,7 @@ int list(const std::vector<std::string>& state_names, bool json) {
          job.slurm_job == 0 ? "-" : std::to_string(job.slurm_job),
          job.reason == lower(state) ? "" : job.reason});
   }
-  print_table(table);
+  print_table(std::move(table));
   return 0;
 }
 

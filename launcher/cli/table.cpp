@@ -37,21 +37,27 @@ std::string log_text(std::string_view line, int fd) {
   return report::printable(report::last_drawn(line), styled);
 }
 
-void print_table(const Table& table) {
+void print_table(Table table) {
   std::vector<size_t> widths(table.at(0).size());
-  for (const auto& row : table) {
-    for (size_t i = 0; i < row.size(); ++i) widths[i] = std::max(widths[i], width_of(row[i]) + 2);
+  for (auto& row : table) {
+    for (size_t i = 0; i < row.size(); ++i) {
+      if (!std::ranges::all_of(row[i], [](char c) { return c >= ' ' && c <= '~'; })) {
+        row[i] = report::printable(row[i]);
+      }
+      widths[i] = std::max(widths[i], width_of(row[i]) + 2);
+    }
   }
   const bool coloured = is_screen(STDOUT_FILENO) && !get_env("NO_COLOR");
   bool heading = std::ranges::none_of(table[0].at(0), [](char c) { return c >= 'a' && c <= 'z'; });
+  std::string line;
   for (const auto& row : table) {
-    std::string line;
+    line.clear();
     size_t gap = 0;
     for (size_t i = 0; i < row.size(); ++i) {
-      const std::string cell = report::printable(row[i]);
+      const std::string& cell = row[i];
       const std::string_view colour = !coloured ? "" : heading ? "1" : colour_of(cell);
       if (!cell.empty()) line.append(std::exchange(gap, 0), ' ');
-      line += colour.empty() ? cell : fmt::format("\033[{}m{}\033[0m", colour, cell);
+      colour.empty() ? line += cell : line += fmt::format("\033[{}m{}\033[0m", colour, cell);
       gap += widths[i] - width_of(cell);
     }
     fmt::print("{}\n", line);

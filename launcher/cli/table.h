@@ -14,7 +14,7 @@ namespace sgang::cli {
 using Table = std::vector<std::vector<std::string>>;
 
 // On a terminal, a heading in capitals is bold and the states have colours.
-void print_table(const Table& table);
+void print_table(Table table);
 
 // A terminal that takes escape sequences.
 bool is_screen(int fd);

@@ -7,15 +7,14 @@
 
 #include <algorithm>
 #include <array>
-#include <atomic>
+#include <future>
 #include <set>
-#include <thread>
-#include <unordered_map>
 
 #include "base/text.h"
 #include "launcher/report/figures.h"
 #include "launcher/report/skim.h"
 #include "launcher/spec/consistency.h"
+#include "launcher/store/parallel.h"
 
 namespace sgang::report {
 namespace {
@@ -115,7 +114,7 @@ class Submissions {
     const bool settled = about.st_mtime + 2 < unix_ms() / 1000;
     const std::string version = settled ? version_of(about) : "new";
     const bool same = take_field(known, ' ') == version && settled;
-    entry.stamp = same ? std::string(take_field(known, ' ')) : latest();
+    entry.stamp = same ? std::string(take_field(known, ' ')) : latest(about.st_nlink);
     ::fstatat(directory_.get(), (entry.stamp + "/status.json").c_str(), &(about = {}), 0);
     entry.key = version + ' ' + entry.stamp + ' ' + version_of(about);
   }
@@ -133,16 +132,20 @@ class Submissions {
   }
 
  private:
-  std::string latest() const {
+  std::string latest(nlink_t links) const {
     std::string newest;
+    nlink_t directories = 0;
     alignas(dirent64) std::array<char, 4096> block{};
     for (long got = 0;
          (got = ::syscall(SYS_getdents64, directory_.get(), block.data(), block.size())) > 0;) {
       for (long at = 0; at < got;) {
         const auto* const entry = reinterpret_cast<const dirent64*>(block.data() + at);
         if (entry->d_name[0] != '.' && newest < entry->d_name) newest = entry->d_name;
+        directories += entry->d_type == DT_DIR ? 1 : 0;
         at += entry->d_reclen;
       }
+      // Where a file system counts them, that is all.
+      if (links > 2 && directories == links) break;
     }
     return newest;
   }
@@ -150,23 +153,13 @@ class Submissions {
   Fd directory_;
 };
 
-// On NFS each is a round trip, so more threads than cores are worth having.
-void for_each_in_parallel(size_t count, const std::function<void(size_t)>& work) {
-  std::atomic<size_t> next = 0;
-  const auto take_turns = [&] {
-    for (size_t i = 0; (i = next++) < count;) work(i);
-  };
-  std::vector<std::jthread> threads;
-  while (threads.size() < std::min<size_t>(count / 64, 7)) threads.emplace_back(take_turns);
-  take_turns();
-}
-
 void write_index(const fs::path& path, const std::vector<std::string>& names,
                  const std::vector<Entry>& entries) {
   std::string text(index_header);
   for (size_t i = 0; i < names.size(); ++i) {
     const Entry& entry = entries[i];
-    if (!entry.line.empty()) text += fmt::format("{}\t{}\t{}\n", names[i], entry.key, entry.line);
+    if (entry.line.empty()) continue;
+    text.append(names[i]).append("\t").append(entry.key).append("\t").append(entry.line) += '\n';
   }
   try {
     // It has a part of what only a record's owner may read.
@@ -183,23 +176,27 @@ void write_index(const fs::path& path, const std::vector<std::string>& names,
 Listing list_jobs(store::Observer& observer) {
   const fs::path jobs = store::jobs();
   const fs::path index_path = store::home() / "index/jobs";
+  auto listed = std::async(std::launch::async, list_directory, jobs);
   const std::string index_text = read_index(index_path);
-  std::unordered_map<std::string_view, std::string_view> index;
+  // Sorted, as it was written.
+  std::vector<std::pair<std::string_view, std::string_view>> index;
   for (std::string_view rest = index_text; rest.find('\n') != std::string_view::npos;) {
     std::string_view line = take_field(rest, '\n');
     const std::string_view name = take_field(line, '\t');
-    index[name] = line;
+    index.emplace_back(name, line);
   }
+  if (!std::ranges::is_sorted(index)) index.clear();
 
-  std::vector<std::string> names = list_directory(jobs);
+  std::vector<std::string> names = listed.get();
   std::erase_if(names, [](const std::string& name) { return !spec::is_name(name); });
   const Fd directory(::open(jobs.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
   std::vector<Entry> entries(names.size());
   Shapes shapes;
-  for_each_in_parallel(names.size(), [&](size_t i) {
+  store::for_each_in_parallel(names.size(), [&](size_t i) {
     Entry& entry = entries[i];
-    const auto found = index.find(names[i]);
-    std::string_view line = found != index.end() ? found->second : "";
+    const auto found =
+        std::ranges::lower_bound(index, names[i], {}, [](const auto& pair) { return pair.first; });
+    std::string_view line = found != index.end() && found->first == names[i] ? found->second : "";
     const std::string_view key = take_field(line, '\t');
     try {
       const Submissions submissions(directory.get(), names[i]);

@@ -1,5 +1,7 @@
 #include "launcher/report/skim.h"
 
+#include <array>
+
 #include "base/error.h"
 #include "base/json.h"
 #include "base/text.h"
@@ -9,29 +11,37 @@
 namespace sgang::report {
 namespace {
 
-// Calls visit(key, value) with the text of each member of a JSON object or array. Throws Error if
-// its brackets or quotes do not close.
+// The keys that lead to a value. An array's elements have an empty one.
+struct Place {
+  std::array<std::string_view, 4> keys;
+  size_t depth = 0;  // 1 for a member of the whole
+};
+
+// In one pass, calls visit(place, text) at the end of each value that is at most three deep. Throws
+// Error if brackets or quotes do not close.
 template <typename Visit>
-void for_each_member(std::string_view text, const Visit& visit) {
-  int depth = 0;
-  size_t start = 0;
-  std::string_view key;
-  const auto piece = [&](size_t end) {
-    const size_t from = std::exchange(start, end + 1);
-    return trim(text.substr(from, end - from));
-  };
+void for_each_value(std::string_view text, const Visit& visit) {
+  Place place;
+  std::array<size_t, 4> starts{};
+  size_t& depth = place.depth;
+  std::string_view last_string;
   for (size_t i = 0; i < text.size(); ++i) {
     const char c = text[i];
     if (c == '"') {
-      for (++i; i < text.size() && text[i] != '"';) i += text[i] == '\\' ? 2 : 1;
-    } else if (c == '{' || c == '[') {
-      if (depth++ == 0) start = i + 1;
-    } else if (c == ':' && depth == 1) {
-      key = piece(i);
-      if (key.size() >= 2) key = key.substr(1, key.size() - 2);
-    } else if ((c == ',' && depth == 1) || ((c == '}' || c == ']') && --depth == 0)) {
-      if (const std::string_view value = piece(i); !value.empty()) visit(key, value);
-      if (depth == 0) return;
+      const size_t first = ++i;
+      while (i < text.size() && text[i] != '"') i += text[i] == '\\' ? 2 : 1;
+      last_string = text.substr(first, i - first);
+    } else if (c == '{' || c == '[' || c == ':') {
+      if (c != ':') ++depth;
+      if (depth >= starts.size()) continue;
+      place.keys[depth] = c == ':' ? last_string : "";
+      starts[depth] = i + 1;
+    } else if ((c == ',' || c == '}' || c == ']') && depth > 0) {
+      if (depth < starts.size()) {
+        const size_t start = std::exchange(starts[depth], i + 1);
+        if (i > start) visit(place, text.substr(start, i - start));
+      }
+      if (c != ',' && --depth == 0) return;
     }
   }
   throw Error("not valid JSON");
@@ -39,26 +49,13 @@ void for_each_member(std::string_view text, const Visit& visit) {
 
 template <typename Number>
 void read_number(std::string_view text, Number& field) {
-  const auto number = to_number<Number>(text);
+  const auto number = to_number<Number>(trim(text));
   if (!number) throw Error("not a number");
   field = *number;
 }
 
-template <typename Number>
-void read_member(std::string_view object, std::string_view wanted, Number& field) {
-  for_each_member(object, [&](std::string_view key, std::string_view value) {
-    if (key == wanted) read_number(value, field);
-  });
-}
-
-std::string_view last_member(std::string_view array) {
-  std::string_view last;
-  for_each_member(array, [&](std::string_view, std::string_view value) { last = value; });
-  return last;
-}
-
 store::State state_named(std::string_view quoted) {
-  for (int i = 0; i <= static_cast<int>(store::State::Cancelled); ++i) {
+  for (int i = 0; quoted.size() > 2 && i <= static_cast<int>(store::State::Cancelled); ++i) {
     const auto state = static_cast<store::State>(i);
     if (quoted.substr(1, quoted.size() - 2) == store::name_of(state)) return state;
   }
@@ -68,19 +65,13 @@ store::State state_named(std::string_view quoted) {
 // All that decides a job's shape, and whether it can be read.
 std::string shape_text(std::string_view submission) {
   std::string text;
-  const auto add = [&](std::string_view key, std::string_view value) {
-    text.append(key).append(value);
-  };
-  for_each_member(submission, [&](std::string_view part, std::string_view content) {
-    if (part == "version") add(part, content);
-    if (part != "job") return;
-    for_each_member(content, [&](std::string_view key, std::string_view value) {
-      if (key == "roles" || key == "framework" || key == "launch") add(key, value);
-      if (key != "train") return;
-      for_each_member(value, [&](std::string_view setting, std::string_view choice) {
-        if (setting == "model" || setting == "strategy") add(setting, choice);
-      });
-    });
+  for_each_value(submission, [&](const Place& place, std::string_view value) {
+    const std::string_view key = place.keys[place.depth];
+    const bool counts = place.depth == 1 ? key == "version"
+                        : place.depth == 2
+                            ? key == "roles" || key == "framework" || key == "launch"
+                            : place.keys[2] == "train" && (key == "model" || key == "strategy");
+    if (counts) text.append(key).append(value);
   });
   return text;
 }
@@ -91,20 +82,23 @@ std::optional<store::Status> skim_status(std::string_view text) {
   store::Status status;
   int version = 0;
   try {
-    for_each_member(text, [&](std::string_view key, std::string_view value) {
-      if (key == "version") read_number(value, version);
-      if (key == "state") status.state = state_named(value);
-      if (key == "reason" && value != "\"\"") parse_json(value).get_to(status.reason);
-      if (key == "restarts") read_number(value, status.restarts);
-      if (key == "step") read_number(value, status.step);
-      if (key == "total_steps" && value != "null") read_number(value, status.total_steps.emplace());
-      if (key == "heartbeat_ms") read_number(value, status.heartbeat_ms);
-      if (key == "ledger") read_member(value, "first_started_ms", status.ledger.first_started_ms);
-      if (key == "slurm_jobs" && value != "[]") {
-        read_number(last_member(value), status.slurm_jobs.emplace_back());
-      }
-      if (key == "events" && value != "[]") {
-        read_member(last_member(value), "time_ms", status.events.emplace_back().time_ms);
+    for_each_value(text, [&](const Place& place, std::string_view value) {
+      const std::string_view part = place.keys[1];
+      if (place.depth == 1) {
+        if (part == "version") read_number(value, version);
+        if (part == "state") status.state = state_named(trim(value));
+        if (part == "reason" && value != "\"\"") parse_json(value).get_to(status.reason);
+        if (part == "restarts") read_number(value, status.restarts);
+        if (part == "step") read_number(value, status.step);
+        if (part == "total_steps") status.total_steps = to_number<uint64_t>(trim(value));
+        if (part == "heartbeat_ms") read_number(value, status.heartbeat_ms);
+      } else if (part == "slurm_jobs") {
+        read_number(value, status.slurm_jobs.emplace_back());
+      } else if (part == "ledger" && place.keys[2] == "first_started_ms") {
+        read_number(value, status.ledger.first_started_ms);
+      } else if (part == "events" && place.depth == 3 && place.keys[3] == "time_ms") {
+        status.events.resize(1);
+        read_number(value, status.events.back().time_ms);
       }
     });
   } catch (const std::exception&) {

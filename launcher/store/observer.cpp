@@ -4,6 +4,7 @@
 
 #include "base/text.h"
 #include "launcher/store/aftermath.h"
+#include "launcher/store/parallel.h"
 #include "launcher/store/queue.h"
 
 namespace sgang::store {
@@ -13,13 +14,6 @@ namespace {
 constexpr int64_t handover_ms = 60'000;
 // Between the clocks of the submitting host and of slurmctld.
 constexpr int64_t clock_error_ms = 300'000;
-
-Status read_status(const Record& record) {
-  Status status = record.status();
-  const auto job = record.origin().slurm_job;
-  if (job && std::ranges::count(status.slurm_jobs, *job) == 0) status.slurm_jobs.push_back(*job);
-  return status;
-}
 
 bool is_current(const Record& record, const Status& status) {
   return has_ended(status.state) || status.state == State::Suspended || record.supervised(status);
@@ -49,19 +43,16 @@ std::map<std::string, slurm::JobInfo> queue_by_id(const std::vector<slurm::JobId
 
 }  // namespace
 
-void Observer::ask(const std::vector<Observed>& doubtful) {
-  std::map<fs::path, Answer> answers;
+void Observer::ask(const std::vector<Record>& records, const std::vector<Reading>& readings) {
+  std::map<std::string, Answer> answers;
   std::vector<slurm::JobId> ids;
-  for (const auto& [record, status] : doubtful) {
-    try {
-      const Origin origin = record.origin();
-      const auto id = batch_job(origin);
-      if (!id || origin.sandbox != sandbox_id() || kept_word(record, status)) continue;
-      answers[record.path()] = {status.heartbeat_ms, id};
-      ids.push_back(*id);
-    } catch (const Error&) {
-      continue;  // Reported when it is read again.
-    }
+  for (size_t i = 0; i < records.size(); ++i) {
+    const Reading& reading = readings[i];
+    const auto id = batch_job(reading.origin);
+    if (!reading.doubtful || !id || reading.origin.sandbox != sandbox_id() || reading.word)
+      continue;
+    answers[records[i].path()] = {reading.status.heartbeat_ms, id};
+    ids.push_back(*id);
   }
   if (ids.empty()) return;
   answers_ = std::move(answers);
@@ -88,6 +79,7 @@ void Observer::ask(const std::vector<Observed>& doubtful) {
   for (const slurm::PastJob& job : slurm::query_past(forgotten)) past.emplace(job.id, job);
 
   for (auto& [path, answer] : answers_) {
+    if (answer.job && !answer.last_word) continue;
     const Record record(path);
     for (auto [at, end] = past.equal_range(answer.id->text()); at != end && !answer.job; ++at) {
       const slurm::PastJob& job = at->second;
@@ -109,10 +101,11 @@ void Observer::ask(const std::vector<Observed>& doubtful) {
   }
 }
 
-void Observer::correct(const Record& record, Status& status) const {
-  const Origin origin = record.origin();
+void Observer::correct(const Record& record, Reading& reading) const {
+  Status& status = reading.status;
+  const Origin& origin = reading.origin;
   const auto id = batch_job(origin);
-  std::optional<LastWord> word = kept_word(record, status);
+  std::optional<LastWord> word = reading.word;
   if (id && !word && origin.sandbox.empty() && !sandbox_id().empty()) {
     return go_by_the_record(status, "the job is on the cluster outside this sandbox");
   }
@@ -145,36 +138,45 @@ void Observer::correct(const Record& record, Status& status) const {
 
 std::vector<Observed> Observer::observe(const std::vector<Record>& records,
                                         std::vector<std::string>* problems) {
+  std::vector<Reading> readings(records.size());
+  const auto for_each_doubtful = [&](const auto& action) {
+    for_each_in_parallel(records.size(), [&](size_t i) {
+      try {
+        if (readings[i].doubtful) action(records[i], readings[i]);
+      } catch (const std::exception&) {
+        readings[i] = {.doubtful = false, .failure = std::current_exception()};
+      }
+    });
+  };
+  const auto read = [](const Record& record, Reading& reading) {
+    Status& status = reading.status = record.status();
+    reading.origin = record.origin();
+    if (const auto job = reading.origin.slurm_job;
+        job && std::ranges::count(status.slurm_jobs, *job) == 0) {
+      status.slurm_jobs.push_back(*job);
+    }
+    reading.doubtful = !is_current(record, status);
+    reading.word = reading.doubtful ? kept_word(record, status) : std::nullopt;
+  };
+  for_each_doubtful(read);
+  if (!asked_ || Clock::now() - *asked_ >= pause_) ask(records, readings);
+  for_each_doubtful([&](const Record& record, Reading& reading) {
+    // The supervisor may have started, or finished, in the meantime.
+    read(record, reading);
+    if (reading.doubtful) correct(record, reading);
+  });
+
   std::vector<Observed> seen;
-  std::vector<Observed> doubtful;
-  const auto tolerantly = [&](const Record& record, const auto& action) {
+  for (size_t i = 0; i < records.size(); ++i) {
     try {
-      action();
+      if (readings[i].failure) std::rethrow_exception(readings[i].failure);
+      seen.push_back({records[i], std::move(readings[i].status)});
     } catch (const Error& error) {
       if (problems == nullptr) throw;
       std::error_code ignored;
-      if (fs::exists(record.path(), ignored)) problems->emplace_back(error.what());
+      if (fs::exists(records[i].path(), ignored)) problems->emplace_back(error.what());
     }
-  };
-  for (const Record& record : records) {
-    tolerantly(record, [&] {
-      Status status = read_status(record);
-      (is_current(record, status) ? seen : doubtful).push_back({record, std::move(status)});
-    });
   }
-  if (!asked_ || Clock::now() - *asked_ >= pause_) ask(doubtful);
-  for (const Observed& before : doubtful) {
-    tolerantly(before.record, [&] {
-      // The supervisor may have started, or finished, in the meantime.
-      Status status = read_status(before.record);
-      if (!is_current(before.record, status)) correct(before.record, status);
-      seen.push_back({before.record, std::move(status)});
-    });
-  }
-  std::map<std::string_view, size_t> order;
-  for (const Record& record : records) order.emplace(record.path().native(), order.size());
-  std::ranges::sort(seen, {},
-                    [&](const Observed& one) { return order[one.record.path().native()]; });
   return seen;
 }
 

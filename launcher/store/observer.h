@@ -1,5 +1,6 @@
 #pragma once
 
+#include <exception>
 #include <map>
 
 #include "base/clock.h"
@@ -36,12 +37,21 @@ class Observer {
     std::string error;
   };
 
-  void ask(const std::vector<Observed>& doubtful);
-  void correct(const Record& record, Status& status) const;
+  // What one record holds.
+  struct Reading {
+    Status status;
+    Origin origin;
+    std::optional<LastWord> word;
+    bool doubtful = true;  // no supervisor keeps it current
+    std::exception_ptr failure;
+  };
+
+  void ask(const std::vector<Record>& records, const std::vector<Reading>& readings);
+  void correct(const Record& record, Reading& reading) const;
 
   Duration pause_;
   std::optional<Clock::time_point> asked_;
-  std::map<fs::path, Answer> answers_;
+  std::map<std::string, Answer> answers_;  // by the record's path
 };
 
 }  // namespace sgang::store
