@@ -23,7 +23,7 @@ bool is_bucket(const fs::path& place) { return place.native().starts_with("s3://
 // Where a job has kept checkpoints. Nothing if it never started.
 std::optional<fs::path> checkpoints_of(const store::Record& record) {
   const std::string place = report::checkpoints_of(record, record.status());
-  if (is_bucket(place)) return place;
+  if (is_bucket(place)) return fs::path(place);
   std::error_code error;
   fs::path path = fs::canonical(place, error);
   return place.empty() || error ? std::nullopt : std::optional(std::move(path));
