@@ -51,6 +51,8 @@ Context make_context() {
   // Handling one socket's event can close another's, when a peer dies while both sides are
   // connecting. If that one's event is in the same batch, UCX 1.13 fails an assertion.
   set_default("UCX_TCP_MAX_POLL", "1");
+  // It fails another if a blocking connect is refused by a peer that had begun to connect to us.
+  set_default("UCX_TCP_CONN_NB", "y");
 
   // A segment of a ring and its header then take one system call, and not sixteen.
   if (!get_env("UCX_TCP_TX_SEG_SIZE") && !get_env("UCX_TCP_RX_SEG_SIZE")) {
