@@ -80,7 +80,9 @@ class Run:
     def inside(self, faults: int) -> None:
         """Ranks kill themselves at chosen points. Members are numbered as they start, from 1."""
         ranks = MOST + self.servers
-        first, second, *_ = self.random.sample(range(1, ranks + 1), ranks)
+        # With servers it starts with its fewest workers, and the others come at any time.
+        founders = [*range(LEAST if self.servers else MOST), *range(MOST, ranks)]
+        first, second, *_ = self.random.sample(range(1, len(founders) + 1), len(founders))
         plan = [
             (first, self.random.choice(IN_A_STEP), self.random.randrange(100, 300)),
             (second, self.random.choice(IN_A_JOIN), self.random.randrange(2, 5)),
@@ -97,7 +99,7 @@ class Run:
             [f"{member}:{point}:{count}" for member, point, count in plan]
             + [f"{member}:{otherwise}:{count + 500}" for member, _, count in plan]
         )
-        spared = [index for index in range(ranks) if index + 1 not in (first, second)]
+        spared = [rank for i, rank in enumerate(founders) if i + 1 not in (first, second)]
         before = pids(self.cluster.wait_until(lambda job: all(pids(job).get(i) for i in spared)))
 
         after = self.cluster.wait_until(lambda job: job["replacements"] >= faults, seconds=180)
