@@ -44,8 +44,8 @@ void require_no_company() {
                            "PMI_SIZE", "SLURM_STEP_NUM_TASKS"}) {
     if (const auto size = get_env(name); size && size != "1") {
       throw InputError(
-          "{} is {}, and this process cannot find the others; start it with `sgang run`, "
-          "`sgang submit`, `srun --mpi=pmix` or Open MPI's mpirun",
+          "{} is {}, and this process cannot find the others; start it with "
+          "`sgang run --framework pytorch`, `sgang submit`, `srun --mpi=pmix` or Open MPI's mpirun",
           name, *size);
     }
   }

@@ -73,7 +73,9 @@ class Gradients:
         shards: int = 0,
         wire: int = -1,
         scale: float = 1,
+        extras: int = 0,
     ) -> None:
+        """Beside the gradients it sums a loss, and so many extra figures."""
         self._library = c.library()
         # Gradients come in roughly this order.
         buckets = _into_buckets([each for each in reversed(parameters) if each.requires_grad])
@@ -88,8 +90,9 @@ class Gradients:
         for bucket in buckets:
             ranks.require_own(bucket[0].device)
             self._lay_out(bucket)
-        # For each parameter, whether it has a gradient; and then the loss.
-        self._tail = (c_float * (len(self._parameters) + 1))()
+        # For each parameter, whether it has a gradient; then the extras, and the loss.
+        self._tail = (c_float * (len(self._parameters) + extras + 1))()
+        self._no_extras = [0.0] * extras
         self._tail_buffer = c.Buffer(addressof(self._tail), len(self._tail), c.FLOAT32, 0)
         self._ones = [1.0] * len(self._parameters)
 
@@ -213,13 +216,13 @@ class Gradients:
         if (status := self._library.sgang_sum_add(self.sum, buffer)) != c.BROKEN:
             c.check(status)
 
-    def end_term(self, loss: float = 0) -> None:
+    def end_term(self, loss: float = 0, extras: Sequence[float] = ()) -> None:
         self._armed = False
         self._absent = []
         for index, awaited in enumerate(self._awaited):
             if awaited > 0:
                 self._take(index)
-        self._tail[:] = [*self._ones, loss]
+        self._tail[:] = [*self._ones, *(extras or self._no_extras), loss]
         for index in self._absent:
             self._tail[index] = 0
         self._send(self._tail_buffer)
@@ -234,6 +237,9 @@ class Gradients:
                 self._parameters[index].grad = self._large.get(index, self._views[index])
         self._large.clear()
         return float(self._tail[-1])
+
+    def extras(self) -> Sequence[float]:
+        return self._tail[len(self._parameters) : -1]
 
     def clear(self) -> None:
         for parameter in self._parameters:

@@ -87,9 +87,10 @@ class Order:
             and len(sampler) == self._length
         )
         self._listed: tuple[int, list[list[Any]], int] = (-1, [], 0)
-        if not len(self._batches):
+        self.batches = len(self._batches)
+        if not self.batches:
             raise ValueError("the loader has no batch")
-        self._steps = -(-len(self._batches) // accumulate)
+        self._steps = -(-self.batches // accumulate)
         self.seed = int((loader.generator or torch.default_generator).initial_seed())
 
     def _list(self, epoch: int) -> tuple[list[list[Any]], int]:

@@ -23,6 +23,7 @@ from sgang._group import open_group, rank, size
 from sgang._line import Line
 from sgang._optimizer import Distributed
 from sgang._order import Order, Pass, Step, derive, seed_host
+from sgang._rates import Rates
 from sgang._state import State
 
 STRAY = (
@@ -79,6 +80,7 @@ class Run:
         norms = any(isinstance(each, nn.modules.batchnorm._BatchNorm) for each in model.modules())
         self._order = Order(loader, accumulate, least=2 if norms else 1)
         self._state = State(model, [optimizer, *(each for each in others if each is not None)])
+        self._rates = Rates(self._state.optimizers)
         self._scaler = next((each for each in others if hasattr(each, "get_scale")), None)
         self._device = self._state.parameters[0].device
         self._ranks = open_group(self._device.type == "cuda")
@@ -101,6 +103,7 @@ class Run:
         self._last_step = math.inf
         self._inside = self._finished = False
         self._ending = False  # finish() has been called, here or on the rank that gave the state
+        self._goal = self._goal_reached = ""
         self._restore: Callable[[], None] | None = None
         self._seeded = False
 
@@ -139,7 +142,7 @@ class Run:
 
     def epochs(self, count: int) -> Iterator[int]:
         """In place of range(count), from where the run has got to. It calls finish() at its end."""
-        self._require_unfinished()
+        self._aim_for(f"{count} epochs")
         left = self._order.steps_from(self.epoch, self._progress.offset, count)
         self._line.report("total_steps", self.step + left)
         while self.epoch < count and not self._ending:
@@ -151,7 +154,7 @@ class Run:
 
     def steps(self, count: int) -> Iterator[Any]:
         """In place of both loops: batches, through any number of epochs, until that step."""
-        self._require_unfinished()
+        self._aim_for(f"{count} steps")
         self._last_step = count
         self._line.report("total_steps", count)
         while self.step < count and not self._ending:
@@ -171,14 +174,15 @@ class Run:
         batches = None
         try:
             while self.epoch == self._epoch and self.step < self._last_step and not self._ending:
+                # First, or a state saved or handed on here would have an epoch with no batch.
+                if self._epoch_is_used_up():
+                    break
                 if not self._line.between_steps(self._library.sgang_step_begin):
                     batches = None
                     self._seeded = False
                     if self.epoch == self._epoch:
                         self._restore = None
                     continue
-                if self._progress.offset >= self._order.size(self.epoch):
-                    break
                 own = self._begin_sum()
                 if batches is None:
                     plan, batches = self._start_feed(own)
@@ -189,6 +193,10 @@ class Run:
             self._state.gates_open = True
             self._feed.end_epoch()
             self._hold_if_ahead()
+
+    def __len__(self) -> int:
+        """The loader's: the batches in a whole epoch."""
+        return self._order.batches
 
     def backward(self, loss: Tensor) -> None:
         """In place of loss.backward(), once in each pass. The loss is the mean over its samples."""
@@ -214,7 +222,7 @@ class Run:
         if not this.ends_part:
             gradients.set_aside()
         else:
-            gradients.end_term(self._part_loss)
+            gradients.end_term(self._part_loss, self._rates.pieces() if this.part == 0 else ())
             if this.ends_step and self._commit():
                 return
             self._buffers.undo()
@@ -227,6 +235,9 @@ class Run:
 
     def finish(self) -> None:
         """Writes the last checkpoint. Call it on every rank before leaving the loops early."""
+        # The script has done what comes after this epoch's batches, and must not do it again.
+        if not (self._finished or self._inside) and self._epoch_is_used_up():
+            self._line.seek(self.epoch + 1)
         while not self._finished:
             self._settle()
             self._inside, self._ending = False, True
@@ -239,6 +250,15 @@ class Run:
         if self._finished:
             raise RuntimeError("this Run has finished")
 
+    def _epoch_is_used_up(self) -> bool:
+        return bool(self._progress.offset >= self._order.size(self.epoch))
+
+    def _aim_for(self, goal: str) -> None:
+        """A run that has been ended early stays so, until the script asks for something else."""
+        self._require_unfinished()
+        self._goal = goal
+        self._ending |= goal == self._goal_reached
+
     def _before_update(self) -> None:
         if self._inside and self.stepping and self._gradients.unannounced:
             raise RuntimeError(STRAY)
@@ -247,7 +267,9 @@ class Run:
         parameters = self._state.parameters
         if (trained := [parameter.requires_grad for parameter in parameters]) != self._trained:
             self._trained = trained
-            self._gradients = Gradients(self._ranks, parameters, self._progress.shards)
+            self._gradients = Gradients(
+                self._ranks, parameters, self._progress.shards, extras=self._rates.count
+            )
         return self._gradients.begin()
 
     def _seed(self, *purpose: int) -> None:
@@ -294,6 +316,7 @@ class Run:
             return False
         c.check(status)
         self.loss = self._gradients.hand_out()
+        self._rates.follow(self._gradients.extras())
         self._buffers.commit()
         lr = float(self._state.optimizers[0].param_groups[0].get("lr") or 0)
         c.check(self._library.sgang_step_commit(handle, self._samples, self.loss, lr))
@@ -304,7 +327,8 @@ class Run:
     def _sections(self) -> dict[str, Any]:
         inside = self._inside or self._restore is not None
         place = {"seed": self._order.seed, "inside": inside, "ending": self._ending}
-        return {**self._state.sections(), **place}
+        goal = self._goal if self._ending else self._goal_reached if not self._goal else ""
+        return {**self._state.sections(), **place, "goal": goal, "rates": self._rates.given}
 
     def _load(self, reader: Reader) -> None:
         restore = self._state.load(reader)
@@ -314,6 +338,10 @@ class Run:
         self._line.refresh()
         if not self._progress.went_back:
             self._ending |= reader.read("ending")
+        self._goal_reached = reader.read("goal")
+        self._rates.resume(
+            reader.read("rates"), warn=bool(self._progress.went_back) and rank() == 0
+        )
 
     def _hold_if_ahead(self) -> None:
         """A state from inside an epoch has the work of the script's lines before it, which this

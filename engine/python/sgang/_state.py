@@ -104,7 +104,7 @@ class State:
         if (stored := reader.read("kinds")) != self._kinds():
             raise ValueError(
                 f"the checkpoint holds {', '.join(stored)}, and sgang.Run was given "
-                f"{', '.join(self._kinds())}"
+                f"{', '.join(self._kinds())}; start again with --fresh, or in another directory"
             )
         _load_into(self.model, reader.read("weights", borrow=True))
         with torch.no_grad():

@@ -73,6 +73,38 @@ class Alone(unittest.TestCase):
                 assert len(set(seen[1][:36])) == 36
                 assert seen[1][:30] != seen[1][36:]
 
+    def test_no_epoch_is_empty_or_ends_twice(self):
+        def attempt(epochs, crash=None, patience=None):
+            model, optimizer = fresh()
+            own = {"passes": []}
+            loader = data.DataLoader(Samples(16), 8)
+            run = sgang.Run(model, optimizer, loader, own, checkpoint="ends", every=2)
+            assert len(run) == 2
+            for epoch in run.epochs(epochs):
+                passes = 0
+                for batch in run:
+                    passes += bool(train(run, model, optimizer, [batch]))
+                    if run.step == crash:
+                        return None
+                own["passes"].append(passes)
+                if epoch == patience:
+                    run.finish()
+                    break
+            return own["passes"]
+
+        attempt(9, crash=3)
+        assert attempt(9, patience=2) == attempt(9) == [2, 2, 2]
+        assert attempt(4) == [2, 2, 2, 2]
+
+    def test_a_rate_that_the_checkpoint_overrides_is_named(self):
+        model, optimizer = fresh()
+        loader = data.DataLoader(Samples(16), 8)
+        run = sgang.Run(model, optimizer, loader, checkpoint="rate")
+        train(run, model, optimizer, run.steps(1))
+        optimizer.param_groups[0]["lr"] = 0.5
+        with self.assertWarnsRegex(UserWarning, r"is \[0.5\], and .* began with \[0.01\]"):
+            sgang.Run(model, optimizer, loader, checkpoint="rate")
+
     def test_state_of_every_kind_comes_back(self):
         for dtype in (torch.bfloat16, torch.float64):
             kept = {

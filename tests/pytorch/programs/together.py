@@ -124,6 +124,8 @@ def under_run(data, accumulate):
     model, optimizer = fresh(rank)
     run = hvd.Run(model, optimizer, DataLoader(data, BATCH), accumulate=accumulate)
     for i, batch in enumerate(run.steps(STEPS), 1):
+        # As a scheduler would that was given each rank's own loss.
+        optimizer.param_groups[0]["lr"] *= 1 + rank
         run.backward(loss_of(model, batch) / accumulate)
         if i % accumulate == 0:
             nn.utils.clip_grad_norm_(model.parameters(), 1.0)
