@@ -34,6 +34,9 @@ Place place_from_slurm(const spec::Environment& environment) {
               .restarts = number("SLURM_RESTART_COUNT", 0)};
   const auto counts = expand_counts(spec::value_of(environment, "SLURM_STEP_TASKS_PER_NODE"));
   if (std::cmp_less(place.node_rank, counts.size())) place.local_size = counts[place.node_rank];
+  // In a heterogeneous step the counts go by the nodes' names, and the node's number by component.
+  if (const std::string own = spec::value_of(environment, "SLURM_GTIDS"); !own.empty())
+    place.local_size = static_cast<int>(split(own, ',').size());
   place.even = std::ranges::count(counts, place.local_size) == std::ssize(counts);
   return place;
 }

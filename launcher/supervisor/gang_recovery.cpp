@@ -203,13 +203,13 @@ bool Gang::replace_servers() {
   return true;
 }
 
-// Of a heterogeneous job, only the workers' component shrinks.
 void Gang::give_back_nodes() {
   give_back_ = false;
+  // scontrol refuses to resize one.
+  if (job_.heterogeneous()) return;
   std::set<std::string> used;
   for (const Slot& slot : slots_) {
-    if (slot.live() && slot.launch != 0 && !(serves(slot) && job_.heterogeneous()))
-      used.insert(slot.home);
+    if (slot.live() && slot.launch != 0) used.insert(slot.home);
   }
   allocation_.keep_only(std::move(used));
 }

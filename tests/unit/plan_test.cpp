@@ -103,6 +103,11 @@ TEST_CASE("a task's environment names its role and place") {
   CHECK(task["SGANG_ROLE_INDEX"] == "3");
   CHECK(task["SGANG_WORLD_SIZE"] == "5");
   CHECK(task["SGANG_LOCAL_SIZE"] == "1");
+  // As in a heterogeneous step whose last component has the first node.
+  CHECK(
+      plan::place_from_slurm(
+          {{"SLURM_NODEID", "2"}, {"SLURM_STEP_TASKS_PER_NODE", "2,1(x2)"}, {"SLURM_GTIDS", "2,3"}})
+          .local_size == 2);
   CHECK(task["OUT"] == "/c/j/4");
   CHECK(!task.contains("GONE"));
 }
