@@ -49,6 +49,8 @@ std::string Allocation::mpi() const {
   if (const auto* chosen = spec::find_option(job_.srun, "mpi")) return chosen->value.value_or("");
   // PMIx loads its parts from where they are on the host.
   if (job_.train && !spec::all_images(job_).empty()) return "none";
+  // Slurm's plugin mixes up the nodes when a later component has an earlier one.
+  if (job_.train && job_.heterogeneous()) return "none";
   if (job_.train) return slurm::has_mpi("pmix") ? "pmix" : "none";
   if (job_.stepping) return "none";
   if (job_.per_node || !plan::needs_mpi(job_.framework)) return "";

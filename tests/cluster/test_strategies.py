@@ -78,3 +78,10 @@ def test_the_line_of_elasticdls_tutorial_trains(cluster):
     losses = dict(re.findall(r"step (\d+): test loss ([\d.]+)", log))
     assert list(losses) == ["50", "64"]
     assert float(losses["64"]) < float(losses["50"])
+
+
+def test_servers_may_have_an_earlier_node_than_the_workers(cluster):
+    worker = {"nodes": 2, "slurm": {"nodelist": "n3,n4"}}
+    job = cluster.write_train_job(worker=worker, train={"strategy": "ps"}, servers=2)
+    cluster.run("sgang", "submit", "--wait", job, "--set", "restart.max=0")
+    assert [rank["node"] for rank in cluster.get()["ranks"]] == ["n3", "n4", "n1", "n1"]
