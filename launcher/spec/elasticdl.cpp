@@ -303,8 +303,10 @@ class Translator {
           keys.contains("claim_name") == keys.contains("host_path")) {
         refuse(flag, "each volume needs mount_path, and one of claim_name and host_path");
       }
-      if (keys.contains("host_path") && keys["host_path"] == keys["mount_path"] && !keys.contains("sub_path") && !has_image_) {
-        warn(flag, fmt::format("changes nothing for {}, which the nodes have there already", keys["host_path"]));
+      if (keys.contains("host_path") && keys["host_path"] == keys["mount_path"] &&
+          !keys.contains("sub_path") && !has_image_) {
+        warn(flag, fmt::format("changes nothing for {}, which the nodes have there already",
+                               keys["host_path"]));
         continue;
       }
       Json& volume = volumes_.emplace_back(Json{{"mount", escape_variables(keys["mount_path"])}});

@@ -108,7 +108,8 @@ void refuse_slips(std::string_view text, int last_line, const Location& file) {
     if (content.starts_with("```")) where.refuse("a Markdown fence is left in the file");
     const size_t colon = content.find(':');
     if (content.find("\uFF1A") < colon) where.refuse("a full-width colon; use a plain \":\"");
-    const bool simple_key = lower(content).find_first_not_of("abcdefghijklmnopqrstuvwxyz_-") == colon;
+    const bool simple_key =
+        lower(content).find_first_not_of("abcdefghijklmnopqrstuvwxyz_-") == colon;
     if (!json && colon != std::string::npos && simple_key && colon + 1 < content.size() &&
         std::string_view(" \t/").find(content[colon + 1]) == std::string::npos) {
       if (content.substr(colon + 1).starts_with("\u00A0")) {

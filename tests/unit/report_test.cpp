@@ -1,5 +1,3 @@
-#include <random>
-
 #include "launcher/host/memory_kills.h"
 #include "launcher/report/figures.h"
 #include "launcher/slurm/nodes.h"
@@ -82,12 +80,12 @@ TEST_CASE("GPUs are counted in each way that Slurm writes them") {
 }
 
 TEST_CASE("a time that is written is read back, and a damaged one is refused") {
-  std::mt19937_64 random(1);
+  Random random(1);
   for (int i = 0; i < 2000; ++i) {
-    const auto ms = static_cast<int64_t>(random() % 4'000'000'000'000);
+    const auto ms = static_cast<int64_t>(random.below(4'000'000'000'000));
     std::string text = format_utc(ms);
     REQUIRE(parse_utc(text) == ms);
-    text[random() % text.size()] = 'x';
+    text[random.below(text.size())] = 'x';
     REQUIRE(!parse_utc(text));
   }
 }
