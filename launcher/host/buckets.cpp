@@ -3,8 +3,8 @@
 #include <algorithm>
 
 #include "base/error.h"
-#include "base/json.h"
 #include "base/text.h"
+#include "launcher/host/inventory.h"
 #include "launcher/host/scratch.h"
 #include "launcher/host/tool.h"
 #include "launcher/host/volumes.h"
@@ -12,8 +12,6 @@
 
 namespace sgang::host {
 namespace {
-
-constexpr int inventory_version = 1;
 
 // One for all the volumes on the same bucket, so that they see each other's files.
 struct Copy {
@@ -42,17 +40,6 @@ std::vector<Copy> copies_of(const spec::JobSpec& job) {
   return copies;
 }
 
-// Each file's size and time, by its path. A link to a file counts as that file.
-std::map<std::string, std::string> take_inventory(const fs::path& directory) {
-  std::map<std::string, std::string> files;
-  for (const auto& entry : fs::recursive_directory_iterator(directory)) {
-    if (std::error_code ignored; !entry.is_regular_file(ignored)) continue;
-    files[entry.path().lexically_relative(directory)] =
-        fmt::format("{} {}", entry.file_size(), entry.last_write_time().time_since_epoch().count());
-  }
-  return files;
-}
-
 // Such as `latest`, beside a program's checkpoints.
 void warn_of_links(const Copy& copy) {
   for (const auto& entry : fs::recursive_directory_iterator(copy.directory)) {
@@ -73,9 +60,30 @@ std::string literal_pattern(const std::string& path) {
   return pattern;
 }
 
+// A manifest's keys are not kept, and their variables have names that sgang made up.
+void require_keys(const Copy& copy, const process::Environment& environment) {
+  std::vector<std::string> missing;
+  for (const auto& [secret, meaning] : {std::pair(&copy.bucket->access_key, "access key ID"),
+                                        std::pair(&copy.bucket->secret_key, "secret key")}) {
+    if (secret->variable.empty()) continue;
+    try {
+      spec::secret_bytes(*secret, environment);
+    } catch (const InputError&) {
+      missing.push_back(fmt::format("its {} as {}", meaning, secret->variable));
+    }
+  }
+  if (missing.empty()) return;
+  throw InputError(
+      "{} needs its keys, which sgang does not keep; export {} (a manifest has them in the "
+      "volume's Secret or options)",
+      copy.url(), join(missing, " and "));
+}
+
 // The remote is defined by variables alone, so no file and no argument holds a key.
 void run_rclone(const Copy& copy, std::vector<std::string> words,
-                const process::Environment& environment, const std::string& what) {
+                const process::Environment& environment, const std::string& what,
+                process::Environment defaults = {}) {
+  require_keys(copy, environment);
   const spec::Bucket& bucket = *copy.bucket;
   words.insert(words.begin(), {require_tool("rclone", environment, copy.url()), "copy"});
   process::Command command{std::move(words), environment};
@@ -110,28 +118,39 @@ void run_rclone(const Copy& copy, std::vector<std::string> words,
   variables.try_emplace("RCLONE_S3_NO_CHECK_BUCKET", "true");
   variables.try_emplace("RCLONE_TRANSFERS", "16");
   variables.try_emplace("RCLONE_LOG_LEVEL", "ERROR");
-  run_tool(command, what, {key, id, spec::value_of(environment, "AWS_SECRET_ACCESS_KEY")});
+  variables.try_emplace("RCLONE_CONTIMEOUT", "10s");
+  variables.merge(defaults);
+  run_tool_aloud(command, what, {key, id, spec::value_of(environment, "AWS_SECRET_ACCESS_KEY")});
+}
+
+void copy_in(const Copy& copy, const process::Environment& environment) {
+  std::vector<std::string> words{":s3:" + copy.bucket->path, copy.directory};
+  for (const std::string& inside : copy.sub_paths) {
+    if (std::ranges::count(copy.sub_paths, "") > 0) break;
+    const std::string pattern = literal_pattern(inside);
+    words.insert(words.end(), {"--include", pattern, "--include", pattern + "/**"});
+  }
+  const std::string what = "copy from " + copy.url();
+  try {
+    run_rclone(copy, words, environment, what,
+               {{"RCLONE_RETRIES", "1"}, {"RCLONE_LOW_LEVEL_RETRIES", "3"}});
+  } catch (const Error&) {
+    // rclone's own patience lasts minutes, which only a server that has answered deserves.
+    if (fs::is_empty(copy.directory)) throw;
+    log_line("trying again for the rest of " + copy.url());
+    run_rclone(copy, words, environment, what);
+  }
 }
 
 void copy_out(const Copy& copy, const process::Environment& environment) {
-  const Json stored = parse_json(read_file(copy.inventory(), SIZE_MAX));
-  if (stored.at("version").get<int>() > inventory_version) {
-    throw Error("{} is from a later sgang", copy.inventory().native());
-  }
-  const auto before = stored.at("files").get<std::vector<std::pair<std::string, std::string>>>();
-  std::map<std::string, std::string> changed = take_inventory(copy.directory);
   // Only the job's own changes, or its old copy of a file would undo what others have done since.
-  for (const auto& [name, stamp] : before) {
-    if (const auto now = changed.find(name); now != changed.end() && now->second == stamp) {
-      changed.erase(now);
-    }
-  }
+  const std::vector<std::string> changed = changed_files(copy.inventory(), copy.directory);
   warn_of_links(copy);
   if (changed.empty()) return;
   log_line(fmt::format("copying {} from {} to {}", counted(changed.size(), "file"),
                        copy.directory.native(), copy.url()));
   std::string list;
-  for (const auto& [name, stamp] : changed) {
+  for (const std::string& name : changed) {
     // rclone would pass over it in silence.
     if (!is_utf8(name) || std::ranges::any_of(name, [](unsigned char c) { return c < ' '; })) {
       throw Error("cannot copy {} to {}: rename it", quote(name), copy.url());
@@ -140,10 +159,13 @@ void copy_out(const Copy& copy, const process::Environment& environment) {
   }
   const fs::path names = copy.directory.native() + ".changed";
   replace_file(names, list, Durability::cached);
+  // rclone would pass over a file with the size and time of the bucket's. It says nothing during
+  // its low-level retries, so it waits between whole attempts instead.
   run_rclone(copy,
-             {"--files-from-raw", names, "--no-traverse", "--copy-links", copy.directory,
-              ":s3:" + copy.bucket->path},
-             environment, "copy to " + copy.url());
+             {"--files-from-raw", names, "--no-traverse", "--no-check-dest", "--copy-links",
+              copy.directory, ":s3:" + copy.bucket->path},
+             environment, "copy to " + copy.url(),
+             {{"RCLONE_LOW_LEVEL_RETRIES", "5"}, {"RCLONE_RETRIES_SLEEP", "20s"}});
 }
 
 }  // namespace
@@ -155,21 +177,12 @@ void stage_in(const spec::JobSpec& job, const process::Environment& environment)
     if (fs::exists(copy.inventory())) continue;
     log_line(fmt::format("copying {} to {}", copy.url(), copy.directory.native()));
     make_directories(copy.directory);
-    std::vector<std::string> words{":s3:" + copy.bucket->path, copy.directory};
-    for (const std::string& inside : copy.sub_paths) {
-      if (std::ranges::count(copy.sub_paths, "") > 0) break;
-      const std::string pattern = literal_pattern(inside);
-      words.insert(words.end(), {"--include", pattern, "--include", pattern + "/**"});
-    }
-    run_rclone(copy, words, environment, "copy from " + copy.url());
-    Json files = Json::array();
-    if (copy.writable) {
-      for (const auto& [name, stamp] : take_inventory(copy.directory)) {
-        files.push_back(Json::array({name, stamp}));
-      }
-    }
-    replace_file(copy.inventory(), dump_json({{"version", inventory_version}, {"files", files}}),
-                 Durability::synced);
+    copy_in(copy, environment);
+    std::vector<std::string> files = files_below(copy.directory);
+    log_line(fmt::format("copied {} from {}{}", counted(files.size(), "file"), copy.url(),
+                         files.empty() ? "; if you expected some, check the prefix" : ""));
+    if (!copy.writable) files.clear();
+    write_inventory(copy.inventory(), copy.directory, files);
   }
 }
 

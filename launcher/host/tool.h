@@ -15,6 +15,10 @@ std::string require_tool(const std::string& name, const process::Environment& en
 std::string run_tool(const process::Command& command, const std::string& what,
                      const std::vector<std::string>& hidden = {});
 
+// The same for one that takes long: what it prints goes to the log as it comes.
+void run_tool_aloud(process::Command command, const std::string& what,
+                    const std::vector<std::string>& hidden);
+
 // A short name for a file that stands for `key`.
 std::string digest(std::string_view key);
 

@@ -111,10 +111,14 @@ def test_without_namespaces_the_refusal_names_the_real_path(cluster):
 
 def test_a_bucket_is_staged_in_and_only_changes_go_back(cluster, store):
     store.rclone("mkdir", "runs")
-    for name in ("in/a", "in/shared", "other/c"):
-        store.write(f"runs/{name}", f"{name}\n")
+    for name in ("in/a", "in/shared", "in/best", "in/last", "in/edit", "other/c"):
+        os.utime(cluster.write_program(f"seed/{name}", f"{name}\n"), (1e9, 1e9))
+    cluster.run("rclone", "copy", "seed", ":s3:runs", env=store.env)
     spies = spy_on(cluster, "rclone", "sbatch", "srun")
     script = "cat /sg-s3/a /sg-ro/c; env; mkdir -p /sg-s3/new; echo hi >'/sg-s3/new/é '$SGANG_RANK;"
+    # Neither a size nor a time changes, and `shared` changes only its ctime.
+    script += "[ $SGANG_RANK = 1 ] || (cd /sg-s3; mv last best; echo IN/EDIT >edit;"
+    script += "touch -r a edit; chmod 600 shared);"
     script += "touch waiting; until [ -e go ]; do sleep 0.05; done"
     volumes = [
         bucket(store, "runs/in", "/sg-s3", name="s3"),
@@ -135,7 +139,10 @@ def test_a_bucket_is_staged_in_and_only_changes_go_back(cluster, store):
 
     assert "] in/a" in cluster.logs("s3")
     assert "] other/c" in cluster.logs("s3")
-    assert store.names("runs/in") == ["a", "new/é 0", "new/é 1", "shared"]
+    assert store.names("runs/in") == ["a", "best", "edit", "last", "new/é 0", "new/é 1", "shared"]
+    assert store.rclone("cat", "runs/in/best") == "in/last\n"
+    assert store.rclone("cat", "runs/in/edit") == "IN/EDIT\n"
+    assert "copied 5 files from s3://runs/in" in cluster.logs("s3")
     assert store.rclone("cat", "runs/in/shared") == "by someone else\n"
     calls = (cluster.path / "calls.txt").read_text()
     assert calls.count("rclone copy") == 3
@@ -158,6 +165,7 @@ def test_a_failed_stage_out_keeps_the_data_and_says_where(cluster, store):
         volumes=[bucket(store, "doomed", "/sg-s3", **keys)],
     )
     assert "NoSuchBucket" in output
+    assert "copied 0 files from s3://doomed; if you expected some, check the prefix" in output
     kept = re.search(r"kept in (\S+); `sgang data push doomed`", cluster.get("doomed")["reason"])
     assert "`sgang data push doomed`" in cluster.run("sgang", "delete", "doomed", status=2).err
     assert "is kept" in cluster.run("sgang", "prune", "--older-than", "0").err
@@ -173,7 +181,8 @@ def test_a_failed_stage_out_keeps_the_data_and_says_where(cluster, store):
     cluster.run("sgang", "delete", "doomed", "--force", env=copy)
 
     store.rclone("mkdir", "doomed")
-    assert "ID is not set" in cluster.run("sgang", "data", "push", "doomed", status=1).err
+    refusal = cluster.run("sgang", "data", "push", "doomed", status=1).err
+    assert "export its access key ID as ID and its secret key as KEY" in refusal
     push = f"data push {job['record']}`"
     volumes = [bucket(store, "doomed", "/sg-s3")]
     assert push in submit(cluster, "doomed", command="true", volumes=volumes)
@@ -190,6 +199,10 @@ def test_a_bucket_that_cannot_be_read_fails_the_job_before_its_ranks(cluster, st
     output = submit(cluster, "absent", 1, command="touch started", volumes=volumes)
     assert "cannot copy from s3://absent" in output
     assert "directory not found" in output
+    volumes = [bucket(store, "absent", "/sg-s3", endpoint="http://127.0.0.1:9")]
+    output = submit(cluster, "absent", 1, command="touch started", volumes=volumes)
+    assert "connection refused" in output
+    assert "Attempt 1/1 failed" in output
     assert not (cluster.path / "started").exists()
 
 
