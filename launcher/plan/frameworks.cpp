@@ -8,6 +8,7 @@
 #include "base/text.h"
 #include "comm/protocol/sockets.h"
 #include "launcher/plan/task.h"
+#include "launcher/spec/launchers.h"
 
 namespace sgang::plan {
 namespace {
@@ -23,9 +24,16 @@ class Variables {
   void add() {
     assign_gpus();
     const std::string& framework = job_.framework;
+    const bool is_mpi = framework == "mpi" || framework == "horovod" || replaces_mpirun();
+    const bool is_torch =
+        framework == "pytorch" || framework == "deepspeed" || framework == "lightning";
+    // DeepSpeed insists that the local rank is LOCAL_RANK.
+    if (is_mpi && !job_.per_node && !job_.takes_steps()) {
+      open_mpi(is_torch ? device_rank_ : place_.local_rank);
+    }
     if (place_.master.port == 0) return;
     if (job_.per_node) return for_a_launcher();
-    if (framework == "pytorch" || framework == "deepspeed" || framework == "lightning") pytorch();
+    if (is_torch) pytorch();
     if (framework == "deepspeed") deepspeed();
     if (framework == "horovod") horovod();
     if (framework == "tensorflow") tensorflow();
@@ -100,6 +108,22 @@ class Variables {
     set("HOROVOD_LOCAL_SIZE", place_.local_size);
     set("HOROVOD_CROSS_RANK", place_.cross_rank);
     set("HOROVOD_CROSS_SIZE", place_.cross_size);
+  }
+
+  bool replaces_mpirun() const {
+    const spec::Command& command = job_.command_of(*replica_.role);
+    const auto launcher = spec::find_launcher(command.arguments);
+    return (launcher && launcher->framework == "mpi") ||
+           std::ranges::any_of(spec::find_launchers(command.script),
+                               [](const auto& one) { return one.launcher.framework == "mpi"; });
+  }
+
+  // For scripts. MPI itself asks PMI.
+  void open_mpi(int local_rank) {
+    set("OMPI_COMM_WORLD_RANK", place_.rank);
+    set("OMPI_COMM_WORLD_SIZE", place_.size);
+    set("OMPI_COMM_WORLD_LOCAL_RANK", local_rank);
+    set("OMPI_COMM_WORLD_LOCAL_SIZE", place_.local_size);
   }
 
   void tensorflow() {

@@ -78,6 +78,11 @@ Environment task_environment(const spec::JobSpec& job, const Place& place, Envir
     set("SGANG_MASTER_ADDR", place.master.address);
     set("SGANG_MASTER_PORT", place.master.port);
   }
+  // Some profiles export it, and bash then keeps the submitting host's.
+  if (const std::string node = spec::value_of(inherited, "SLURMD_NODENAME");
+      !node.empty() && inherited.contains("HOSTNAME")) {
+    set("HOSTNAME", node);
+  }
   // Otherwise each rank's libraries start a thread for every core of the node.
   if (const int cpus = replica.role->cpus; cpus > 0) {
     inherited.try_emplace("OMP_NUM_THREADS", std::to_string(cpus));
@@ -190,7 +195,8 @@ Environment outside_any_job(Environment environment) {
       "SGANG_HOME", "SGANG_SANDBOX",     "SGANG_SITE", spec::secrets_variable};
   std::erase_if(environment, [&](const auto& entry) {
     const std::string& name = entry.first;
-    const auto prefixes = {"SLURM", "_SLURM", "SRUN_CPUS_PER_TASK", "PMIX_", "PMI_", "SGANG_"};
+    const auto prefixes = {
+        "SLURM", "_SLURM", "SRUN_CPUS_PER_TASK", "PMIX_", "PMI_", "OMPI_COMM_WORLD_", "SGANG_"};
     return std::ranges::any_of(prefixes, [&](const char* p) { return name.starts_with(p); }) &&
            std::ranges::count(settings, name) == 0;
   });

@@ -94,8 +94,18 @@ def test_a_launcher_gives_way_to_its_own_interpreter(cluster, reports, launcher,
     as_list = cluster.write_job("list", command=words)
     as_line = cluster.write_job("line", command=shlex.join(words))
     for command in (words, [as_list], [as_line]):
-        cluster.run("sgang", "run", *command, env=cluster.path_with("bin"))
+        cluster.run("sgang", "run", *command, env=cluster.path_with("bin") | {"HOSTNAME": "here"})
         ranks = reports()
+        assert column(ranks, "HOSTNAME") == column(ranks, "SLURMD_NODENAME")
+        by_mpi = words[0] in ("horovodrun", "mpirun")
+        for name, values in {
+            "RANK": "0123",
+            "SIZE": "4444",
+            "LOCAL_RANK": "0101",
+            "LOCAL_SIZE": "2222",
+        }.items():
+            wanted = list(values) if by_mpi else [None] * 4
+            assert column(ranks, f"OMPI_COMM_WORLD_{name}") == wanted
         assert column(ranks, "SGANG_LOCAL_RANK") == ["0", "1", "0", "1"]
         assert ranks[3]["arguments"] == [*more, "a b", ""]
 
