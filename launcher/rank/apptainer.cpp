@@ -41,6 +41,9 @@ class Apptainer final : public Container {
       words.push_back(fmt::format("--mount=type=bind,{},{}{}", csv_field("source=" + source),
                                   csv_field("destination=" + target), read_only ? ",ro" : ""));
     }
+    // The host's would hide the /root in which many a pod has its program.
+    if (!entry_.layer.empty() && spec::value_of(environment_, "HOME") == "/root")
+      words.emplace_back("--no-home");
     if (wants_layer()) words.push_back(layer_option());
     words.insert(words.end(), entry_.runtime_args.begin(), entry_.runtime_args.end());
     words.push_back(entry_.image);

@@ -72,6 +72,7 @@ void try_image(const store::Record& record, const spec::JobSpec& job, const spec
   const spec::Image& image = job.image_of(role);
   Entry entry{.runtime = host::choose_runtime(image, command.environment), .directory = "/"};
   if (entry.runtime.kind == host::Runtime::Kind::host) return;
+  log_line(fmt::format("the host has no tensorboard, so python3 in {} is tried", image.uri));
   entry.image = host::image_path(job, image, entry.runtime, command.environment);
   for (const std::string& word : image.args) {
     entry.runtime_args.push_back(spec::expand(word, command.environment));

@@ -43,6 +43,8 @@ def main() -> None:
         port = launch(logdir, prefix)
     except Exception as error:
         reason = f"{sys.executable} cannot start it: {error}"
+        if __file__.startswith("/.sgang/"):
+            reason = f"the host has no tensorboard, and the image's {reason}"
         if isinstance(error, ImportError):
             reason += "; install tensorboard, or have `setup` or `modules` put it on PATH"
         announce(address_file, {"error": reason})

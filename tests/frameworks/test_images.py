@@ -256,6 +256,7 @@ def test_tensorboard_is_the_images_where_the_host_has_none(cluster, pushed):
         "tensorboard"
     ]
     assert board["error"] is None, cluster.logs("board")
+    assert "the host has no tensorboard, so python3 in" in cluster.logs("board")
     tags = ("curl", "--silent", board["url"] + "data/plugin/scalars/tags")
     wait_for(lambda: "train/loss" in cluster.run(*tags).out, "the loss", interval=0.5)
     cluster.run("sgang", "delete", "board")
@@ -271,7 +272,9 @@ def test_a_pod_may_write_into_its_image_and_leaves_it_as_it_was(cluster, pushed)
     role["template"]["spec"]["containers"][0]["workingDir"] = "/new/place"
     file = write(cluster, job_manifest("TFJob", {"Worker": role}, successPolicy="AllWorkers"))
     login = [f"--set=image.{key}={json.dumps(value)}" for key, value in LOGIN.items()]
-    assert "[worker-1] /new/place" in cluster.run("sgang", "submit", "--wait", file, *login).out
+    words = ("sgang", "submit", "--wait", file, *login, "--set=env.HOME=/root")
+    assert "[worker-1] /new/place" in cluster.run(*words, env=spy_on(cluster, "apptainer")).out
+    assert "--no-home" in (cluster.path / "calls.txt").read_text()
     assert cluster.get()["restarts"] == 1
     layers = ("srun", "-N3", "find", "/tmp", "-name", "layer")
     wait_for(lambda: cluster.run(*layers, status=None).out == "", "the overlays to go")
