@@ -1,6 +1,8 @@
 #include "launcher/host/code.h"
 
 #include <algorithm>
+#include <set>
+#include <utility>
 
 #include "base/error.h"
 #include "base/text.h"
@@ -82,10 +84,46 @@ class Snapshot {
                     {password_.empty() ? username_ : password_});
   }
 
+  bool is_skipped(const fs::path& path) const {
+    return std::ranges::any_of(skipped_, [&](const fs::path& other) {
+      return lies_in(path, other) && !lies_in(from_, other);
+    });
+  }
+
+  // Git lists only files, and a program may expect its empty logs/. A level at a time, so that what
+  // is ignored is never entered.
+  void list_directories(const fs::path& inside, std::vector<std::string> words) {
+    const fs::path folder = from_ / inside;
+    words.insert(words.end(), {"check-ignore", "--no-index", "-z", "--stdin"});
+    for (std::set<std::string> level{"."}; !level.empty();) {
+      std::string names;
+      for (const fs::path parent : std::exchange(level, {})) {
+        std::error_code ignored;
+        for (const auto& entry : fs::directory_iterator(folder / parent, ignored)) {
+          const fs::path name = entry.path().filename();
+          if (entry.is_symlink(ignored) || !entry.is_directory(ignored) || name == ".git" ||
+              is_skipped(entry.path()) || fs::exists(entry.path() / ".git", ignored)) {
+            continue;
+          }
+          names += *level.insert(parent / name).first + '\0';
+        }
+      }
+      if (level.empty()) return;
+      const Fd input = process::memory_file(names);
+      process::Command check = git(folder, words);
+      check.descriptors[0] = input.get();
+      for (const std::string& name : split(process::capture(check).out, '\0')) level.erase(name);
+      for (const std::string& name : level) directories_.push_back(inside / name);
+      if (directories_.size() > most_files) {
+        throw InputError("{} is over the limit of {} directories for code", from_, most_files);
+      }
+    }
+  }
+
   // Git itself reads .gitignore. A folder that no repository tracks gets an empty one for that.
   void list(const fs::path& inside) {
     const fs::path folder = from_ / inside;
-    std::vector<std::string> words{"ls-files", "-z", "--cached", "--others", "--exclude-standard"};
+    std::vector<std::string> words;
     const bool tracked =
         fs::exists(folder / ".git")
             ? process::capture(git(folder, {"rev-parse"})).exit.ok()
@@ -93,18 +131,17 @@ class Snapshot {
     const fs::path empty = target_ / ".git";
     if (!tracked) {
       run(git(folder, {"init", "--quiet", "--bare", "--template=", empty}));
-      words.insert(words.begin(), {"--git-dir", empty, "--work-tree", "."});
+      words = {"--git-dir", empty, "--work-tree", "."};
     }
+    list_directories(inside, words);
+    words.insert(words.end(), {"ls-files", "-z", "--cached", "--others", "--exclude-standard"});
     std::vector<std::string> names = split(run(git(folder, words)), '\0');
     fs::remove_all(empty);
     // A file in conflict is listed for each side.
     names.erase(std::ranges::unique(names).begin(), names.end());
     for (const std::string& name : names) {
       const fs::path path = folder / name;
-      const auto holds = [&](const fs::path& other) {
-        return lies_in(path, other) && !lies_in(from_, other);
-      };
-      if (name.empty() || std::ranges::any_of(skipped_, holds)) continue;
+      if (name.empty() || is_skipped(path)) continue;
       // A directory is a submodule, or another repository.
       if (!fs::is_directory(fs::symlink_status(path))) {
         count(inside / name, path);
@@ -119,6 +156,7 @@ class Snapshot {
     from_ = fs::canonical(from_);
     list("");
     std::ranges::sort(files_);
+    for (const fs::path& name : directories_) make_directories((target_ / name).lexically_normal());
     for (const fs::path& name : files_) {
       const fs::path source = from_ / name;
       make_directories((target_ / name).parent_path());
@@ -195,6 +233,7 @@ class Snapshot {
   std::vector<std::string> git_options_;
 
   std::vector<fs::path> files_;
+  std::vector<fs::path> directories_;
   std::map<fs::path, uint64_t> by_top_;
   uint64_t bytes_ = 0;
 };

@@ -164,6 +164,8 @@ def test_a_folders_snapshot_leaves_out_what_git_ignores(workspace, repository):
     write(workspace, {f"src/{name}": text for name, text in (kept | left).items()})
     (workspace.path / "src/to-data").symlink_to("data/set")
     (workspace.path / "src/to-code").symlink_to(workspace.path / "src/keep.log")
+    for name in ("logs/run", "inner/made", "inner/x.o", "data/empty"):
+        (workspace.path / "src" / name).mkdir(parents=True)
     workspace.run("git", "init", "src/inner")
     if repository:
         workspace.run("git", "init", "src")
@@ -172,6 +174,8 @@ def test_a_folders_snapshot_leaves_out_what_git_ignores(workspace, repository):
     assert snapshot(workspace, "src", **job) == kept | {"to-data": "the data", "to-code": "k"}
     (link,) = workspace.path.glob("home/code/job/*/to-code")
     assert str(link.readlink()) == "keep.log"
+    folders = {str(p.relative_to(link.parent)) for p in link.parent.rglob("*") if p.is_dir()}
+    assert folders == {"a b", "inner", "inner/made", "logs", "logs/run"}
 
 
 def test_a_snapshot_holds_neither_the_records_nor_a_file_with_a_secret(workspace):
