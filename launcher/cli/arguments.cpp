@@ -71,6 +71,7 @@ class Parser {
       command.add_flag("--fresh", job_.fresh, "Move old checkpoints aside and start again")
           ->excludes(resume);
     }
+    command.add_flag("-f")->description("May stand before a file, as for kubectl");
     return command.add_option("FILE", job_.files, "Job file or Kubeflow manifest, in YAML or JSON")
         ->required();
   }
@@ -388,6 +389,11 @@ int main(std::vector<std::string> arguments) {
     return verbatim.at(arguments[0])({arguments.begin() + 1, arguments.end()});
   }
   if (is_arena_line(arguments)) return arena(std::move(arguments));
+  // kubectl takes the plural too.
+  if (arguments.size() > 1 && arguments[0] == "top" &&
+      (arguments[1] == "nodes" || arguments[1] == "jobs")) {
+    arguments[1].pop_back();
+  }
   std::vector<std::string> command;
   const auto dashes = std::ranges::find(arguments, "--");
   if (dashes != arguments.end() && (arguments[0] == "sandbox" || arguments[0] == "attach" ||

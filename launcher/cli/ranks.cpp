@@ -29,6 +29,10 @@ std::string rank_named(const spec::JobSpec& job, const std::string& role, const 
     return names[*number];
   }
   if (std::ranges::count(names, rank) + std::ranges::count(others, rank) > 0) return rank;
+  if (std::ranges::count(job.roles, lower(rank), &spec::Role::name) > 0) {
+    throw InputError("{0} is a role of {1}; name a rank such as {0}-0, or give logs --role {0}",
+                     lower(rank), job.name);
+  }
   others.insert(others.begin(),
                 names.size() == 1 ? names.front() : names.front() + " to " + names.back());
   throw InputError("{} has no rank {}; it has {}", job.name, quote(rank), join(others, ", "));

@@ -123,6 +123,10 @@ class LineTranslator {
   void volumes() {
     for (const Field& flag : line_.take_all("data")) {
       auto [name, volume] = mount(flag, false, "NAME:/MOUNT");
+      if (name.find('/') != std::string::npos || name.starts_with('.') || name.starts_with('~')) {
+        place_of(flag).refuse("it takes a volume's name; for a directory, use --data-dir={}",
+                              flag.text());
+      }
       put(volume, "name", place_of(flag), name);
       append(common_.keys, "volumes", std::move(volume));
     }

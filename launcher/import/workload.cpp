@@ -5,6 +5,7 @@
 #include "base/memory.h"
 #include "base/text.h"
 #include "launcher/spec/expand.h"
+#include "launcher/spec/shell_words.h"
 
 namespace sgang::import {
 namespace {
@@ -109,6 +110,32 @@ void unwrap_args(Pods& pods) {
   for (const auto& [name, value] : launcher->environment) {
     pods.set_variable(name, scalar(where, value));
   }
+}
+
+// These only prepare the shell, or print, so it does no harm that every rank runs them.
+bool is_harmless(const Words& words) {
+  return among(
+             ". : [ [[ } alias case cd date declare done echo elif esac exit export false fi for "
+             "hostname local ls module popd printenv printf pushd pwd readonly set shift shopt "
+             "sleep source test trap true ulimit umask unset until wait which while",
+             words[0]) ||
+         (words.size() > 1 && words[1] == "activate");
+}
+
+// The launcher's pod would have run the rest of its line once.
+void warn_of_other_commands(const Pods& pods, const std::string& launcher, Warnings& warnings) {
+  const Node* const command = pods.keys.find("command");
+  if (command == nullptr) return;
+  Words others;
+  for (const auto& [offset, words] : spec::simple_commands(command->text)) {
+    if (is_harmless(words) || spec::find_launcher(words)) continue;
+    if (std::ranges::count(others, quote(words[0])) == 0) others.push_back(quote(words[0]));
+  }
+  if (others.empty()) return;
+  warnings.add(command->location,
+               fmt::format("every rank runs the whole line, and so {}; move what must run once "
+                           "before {} to `setup`, and after it to `teardown`",
+                           join(others, ", "), launcher));
 }
 
 }  // namespace
@@ -236,6 +263,7 @@ void add_launched(Node& job, Pods workers, int slots, std::string framework, War
   if (workers.count == 0) workers.where.refuse("the job has no workers");
   if (launcher) {
     framework = launcher->framework;
+    warn_of_other_commands(workers, launcher->name, warnings);
   } else {
     warnings.add(
         command,

@@ -135,6 +135,7 @@ def test_text_stays_text(workspace):
         ("tf --name=a/b true", "--name: "),
         ("mpi --name=a --ps=1 true", "--ps: mpijob has no such flag"),
         ("tf --name=a --sync-mode=git true", "it needs --sync-source"),
+        ("tf --name=a --data=./x:/x true", "use --data-dir=./x:/x"),
         ("tf --name=a --data=set true", "--data: it must be NAME:/MOUNT"),
         ("tf --name=a --env=A true", "--env: it must be NAME=VALUE"),
         ("tf --name=a true --workers", "--workers needs a value"),
@@ -147,4 +148,14 @@ def test_a_bad_line_names_its_flag(workspace, line, message):
 def test_a_job_file_may_be_named_like_a_kind(workspace):
     (workspace.path / "mpi").write_text("{name: a, command: date}")
     assert workspace.run("sgang", "validate", "mpi").out == "mpi: valid\n"
+    assert workspace.run("sgang", "validate", "-f", "mpi").out == "mpi: valid\n"
     assert "--sync-mode" in workspace.run("sgang", "submit", "tfjob", "--help").out
+
+
+def test_commands_around_mpirun_get_a_warning(workspace):
+    def warnings(line):
+        return workspace.run("sgang", "validate", "mpi", "--name=a", "--workers=2", line).err
+
+    said = warnings("tar xf a.tar && mpirun ./sum; rm a.tar; rm b")
+    assert 'and so "tar", "rm"; move what must run once before mpirun to `setup`' in said
+    assert warnings("set -e; cd /; . env; export A=b; if [ -e a ]; then mpirun ./sum; fi") == ""

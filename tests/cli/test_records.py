@@ -177,6 +177,8 @@ def test_logs_take_times_as_people_write_them(workspace, home):
         )
     error = workspace.run("sgang", "logs", "job", "--rank", "7", status=2).err
     assert "worker-0 to worker-1" in error
+    error = workspace.run("sgang", "logs", "job", "--rank", "worker", status=2).err
+    assert "--role worker" in error
     assert '"worker"' in workspace.run("sgang", "logs", "job", "--role", "workers", status=2).err
 
 

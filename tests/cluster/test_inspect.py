@@ -74,7 +74,7 @@ def test_gpus_by_job_and_node_a_wait_and_attach(shared):
     assert (jobs["holder"]["allocated"], jobs["holder"]["utilization"]) == (4, 40.5)
     assert (jobs["holder"]["memory_used"], jobs["holder"]["memory_total"]) == (6 << 30, 320 << 30)
     assert "requested: 4/5" in shared.run("sgang", "top", "job").out
-    first, _ = ask(shared, "top", "node", env={"SINFO_PARTITION": "nowhere"})
+    first, _ = ask(shared, "top", "nodes", env={"SINFO_PARTITION": "nowhere"})
     assert (first["partitions"], first["jobs"]) == (["main", "urgent"], ["holder"])
     gpus = first["gpus"]
     assert (gpus["allocated"], gpus["total"], gpus["types"]) == (2, 2, ["a100"])
