@@ -56,17 +56,20 @@ enum EventField : uint8_t {
 
 }  // namespace
 
-void EventFile::start_at(uint64_t step) {
+void EventFile::open(int64_t now_ms) {
   try {
     make_directories(directory_);
-    const int64_t now = unix_ms();
-    file_ = open_file(directory_ / fmt::format("events.out.tfevents.{}.{:03}{}", now / 1000,
-                                               now % 1000, random_hex(4)),
+    file_ = open_file(directory_ / fmt::format("events.out.tfevents.{}.{:03}{}", now_ms / 1000,
+                                               now_ms % 1000, random_hex(4)),
                       O_WRONLY | O_CREAT | O_EXCL);
   } catch (const Error& error) {
     file_ = {};
     log_line(fmt::format("warning: no events for TensorBoard: {}", error.what()));
   }
+}
+
+void EventFile::start_at(uint64_t step) {
+  queue([this, now_ms = unix_ms()] { open(now_ms); });
   constexpr int status = 1;
   constexpr int start = 1;
   write(0, nested_field(file_version, "brain.Event:2"));
@@ -82,13 +85,30 @@ void EventFile::add(uint64_t step, const Scalars& scalars) {
 }
 
 void EventFile::write(uint64_t step, const std::string& fields) {
-  if (!file_) return;
   const std::string event = double_field(wall_time, static_cast<double>(unix_ms()) / 1000) +
                             whole_field(step_number, step) + fields;
-  if (write_fully(file_.get(), checked(bytes_of<uint64_t>(event.size())) + checked(event))) return;
-  log_line(fmt::format("warning: no more events for TensorBoard in {}: {}", directory_.native(),
-                       errno_text()));
-  file_ = {};
+  queue([this, record = checked(bytes_of<uint64_t>(event.size())) + checked(event)] {
+    if (!file_ || write_fully(file_.get(), record)) return;
+    log_line(fmt::format("warning: no more events for TensorBoard in {}: {}", directory_.native(),
+                         errno_text()));
+    file_ = {};
+  });
+}
+
+void EventFile::queue(std::function<void()> work) {
+  const std::scoped_lock lock(mutex_);
+  queued_.push_back(std::move(work));
+  if (!std::exchange(writing_, true))
+    writer_ = std::async(std::launch::async, &EventFile::work_off, this);
+}
+
+void EventFile::work_off() {
+  for (std::unique_lock lock(mutex_); (writing_ = !queued_.empty()); lock.lock()) {
+    const std::function<void()> work = std::move(queued_.front());
+    queued_.pop_front();
+    lock.unlock();
+    work();
+  }
 }
 
 }  // namespace sgang::engine

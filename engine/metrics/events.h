@@ -1,12 +1,18 @@
 #pragma once
 
+#include <deque>
+#include <functional>
+#include <future>
+#include <mutex>
+
 #include "base/file.h"
 
 namespace sgang::engine {
 
 using Scalars = std::vector<std::pair<std::string_view, double>>;
 
-// Scalars in TensorBoard's format. A failure to write is a warning, and never stops training.
+// Scalars in TensorBoard's format. A failure to write is a warning, and never stops training. Nor
+// does a stalled file server, since a thread writes them, for which only the destructor waits.
 class EventFile {
  public:
   explicit EventFile(fs::path directory) : directory_(std::move(directory)) {}
@@ -17,10 +23,17 @@ class EventFile {
   void add(uint64_t step, const Scalars& scalars);
 
  private:
+  void open(int64_t now_ms);
   void write(uint64_t step, const std::string& fields);
+  void queue(std::function<void()> work);
+  void work_off();
 
   fs::path directory_;
-  Fd file_;
+  Fd file_;  // the writer's alone
+  std::mutex mutex_;
+  std::deque<std::function<void()>> queued_;
+  bool writing_ = false;
+  std::future<void> writer_;  // last, so that it ends first
 };
 
 }  // namespace sgang::engine
