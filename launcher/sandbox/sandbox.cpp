@@ -101,6 +101,10 @@ int run_as_process_1(Options& options, const std::string& account, process::Sign
 int run(Options options) {
   options.shared.push_back(fs::current_path());
   options.shared.push_back(process::sgang_program().parent_path().parent_path());
+  // In a build tree it leads to the source.
+  if (const fs::path package = process::prefix() / "share/sgang/python/sgang";
+      fs::is_symlink(package))
+    options.shared.push_back(package);
   for (fs::path& path : options.shared) path = fs::canonical(path);
 
   process::Signals signals{SIGCHLD, SIGTERM, SIGINT, SIGHUP, SIGQUIT};
