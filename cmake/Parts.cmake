@@ -1,5 +1,9 @@
 # Compiler settings, and the functions that declare a part of sgang.
 
+# Each part is compiled as one file: it takes a third of the time, and is how the tests build it.
+set(CMAKE_UNITY_BUILD ON CACHE BOOL "Compile each part as one file")
+set(CMAKE_UNITY_BUILD_BATCH_SIZE 0 CACHE STRING "The most sources in such a file; 0 for all")
+
 # -O2 builds faster, and the few hot loops ask for more through sgang_kernels().
 string(REPLACE "-O3" "-O2" CMAKE_CXX_FLAGS_RELEASE "${CMAKE_CXX_FLAGS_RELEASE}")
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wshadow;-Wno-missing-field-initializers>")

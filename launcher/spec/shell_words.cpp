@@ -1,6 +1,7 @@
 #include "launcher/spec/shell_words.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "base/text.h"
 #include "launcher/spec/expand.h"
