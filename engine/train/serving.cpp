@@ -1,5 +1,6 @@
 #include "engine/train/serving.h"
 
+#include <algorithm>
 #include <bit>
 #include <thread>
 

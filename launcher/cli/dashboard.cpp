@@ -1,3 +1,4 @@
+#include "base/clock.h"
 #include "base/json.h"
 #include "base/text.h"
 #include "launcher/cli/commands.h"

@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include "base/text.h"
 #include "launcher/cli/job_files.h"
 #include "launcher/host/tool.h"

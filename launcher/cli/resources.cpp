@@ -1,5 +1,7 @@
 #include "launcher/cli/resources.h"
 
+#include <algorithm>
+
 #include "base/text.h"
 #include "launcher/cli/rivals.h"
 #include "launcher/cli/snapshots.h"
@@ -8,6 +10,7 @@
 #include "launcher/host/image.h"
 #include "launcher/host/stage.h"
 #include "launcher/host/tool.h"
+#include "launcher/host/volumes.h"
 #include "launcher/report/belongings.h"
 #include "launcher/slurm/client.h"
 #include "launcher/spec/secrets.h"

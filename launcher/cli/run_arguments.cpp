@@ -1,5 +1,7 @@
 #include "launcher/cli/run_arguments.h"
 
+#include <algorithm>
+
 #include "base/text.h"
 #include "launcher/cli/job_files.h"
 #include "launcher/slurm/client.h"

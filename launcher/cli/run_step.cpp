@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include "base/text.h"
 #include "comm/protocol/variables.h"
 #include "launcher/cli/job_files.h"

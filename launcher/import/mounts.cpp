@@ -1,5 +1,6 @@
 // A pod's volumes, where its container mounts them.
 
+#include "base/file.h"
 #include "base/text.h"
 #include "launcher/import/pod.h"
 #include "launcher/spec/expand.h"

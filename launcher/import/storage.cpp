@@ -1,5 +1,6 @@
 // Where a volume's data is, in the words of each driver.
 
+#include "base/file.h"
 #include "base/text.h"
 #include "launcher/import/catalog.h"
 #include "launcher/spec/expand.h"

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/error.h"
 #include "base/text.h"
 #include "launcher/host/tool.h"
 #include "launcher/rank/container.h"

@@ -1,5 +1,7 @@
 #include "launcher/rank/task.h"
 
+#include <algorithm>
+
 #include "base/text.h"
 #include "comm/protocol/channel.h"
 #include "comm/protocol/sockets.h"

@@ -1,5 +1,7 @@
 #include "launcher/rank/tensorboard.h"
 
+#include <algorithm>
+
 #include "base/error.h"
 #include "base/text.h"
 #include "launcher/host/scratch.h"

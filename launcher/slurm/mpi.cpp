@@ -1,5 +1,7 @@
 #include "launcher/slurm/mpi.h"
 
+#include <algorithm>
+
 #include "base/text.h"
 #include "launcher/slurm/client.h"
 #include "launcher/spec/expand.h"

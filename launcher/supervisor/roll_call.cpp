@@ -2,6 +2,7 @@
 
 #include <csignal>
 
+#include "base/error.h"
 #include "base/text.h"
 
 namespace sgang::supervisor {
