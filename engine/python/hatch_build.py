@@ -22,8 +22,7 @@ NEEDS = (
 
 
 def build(source: str, tree: Path) -> None:
-    options = "SGANG_LIBRARY_ONLY=ON", "CMAKE_UNITY_BUILD=ON", "CMAKE_UNITY_BUILD_BATCH_SIZE=0"
-    configure = ["cmake", "-S", source, "-B", str(tree), *(f"-D{each}" for each in options)]
+    configure = ["cmake", "-S", source, "-B", str(tree), "-DSGANG_LIBRARY_ONLY=ON"]
     if not shutil.which("cmake") or subprocess.run(configure).returncode != 0:
         raise RuntimeError(NEEDS)
     jobs = str(min(len(os.sched_getaffinity(0)), 8))
