@@ -30,7 +30,7 @@ bool try_rescue(const store::Record& record, const spec::JobSpec& job, bool gues
   if (guest ? status.state == State::Restarting : own != slurm::current_job()) return true;
   if (!abandoned(status, job) || fs::exists(record.succession(own.number))) return false;
   const auto info = slurm::query(own);
-  if (!info || info->state != "RUNNING") return true;
+  if (!info || !info->running()) return true;
 
   const bool may_continue = job.slurm_option("no-requeue") == nullptr &&
                             job.restart.policy != "never" &&

@@ -61,11 +61,11 @@ std::vector<JobInfo> squeue(std::vector<std::string> arguments) {
                     .batch_host = fields[6],
                     .command = join({fields.begin() + command, fields.end()}, "|"),
                     .restarts = to_number<int>(fields[1]).value_or(0),
-                    .preempted = fields[2] != "N/A" && fields[2] != "None" && !fields[2].empty(),
                     .time_left = spec::parse_duration(fields[3]),
                     .time_limit = spec::parse_duration(fields[4]),
                     .start_ms = time_in(fields[9]),
-                    .end_ms = time_in(fields[10])});
+                    .end_ms = time_in(fields[10]),
+                    .preempted_ms = time_in(fields[2])});
   }
   return jobs;
 }
@@ -111,6 +111,11 @@ void cancel(JobId job) { run({{"scancel", "--quiet", job.text()}}); }
 void control(std::vector<std::string> arguments) {
   arguments.insert(arguments.begin(), "scontrol");
   run({std::move(arguments)});
+}
+
+// squeue shows a passing flag in place of the state.
+bool JobInfo::running() const {
+  return state == "RUNNING" || state == "SIGNALING" || state == "RESIZING";
 }
 
 bool JobInfo::ended() const {

@@ -45,12 +45,14 @@ struct JobInfo {
   std::string batch_host;
   std::string command;
   int restarts = 0;
-  bool preempted = false;
   std::optional<spec::Seconds> time_left;  // none if there is no limit
   std::optional<spec::Seconds> time_limit;
   std::optional<int64_t> start_ms;  // while it waits, Slurm's estimate
   std::optional<int64_t> end_ms;
+  // When its grace time began, or once Slurm has acted on it, when it ran out.
+  std::optional<int64_t> preempted_ms;
 
+  bool running() const;
   bool ended() const;
 };
 // Nothing if Slurm does not know the job. Throws Refusal if it cannot be asked.

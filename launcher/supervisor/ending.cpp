@@ -44,12 +44,26 @@ Verdict continued_within_limits(const Ending& ending, const spec::JobSpec& job,
   return verdict;
 }
 
+// Only scancel ends a job inside a preemption's grace time. Until the job's last process has gone
+// squeue shows both as COMPLETING, so the times must tell.
+bool ended_in_grace(const slurm::JobInfo& job, std::optional<int64_t> grace_ends_ms) {
+  if (job.running() || !job.preempted_ms || !job.end_ms) return false;
+  if (grace_ends_ms) return *job.end_ms < *grace_ends_ms;
+  // A preemption sets both times at once, but from two readings of a clock of whole seconds.
+  return *job.end_ms > *job.preempted_ms + 1000;
+}
+
 }  // namespace
+
+void Circumstances::hear(std::optional<slurm::JobInfo> answer) {
+  if (answer && answer->running() && answer->preempted_ms) grace_ends_ms = answer->end_ms;
+  slurm = std::move(answer);
+}
 
 Verdict judge(Ending ending, const spec::JobSpec& job, const store::Status& status,
               const Circumstances& circumstances) {
   // Whatever the ranks stopped for, Slurm may since have been told to end the job.
-  if (circumstances.slurm && circumstances.slurm->state != "RUNNING") ending.kind = Kind::warned;
+  if (circumstances.slurm && !circumstances.slurm->running()) ending.kind = Kind::warned;
   switch (ending.kind) {
     case Kind::succeeded:
       return {State::Succeeded, "", 0};
@@ -76,13 +90,15 @@ Verdict judge(Ending ending, const spec::JobSpec& job, const store::Status& stat
   if (slurm.restarts > circumstances.slurm_restarts) {
     return {State::Restarting, "preempted or requeued by Slurm", exit_resumable};
   }
-  if (slurm.state == "CANCELLED" || circumstances.ended_early) return cancelled("cancelled");
-  if (slurm.preempted) return continued("preempted", circumstances, false);
+  if (slurm.state == "CANCELLED" || ended_in_grace(slurm, circumstances.grace_ends_ms)) {
+    return cancelled("cancelled");
+  }
+  if (slurm.preempted_ms) return continued("preempted", circumstances, false);
   if (slurm.state == "TIMEOUT" || slurm.reason == "TimeLimit") {
     return continued_within_limits({Kind::time_limit, "reached its time limit"}, job, status,
                                    circumstances);
   }
-  if (slurm.state != "RUNNING") return cancelled("cancelled");
+  if (!slurm.running()) return cancelled("cancelled");
   // By hand: `scancel --signal`, or kill.
   return {State::Suspended, ending.reason + "; run it again to continue", exit_resumable};
 }

@@ -18,6 +18,7 @@
 namespace sgang::supervisor {
 namespace {
 
+using Action = Verdict::Action;
 using Kind = Ending::Kind;
 using store::State;
 
@@ -185,14 +186,13 @@ class Supervisor {
     gang_.tick();
 
     const auto& ending = gang_.ending();
-    if (ending && ending->kind == Kind::warned && !terminated_at_ && !at_warning_.valid()) {
-      warned_at_ = Clock::now();
+    if (ending && ending->kind == Kind::warned && !terminated_ && !at_warning_.valid()) {
       at_warning_ = std::async(std::launch::async, try_query, allocation_.id());
     }
   }
 
   void receive(int signal) {
-    if (signal == SIGTERM && !terminated_at_) terminated_at_ = Clock::now();
+    terminated_ |= signal == SIGTERM;
     if (signal == SIGTERM || signal == SIGUSR1) gang_.stop({Kind::warned, "told to stop"});
     if (signal != SIGINT && signal != SIGHUP) return;
     const Ending interrupted{Kind::cancelled, "interrupted", 128 + signal};
@@ -208,12 +208,8 @@ class Supervisor {
         .slurm_restarts = plan::place_from_slurm(process::current_environment()).restarts};
     if (ending.kind <= Kind::cancelled) return found;
     // In a preemption's grace time only the tasks are signalled. We are when it runs out.
-    const auto earlier = at_warning_.valid() ? at_warning_.get() : std::nullopt;
-    found.slurm = try_query(allocation_.id());
-    for (const auto& signal : signals_.take()) receive(signal.number);
-    found.ended_early = terminated_at_ && earlier && earlier->state == "RUNNING" &&
-                        earlier->time_left &&
-                        *terminated_at_ + 2s < warned_at_ + *earlier->time_left;
+    if (at_warning_.valid()) found.hear(at_warning_.get());
+    found.hear(try_query(allocation_.id()));
     return found;
   }
 
@@ -225,13 +221,30 @@ class Supervisor {
     if (ending.kind > Kind::cancelled) {
       for (const auto& signal : signals_.take()) receive(signal.number);
       // Whatever we were stopping for, Slurm may since have been told to end the job.
-      if (terminated_at_) ending = {Kind::warned, ending.reason};
+      if (terminated_) ending = {Kind::warned, ending.reason};
       if (request.cancel) ending = {Kind::cancelled, "cancelled", 128 + SIGTERM};
     }
     if (std::exchange(request.suspend, false)) journal_.record().save(request);
 
+    const store::Status before = journal_.status();
+    Circumstances found = circumstances(ending);
+    const bool running = !found.slurm || found.slurm->running();
+    const Verdict verdict = enact(judge(ending, job_, before, found), running);
+    if (!running || (verdict.action != Action::requeue && verdict.action != Action::hold)) {
+      return verdict.exit_code;
+    }
+    // Slurm passes over a job that has ended in the meantime, and does not say so.
+    found.hear(try_query(allocation_.id()));
+    if (!found.slurm || found.slurm->running() || found.slurm->restarts > found.slurm_restarts) {
+      return verdict.exit_code;
+    }
+    journal_.ledger() = before.ledger;
+    return enact(judge(ending, job_, before, found), false).exit_code;
+  }
+
+  // Returns what came of it.
+  Verdict enact(Verdict verdict, bool only_if_running) {
     store::Status& status = journal_.status();
-    Verdict verdict = judge(ending, job_, status, circumstances(ending));
     if (store::has_ended(verdict.state)) tear_down(verdict);
     if (verdict.state == State::Restarting) {
       status.ledger.step_at_requeue = status.saved_step.value_or(0);
@@ -239,15 +252,16 @@ class Supervisor {
     }
     settle(verdict);
     try {
-      carry_out(verdict.action);
+      carry_out(verdict.action, only_if_running);
     } catch (const Error& error) {
-      status.ledger.stranded = verdict.action == Verdict::Action::resubmit;
-      settle({State::Suspended,
-              fmt::format("{}, and cannot be requeued: {}\n`sgang resume {}` continues it",
-                          verdict.reason, error.what(), job_.name),
-              exit_resumable});
+      status.ledger.stranded = verdict.action == Action::resubmit;
+      verdict = {State::Suspended,
+                 fmt::format("{}, and cannot be requeued: {}\n`sgang resume {}` continues it",
+                             verdict.reason, error.what(), job_.name),
+                 exit_resumable};
+      settle(verdict);
     }
-    return verdict.exit_code;
+    return verdict;
   }
 
   void tear_down(Verdict& verdict) {
@@ -276,13 +290,14 @@ class Supervisor {
     journal_.flush();
   }
 
-  void carry_out(Verdict::Action action) {
-    const std::string id = allocation_.id().text();
-    if (action == Verdict::Action::requeue) slurm::control({"requeue", id});
-    if (action == Verdict::Action::hold) slurm::control({"requeuehold", id});
-    if (action == Verdict::Action::resubmit) {
-      store::succeed(journal_.record(), allocation_.id());
-    }
+  void carry_out(Action action, bool only_if_running) {
+    if (action == Action::resubmit) store::succeed(journal_.record(), allocation_.id());
+    if (action != Action::requeue && action != Action::hold) return;
+    std::vector<std::string> arguments{action == Action::hold ? "requeuehold" : "requeue"};
+    // Otherwise it would bring back a job that has been cancelled since we asked.
+    if (only_if_running) arguments.emplace_back("Incomplete");
+    arguments.push_back(allocation_.id().text());
+    slurm::control(std::move(arguments));
   }
 
   process::Signals signals_{SIGCHLD, SIGTERM, SIGINT, SIGHUP, SIGUSR1};
@@ -296,8 +311,7 @@ class Supervisor {
   Gang gang_;
 
   bool interrupted_ = false;
-  std::optional<Clock::time_point> terminated_at_;
-  Clock::time_point warned_at_;
+  bool terminated_ = false;
   std::future<std::optional<slurm::JobInfo>> at_warning_;
 };
 

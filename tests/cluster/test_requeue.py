@@ -1,6 +1,8 @@
 """The third rung: the job leaves its allocation, and goes on in another."""
 
+import re
 import sys
+import time
 
 import pytest
 
@@ -114,20 +116,59 @@ def test_a_signal_sent_by_hand_saves_and_does_not_requeue(cluster):
     wait_for(lambda: cluster.queue() == [], "the allocation to end")
 
 
-def test_scancel_in_a_preemptions_grace_time_is_still_a_stop(cluster):
+def assert_cancelled_for_good(cluster):
+    state = ("squeue", "--noheader", "--states=all", "--jobs=1", "--format=%T")
+    wait_for(lambda: cluster.run(*state).out.strip() not in ("RUNNING", "COMPLETING"), "its end")
+    assert cluster.run(*state).out == "CANCELLED\n"
+    job = cluster.get()
+    assert (job["state"], job["restarts"]) == ("Cancelled", 0)
+
+
+@pytest.mark.parametrize("slurmctld", ["prompt", "slow"])
+def test_scancel_in_a_preemptions_grace_time_is_still_a_stop(cluster, slurmctld):
     cluster.run("scontrol", "update", "PartitionName=main", "GraceTime=60")
     command = "trap 'echo warned' TERM; echo listening; until [ -e go ]; do sleep 0.1; done"
     # Slurm's signal may come while the supervisor is asking it about the job.
-    squeue = '#!/bin/sh\n[ -z "$SLURM_JOB_ID" ] || kill $$\nexec /usr/bin/squeue "$@"\n'
+    squeue = """#!/bin/sh
+        [ -n "$SLURM_JOB_ID" ] || exec /usr/bin/squeue "$@"
+        kill $$
+        while [ -e slow ] && [ ! -e go ]; do sleep 0.1; done
+        /usr/bin/squeue "$@" | tee -a answers
+    """
     cluster.write_program("bin/squeue", squeue)
     cluster.run("sgang", "submit", cluster.write_job(command=command), env=cluster.path_with("bin"))
     wait_for(lambda: "listening" in cluster.logs(), "the program")
+    (cluster.path / slurmctld).touch()
     cluster.run(*URGENT)
     wait_for(lambda: "warned" in cluster.logs(), "the warning")
+    if slurmctld == "slow":
+        warned = time.time()
+        wait_for(lambda: time.time() > warned + 3, "Slurm's clock to tell the two apart")
+    else:
+        answers = cluster.path / "answers"
+        answers.touch()
+        wait_for(lambda: re.search(r"ING\|0\|\d", answers.read_text()), "the time of preemption")
     cluster.run("scancel", 1)
     (cluster.path / "go").touch()
-    assert cluster.ended()["state"] == "Cancelled"
-    assert cluster.run("squeue", "--noheader", "--states=PD", "--name=job").out == ""
+    assert_cancelled_for_good(cluster)
+
+
+@pytest.mark.parametrize("cause", ["preemption", "suspend"])
+def test_scancel_just_before_the_requeue_is_still_a_stop(cluster, cause):
+    cluster.run("scontrol", "update", "PartitionName=main", "GraceTime=60")
+    scontrol = """#!/bin/sh
+        case $1 in requeue*) scancel "$SLURM_JOB_ID" ;; esac
+        exec /usr/bin/scontrol "$@"
+    """
+    cluster.write_program("bin/scontrol", scontrol)
+    job = cluster.write_job(command="echo listening; sleep 600")
+    cluster.run("sgang", "submit", job, env=cluster.path_with("bin"))
+    wait_for(lambda: "listening" in cluster.logs(), "the program")
+    if cause == "preemption":
+        cluster.run(*URGENT)
+    else:
+        cluster.start("sgang suspend job", "suspend")
+    assert_cancelled_for_good(cluster)
 
 
 def test_suspend_frees_the_nodes_until_resume(cluster):

@@ -52,10 +52,22 @@ TEST_CASE("what becomes of a job depends on why it stopped") {
     CHECK(after(Kind::warned) == requeued);
     circumstances.slurm = {.state = "COMPLETING", .restarts = 1};
     CHECK(after(Kind::warned) == std::pair(State::Restarting, Action::none));
-    circumstances.slurm = {.state = "COMPLETING", .preempted = true};
-    CHECK(after(Kind::warned) == requeued);
-    circumstances.ended_early = true;
-    CHECK(after(Kind::warned) == cancelled);
+    circumstances.slurm = {.state = "SIGNALING"};
+    CHECK(after(Kind::time_limit) == requeued);
+  }
+  SECTION("a preempted job is requeued unless it ended inside its grace time") {
+    const auto hear = [&](const char* state, int64_t preempted_s, int64_t end_s) {
+      circumstances.hear(slurm::JobInfo{
+          .state = state, .end_ms = end_s * 1000, .preempted_ms = preempted_s * 1000});
+      return after(Kind::warned);
+    };
+    CHECK(hear("COMPLETING", 100, 100) == requeued);
+    CHECK(hear("COMPLETING", 100, 101) == requeued);
+    CHECK(hear("COMPLETING", 100, 102) == cancelled);
+    CHECK(hear(GENERATE("RUNNING", "SIGNALING"), 100, 160) == requeued);
+    CHECK(hear("COMPLETING", 100, 100) == cancelled);
+    CHECK(hear("COMPLETING", 100, 159) == cancelled);
+    CHECK(hear("COMPLETING", 160, 160) == requeued);
   }
   SECTION("where it cannot be requeued it exits 75") {
     circumstances.can_requeue = false;
