@@ -54,9 +54,7 @@ class Agent {
     ::poll(fds.data(), fds.size(), static_cast<int>(tick_interval.count()));
     now_ = stopwatch_.now();
 
-    for (const auto& signal : signals_.take()) {
-      if (signal.number == SIGTERM && !std::exchange(warned_, true)) tell(protocol::Warned{});
-    }
+    pass_on_warning();
     for (const protocol::Message& message : supervisor_.pump()) {
       heard_ = now_;
       obey(message);
@@ -75,6 +73,13 @@ class Agent {
     }
   }
 
+  void pass_on_warning() {
+    for (const auto& signal : signals_.take()) {
+      if (signal.number != SIGTERM || std::exchange(warned_, true)) continue;
+      supervisor_.send(protocol::Warned{});
+    }
+  }
+
   // Also calls a supervisor that has taken over, which must be told what it missed.
   void call() {
     next_call_ = now_ + tick_interval;
@@ -82,6 +87,7 @@ class Agent {
     if (socket) hello_.seat.address = protocol::address_of(socket.get());
     supervisor_ = protocol::Channel(std::move(socket));
     supervisor_.send(hello_);
+    if (warned_) supervisor_.send(protocol::Warned{});
     for (const auto& [kind, message] : standing_) supervisor_.send(message);
   }
 
@@ -139,6 +145,8 @@ class Agent {
     if (!exit) return;
     relay();
     standing_.erase(protocol::Message(protocol::Ready{}).index());
+    // A program that has left on Slurm's signal must not be taken for one that has finished.
+    pass_on_warning();
     tell(*exit);
     program_.reset();
   }
