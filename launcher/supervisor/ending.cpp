@@ -44,19 +44,18 @@ Verdict continued_within_limits(const Ending& ending, const spec::JobSpec& job,
   return verdict;
 }
 
-// Only scancel ends a job inside a preemption's grace time. Until the job's last process has gone
-// squeue shows both as COMPLETING, so the times must tell.
-bool ended_in_grace(const slurm::JobInfo& job, std::optional<int64_t> grace_ends_ms) {
-  if (job.running() || !job.preempted_ms || !job.end_ms) return false;
-  if (grace_ends_ms) return *job.end_ms < *grace_ends_ms;
-  // A preemption sets both times at once, but from two readings of a clock of whole seconds.
-  return *job.end_ms > *job.preempted_ms + 1000;
+// Until a job's last process has gone, squeue shows scancel and preemption alike as COMPLETING. But
+// when Slurm ends a job for preemption, it sets the time of preemption anew, with that of the end.
+bool cancelled_in_grace(const slurm::JobInfo& job, std::optional<int64_t> grace_began_ms) {
+  if (job.running() || !job.preempted_ms) return false;
+  // The two are separate readings of a clock of whole seconds.
+  return job.preempted_ms == grace_began_ms || job.end_ms > *job.preempted_ms + 1000;
 }
 
 }  // namespace
 
 void Circumstances::hear(std::optional<slurm::JobInfo> answer) {
-  if (answer && answer->running() && answer->preempted_ms) grace_ends_ms = answer->end_ms;
+  if (answer && answer->running()) grace_began_ms = answer->preempted_ms;
   slurm = std::move(answer);
 }
 
@@ -90,7 +89,7 @@ Verdict judge(Ending ending, const spec::JobSpec& job, const store::Status& stat
   if (slurm.restarts > circumstances.slurm_restarts) {
     return {State::Restarting, "preempted or requeued by Slurm", exit_resumable};
   }
-  if (slurm.state == "CANCELLED" || ended_in_grace(slurm, circumstances.grace_ends_ms)) {
+  if (slurm.state == "CANCELLED" || cancelled_in_grace(slurm, circumstances.grace_began_ms)) {
     return cancelled("cancelled");
   }
   if (slurm.preempted_ms) return continued("preempted", circumstances, false);

@@ -41,10 +41,10 @@ struct Circumstances {
   // A requeue would ask only for the nodes that were kept; or the job is heterogeneous, and
   // backfill would not look at it again until something else changed.
   bool must_move = false;
-  bool false_start = false;              // the ranks had no chance to make progress
-  int slurm_restarts = 0;                // when this allocation began
-  std::optional<slurm::JobInfo> slurm;   // its answer, where the job might go on
-  std::optional<int64_t> grace_ends_ms;  // a preemption's, if an answer came while it lasted
+  bool false_start = false;               // the ranks had no chance to make progress
+  int slurm_restarts = 0;                 // when this allocation began
+  std::optional<slurm::JobInfo> slurm;    // its answer, where the job might go on
+  std::optional<int64_t> grace_began_ms;  // a preemption's, if an answer came while it lasted
 
   void hear(std::optional<slurm::JobInfo> answer);
 };

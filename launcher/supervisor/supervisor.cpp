@@ -217,17 +217,21 @@ class Supervisor {
     allocation_.cancel_joiners();
     if (journal_.replaced()) return exit_resumable;
     journal_.record().forget_contact();
-    store::Request request = journal_.record().request().value_or(store::Request{});
     if (ending.kind > Kind::cancelled) {
       for (const auto& signal : signals_.take()) receive(signal.number);
       // Whatever we were stopping for, Slurm may since have been told to end the job.
       if (terminated_) ending = {Kind::warned, ending.reason};
-      if (request.cancel) ending = {Kind::cancelled, "cancelled", 128 + SIGTERM};
+    }
+    Circumstances found = circumstances(ending);
+    // Only now, since slurmctld may have taken long.
+    store::Request request = journal_.record().request().value_or(store::Request{});
+    if (ending.kind > Kind::cancelled && request.cancel) {
+      ending = {Kind::cancelled, "cancelled", 128 + SIGTERM};
+      found.slurm.reset();
     }
     if (std::exchange(request.suspend, false)) journal_.record().save(request);
 
     const store::Status before = journal_.status();
-    Circumstances found = circumstances(ending);
     const bool running = !found.slurm || found.slurm->running();
     const Verdict verdict = enact(judge(ending, job_, before, found), running);
     if (!running || (verdict.action != Action::requeue && verdict.action != Action::hold)) {
@@ -239,7 +243,9 @@ class Supervisor {
       return verdict.exit_code;
     }
     journal_.ledger() = before.ledger;
-    return enact(judge(ending, job_, before, found), false).exit_code;
+    const Verdict revised = judge(ending, job_, before, found);
+    const bool stays_held = verdict.action == Action::hold && revised.state != State::Cancelled;
+    return enact(stays_held ? verdict : revised, false).exit_code;
   }
 
   // Returns what came of it.

@@ -118,7 +118,8 @@ def test_a_signal_sent_by_hand_saves_and_does_not_requeue(cluster):
 
 def assert_cancelled_for_good(cluster):
     state = ("squeue", "--noheader", "--states=all", "--jobs=1", "--format=%T")
-    wait_for(lambda: cluster.run(*state).out.strip() not in ("RUNNING", "COMPLETING"), "its end")
+    passing = ("RUNNING", "SIGNALING", "COMPLETING")
+    wait_for(lambda: cluster.run(*state).out.strip() not in passing, "its end")
     assert cluster.run(*state).out == "CANCELLED\n"
     job = cluster.get()
     assert (job["state"], job["restarts"]) == ("Cancelled", 0)
@@ -138,6 +139,9 @@ def test_scancel_in_a_preemptions_grace_time_is_still_a_stop(cluster, slurmctld)
     cluster.write_program("bin/squeue", squeue)
     cluster.run("sgang", "submit", cluster.write_job(command=command), env=cluster.path_with("bin"))
     wait_for(lambda: "listening" in cluster.logs(), "the program")
+    # Backfill would have given it a limit, and with that an end.
+    cluster.run("scontrol", "update", "JobId=1", "TimeLimit=UNLIMITED")
+    assert cluster.run("squeue", "--noheader", "--format=%e").out == "NONE\n"
     (cluster.path / slurmctld).touch()
     cluster.run(*URGENT)
     wait_for(lambda: "warned" in cluster.logs(), "the warning")

@@ -55,19 +55,20 @@ TEST_CASE("what becomes of a job depends on why it stopped") {
     circumstances.slurm = {.state = "SIGNALING"};
     CHECK(after(Kind::time_limit) == requeued);
   }
-  SECTION("a preempted job is requeued unless it ended inside its grace time") {
-    const auto hear = [&](const char* state, int64_t preempted_s, int64_t end_s) {
-      circumstances.hear(slurm::JobInfo{
-          .state = state, .end_ms = end_s * 1000, .preempted_ms = preempted_s * 1000});
+  SECTION("a preempted job is requeued unless scancel ended it before Slurm did") {
+    const auto hear = [&](const char* state, int64_t preempted_ms, std::optional<int64_t> end_ms) {
+      circumstances.hear(
+          slurm::JobInfo{.state = state, .end_ms = end_ms, .preempted_ms = preempted_ms});
       return after(Kind::warned);
     };
-    CHECK(hear("COMPLETING", 100, 100) == requeued);
-    CHECK(hear("COMPLETING", 100, 101) == requeued);
-    CHECK(hear("COMPLETING", 100, 102) == cancelled);
-    CHECK(hear(GENERATE("RUNNING", "SIGNALING"), 100, 160) == requeued);
-    CHECK(hear("COMPLETING", 100, 100) == cancelled);
-    CHECK(hear("COMPLETING", 100, 159) == cancelled);
-    CHECK(hear("COMPLETING", 160, 160) == requeued);
+    CHECK(hear("COMPLETING", 100'000, 100'000) == requeued);
+    CHECK(hear("COMPLETING", 100'000, 101'000) == requeued);
+    CHECK(hear("COMPLETING", 100'000, 102'000) == cancelled);
+    // squeue gives no end for a running job that has no time limit.
+    CHECK(hear(GENERATE("RUNNING", "SIGNALING"), 100'000, std::nullopt) == requeued);
+    CHECK(hear("COMPLETING", 100'000, 100'000) == cancelled);
+    CHECK(hear("COMPLETING", 100'000, 170'000) == cancelled);
+    CHECK(hear("COMPLETING", 160'000, 160'000) == requeued);
   }
   SECTION("where it cannot be requeued it exits 75") {
     circumstances.can_requeue = false;
