@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <csignal>
 #include <map>
+#include <set>
 
 #include "base/error.h"
 #include "base/file.h"
@@ -71,10 +72,14 @@ void warn_family(int signal) {
     return !handles;
   });
   if (handled) return;
-  walk(all, ::getpid(), [&](const Process& process) {
-    if (!process.scaffold) ::kill(process.pid, signal);
+  std::set<pid_t> told;
+  const auto tell = [&](const Process& process) {
+    if (!process.scaffold && told.insert(process.pid).second) ::kill(process.pid, signal);
     return true;
-  });
+  };
+  walk(all, ::getpid(), tell);
+  // What a shell started during the first scan would outlive it.
+  walk(scan(), ::getpid(), tell);
 }
 
 void kill_family() {
