@@ -27,8 +27,6 @@ void break_progress_bar(std::string& pending, Clock::time_point& due) {
   pending[drawn] = '\n';
   due = Clock::now() + 10s;
 }
-// A progress bar draws over itself for hours, and ends no line.
-constexpr auto progress_interval = 10s;
 
 }  // namespace
 
