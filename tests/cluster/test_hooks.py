@@ -63,7 +63,7 @@ def test_a_new_supervisor_keeps_the_exports_and_they_reach_no_file(cluster, repo
     cluster.run("sgang", "submit", job)
     pid = cluster.wait_until(lambda job: job["state"] == "Running")["ranks"][0]["pid"]
     assert "hunter" not in cluster.run("ps", "-eww", "-o", "args").out
-    cluster.kill(cluster.run("pgrep", "-f", "sgang supervise").out.strip())
+    cluster.kill(cluster.supervisor())
     wait_for(lambda: "taken over" in cluster.logs(), "the new supervisor")
     cluster.kill(pid)
     assert cluster.ended()["state"] == "Succeeded"

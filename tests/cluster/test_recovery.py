@@ -119,7 +119,7 @@ def test_an_elastic_job_outlives_a_node_and_finds_another(cluster, fault):
 def test_the_ranks_outlive_their_supervisor(cluster):
     submit(cluster, {"nodes": 3})
     before = cluster.training(3)
-    cluster.kill(cluster.run("pgrep", "-f", "sgang supervise").out.strip())
+    cluster.kill(cluster.supervisor())
     wait_for(lambda: "generation 2" in cluster.logs(), "the next supervisor")
     cluster.kill(pids(cluster.training(3))[1])
     assert_unharmed(cluster, before, replaced(cluster, before, 1, 3), [1])

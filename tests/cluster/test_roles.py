@@ -152,13 +152,17 @@ def test_a_failure_that_follows_the_deciding_success_changes_nothing(cluster):
     )
     cluster.run("sgang", "submit", job)
     ranks = cluster.wait_until(lambda job: job["state"] == "Running")["ranks"]
-    supervisor = cluster.run("pgrep", "-f", "sgang supervise").out.strip()
+    supervisor = cluster.supervisor()
     cluster.kill(supervisor, "STOP")
+    files = ("ls", "-l", f"/proc/{cluster.parent_of(ranks[-1]['pid'])}/fd")
+    pipes = cluster.run(*files).out.count("pipe:")
     for mark, rank in zip(("go", "fail"), reversed(ranks), strict=True):
         (cluster.path / mark).touch()
         wait_for(
             lambda pid=rank["pid"]: cluster.run("kill", "-0", pid, status=None).status, "its end"
         )
+    # The agent closes the program's pipes once it has reported the exit.
+    wait_for(lambda: cluster.run(*files).out.count("pipe:") < pipes, "the chief's report")
     cluster.kill(supervisor, "CONT")
     assert (cluster.ended()["state"], cluster.get()["restarts"]) == ("Succeeded", 0)
 

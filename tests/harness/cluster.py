@@ -72,10 +72,14 @@ class Cluster(Workspace):
     def parent_of(self, pid: int) -> int:
         return int(self.run("ps", "-o", "ppid=", "-p", pid).out)
 
+    def supervisor(self, name: str = "job") -> int:
+        pattern = f"supervise {self.path}/home/jobs/{name}/"
+        # A child has the same command line until it has started its own program.
+        return int(self.run("pgrep", "--oldest", "-f", pattern).out)
+
     def freeze_supervisor(self, name: str) -> str:
         """Stops it and its keeper, so that neither writes another word, and gives their ids."""
-        pattern = f"supervise {self.path}/home/jobs/{name}/"
-        supervisor = int(self.run("pgrep", "-f", pattern).out)
+        supervisor = self.supervisor(name)
         both = f"{self.parent_of(supervisor)} {supervisor}"
         self.kill(both, "STOP")
         return both

@@ -103,6 +103,7 @@ class Run:
         before = pids(self.cluster.wait_until(lambda job: all(pids(job).get(i) for i in spared)))
 
         after = self.cluster.wait_until(lambda job: job["replacements"] >= faults, seconds=180)
+        wait_for(lambda: self.cluster.logs().count("injected fault") >= faults, "their last lines")
         assert self.cluster.logs().count("injected fault") == faults, self.cluster.logs()
         assert all(pids(after)[index] == before[index] for index in spared), self.cluster.logs()
         self.finish()

@@ -53,8 +53,14 @@ def serve_moto(cluster: Cluster, port: int) -> int:
 def files_holding(secret: str, directory: Path) -> list[Path]:
     """As it is, or in hexadecimal."""
     forms = (secret.encode(), secret.encode().hex().encode())
-    files = (path for path in directory.rglob("*") if path.is_file())
-    return [path for path in files if any(form in path.read_bytes() for form in forms)]
+
+    def holds(path: Path) -> bool:
+        try:
+            return path.is_file() and any(form in path.read_bytes() for form in forms)
+        except FileNotFoundError:  # A running job renames its files into place.
+            return False
+
+    return [path for path in directory.rglob("*") if holds(path)]
 
 
 def spy_on(cluster: Workspace, *programs: str) -> dict[str, str]:
