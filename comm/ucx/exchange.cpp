@@ -1,6 +1,7 @@
 #include "comm/ucx/exchange.h"
 
 #include <algorithm>
+#include <cstring>
 
 #include "base/fault.h"
 #include "base/memory.h"
@@ -8,9 +9,27 @@
 namespace sgang::comm::ucx {
 namespace {
 
-constexpr size_t fragment_bytes = SharedMemory::largest_fragment;
-// Enough to keep both sides busy, and few enough to stay in the cache.
-constexpr size_t most_lent = 4;
+constexpr size_t fragment_bytes = SharedMemory::largest_loan;
+constexpr size_t loans = SharedMemory::loans;
+
+// Takes out a sum and puts in the next fragment, which is no longer. In one pass each line of the
+// loan is claimed from the other core once, and that wait overlaps those for our own memory.
+SGANG_VECTORIZED void trade(std::span<char> sum, char* loan, std::span<const char> next) {
+  constexpr size_t line = 64;
+  constexpr size_t ahead = 32 * line;
+  char* const out = sum.data();
+  const char* const in = next.data();
+  size_t at = 0;
+  for (; at + ahead < next.size(); at += line) {
+    __builtin_prefetch(loan + at + ahead, 1);
+    __builtin_prefetch(out + at + ahead, 1);
+    __builtin_prefetch(in + at + ahead);
+    std::memcpy(out + at, loan + at, line);
+    std::memcpy(loan + at, in + at, line);
+  }
+  std::copy(loan + at, loan + sum.size(), out + at);
+  std::copy(in + at, in + next.size(), loan + at);
+}
 
 }  // namespace
 
@@ -35,21 +54,27 @@ void Exchange::reset(const Operation& operation) {
 
 bool Exchange::lend_and_take_back(int peer) {
   Part& part = parts_[peer];
-  bool moved = false;
-  if (part.done < part.lent) {
-    if (const auto sum = memory_.returned(peer, part.lent - part.done)) {
-      fault_point("round.gathering");
-      std::copy_n(sum->data(), sum->size(), part.fragment(part.done++).data());
-      moved = true;
-    }
+  const size_t out = part.lent - part.done;
+  const bool more = part.lent < part.fragments;
+  // Until the last is lent, a sum is taken back only to make room.
+  const bool takes = more ? out == loans : out > 0;
+  if (takes ? !memory_.returned(peer, out) : !more || !memory_.can_lend(peer)) return false;
+
+  const size_t which = (takes ? part.done : part.lent) % loans;
+  const std::span<char> next = more ? part.fragment(part.lent) : std::span<char>{};
+  char* const loan = memory_.loan(peer, which);
+  if (takes) {
+    fault_point("round.gathering");
+    trade(part.fragment(part.done++), loan, next);
+  } else {
+    std::copy_n(next.data(), next.size(), loan);
   }
-  if (part.lent < part.fragments && part.lent - part.done < most_lent &&
-      memory_.push(peer, Lane::collective, signature_, part.fragment(part.lent))) {
+  if (more) {
+    memory_.lend(peer, signature_, which, next.size());
     fault_point("round.posted");
     ++part.lent;
-    moved = true;
   }
-  return moved;
+  return true;
 }
 
 bool Exchange::add_up() {

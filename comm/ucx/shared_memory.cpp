@@ -6,8 +6,8 @@
 #include <sys/prctl.h>
 #include <sys/stat.h>
 
+#include <algorithm>
 #include <array>
-#include <cstring>
 
 #include "base/file.h"
 #include "base/text.h"
@@ -16,7 +16,8 @@ namespace sgang::comm::ucx {
 namespace {
 
 constexpr size_t slots = 16;
-constexpr size_t lane_count = static_cast<size_t>(Lane::count);
+constexpr size_t index_of(Lane lane) { return static_cast<size_t>(lane); }
+constexpr size_t lane_count = index_of(Lane::count);
 // A multiple of any size of page.
 constexpr size_t header_bytes = size_t{64} << 10;
 
@@ -48,7 +49,8 @@ struct alignas(128) SharedMemory::Slot {
   std::atomic<uint32_t> number;
   uint32_t size;
   Signature signature;
-  std::array<char, 48> few;
+  uint64_t loan;  // `loans` if the bytes are in the slot
+  std::array<char, 40> few;
   std::array<char, largest_fragment> many;
 
   char* bytes(size_t length) { return length <= few.size() ? few.data() : many.data(); }
@@ -62,25 +64,39 @@ struct SharedMemory::Header {
 struct SharedMemory::Queue {
   alignas(128) std::atomic<uint32_t> popped;
   std::array<Slot, slots> ring;
-
-  // Each peer's queues start on a page, so that it can map them alone.
-  static constexpr size_t bytes_for_peer();
 };
 
-constexpr size_t SharedMemory::Queue::bytes_for_peer() {
-  return (lane_count * sizeof(Queue) / header_bytes + 1) * header_bytes;
-}
+// All that one rank writes for another.
+struct SharedMemory::Mailbox {
+  std::array<Queue, lane_count> queues;
+  std::array<std::array<char, largest_loan>, loans> lent;
+
+  // Each starts on a page, so that its writer can map it alone.
+  static constexpr size_t bytes() { return (sizeof(Mailbox) / header_bytes + 1) * header_bytes; }
+};
 
 struct SharedMemory::Peer {
   MemoryAddress address;
   bool tried = false;
   std::shared_ptr<char> header;
-  std::shared_ptr<char> queues;  // those that we write to; null if it cannot be reached
+  std::shared_ptr<char> mapped;  // the mailbox that we write to; null if it cannot be reached
   Fd bell;
   Fd lifeline;
   std::array<uint32_t, lane_count> pushed{};
   std::array<uint32_t, lane_count> seen_popped{};  // its count, as of when we last needed it
   std::array<uint32_t, lane_count> popped{};
+
+  Mailbox& outbound() const { return *reinterpret_cast<Mailbox*>(mapped.get()); }
+  Slot& next_slot(Lane lane) const {
+    return outbound().queues[index_of(lane)].ring[pushed[index_of(lane)] % slots];
+  }
+  bool holds_fewer_than(size_t fragments, Lane lane) {
+    if (!mapped) return false;
+    const size_t index = index_of(lane);
+    if (pushed[index] - seen_popped[index] < fragments) return true;
+    seen_popped[index] = outbound().queues[index].popped.load(std::memory_order_acquire);
+    return pushed[index] - seen_popped[index] < fragments;
+  }
 };
 
 SharedMemory::SharedMemory(const std::string& host)
@@ -108,7 +124,7 @@ void SharedMemory::set_peers(const std::vector<MemoryAddress>& peers, int own) {
   for (const MemoryAddress& peer : peers) peers_.emplace_back().address = peer;
   place_ = own;
   // Only the pages that are used take memory.
-  bytes_ = header_bytes + peers.size() * Queue::bytes_for_peer();
+  bytes_ = header_bytes + peers.size() * Mailbox::bytes();
   if (::ftruncate(memory_.get(), static_cast<off_t>(bytes_)) != 0)
     throw_errno("cannot share memory");
   own_ = map(memory_.get(), 0, bytes_);
@@ -138,75 +154,76 @@ SharedMemory::Peer& SharedMemory::reach(int place) {
     return peer;
   }
   peer.header = map(memory.get(), 0, header_bytes);
-  peer.queues =
-      map(memory.get(), header_bytes + place_ * Queue::bytes_for_peer(), Queue::bytes_for_peer());
+  peer.mapped = map(memory.get(), header_bytes + place_ * Mailbox::bytes(), Mailbox::bytes());
   return peer;
 }
 
-SharedMemory::Queue& SharedMemory::inbound(int place, Lane lane) const {
-  char* const queues = own_.get() + header_bytes + place * Queue::bytes_for_peer();
-  return reinterpret_cast<Queue*>(queues)[static_cast<size_t>(lane)];
+SharedMemory::Mailbox& SharedMemory::inbound(int place) const {
+  return *reinterpret_cast<Mailbox*>(own_.get() + header_bytes + place * Mailbox::bytes());
 }
 
 void SharedMemory::wake(Peer& peer) {
-  if (!peer.queues) return;
+  if (!peer.mapped) return;
   std::atomic<bool>& sleeping = reinterpret_cast<Header*>(peer.header.get())->sleeping;
   if (sleeping.load(std::memory_order_relaxed) && sleeping.exchange(false))
     write_fully(peer.bell.get(), "!");
 }
 
+// The line that the reader is watching is written last, and once.
+void SharedMemory::publish(Peer& peer, Lane lane, Signature signature, size_t bytes, size_t loan) {
+  Slot& slot = peer.next_slot(lane);
+  slot.size = static_cast<uint32_t>(bytes);
+  slot.loan = loan;
+  slot.signature = signature;
+  slot.number.store(++peer.pushed[index_of(lane)], std::memory_order_release);
+  wake(peer);
+}
+
 bool SharedMemory::push(int place, Lane lane, Signature signature, std::span<const char> bytes) {
   Peer& peer = reach(place);
-  if (!peer.queues) return false;
-  const auto index = static_cast<size_t>(lane);
-  Queue& queue = reinterpret_cast<Queue*>(peer.queues.get())[index];
-  uint32_t& pushed = peer.pushed[index];
-  if (pushed - peer.seen_popped[index] == slots) {
-    peer.seen_popped[index] = queue.popped.load(std::memory_order_acquire);
-    if (pushed - peer.seen_popped[index] == slots) return false;
-  }
-  Slot& slot = queue.ring[pushed % slots];
-  // The line that the reader is watching is written last, and once.
-  if (!bytes.empty()) std::memcpy(slot.bytes(bytes.size()), bytes.data(), bytes.size());
-  slot.size = static_cast<uint32_t>(bytes.size());
-  slot.signature = signature;
-  slot.number.store(++pushed, std::memory_order_release);
-  wake(peer);
+  if (!peer.holds_fewer_than(slots, lane)) return false;
+  std::copy_n(bytes.data(), bytes.size(), peer.next_slot(lane).bytes(bytes.size()));
+  publish(peer, lane, signature, bytes.size(), loans);
   return true;
 }
 
 std::optional<SharedMemory::Fragment> SharedMemory::peek(int place, Lane lane) {
-  const uint32_t popped = peers_[place].popped[static_cast<size_t>(lane)];
-  Slot& slot = inbound(place, lane).ring[popped % slots];
+  const uint32_t popped = peers_[place].popped[index_of(lane)];
+  Mailbox& mailbox = inbound(place);
+  Slot& slot = mailbox.queues[index_of(lane)].ring[popped % slots];
   if (slot.number.load(std::memory_order_acquire) != popped + 1) return std::nullopt;
-  return Fragment{slot.signature, {slot.bytes(slot.size), slot.size}};
+  char* const data = slot.loan < loans ? mailbox.lent[slot.loan].data() : slot.bytes(slot.size);
+  return Fragment{slot.signature, {data, slot.size}};
 }
 
 void SharedMemory::pop(int place, Lane lane) {
   Peer& peer = reach(place);
-  inbound(place, lane)
-      .popped.store(++peer.popped[static_cast<size_t>(lane)], std::memory_order_release);
+  Queue& queue = inbound(place).queues[index_of(lane)];
+  queue.popped.store(++peer.popped[index_of(lane)], std::memory_order_release);
   wake(peer);
 }
 
-std::optional<std::span<const char>> SharedMemory::returned(int place, size_t ago) {
-  Peer& peer = peers_[place];
-  constexpr auto index = static_cast<size_t>(Lane::collective);
-  Queue& queue = reinterpret_cast<Queue*>(peer.queues.get())[index];
-  const uint32_t pushed = peer.pushed[index];
-  if (pushed - peer.seen_popped[index] >= ago) {
-    peer.seen_popped[index] = queue.popped.load(std::memory_order_acquire);
-    if (pushed - peer.seen_popped[index] >= ago) return std::nullopt;
-  }
-  Slot& slot = queue.ring[(pushed - ago) % slots];
-  return std::span<const char>(slot.bytes(slot.size), slot.size);
+bool SharedMemory::can_lend(int place) {
+  return reach(place).holds_fewer_than(slots, Lane::collective);
+}
+
+char* SharedMemory::loan(int place, size_t which) {
+  return peers_[place].outbound().lent[which].data();
+}
+
+void SharedMemory::lend(int place, Signature signature, size_t which, size_t bytes) {
+  publish(peers_[place], Lane::collective, signature, bytes, which);
+}
+
+bool SharedMemory::returned(int place, size_t ago) {
+  return peers_[place].holds_fewer_than(ago, Lane::collective);
 }
 
 bool SharedMemory::alive(int place) {
   const Peer& peer = reach(place);
   // With nothing written, a pipe reads as ended once it has no writer.
   char byte = 0;
-  return peer.queues && ::read(peer.lifeline.get(), &byte, 1) != 0;
+  return peer.mapped && ::read(peer.lifeline.get(), &byte, 1) != 0;
 }
 
 bool SharedMemory::prepare_to_sleep() {

@@ -38,6 +38,9 @@ struct MemoryAddress {
 class SharedMemory {
  public:
   static constexpr size_t largest_fragment = size_t{32} << 10;
+  // Enough to keep both sides busy, and little enough to stay in the cache.
+  static constexpr size_t loans = 2;
+  static constexpr size_t largest_loan = size_t{128} << 10;
 
   struct Fragment {
     Signature signature{};
@@ -59,9 +62,15 @@ class SharedMemory {
   // The oldest that has not been popped.
   std::optional<Fragment> peek(int place, Lane lane);
   void pop(int place, Lane lane);
-  // The collective fragment that was pushed so many ago, as the peer left it, once it has popped
-  // it.
-  std::optional<std::span<const char>> returned(int place, size_t ago);
+
+  // A loan is a collective fragment that the peer changes where it lies. The memory of each is the
+  // caller's to fill and read, except from lend() until the peer has popped it.
+  bool can_lend(int place);
+  char* loan(int place, size_t which);
+  void lend(int place, Signature signature, size_t which, size_t bytes);
+  // Whether it has popped the collective fragment that was sent so many ago.
+  bool returned(int place, size_t ago);
+
   bool alive(int place);
 
   // Has peers ring the bell from now on. True if they might not have seen that in time for what
@@ -73,11 +82,13 @@ class SharedMemory {
   struct Slot;
   struct Header;
   struct Queue;
+  struct Mailbox;
   struct Peer;
 
   Peer& reach(int place);
-  void wake(Peer& peer);
-  Queue& inbound(int place, Lane lane) const;
+  static void wake(Peer& peer);
+  static void publish(Peer& peer, Lane lane, Signature signature, size_t bytes, size_t loan);
+  Mailbox& inbound(int place) const;
 
   Fd memory_;
   Fd bell_;

@@ -85,6 +85,37 @@ class Tensor {
   Buffer buffer_;
 };
 
+// What each end starts at once need not be what the other does, and one operation may use the
+// last's result.
+void check_order(comm::Communicator& communicator, cuda::Device* device) {
+  constexpr size_t count = 20'000;
+  constexpr DataType type = DataType::int32;
+  const int rank = communicator.rank();
+  Tensor first(device, type, count, rank);
+  Tensor second(device, type, 2 * count, rank);
+  if (rank == 0 && communicator.size() > 1) {
+    for (const comm::Ticket ticket :
+         {communicator.start({.verb = Verb::send, .buffer = first.buffer(), .peer = 1}),
+          communicator.start({.verb = Verb::send, .buffer = second.buffer(), .peer = 1})}) {
+      communicator.wait(ticket);
+    }
+  }
+  for (Tensor* tensor : {&first, &second}) {
+    if (rank != 1) break;
+    communicator.run({.verb = Verb::receive, .buffer = tensor->buffer()});
+    tensor->require(of_rank(type, 2 * count, 0), {0, tensor->buffer().count}, "two sends");
+  }
+  Tensor sum(device, type, count, rank);
+  for (const comm::Ticket ticket : {communicator.start({Verb::reduce_scatter, sum.buffer()}),
+                                    communicator.start({Verb::allgather, sum.buffer()})}) {
+    communicator.wait(ticket);
+  }
+  sum.require(of_all(type, count, communicator.size(), Reduction::sum), {0, count},
+              "two operations on one buffer");
+}
+
+}  // namespace
+
 void check_size(comm::Communicator& communicator, cuda::Device* device, DataType type, size_t count,
                 Reduction how) {
   const int rank = communicator.rank();
@@ -124,37 +155,6 @@ void check_size(comm::Communicator& communicator, cuda::Device* device, DataType
   require(5, of_rank(type, count, before), {0, count});
   require(6, of_rank(type, count, operations[6].peer), {0, count});
 }
-
-// What each end starts at once need not be what the other does, and one operation may use the
-// last's result.
-void check_order(comm::Communicator& communicator, cuda::Device* device) {
-  constexpr size_t count = 20'000;
-  constexpr DataType type = DataType::int32;
-  const int rank = communicator.rank();
-  Tensor first(device, type, count, rank);
-  Tensor second(device, type, 2 * count, rank);
-  if (rank == 0 && communicator.size() > 1) {
-    for (const comm::Ticket ticket :
-         {communicator.start({.verb = Verb::send, .buffer = first.buffer(), .peer = 1}),
-          communicator.start({.verb = Verb::send, .buffer = second.buffer(), .peer = 1})}) {
-      communicator.wait(ticket);
-    }
-  }
-  for (Tensor* tensor : {&first, &second}) {
-    if (rank != 1) break;
-    communicator.run({.verb = Verb::receive, .buffer = tensor->buffer()});
-    tensor->require(of_rank(type, 2 * count, 0), {0, tensor->buffer().count}, "two sends");
-  }
-  Tensor sum(device, type, count, rank);
-  for (const comm::Ticket ticket : {communicator.start({Verb::reduce_scatter, sum.buffer()}),
-                                    communicator.start({Verb::allgather, sum.buffer()})}) {
-    communicator.wait(ticket);
-  }
-  sum.require(of_all(type, count, communicator.size(), Reduction::sum), {0, count},
-              "two operations on one buffer");
-}
-
-}  // namespace
 
 void check_operations(comm::Communicator& communicator, cuda::Device* device, size_t largest) {
   check_order(communicator, device);

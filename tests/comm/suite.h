@@ -9,6 +9,8 @@ namespace sgang::test {
 
 // With a device, the buffers are in its memory. These throw Error at the first wrong value.
 void check_operations(comm::Communicator& communicator, cuda::Device* device, size_t largest);
+void check_size(comm::Communicator& communicator, cuda::Device* device, comm::DataType type,
+                size_t count, comm::Reduction how);
 void check_fusion(comm::Communicator& communicator, cuda::Device* device);
 // More elements than an int can count.
 void check_over_2_gib(comm::Communicator& communicator);

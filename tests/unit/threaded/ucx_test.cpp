@@ -8,6 +8,7 @@
 #include "comm/core/staging.h"
 #include "comm/core/tree_sum.h"
 #include "comm/ucx/backend.h"
+#include "comm/ucx/shared_memory.h"
 
 namespace sgang::test {
 namespace {
@@ -44,6 +45,20 @@ TEST_CASE("every algorithm on UCX passes the suite") {
   const auto results = on_threads(ucx_backends(hosts, {background, algorithm}), [](Rank& self) {
     check_operations(*self, nullptr, 40'009);
     check_fusion(*self, nullptr);
+    return "right";
+  });
+  CHECK(results == std::vector<std::string>(hosts.size(), "right"));
+}
+
+TEST_CASE("an exchange is right however its parts fall on the loans") {
+  constexpr size_t loan = comm::ucx::SharedMemory::largest_loan / sizeof(float);
+  const std::string hosts = GENERATE("aa", "aaa");
+  const auto results = on_threads(ucx_backends(hosts, {}), [&](Rank& self) {
+    // With one value more, the first rank's part may have a fragment more than the others'.
+    for (const size_t part : {loan, 2 * loan, 2 * loan + 700, 5 * loan - 3}) {
+      check_size(*self, nullptr, comm::DataType::float32, part * hosts.size() + 1,
+                 comm::Reduction::sum);
+    }
     return "right";
   });
   CHECK(results == std::vector<std::string>(hosts.size(), "right"));
