@@ -119,13 +119,18 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
     sizes = options.bytes or [1 << power for power in range(3, 29)]
+    small = [size for size in sizes if size < 1 << 20]
+    large = [size for size in sizes if size >= 1 << 20]
     rows = []
     with (
         tempfile.TemporaryDirectory() as directory,
         Cluster(Path(directory), "--nodes", 2) as cluster,
     ):
         for medium in options.medium or ["shm", "tcp"]:
-            rows += measure(cluster, medium, sizes, options.rounds)
+            # Small sizes take milliseconds, in which the machine is in just one of its states.
+            # So they get more turns, with no large size between one side's and the other's.
+            rows += measure(cluster, medium, small, 5 * options.rounds) if small else []
+            rows += measure(cluster, medium, large, options.rounds) if large else []
     bench.report(rows, options.json)
 
 
