@@ -1,5 +1,6 @@
 """An allreduce of float32 on two pinned ranks, beside the peers' best for each size."""
 
+import math
 import statistics
 import tempfile
 from collections import defaultdict
@@ -11,6 +12,10 @@ from harness.paths import BUILD
 from harness.workspace import Argument
 
 Command = tuple[list[Argument], dict[str, str]]
+
+# The machine's speed changes from second to second. So sizes that are quick to time get more
+# turns, with no slow size between one side's turn and the other's.
+BANDS = [(0, 1 << 20, 5), (1 << 20, 32 << 20, 5), (32 << 20, math.inf, 1)]
 
 CORES = bench.two_cores()
 PIN = [
@@ -119,18 +124,15 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
     sizes = options.bytes or [1 << power for power in range(3, 29)]
-    small = [size for size in sizes if size < 1 << 20]
-    large = [size for size in sizes if size >= 1 << 20]
     rows = []
     with (
         tempfile.TemporaryDirectory() as directory,
         Cluster(Path(directory), "--nodes", 2) as cluster,
     ):
         for medium in options.medium or ["shm", "tcp"]:
-            # Small sizes take milliseconds, in which the machine is in just one of its states.
-            # So they get more turns, with no large size between one side's and the other's.
-            rows += measure(cluster, medium, small, 5 * options.rounds) if small else []
-            rows += measure(cluster, medium, large, options.rounds) if large else []
+            for least, most, factor in BANDS:
+                if band := [size for size in sizes if least <= size < most]:
+                    rows += measure(cluster, medium, band, factor * options.rounds)
     bench.report(rows, options.json)
 
 
