@@ -129,6 +129,21 @@ Volume read_short_volume(const Field& field, const std::string& directory) {
   return volume;
 }
 
+// In a volume that may be written, a sub_path that is not there is made.
+void require_sub_path_among_files(const Volume& volume, const yaml::Location& where) {
+  if (volume.source != Source::files || !volume.read_only || volume.sub_path.empty() ||
+      uses_variables(volume.sub_path)) {
+    return;
+  }
+  std::vector<std::string> names;
+  for (const VolumeFile& file : volume.files) {
+    if ((escape_variables(file.name) + "/").starts_with(volume.sub_path + "/")) return;
+    names.push_back(file.name);
+  }
+  where.refuse("the volume at {} has no file {}{}", volume.mount, quote(volume.sub_path),
+               names.empty() ? "" : "; " + suggest(volume.sub_path, names));
+}
+
 void read_long_volume(const Field& field, const std::string& directory, Volume& volume) {
   const std::vector<std::string> names = split(
       "mount name read_only sub_path path nfs bucket endpoint region provider access_key "
@@ -225,6 +240,7 @@ std::vector<Volume> read_volumes(const Field& field, const std::string& director
       read_long_volume(item, directory, volume);
     }
     if (volume.mount.empty()) item.node().location.refuse("{} needs a mount", item.path());
+    require_sub_path_among_files(volume, item.node().location);
     if (std::ranges::count(volumes, volume.mount, &Volume::mount) > 0) {
       item.node().location.refuse("two volumes are mounted at {}", volume.mount);
     }

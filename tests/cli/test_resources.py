@@ -86,6 +86,13 @@ def test_where_srun_has_pyxis_the_nodes_have_a_runtime(workspace):
     assert workspace.run("sgang", "submit", file, env=env).err == ""
 
 
+@pytest.mark.parametrize("inner", ["a", "./a/", "a/b", ".", "${PART}"])
+def test_a_sub_path_may_be_a_file_a_directory_or_yet_unknown(workspace, inner):
+    volume = {"mount": "/x", "files": {"a/b": ""}, "sub_path": inner, "read_only": True}
+    job = workspace.write_job(volumes=[volume], env={"PART": "a"})
+    assert workspace.run("sgang", "validate", job).err == ""
+
+
 @pytest.mark.parametrize(
     ("job", "cause"),
     [
@@ -95,6 +102,14 @@ def test_where_srun_has_pyxis_the_nodes_have_a_runtime(workspace):
         ({"volumes": ["a:/x", "b:/x/"]}, "two volumes"),
         ({"volumes": [{"mount": "/x", "path": "/", "scratch": True}]}, "keep one"),
         ({"volumes": [{"mount": "/x", "path": "/", "sub_path": "../a"}]}, "a relative path"),
+        (
+            {
+                "volumes": [
+                    {"mount": "/x", "files": {"a.json": ""}, "sub_path": "a.jso", "read_only": True}
+                ]
+            },
+            'has no file "a.jso"; did you mean "a.json"',
+        ),
         ({"volumes": [{"mount": "/x", "files": {"../a": ""}}]}, "cannot name a file"),
         ({"volumes": [{"mount": "/x", "bucket": "b", "secret_key": PASSWORD}]}, "{env: VAR}"),
         ({"volumes": [f"s3://id:{PASSWORD}@b:/x"]}, "BUCKET/PREFIX"),
