@@ -53,6 +53,9 @@ Context make_context() {
   set_default("UCX_TCP_MAX_POLL", "1");
   // It fails another if a blocking connect is refused by a peer that had begun to connect to us.
   set_default("UCX_TCP_CONN_NB", "y");
+  // And a third if a peer dies while a zero-copy send is half done, which it then completes twice.
+  // This turns those off. A message of one segment is still sent with no copy.
+  set_default("UCX_TCP_MAX_IOV", "0");
 
   // A segment of a ring and its header then take one system call, and not sixteen.
   if (!get_env("UCX_TCP_TX_SEG_SIZE") && !get_env("UCX_TCP_RX_SEG_SIZE")) {

@@ -49,7 +49,8 @@ def test_64_ranks_on_16_nodes(tmp_path):
 
 
 @pytest.mark.parametrize("algorithm", ["doubling", "ring", "two-level", "exchange"])
-def test_every_algorithm_survives_a_death_in_any_round(cluster, algorithm):
+@pytest.mark.parametrize("work", ["for-ever", "large-for-ever"])
+def test_every_algorithm_survives_a_death_in_any_round(cluster, algorithm, work):
     nodes = 1 if algorithm == "exchange" else 2
     # Each rank is well past PMIx by then, and these counts fall in small and large operations.
     for count in range(40, 61, 2):
@@ -62,11 +63,12 @@ def test_every_algorithm_survives_a_death_in_any_round(cluster, algorithm):
             f"--ntasks-per-node={4 // nodes}",
             RANK,
             "ucx",
-            "for-ever",
+            work,
             algorithm,
         )
-        lines = cluster.run(*command, env=fault, status=None).out.splitlines()
-        assert [line.split(" (")[0] for line in lines] == [f"lost rank-{victim}"] * 3, count
+        result = cluster.run(*command, env=fault, status=None)
+        said = [line.split(" (")[0] for line in result.out.splitlines()]
+        assert said == [f"lost rank-{victim}"] * 3, (count, result.err)
 
 
 @pytest.mark.parametrize("compression", ["fp16", "bf16"])

@@ -9,6 +9,7 @@
 #include "comm/bootstrap/membership.h"
 #include "comm/mpi/backend.h"
 #include "comm/ucx/backend.h"
+#include "comm/ucx/shared_memory.h"
 #include "suite.h"
 #include "timing.h"
 
@@ -26,8 +27,8 @@ void time_allreduce(comm::Communicator& communicator) {
 }
 
 // Until a rank is killed.
-void reduce_for_ever(comm::Communicator& communicator) {
-  static std::vector<float> values(70'000);
+void reduce_for_ever(comm::Communicator& communicator, size_t count) {
+  static std::vector<float> values(count);
   for (size_t turn = 0;; ++turn) {
     const std::span part = std::span(values).first(turn % 2 == 0 ? 5 : values.size());
     communicator.run({.verb = Verb::allreduce, .buffer = comm::Buffer::of(part), .timeout = 60s});
@@ -57,7 +58,13 @@ void report_costs(comm::Communicator& communicator) {
 void run(comm::Communicator& communicator, const std::string& what) {
   if (what == "time") return time_allreduce(communicator);
   if (what == "costs") return report_costs(communicator);
-  if (what == "for-ever") reduce_for_ever(communicator);
+  if (what == "for-ever") reduce_for_ever(communicator, 70'000);
+  if (what == "large-for-ever") {
+    // In an exchange, each part then has a fragment more than can be lent at once.
+    using comm::ucx::SharedMemory;
+    const size_t part = SharedMemory::loans * SharedMemory::largest_loan / sizeof(float) + 10'000;
+    reduce_for_ever(communicator, part * communicator.size());
+  }
   if (what == "huge") check_over_2_gib(communicator);
   if (what == "short-send") {
     static std::array<float, 4> values{};

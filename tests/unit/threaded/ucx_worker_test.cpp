@@ -49,4 +49,41 @@ TEST_CASE("a peer may die between connecting to a worker and being connected to"
   CHECK(survivor.health(0) != UCS_OK);
 }
 
+TEST_CASE("a peer may die while a message to it is half sent") {
+  // More than the sockets hold.
+  const std::vector<char> large(size_t{64} << 20);
+  const size_t bytes = GENERATE(size_t{100} << 10, size_t{1} << 20, size_t{64} << 20);
+  const comm::ucx::Context context = tcp_context();
+  comm::ucx::Worker survivor(context);
+  std::optional<comm::ucx::Worker> peer(std::in_place, context);
+  survivor.set_peers({peer->address()});
+  peer->set_peers({survivor.address()});
+  const auto deadline = Clock::now() + 60s;
+  survivor.connect(0);
+  peer->connect(0);
+  for (comm::ucx::Worker* worker : {&survivor, &*peer}) {
+    const comm::ucx::Request hello = worker->send(0, 0, large.data(), 1);
+    const comm::ucx::Request flush = worker->flush();
+    while (flush.status() == UCS_INPROGRESS && Clock::now() < deadline) {
+      survivor.progress();
+      peer->progress();
+    }
+  }
+
+  std::vector<comm::ucx::Request> sending;
+  for (size_t at = 0; at + bytes <= large.size(); at += bytes)
+    sending.push_back(survivor.send(0, 0, &large[at], bytes));
+  while (survivor.progress()) {
+  }
+  REQUIRE(sending.back().status() == UCS_INPROGRESS);
+  // With this to read, the survivor learns of the death from its send.
+  REQUIRE(peer->send(0, 0, large.data(), 1).status() == UCS_OK);
+  reset_sockets_on_close();
+  peer.reset();
+
+  while (sending.back().status() == UCS_INPROGRESS && Clock::now() < deadline) survivor.progress();
+  CHECK(UCS_STATUS_IS_ERR(sending.back().status()));
+  CHECK(survivor.health(0) != UCS_OK);
+}
+
 }  // namespace sgang::test
