@@ -297,13 +297,20 @@ class Supervisor {
   }
 
   void carry_out(Action action, bool only_if_running) {
-    if (action == Action::resubmit) store::succeed(journal_.record(), allocation_.id());
-    if (action != Action::requeue && action != Action::hold) return;
-    std::vector<std::string> arguments{action == Action::hold ? "requeuehold" : "requeue"};
-    // Otherwise it would bring back a job that has been cancelled since we asked.
-    if (only_if_running) arguments.emplace_back("Incomplete");
-    arguments.push_back(allocation_.id().text());
-    slurm::control(std::move(arguments));
+    if (action == Action::none) return;
+    const store::Record& record = journal_.record();
+    if (action == Action::resubmit) {
+      store::succeed(record, allocation_.id());
+    } else {
+      std::vector<std::string> arguments{action == Action::hold ? "requeuehold" : "requeue"};
+      // Otherwise it would bring back a job that has been cancelled since we asked.
+      if (only_if_running) arguments.emplace_back("Incomplete");
+      arguments.push_back(allocation_.id().text());
+      slurm::control(std::move(arguments));
+    }
+    // `sgang cancel` writes this before it tells Slurm, so one of us tells it after the requeue.
+    if (!record.request().value_or(store::Request{}).cancel) return;
+    if (const auto job = store::batch_job(record.origin())) slurm::cancel(*job);
   }
 
   process::Signals signals_{SIGCHLD, SIGTERM, SIGINT, SIGHUP, SIGUSR1};

@@ -175,6 +175,53 @@ def test_scancel_just_before_the_requeue_is_still_a_stop(cluster, cause):
     assert_cancelled_for_good(cluster)
 
 
+def pause_at(cluster, program, first_word):
+    """A PATH on which the supervisor's call makes the file `paused`, and waits for `go`."""
+    script = f"""#!/bin/sh
+        trap '' TERM
+        case $SLURM_JOB_ID:$1 in
+          1:{first_word}) touch paused; until [ -e go ]; do sleep 0.1; done ;;
+        esac
+        exec /usr/bin/{program} "$@"
+    """
+    cluster.write_program(f"bin/{program}", script)
+    return cluster.path_with("bin")
+
+
+@pytest.mark.parametrize(("program", "word"), [("squeue", "*"), ("scontrol", "requeue")])
+def test_cancel_ends_a_job_that_slurm_is_already_preempting(cluster, program, word):
+    cluster.run("scontrol", "update", "PartitionName=main", "GraceTime=0", "PreemptMode=CANCEL")
+    job = cluster.write_job(command="touch listening; sleep 600")
+    cluster.run("sgang", "submit", job, env=pause_at(cluster, program, word))
+    wait_for((cluster.path / "listening").exists, "the program")
+    cluster.run(*URGENT)
+    wait_for((cluster.path / "paused").exists, "the supervisor's call")
+    # It has no effect on a job that is ending.
+    cluster.write_program("late/scancel", '#!/bin/sh\n/usr/bin/scancel "$@"\ntouch go\n')
+    cluster.run("sgang", "cancel", "job", env=cluster.path_with("late"))
+    state = ("squeue", "--noheader", "--states=all", "--jobs=1", "--format=%T")
+    wait_for(lambda: cluster.run(*state).out in ("CANCELLED\n", "PREEMPTED\n"), "its end")
+    assert (cluster.get()["state"], cluster.get()["restarts"]) == ("Cancelled", 0)
+    assert ("requeued" in story(cluster)) == (program == "scontrol")
+
+
+def test_a_job_that_is_preempted_while_it_suspends_stays_suspended(cluster):
+    cluster.run("scontrol", "update", "PartitionName=main", "GraceTime=0", "PreemptMode=CANCEL")
+    job = cluster.write_job(command="echo listening; sleep 600")
+    cluster.run("sgang", "submit", job, env=pause_at(cluster, "scontrol", "requeuehold"))
+    wait_for(lambda: "listening" in cluster.logs(), "the program")
+    cluster.start("sgang suspend job", "suspend")
+    wait_for((cluster.path / "paused").exists, "the supervisor's call")
+    cluster.run(*URGENT)
+    state = ("squeue", "--noheader", "--jobs=1", "--format=%T")
+    wait_for(lambda: cluster.run(*state).out == "COMPLETING\n", "the preemption")
+    (cluster.path / "go").touch()
+    assert cluster.finish("suspend").status == 0
+    wait_for(lambda: cluster.run(*state).out == "PENDING\n", "Slurm to hold it")
+    assert cluster.run("squeue", "--noheader", "--jobs=1", "--format=%Q").out == "0\n"
+    assert cluster.get()["state"] == "Suspended"
+
+
 def test_suspend_frees_the_nodes_until_resume(cluster):
     cluster.run("sgang", "submit", write_job(cluster))
     step = cluster.training(2)["step"]
