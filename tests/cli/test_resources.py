@@ -89,7 +89,7 @@ def test_where_srun_has_pyxis_the_nodes_have_a_runtime(workspace):
 @pytest.mark.parametrize("inner", ["a", "./a/", "a/b", ".", "${PART}"])
 def test_a_sub_path_may_be_a_file_a_directory_or_yet_unknown(workspace, inner):
     volume = {"mount": "/x", "files": {"a/b": ""}, "sub_path": inner, "read_only": True}
-    job = workspace.write_job(volumes=[volume], env={"PART": "a"})
+    job = workspace.write_job(command="true", volumes=[volume], env={"PART": "a"})
     assert workspace.run("sgang", "validate", job).err == ""
 
 
