@@ -13,7 +13,7 @@ Executor::Executor(Links& links, const Generation& generation, int rank, const U
 
 Executor::~Executor() {
   // A send counts as finished once UCX has copied it, which may be before it has left.
-  if (!failure_ && idle()) links_.linger(true, 5s);
+  if (!failure_ && idle()) links_.flush(5s);
 }
 
 std::shared_ptr<const std::vector<Round>> Executor::plan_for(const Operation& operation) {
@@ -172,15 +172,16 @@ void Executor::end(std::exception_ptr failure, const Note& note) {
   if (failure_) return;
   failure_ = std::move(failure);
   const int size = links_.topology().size();
+  std::vector<int> peers;
   for (int peer = 0; peer < size; ++peer) {
     const bool neighbour = (peer + 1) % size == rank_ || (rank_ + 1) % size == peer;
     const bool lost = note.kind == Note::Kind::lost && peer == note.rank;
     if (peer != rank_ && !lost &&
         (neighbour || links_.place(peer) >= 0 || links_.worker().connected(peer))) {
-      links_.tell(peer, note);
+      peers.push_back(peer);
     }
   }
-  links_.linger(false, 100ms);
+  links_.take_leave(peers, note, 100ms);
 }
 
 }  // namespace sgang::comm::ucx

@@ -1,5 +1,6 @@
 #include "comm/ucx/links.h"
 
+#include <algorithm>
 #include <cstring>
 
 namespace sgang::comm::ucx {
@@ -99,19 +100,41 @@ std::optional<Note> Links::hear() {
   if (!has_network_ || hearing_.status() != UCS_OK) return std::nullopt;
   note = heard_;
   listen();
+  if (note.kind == Note::Kind::lost || note.kind == Note::Kind::disagreed) {
+    leaving_.insert(note.sender);
+  }
   return note;
 }
 
-void Links::linger(bool everything, Duration longest) {
-  if (!has_network_) return;
+void Links::progress_until(const std::function<bool()>& done, Duration longest) {
   const auto deadline = Clock::now() + longest;
-  const auto await = [&](const Request& request) {
-    while (request.status() == UCS_INPROGRESS && Clock::now() < deadline) {
-      if (!worker_.progress()) worker_.sleep(1ms, -1, true);
-    }
+  while (!done() && Clock::now() < deadline) {
+    if (!worker_.progress()) worker_.sleep(1ms, -1, true);
+  }
+}
+
+// To have sent the note is not enough. Closing a socket with data unread resets it, which drops
+// what the kernel had yet to send, and the peer would blame this rank.
+void Links::take_leave(const std::vector<int>& peers, const Note& why, Duration longest) {
+  for (const int peer : peers) tell(peer, why);
+  if (!has_network_) return;
+  const auto knows = [&](int peer) {
+    return place(peer) >= 0 || leaving_.contains(peer) || worker_.health(peer) != UCS_OK;
   };
-  for (const Request& request : telling_) await(request);
-  if (everything) await(worker_.flush());
+  const auto is_sent = [](const Request& request) { return request.status() != UCS_INPROGRESS; };
+  progress_until(
+      [&] {
+        while (hear()) {
+        }
+        return std::ranges::all_of(peers, knows) && std::ranges::all_of(telling_, is_sent);
+      },
+      longest);
+}
+
+void Links::flush(Duration longest) {
+  if (!has_network_) return;
+  const Request flushing = worker_.flush();
+  progress_until([&] { return flushing.status() != UCS_INPROGRESS; }, longest);
 }
 
 }  // namespace sgang::comm::ucx

@@ -1,6 +1,8 @@
 #pragma once
 
+#include <functional>
 #include <list>
+#include <set>
 
 #include "comm/ucx/shared_memory.h"
 #include "comm/ucx/worker.h"
@@ -54,11 +56,14 @@ class Links {
   // It may be lost, and is if the peer is not reading.
   void tell(int peer, Note note);
   std::optional<Note> hear();
-  // Waits until what was told, or with `everything` all that was sent, has left.
-  void linger(bool everything, Duration longest);
+  // Tells them why this rank leaves, and waits until those on the network are leaving too.
+  void take_leave(const std::vector<int>& peers, const Note& why, Duration longest);
+  // Waits until all that was sent has left.
+  void flush(Duration longest);
 
  private:
   void listen();
+  void progress_until(const std::function<bool()>& done, Duration longest);
 
   SharedMemory memory_;
   // Before the worker, which may use them until it has gone.
@@ -71,6 +76,7 @@ class Links {
   bool has_network_ = false;
   Request hearing_;
   std::list<Request> telling_;
+  std::set<int> leaving_;  // peers on the network that have said so
 };
 
 }  // namespace sgang::comm::ucx
