@@ -4,14 +4,14 @@
 build_packages=(
   g++ cmake ninja-build ccache pkg-config catch2 libcli11-dev libdnnl-dev
   libfmt-dev libpmix-dev libslurm-dev libucx-dev libxxhash-dev libyaml-cpp-dev nlohmann-json3-dev
-  libcpp-httplib-dev libdeflate-dev libicu-dev zlib1g-dev
+  libcpp-httplib-dev libdeflate-dev libicu-dev libopenmpi-dev zlib1g-dev
 )
 sandbox_packages=(
   slurmctld slurmd slurm-client slurm-wlm-basic-plugins munge iproute2 dataset-fashion-mnist
 )
 package_packages=(dpkg-dev file)
 test_packages=(
-  openmpi-bin libopenmpi-dev procps nfs-ganesha nfs-ganesha-vfs libnfs-dev libfuse3-dev
+  openmpi-bin procps nfs-ganesha nfs-ganesha-vfs libnfs-dev libfuse3-dev
   python3-torch lmod man-db git rclone rsync "${package_packages[@]}"
 )
 # For `./dev test --frameworks` alone.
