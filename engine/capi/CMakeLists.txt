@@ -1,5 +1,6 @@
 sgang_part(capi . USES sgang_step sgang_metrics PRIVATE ${CMAKE_DL_LIBS})
-add_library(sgang_capi_edge OBJECT link/api.cpp)
+file(GLOB edge CONFIGURE_DEPENDS link/*api.cpp)
+add_library(sgang_capi_edge OBJECT ${edge})
 # For the order of samples, which is two headers and no code.
 target_include_directories(sgang_capi_edge PRIVATE "${PROJECT_SOURCE_DIR}")
 target_link_libraries(sgang_capi_edge PUBLIC sgang_capi)

@@ -103,6 +103,12 @@ def _candidates() -> Iterator[Path]:
     yield package / "lib" / f"libsgang_alone.so.{ABI}"
 
 
+def declare(loaded: ctypes.CDLL, functions: dict[str, tuple[Any, ...]]) -> None:
+    for name, (result, *arguments) in functions.items():
+        function = getattr(loaded, "sgang_" + name)
+        function.restype, function.argtypes = result, arguments
+
+
 @functools.cache
 def library() -> ctypes.CDLL:
     failures = []
@@ -111,9 +117,7 @@ def library() -> ctypes.CDLL:
             loaded = ctypes.CDLL(str(path))
             if (abi := loaded.sgang_abi()) != ABI:
                 raise OSError(f"it has ABI {abi}, and this package needs {ABI}")
-            for name, (result, *arguments) in _FUNCTIONS.items():
-                function = getattr(loaded, "sgang_" + name)
-                function.restype, function.argtypes = result, arguments
+            declare(loaded, _FUNCTIONS)
         except (OSError, AttributeError) as error:
             failures.append(f"\n  {path}: {error}")
         else:
