@@ -1,6 +1,7 @@
 #pragma once
 
 #include <deque>
+#include <exception>
 #include <vector>
 
 #include "comm/core/communicator.h"
@@ -11,7 +12,8 @@ namespace sgang::comm {
 // Sums many tensors over the ranks in few operations, by packing the small ones together. Every
 // rank adds the same tensors in the same order, so nothing has to be negotiated.
 //
-// It owns buffers that operations use, so after Broken it must outlive that communicator.
+// It owns buffers that operations use, so after Broken it must outlive that communicator. Once a
+// call has thrown, every later one throws the same and touches no tensor, until begin().
 class Fusion {
  public:
   struct Options {
@@ -27,7 +29,8 @@ class Fusion {
 
   explicit Fusion(const Options& options) : options_(options) {}
 
-  // Forgets whatever was added and not finished.
+  // Forgets whatever was added and not finished. In the same generation it first waits for what was
+  // started, and leaves an error in that for the next call to throw.
   void begin(Communicator& communicator);
   void add(const Buffer& tensor);
   // Starts the bucket that is being filled.
@@ -37,21 +40,29 @@ class Fusion {
 
  private:
   struct Bucket {
-    Buffer packed;
-    std::vector<Buffer> tensors;  // none if `packed` is the tensor itself
-    std::optional<Ticket> ticket;
+    Buffer packed;                // always in `storage`
+    std::vector<Buffer> tensors;  // none if a tensor travels in its own memory
+    Ticket ticket{};
     cuda::Memory storage;
     size_t capacity = 0;
     Memory storage_memory = Memory::host;
   };
 
-  Bucket& next_bucket();
+  template <typename Work>
+  void unless_failed(const Work& work);
+  Bucket& current();
+  void start(const Buffer& packed);
+  void start_filled();
+  void pack(const Buffer& tensor, DataType type);
   void transfer(const Buffer& to, const Buffer& from, double scale) const;
 
   Options options_;
   Communicator* communicator_ = nullptr;
+  uint64_t generation_ = 0;
   std::deque<Bucket> buckets_;  // they keep their storage from step to step
-  size_t used_ = 0;
+  size_t started_ = 0;
+  bool filling_ = false;  // the bucket after those that were started, in its own storage
+  std::exception_ptr failure_;
 };
 
 }  // namespace sgang::comm

@@ -40,6 +40,7 @@ class LibraryCommunicator final : public Communicator {
   }
 
   void wait(Ticket ticket) override {
+    require_issued(ticket, finished_ + queue_.size());
     for (const auto began = Clock::now(); finished_ < static_cast<uint64_t>(ticket);) {
       if (failure_) std::rethrow_exception(failure_);
       poll();

@@ -52,6 +52,10 @@ void require_valid(const Operation& operation, int size) {
   }
 }
 
+void require_issued(Ticket ticket, uint64_t issued) {
+  if (static_cast<uint64_t>(ticket) > issued) throw InputError("no operation has this ticket");
+}
+
 int rank_of(const Generation& generation, MemberId self) {
   const auto found = std::ranges::find(generation.members, self, &Member::id);
   if (found == generation.members.end()) {

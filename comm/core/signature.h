@@ -17,5 +17,7 @@ std::string_view name_of(Verb verb);
 
 // Throws Error for an operation that no back end could take.
 void require_valid(const Operation& operation, int size);
+// For tickets that count from 1.
+void require_issued(Ticket ticket, uint64_t issued);
 
 }  // namespace sgang::comm

@@ -47,14 +47,15 @@ class Staged final : public Relay {
 
   void wait(Ticket ticket) override {
     inner().wait(ticket);
-    const auto found = copies_.extract(ticket);
-    if (!found) return;
-    const auto& [operation, capacity, memory] = found.mapped();
+    const auto found = copies_.find(ticket);
+    if (found == copies_.end()) return;
+    const auto& [operation, capacity, memory] = found->second;
     if (operation.verb != Verb::send) {
       device_.copy(operation.buffer.data, memory.get(), operation.buffer.bytes(), operation.stream);
       device_.synchronize(operation.stream);
     }
     spare_.emplace(capacity, memory);
+    copies_.erase(found);
   }
 
  private:

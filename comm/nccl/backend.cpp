@@ -84,7 +84,9 @@ class NcclLibrary final : public Library {
     const Buffer& buffer = operation.buffer;
     if (operation.verb == Verb::barrier || buffer.count == 0 || buffer.memory == Memory::host)
       return;
-    device_.record(ready_.emplace_back(device_.make_event()), operation.stream);
+    cuda::Event event = device_.make_event();
+    device_.record(event, operation.stream);
+    ready_.push_back(std::move(event));
   }
 
   void issue(std::span<const Operation> operations) override {

@@ -139,7 +139,7 @@ class UcxCommunicator final : public Communicator {
       if (closing_) return;
       try {
         if (!executor_.advance() && !executor_.watch()) links_->sleep(longest_sleep);
-      } catch (const Error&) {
+      } catch (const std::exception&) {
         error_ = std::current_exception();
       }
     }

@@ -40,10 +40,11 @@ Ticket Executor::start(const Operation& given) {
     throw Error("the UCX back end takes device memory only through with_staging()");
   }
   if (spare_.empty()) spare_.emplace_back(links_);
+  // Planning may throw, so it is queued only afterwards.
+  Running& running = spare_.front();
+  running.transfers.reset(operation, plan_for(operation));
   Queue& queue = operation.pairwise() ? pairwise_ : collectives_;
   queue.splice(queue.end(), spare_, spare_.begin());
-  Running& running = queue.back();
-  running.transfers.reset(operation, plan_for(operation));
   running.ticket = Ticket{++tickets_};
   running.since.reset();
   if (!operation.pairwise()) ++started_;
@@ -53,7 +54,14 @@ Ticket Executor::start(const Operation& given) {
 
 bool Executor::advance(Queue& queue, Queue::iterator running) {
   Transfers& transfers = running->transfers;
-  const bool moved = transfers.advance();
+  bool moved = false;
+  try {
+    moved = transfers.advance();
+  } catch (const std::exception&) {
+    // A round is half posted, and cannot be taken up again.
+    end(std::current_exception(), {.rank = -1});
+    return true;
+  }
   if (const auto& mismatch = transfers.mismatch()) {
     disagree({.kind = Note::Kind::disagreed,
               .witness = rank_,
@@ -141,6 +149,7 @@ void Executor::hear(const Note& note) {
 }
 
 bool Executor::finished(Ticket ticket) const {
+  require_issued(ticket, tickets_);
   const auto has = [&](const Queue& queue) {
     return std::ranges::find(queue, ticket, &Running::ticket) != queue.end();
   };

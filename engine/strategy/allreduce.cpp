@@ -114,8 +114,9 @@ class Reproducible final : public Replicated {
     return passes;
   }
 
+  float* next_leaf() { return static_cast<float*>(tree_.next().data); }
   float* gradients_of(size_t unit) override {
-    return tree_.next() + layout().unit_place(unit).first;
+    return next_leaf() + layout().unit_place(unit).first;
   }
   void take_gradient(size_t unit) override {
     if (unit == 0) tree_.push();
@@ -124,10 +125,10 @@ class Reproducible final : public Replicated {
   void finish_reducing() override {
     // Empty shards are always the last.
     for (size_t i = 0; i < empty_shards_; ++i) {
-      compute().run(cuda::Zero{layout().size(), tree_.next()});
+      compute().run(cuda::Zero{layout().size(), next_leaf()});
       tree_.push();
     }
-    sum_ = tree_.finish();
+    sum_ = static_cast<const float*>(tree_.finish().data);
   }
   Portion::Gradients reduced() const override { return {sum_, true}; }
 

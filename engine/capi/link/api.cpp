@@ -12,6 +12,13 @@ static_assert(SGANG_FLOAT64 == static_cast<int>(comm::DataType::float64) &&
               SGANG_MAX == static_cast<int>(comm::Reduction::max) &&
               SGANG_RECEIVE == static_cast<int>(comm::Verb::receive));
 
+// Each generation counts its tickets from 1, so a caller's ticket also names the generation.
+constexpr uint64_t tickets_in_generation = uint64_t{1} << 44;
+
+uint64_t first_ticket(const comm::Communicator& communicator) {
+  return communicator.generation().number * tickets_in_generation;
+}
+
 capi::Group* group_of(sgang_sum* sum) { return sum != nullptr ? &sum->group() : nullptr; }
 
 }  // namespace
@@ -54,17 +61,26 @@ sgang_status sgang_start(sgang_group* group, int32_t verb, const sgang_buffer* b
     if (peer < 0 || peer >= communicator.size())
       throw InputError("there is no rank {} among {}", peer, communicator.size());
     uint64_t& result = given(ticket);
-    result = static_cast<uint64_t>(communicator.start(
-        {.verb = static_cast<comm::Verb>(verb),
-         .buffer = verb == SGANG_BARRIER ? comm::Buffer{} : group->buffer(buffer),
-         .reduction = static_cast<comm::Reduction>(reduction),
-         .peer = peer,
-         .stream = stream}));
+    result = first_ticket(communicator) +
+             static_cast<uint64_t>(communicator.start(
+                 {.verb = static_cast<comm::Verb>(verb),
+                  .buffer = verb == SGANG_BARRIER ? comm::Buffer{} : group->buffer(buffer),
+                  .reduction = static_cast<comm::Reduction>(reduction),
+                  .peer = peer,
+                  .stream = stream}));
   });
 }
 
 sgang_status sgang_wait(sgang_group* group, uint64_t ticket) {
-  return operating(group, [&] { group->communicator().wait(comm::Ticket{ticket}); });
+  return guarded([&] {
+    comm::Communicator& communicator = given(group).communicator();
+    const uint64_t first = first_ticket(communicator);
+    // This is no fault of the present generation, which goes on.
+    if (ticket >= tickets_in_generation && ticket < first)
+      throw comm::Broken(std::nullopt, "the generation in which the operation started has ended");
+    if (ticket - first >= tickets_in_generation) throw InputError("no operation has this ticket");
+    group->operate([&] { communicator.wait(comm::Ticket{ticket - first}); });
+  });
 }
 
 sgang_status sgang_sum_open(sgang_group* group, uint32_t shards, int32_t wire, double scale,
@@ -89,9 +105,10 @@ void sgang_sum_close(sgang_sum* sum) {
 
 sgang_status sgang_sum_begin(sgang_sum* sum, uint32_t* first, uint32_t* count) {
   return guarded([&] {
+    given(first) = given(count) = 0;
     const Share mine = given(sum).begin();
-    given(first) = static_cast<uint32_t>(mine.first);
-    given(count) = static_cast<uint32_t>(mine.count);
+    *first = static_cast<uint32_t>(mine.first);
+    *count = static_cast<uint32_t>(mine.count);
   });
 }
 

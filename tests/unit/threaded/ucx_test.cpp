@@ -169,11 +169,11 @@ TEST_CASE("a tree sum has the same bits on any number of ranks") {
           comm::TreeSum tree(leaves, count);
           const Share mine = tree.begin(*self);
           for (size_t leaf = mine.first; leaf < mine.first + mine.count; ++leaf) {
-            std::copy_n(&inputs[leaf * count], count, tree.next());
+            std::copy_n(&inputs[leaf * count], count, static_cast<float*>(tree.next().data));
             tree.push();
           }
-          return std::equal(wanted.begin(), wanted.begin() + count, tree.finish()) ? "same"
-                                                                                   : "different";
+          const auto* const sum = static_cast<const float*>(tree.finish().data);
+          return std::equal(sum, sum + count, wanted.begin()) ? "same" : "different";
         });
     CHECK(results == std::vector<std::string>(size, "same"));
   }
