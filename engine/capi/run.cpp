@@ -1,20 +1,43 @@
 #include "engine/capi/run.h"
 
+#include <fcntl.h>
+
 #include <algorithm>
+#include <atomic>
 #include <cmath>
 
 #include "base/fault.h"
 #include "base/text.h"
+#include "comm/protocol/variables.h"
 #include "engine/checkpoint/reader.h"
 
 namespace sgang::capi {
+namespace {
+
+// A program that returns sooner saves its checkpoint in the usual way, with every rank's help.
+constexpr Duration long_pause = 1s;
+
+std::atomic<bool> stop_noted = false;
+
+// For a rank whose agent does not follow its steps, and so has no socket to it.
+void write_to_failure_pipe(std::string_view reason) {
+  const auto path = get_env(protocol::variables::failure_pipe);
+  if (!path) return;
+  // Open for reading too, so that an agent that has gone brings no SIGPIPE.
+  const Fd pipe(::open(path->c_str(), O_RDWR | O_NONBLOCK | O_CLOEXEC));
+  // One short write, which those of other processes cannot split.
+  if (pipe) write_fully(pipe.get(), std::string(reason.substr(0, PIPE_BUF - 1)) + '\0');
+}
+
+}  // namespace
 
 Run::Run(Group& group, engine::Config& config, Program program)
     : Transaction(config, group.membership()),
       group_(group),
       settings_(config),
       program_(std::move(program)),
-      metrics_(group.membership()) {
+      metrics_(group.membership()),
+      early_(saver_, [this] { return stop_noted || membership_.stop_requested(); }) {
   // Without a job there is no --resume to ask for.
   config = group.config().value_or(
       engine::Config{.checkpoint = {.dir = get_env("SGANG_CHECKPOINT_DIR").value_or("")},
@@ -23,6 +46,7 @@ Run::Run(Group& group, engine::Config& config, Program program)
 }
 
 Run::~Run() {
+  early_.flush();
   saver_.await_writing();
   // A peer may still be reading this rank's buffers.
   if (broken_) {
@@ -51,12 +75,25 @@ void Run::set(std::string_view key, const std::string& value) {
     config.checkpoint.dir = value.empty() ? "" : fs::absolute(value);
   } else if (key == "checkpoint.every") {
     config.checkpoint.every_steps = number(1'000'000'000'000);
+  } else if (key == "program_checks_shapes") {
+    if (value != "0" && value != "1")
+      throw InputError("{} must be 0 or 1, not {}", key, quote(value));
+    program_checks_shapes_ = value == "1";
   } else if (key == "shards") {
     config.train.shards = number(4096);
     config.train.reproducible = true;
   } else {
     throw InputError("a run has no key {}", quote(key));
   }
+}
+
+const std::string& Run::get(std::string_view key) {
+  if (key == "accept_changes") return answer_ = config_.accept_changes ? "1" : "0";
+  if (key == "checkpoint.dir") return answer_ = config_.checkpoint.dir;
+  if (key == "source") return answer_ = source_;
+  if (!key.starts_with("stored.")) throw InputError("a run has no key {}", quote(key));
+  const auto found = stored_.find(std::string(key.substr(key.find('.') + 1)));
+  return answer_ = found != stored_.end() ? found->second : "";
 }
 
 sgang_progress Run::where() const {
@@ -84,7 +121,10 @@ sgang_status Run::regroup() {
   for (;;) {
     if (!membership_.supervised()) throw comm::Broken(std::nullopt, broken_.value_or(""));
     const std::string cause = std::exchange(broken_, std::nullopt).value_or("");
-    if (!group_.rejoin([&] { return leave_for_next(cause); })) return SGANG_DISMISSED;
+    const bool needed = group_.rejoin([&] { return leave_for_next(cause); });
+    // Not sooner: that wait lasts as long as any other rank's evaluation.
+    early_.cancel();
+    if (!needed) return SGANG_DISMISSED;
     try {
       enter(group_.communicator());
       return SGANG_REGROUPED;
@@ -117,19 +157,42 @@ sgang_status Run::begin() {
   return or_regroup([this] {
     if (stopping()) {
       metrics_.flush();
-      if (saves()) save(Occasion::pause);
+      if (saves()) save_now(Occasion::pause);
       if (communicator().rank() == 0) log_line(fmt::format("stopped at step {}", progress().step));
       conclude();
       return SGANG_STOPPED;
     }
     if (regrouping()) return SGANG_REGROUPED;
-    if (saves()) keep_saving();
+    if (saves() && saving_due()) {
+      // Or the supervisor would take the checkpoint's step for the last one.
+      if (saver_.pending()) metrics_.flush();
+      keep_saving(agree_on_losses());
+    }
     return SGANG_OK;
   });
 }
 
+bool Run::agree_on_losses() {
+  bad_losses_ = {last_loss_bad_ ? 1 : 0, bad_loss_after_pending_ ? 1 : 0};
+  communicator().run({comm::Verb::allreduce, comm::Buffer::of(std::span(bad_losses_))});
+  bad_loss_after_pending_ = false;
+  if (bad_losses_[1] != 0 && saver_.pending()) {
+    saver_.discard();
+    own_.owes_checkpoint = true;
+  }
+  return bad_losses_[0] == 0;
+}
+
+void Run::save_now(Occasion occasion) {
+  // A rank that is still evaluating holds this up, and the copy must be there until it comes.
+  const bool good = agree_on_losses();
+  early_.cancel();
+  save(good ? occasion : Occasion::bad_loss);
+}
+
 void Run::reduce(Sum& sum, const std::optional<comm::Buffer>& shared) {
   require_running();
+  reduced_ = false;
   try {
     comm::Communicator& all = communicator();
 
@@ -141,9 +204,13 @@ void Run::reduce(Sum& sum, const std::optional<comm::Buffer>& shared) {
     sum.finish();
     if (sharing) all.wait(*sharing);
     finish_voting(votes);
-    reduced_ = true;
+    reduced_ = reduced_since_pause_ = true;
   } catch (const comm::Broken& broken) {
     interrupted(broken);
+    throw;
+  } catch (const std::exception& error) {
+    // The votes are under way, so this rank's collectives no longer match the others'.
+    if (communicator().size() > 1) interrupted(comm::Broken(std::nullopt, error.what()));
     throw;
   }
 }
@@ -152,6 +219,9 @@ void Run::commit(uint64_t samples, double loss, double lr) {
   if (!std::exchange(reduced_, false))
     throw InputError("a step is committed without being reduced");
   fault_point("step.reduced");
+  early_.cancel();
+  last_loss_bad_ = !std::isfinite(loss);
+  if (saver_.pending() == progress().step) bad_loss_after_pending_ = last_loss_bad_;
   checkpoint::Progress next = progress();
   next.updates = ++next.step;
   next.offset += samples;
@@ -159,12 +229,70 @@ void Run::commit(uint64_t samples, double loss, double lr) {
   metrics_.stepped(next.step, samples, loss, lr);
 }
 
+void Run::note_stop() { stop_noted = true; }
+
+void Run::pause(bool in_step, uint64_t samples) {
+  if (!joined_) throw InputError("the run has not been joined");
+  // The checkpoint of a step that is yet to be completed has all that there is to save.
+  if (concluded_ || group_.dismissed() || progress().updates < progress().step) return;
+  if (in_step && !reduced_)
+    throw InputError("a pause in a step must come between its reduce and its commit");
+  if (communicator().rank() != 0) return;
+  metrics_.flush();
+  if (!saves()) return;
+
+  const auto began = Clock::now();
+  const std::optional<Clock::time_point> was_due = early_.cancel();
+  checkpoint::Progress at = progress();
+  if (in_step) {
+    ++at.step;
+    at.offset += samples;
+  }
+  const checkpoint::Id id =
+      saver_.id_at(at.step, in_step ? checkpoint::Phase::in_step : checkpoint::Phase::after_step);
+  const auto covers = [&](const checkpoint::Id& other) {
+    return other.step == id.step && other.phase >= id.phase;
+  };
+  if (own_.saved_step == id.step || covers(resumed_from_) || covers(early_.published())) return;
+
+  engine::Saver::Contents contents = copy_share(paused_, 1, 0);
+  reduced_since_pause_ = false;
+  early_.hold({.id = id,
+               .progress = at,
+               .contents = std::move(contents),
+               .keep = last_loss_bad_ ? engine::Saver::Keep::all : engine::Saver::Keep::previous,
+               .paused = Clock::now() - began,
+               .due = std::min(when_due(id), was_due.value_or(Clock::time_point::max()))});
+}
+
+Clock::time_point Run::when_due(const checkpoint::Id& id) const {
+  const uint64_t saved_early = early_.published().step;
+  if (last_loss_bad_ || saved_early == id.step) return Clock::time_point::max();
+  const bool due = own_.owes_checkpoint || saves_at(id.step) || saver_.pending() > saved_early;
+  const Clock::time_point soonest = Clock::now() + long_pause;
+  return due ? soonest : std::max(soonest, next_save_time());
+}
+
+sgang_status Run::complete() {
+  require_running();
+  // Before anything can break, so that the next generation too takes this rank's state.
+  if (communicator().rank() == 0) own_.progress.updates = own_.progress.step;
+  went_back_ = false;
+  return or_regroup([this] {
+    own_.stop = stopping() || membership_.stop_requested();
+    exchange_standings();
+    catch_up();
+    vote(Vote::stop) = own_.stop ? 1 : 0;
+    return SGANG_OK;
+  });
+}
+
 sgang_status Run::finish() {
   require_running();
   metrics_.flush();
   const uint64_t step = progress().step;
   const sgang_status status = or_regroup([this] {
-    saves() ? save(Occasion::end) : communicator().run({.verb = comm::Verb::barrier});
+    saves() ? save_now(Occasion::end) : communicator().run({.verb = comm::Verb::barrier});
     return SGANG_OK;
   });
   if (status != SGANG_OK) return status;
@@ -177,7 +305,24 @@ sgang_status Run::finish() {
 void Run::conclude() {
   if (std::exchange(concluded_, true) || group_.dismissed()) return;
   metrics_.flush();
+  early_.flush();
   membership_.report(protocol::Concluded{});
+}
+
+void Run::fail(const std::string& reason) {
+  if (std::exchange(failed_, true)) return;
+  metrics_.flush();
+  if (membership_.supervised()) {
+    membership_.report(protocol::Failed{reason});
+  } else {
+    write_to_failure_pipe(reason);
+  }
+  // The state that was copied is the one that has led to this failure.
+  if (reduced_since_pause_) early_.cancel();
+  // What a reduce has shown, as a bad loss, every rank has seen.
+  if (reduced_ && saver_.pending() && saver_.pending() < progress().step &&
+      !bad_loss_after_pending_)
+    saver_.finish_through_files();
 }
 
 void Run::describe(State& state) {
@@ -186,16 +331,20 @@ void Run::describe(State& state) {
 }
 
 engine::Saver::Contents Run::contents() {
-  describe(saved_);
+  return copy_share(saved_, communicator().size(), communicator().rank());
+}
+
+engine::Saver::Contents Run::copy_share(State& state, size_t parts, size_t index) {
+  describe(state);
   // An infinity may be a mask's.
   const auto sound = [](const checkpoint::Slice& slice) {
     return !slice.tensor.name.starts_with(checkpoint::weights_prefix) ||
            std::ranges::none_of(slice.values, [](float value) { return std::isnan(value); });
   };
-  return {.tensors = saved_.tensors(),
-          .slices = saved_.gather_share(communicator().size(), communicator().rank()),
+  return {.tensors = state.tensors(),
+          .slices = state.gather_share(parts, index),
           .sound = sound,
-          .layout = saved_.layout()};
+          .layout = state.layout()};
 }
 
 void Run::exchange_standings() {
@@ -205,7 +354,7 @@ void Run::exchange_standings() {
 }
 
 bool Run::reconcile(comm::Communicator& communicator) {
-  packed_ = false;
+  bad_loss_after_pending_ = false;
   own_.stop = membership_.stop_requested();
   exchange_standings();
   went_back_ = std::ranges::none_of(standings_, &engine::Standing::whole);
@@ -214,40 +363,70 @@ bool Run::reconcile(comm::Communicator& communicator) {
     exchange_standings();
   }
   fault_point("join.compared");
-  own_.owes_checkpoint = std::ranges::any_of(standings_, &engine::Standing::owes_checkpoint);
-  own_.stop = std::ranges::any_of(standings_, &engine::Standing::stop);
-  engine::catch_up(communicator.rank(), standings_, own_, std::bind_front(&Run::send_to, this),
-                   std::bind_front(&Run::receive_from, this));
-  passed_.release();
+  catch_up();
   fault_point("join.caught_up");
   metrics_.begin_generation(communicator.rank() == 0, config_.checkpoint.dir, progress().step);
   return went_back_;
 }
 
+void Run::catch_up() {
+  // Even a rank that has just read a checkpoint asks the program, which may change what it loads.
+  packed_ = false;
+  own_.owes_checkpoint = std::ranges::any_of(standings_, &engine::Standing::owes_checkpoint);
+  own_.stop = std::ranges::any_of(standings_, &engine::Standing::stop);
+  engine::catch_up(communicator().rank(), standings_, own_, std::bind_front(&Run::send_to, this),
+                   std::bind_front(&Run::receive_from, this));
+  passed_.release();
+}
+
+void Run::load(const char* source, checkpoint::Settings stored) {
+  source_ = source;
+  stored_ = std::move(stored);
+  program_.load(passed_);
+  source_.clear();
+  stored_.clear();
+}
+
+std::optional<checkpoint::Entry> Run::load_newest(const std::vector<checkpoint::Entry>& entries) {
+  // Even with nothing to load, so that a state which cannot be saved is found before any training.
+  describe(passed_);
+  const std::vector<checkpoint::Tensor> wanted = passed_.tensors();
+  std::optional<checkpoint::Entry> loaded;
+  checkpoint::use_newest(entries, [&](const auto& entry, const checkpoint::Manifest& manifest) {
+    if (!config_.accept_changes)
+      checkpoint::require_same_settings(entry.path, manifest.settings, config_.settings);
+    if (!program_checks_shapes_)
+      checkpoint::require_same_weights(entry.path, manifest.tensors, wanted);
+    passed_.describe(manifest.tensors);
+    checkpoint::read_tensors(entry.path, manifest, passed_.make_room());
+    own_.progress = manifest.progress;
+    load("checkpoint", manifest.settings);
+    loaded = entry;
+  });
+  return loaded;
+}
+
 void Run::load_alone() {
   if (saves()) {
     const checkpoint::Directory directory(config_.checkpoint.dir);
-    describe(passed_);
-    const std::vector<checkpoint::Tensor> wanted = passed_.tensors();
-    const auto check = [&](const checkpoint::Entry& entry, const checkpoint::Manifest& manifest) {
-      if (!config_.accept_changes)
-        checkpoint::require_same_settings(entry.path, manifest.settings, config_.settings);
-      checkpoint::require_same_weights(entry.path, manifest.tensors, wanted);
+    const auto newest = [](const std::vector<checkpoint::Entry>& entries) {
+      return entries.empty() ? fs::path() : entries.back().path;
     };
-    // Before the claim as well as after: a run that will be refused must not displace another.
-    checkpoint::use_newest(directory.committed(), check);
+    // Before the claim: a run that is refused, also by its program, must not displace another.
+    const std::vector<checkpoint::Entry> before = directory.committed();
+    std::optional<checkpoint::Entry> loaded = load_newest(before);
     own_.incarnation = directory.claim(config_.owner, communicator().generation().number);
-    checkpoint::use_newest(directory.committed(), [&](const auto& entry, const auto& manifest) {
-      check(entry, manifest);
-      passed_.describe(manifest.tensors);
-      checkpoint::read_tensors(entry.path, manifest, passed_.make_room());
-      program_.load(passed_);
-      packed_ = true;
-      own_.progress = manifest.progress;
-      own_.saved_step = own_.progress.step;
-      log_line(fmt::format("resumed from step {} ({})", own_.saved_step, entry.path.native()));
-      membership_.report(protocol::Resumed{own_.saved_step});
-    });
+    if (const auto after = directory.committed(); !after.empty() && newest(after) != newest(before))
+      loaded = load_newest(after);
+    if (loaded) {
+      const uint64_t step = progress().step;
+      resumed_from_ = loaded->id;
+      // Otherwise the program has more to do at this step, which a last checkpoint must hold.
+      if (loaded->id.phase == checkpoint::Phase::regular && progress().updates == step)
+        own_.saved_step = step;
+      log_line(fmt::format("resumed from step {} ({})", step, loaded->path.native()));
+      membership_.report(protocol::Resumed{step});
+    }
   }
   own_.whole = true;
 }
@@ -277,7 +456,7 @@ void Run::receive_from(int peer) {
   passed_.describe(checkpoint::decode_manifest(listing_).tensors);
   passed_.make_room();
   receive(passed_.all());
-  program_.load(passed_);
+  load("peer");
   packed_ = true;
 }
 

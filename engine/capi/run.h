@@ -3,6 +3,7 @@
 #include "engine/capi/metrics.h"
 #include "engine/capi/state.h"
 #include "engine/capi/sum.h"
+#include "engine/step/early_saver.h"
 #include "engine/step/transaction.h"
 
 namespace sgang::capi {
@@ -21,6 +22,8 @@ class Run final : engine::Transaction {
 
   Group& group() const { return group_; }
   void set(std::string_view key, const std::string& value);
+  // The result lasts until the next call.
+  const std::string& get(std::string_view key);
   sgang_status join();
   sgang_progress where() const;
   void seek(uint64_t epoch, uint64_t offset);
@@ -29,11 +32,19 @@ class Run final : engine::Transaction {
   void reduce(Sum& sum, const std::optional<comm::Buffer>& shared);
   void commit(uint64_t samples, double loss, double lr);
 
+  void pause(bool in_step, uint64_t samples);
+  void unpause() { early_.cancel(); }
+  sgang_status complete();
+  // Has a pause in this process save at once. Safe in a signal handler.
+  static void note_stop();
+
   void report(std::string_view name, double value) {
     metrics_.figure(progress().step, name, value);
   }
   sgang_status finish();
   void conclude();
+  // Only the first reason counts.
+  void fail(const std::string& reason);
 
  private:
   engine::Standing& standing() override { return own_; }
@@ -41,6 +52,7 @@ class Run final : engine::Transaction {
   bool replicated() const override { return true; }
   bool reconcile(comm::Communicator& communicator) override;
   engine::Saver::Contents contents() override;
+  engine::Saver::Contents copy_share(State& state, size_t parts, size_t index);
 
   bool saves() const { return !config_.checkpoint.dir.empty(); }
   void require_running() const;
@@ -50,7 +62,15 @@ class Run final : engine::Transaction {
   sgang_status regroup();
   void describe(State& state);
   void exchange_standings();
+  void catch_up();
   void load_alone();
+  std::optional<checkpoint::Entry> load_newest(const std::vector<checkpoint::Entry>& entries);
+  void load(const char* source, checkpoint::Settings stored = {});
+  // A collective, since each rank may have given a loss of its own. Gives up a pending checkpoint
+  // that a bad loss has followed. False if the last step's loss was bad.
+  bool agree_on_losses();
+  void save_now(Occasion occasion);
+  Clock::time_point when_due(const checkpoint::Id& id) const;
   void send_to(int peer);
   void receive_from(int peer);
 
@@ -64,10 +84,26 @@ class Run final : engine::Transaction {
   bool reduced_ = false;
   bool concluded_ = false;
   bool went_back_ = false;
+  bool failed_ = false;
+  bool program_checks_shapes_ = false;
+  std::string answer_;
+  // While the program loads.
+  std::string source_;
+  checkpoint::Settings stored_;
+
+  // A loss is bad if it is not finite.
+  bool last_loss_bad_ = false;
+  bool bad_loss_after_pending_ = false;
   State saved_{group_};
+
+  State paused_{group_};
+  bool reduced_since_pause_ = false;
+  checkpoint::Id resumed_from_;
+  engine::EarlySaver early_;
 
   // What operations use, which must outlast a broken generation.
   std::vector<engine::Standing> standings_;
+  std::array<int32_t, 2> bad_losses_{};
   State passed_{group_};
   bool packed_ = false;
   std::string listing_;

@@ -117,7 +117,8 @@ sgang_status sgang_state_get(const sgang_state* state, const char* name, const f
 sgang_status sgang_state_get_note(const sgang_state* state, const void** bytes, uint64_t* size);
 
 /* They return 0, or anything else to fail. They are called only from sgang_run_join(),
- * sgang_step_begin() and sgang_run_finish(), on the caller's thread. */
+ * sgang_step_begin(), sgang_run_pause(), sgang_run_complete() and sgang_run_finish(), on the
+ * caller's thread. */
 typedef int32_t (*sgang_save_callback)(void* user, sgang_state* state);
 typedef int32_t (*sgang_load_callback)(void* user, const sgang_state* state);
 
@@ -137,9 +138,15 @@ sgang_status sgang_run_open(sgang_group* group, sgang_save_callback save, sgang_
                             void* user, sgang_run** run);
 /* Before sgang_run_join(). "checkpoint.dir", "checkpoint.every" (steps) and "shards" apply where
  * no job file gives them. A change in a "setting.NAME" stops a resume. A "file.NAME" is written
- * beside an export. */
+ * beside an export. With "program_checks_shapes" at "1", a checkpoint goes to the load callback
+ * even if its weights have other names or shapes than the program's. */
 sgang_status sgang_run_set(sgang_run* run, const char* key, const char* value);
-/* Once. Takes the state of the other ranks, the newest checkpoint, or else rank 0. */
+/* "accept_changes" is "1" under --resume and outside a job, or else "0". "checkpoint.dir" may be
+ * "". In the load callback, "source" is "checkpoint" or "peer", and "stored.NAME" is the
+ * checkpoint's "setting.NAME", or "". The value lasts until the next call. */
+sgang_status sgang_run_get(sgang_run* run, const char* key, const char** value);
+/* Once. Takes the state of the other ranks, the newest checkpoint, or else rank 0. A checkpoint is
+ * loaded before its directory is claimed, and a newer one after that if one has appeared. */
 sgang_status sgang_run_join(sgang_run* run);
 void sgang_run_progress(const sgang_run* run, sgang_progress* progress);
 /* Moves the position in the data, as at the end of an epoch. */
@@ -149,19 +156,37 @@ void sgang_run_seek(sgang_run* run, uint64_t epoch, uint64_t offset);
  * SGANG_REGROUPED, look at the progress and call it again. */
 sgang_status sgang_step_begin(sgang_run* run);
 /* In place of sgang_sum_finish(). `shared` may be null, or becomes rank 0's on every rank. After
- * SGANG_BROKEN, here or from the sum, leave the state as it was and begin again. */
+ * SGANG_BROKEN, here or from the sum, leave the state as it was and begin again. A step may reduce
+ * several sums, one after another. */
 sgang_status sgang_step_reduce(sgang_run* run, sgang_sum* sum, const sgang_buffer* shared);
-/* After a reduce that succeeded; the caller applies the update before it next begins. It needs no
- * other rank. `samples` are those of all ranks. */
+/* After the step's last reduce has succeeded; the caller applies the update before this, or before
+ * it next begins or pauses. It needs no other rank. `samples` are those of all ranks. A `loss` that
+ * is not finite holds checkpoints back until one is. */
 sgang_status sgang_step_commit(sgang_run* run, uint64_t samples, double loss, double lr);
+
+/* The program may now be away for long, as in an evaluation. It needs no other rank. Rank 0 copies
+ * the whole state, and a thread saves that copy if a stop comes, if a checkpoint is due and a
+ * second has passed, or if the run is closed or abandoned. The next commit, generation, stop or
+ * finish ends the pause. With `in_step` it comes between reduce and commit, and the checkpoint has
+ * the progress that a commit of `samples` would give. */
+sgang_status sgang_run_pause(sgang_run* run, int32_t in_step, uint64_t samples);
+/* Ends the pause: drops the copy, or waits for a write that has begun. */
+void sgang_run_unpause(sgang_run* run);
+/* A collective, after a resume from a pause `in_step`. Rank 0 has run the rest of that step, and
+ * every rank takes its state. After SGANG_REGROUPED all have the most advanced survivor's. */
+sgang_status sgang_run_complete(sgang_run* run);
 
 /* A figure for TensorBoard. `sgang get` shows "accuracy" and "total_steps". */
 sgang_status sgang_run_report(sgang_run* run, const char* name, double value);
 /* Returns once the last checkpoint is published. After SGANG_REGROUPED, call it again. */
 sgang_status sgang_run_finish(sgang_run* run);
-/* In place of that, tells the supervisor that this rank is done, and saves nothing. */
+/* In place of that, tells the supervisor that this rank is done, and saves only a pause's copy. */
 void sgang_run_abandon(sgang_run* run);
-/* Waits for a checkpoint that is being written. */
+/* No restart would help: when this rank exits with a failure, the job fails with the first reason
+ * that it gave. It needs no other rank, and may be called from a callback. Between reduce and
+ * commit it first waits a while for the others to fail too, if a checkpoint needs them. */
+void sgang_run_fail(sgang_run* run, const char* reason);
+/* Saves a pause's copy, and waits for a checkpoint that is being written. */
 void sgang_run_close(sgang_run* run);
 
 /* Has the ranks agree on a step, save, and get SGANG_STOPPED. Safe in a signal handler. */

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <ranges>
+#include <set>
 
 #include "base/clock.h"
 #include "base/fault.h"
@@ -143,9 +144,21 @@ void Directory::abandon_before(const Id& id) const {
   }
 }
 
-void Directory::prune(size_t keep) const {
+void Directory::abandon(const Id& id) const {
+  if (!is_committed(path_of(id))) remove_checkpoint(path_of(id));
+}
+
+void Directory::prune(size_t keep, uint64_t good_step) const {
   const std::vector<Entry> all = committed();
-  for (size_t i = 0; i + keep < all.size(); ++i) remove_checkpoint(all[i].path);
+  std::set<uint64_t> steps;
+  std::vector<fs::path> unwanted;
+  bool has_good = false;
+  for (const Entry& entry : std::views::reverse(all)) {
+    const bool replaced = !steps.insert(entry.id.step).second;
+    const bool last_good = entry.id.step <= good_step && !std::exchange(has_good, true);
+    if (replaced || (steps.size() > keep && !last_good)) unwanted.push_back(entry.path);
+  }
+  for (const fs::path& path : std::views::reverse(unwanted)) remove_checkpoint(path);
 }
 
 std::optional<fs::path> Directory::move_aside() const {

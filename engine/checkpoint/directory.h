@@ -39,8 +39,11 @@ class Directory {
   void commit(const Id& id, const Manifest& manifest) const;
   // Removes unfinished checkpoints older than `id`, which also stops a stalled writer committing.
   void abandon_before(const Id& id) const;
-  // Removes all but the newest `keep` committed checkpoints.
-  void prune(size_t keep) const;
+  // Removes that one, if it is unfinished.
+  void abandon(const Id& id) const;
+  // Removes all but the newest `keep` committed checkpoints, and the newest whose step is at most
+  // `good_step`. Of several with one step, only the newest counts or stays.
+  void prune(size_t keep, uint64_t good_step = UINT64_MAX) const;
   // Moves every checkpoint into a new subdirectory, and returns it. Nothing, if there were none.
   std::optional<fs::path> move_aside() const;
 

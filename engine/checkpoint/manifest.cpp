@@ -2,6 +2,8 @@
 
 #include <xxhash.h>
 
+#include <array>
+
 #include "base/json.h"
 #include "base/text.h"
 
@@ -23,17 +25,22 @@ std::string first_line(std::string_view rest) {
 }  // namespace
 
 std::string Id::name() const {
-  return fmt::format("step-{:09}.i{}.g{}", step, incarnation, generation);
+  constexpr std::array suffixes{".in-step", ".early", ""};
+  return fmt::format("step-{:09}.i{}.g{}{}", step, incarnation, generation,
+                     suffixes.at(static_cast<size_t>(phase)));
 }
 
 std::optional<Id> Id::parse(std::string_view name) {
   const std::vector<std::string> parts = split(name, '.');
-  if (parts.size() != 3) return std::nullopt;
+  if (parts.size() < 3) return std::nullopt;
   const auto after = [](std::string_view part, size_t prefix) {
     return to_number<uint64_t>(part.substr(std::min(prefix, part.size()))).value_or(0);
   };
-  const Id id{after(parts[1], 1), after(parts[2], 1), after(parts[0], 5)};
-  return id.name() == name ? std::optional(id) : std::nullopt;
+  for (const Phase phase : {Phase::regular, Phase::after_step, Phase::in_step}) {
+    const Id id{after(parts[1], 1), after(parts[2], 1), after(parts[0], 5), phase};
+    if (id.name() == name) return id;
+  }
+  return std::nullopt;
 }
 
 uint64_t Tensor::count() const {

@@ -21,11 +21,16 @@ class Damaged : public Error {
   using Error::Error;
 };
 
+// When in its step a checkpoint was taken. Rank 0 writes the first two alone, while a program is
+// away from its loop, and a regular one of the same step may follow them.
+enum class Phase : uint8_t { in_step, after_step, regular };
+
 // Orders checkpoints from oldest to newest.
 struct Id {
   uint64_t incarnation = 0;
   uint64_t generation = 0;
   uint64_t step = 0;
+  Phase phase = Phase::regular;
 
   auto operator<=>(const Id&) const = default;
   // The name of its directory.

@@ -1,6 +1,7 @@
 #include "engine/step/saver.h"
 
 #include <algorithm>
+#include <thread>
 
 #include "base/text.h"
 
@@ -35,16 +36,17 @@ void require_sound(const Saver::Contents& contents) {
 Saver::Saver(const Config& config, comm::Membership& membership)
     : config_(config), membership_(membership) {}
 
-checkpoint::Id Saver::id_at(uint64_t step) const {
-  return {incarnation_, communicator_->generation().number, step};
+checkpoint::Id Saver::id_at(uint64_t step, checkpoint::Phase phase) const {
+  return {incarnation_, communicator_->generation().number, step, phase};
 }
 
 void Saver::queue(std::function<bool()> job) {
-  housekeeping_ = std::async(std::launch::async,
-                             [earlier = std::move(housekeeping_), job = std::move(job)]() mutable {
-                               if (earlier.valid()) earlier.get();
-                               return job();
-                             });
+  housekeeping_ = std::async(std::launch::async, [this, earlier = std::move(housekeeping_),
+                                                  job = std::move(job)]() mutable {
+    if (earlier.valid()) earlier.get();
+    const std::scoped_lock lock(directory_mutex_);
+    return job();
+  });
 }
 
 void Saver::begin_generation(comm::Communicator& communicator, uint64_t incarnation) {
@@ -101,19 +103,72 @@ bool Saver::writing() const {
   return shard_.valid() && shard_.wait_for(0s) != std::future_status::ready;
 }
 
-bool Saver::finish(bool keep_previous) {
+Saver::Written Saver::await_own_shard() {
+  try {
+    return {shard_.get(), true, layout_};
+  } catch (const Error& error) {
+    warn(manifest_->progress.step, error);
+    return {};
+  }
+}
+
+bool Saver::finish(Keep keep) {
   if (!manifest_) return true;
-  const checkpoint::Id id = id_at(manifest_->progress.step);
   const auto began = Clock::now();
   written_.assign(communicator_->size(), {});
-  try {
-    written_[communicator_->rank()] = {shard_.get(), true, layout_};
-  } catch (const Error& error) {
-    warn(id.step, error);
-  }
+  written_[communicator_->rank()] = await_own_shard();
   communicator_->run(
       {.verb = comm::Verb::allgather, .buffer = comm::Buffer::of(std::span(written_))});
+  if (communicator_->rank() == 0) published();
+  paused_ += Clock::now() - began;
+  return publish_pending(keep);
+}
 
+void Saver::finish_through_files() {
+  if (!manifest_ || !shard_.valid()) return;
+  const fs::path path = directory().path_of(id_at(manifest_->progress.step));
+  const auto receipt = [&](size_t rank) { return path / fmt::format(".written-{}", rank); };
+  const auto began = Clock::now();
+  const Written own = await_own_shard();
+  // A peer's shard may take as long again as this one did.
+  const auto deadline = Clock::now() + (Clock::now() - began) + 10s;
+  const auto await = [&](const fs::path& file) {
+    for (; Clock::now() < deadline; std::this_thread::sleep_for(10ms)) {
+      if (std::ranges::binary_search(list_directory(path), file.filename().native())) return true;
+    }
+    return false;
+  };
+  if (!own.ok) return;
+  if (communicator_->rank() != 0) {
+    manifest_.reset();
+    replace_file(receipt(communicator_->rank()),
+                 fmt::format("{} {} {}", own.shard.bytes, own.shard.checksum, own.layout),
+                 Durability::synced);
+    // The first rank to exit ends the job, rank 0's work included.
+    await("manifest.json");
+    return;
+  }
+  written_.assign(communicator_->size(), own);
+  for (size_t rank = 1; rank < written_.size(); ++rank) {
+    if (!await(receipt(rank))) return;
+    std::vector<uint64_t> numbers;
+    for (const std::string& word : split(read_file(receipt(rank)), ' '))
+      numbers.push_back(to_number<uint64_t>(word).value_or(0));
+    written_[rank] = {{numbers.at(0), numbers.at(1)}, true, numbers.at(2)};
+    fs::remove(receipt(rank));
+  }
+  publish_pending(Keep::as_configured);
+  published();
+}
+
+void Saver::discard() {
+  if (!manifest_) return;
+  await_writing();
+  manifest_.reset();
+}
+
+bool Saver::publish_pending(Keep keep) {
+  const checkpoint::Id id = id_at(manifest_->progress.step);
   checkpoint::Manifest manifest = *std::move(manifest_);
   manifest_.reset();
   for (const Written& written : written_) manifest.shards.push_back(written.shard);
@@ -123,30 +178,58 @@ bool Saver::finish(bool keep_previous) {
   if (communicator_->rank() != 0) return whole;
   if (written && !fit) warn(id.step, Error("the ranks' states have different tensors"));
 
-  published();
-  paused_ += Clock::now() - began;
-  const size_t keep = std::max<size_t>(config_.checkpoint.keep, keep_previous ? 2 : 1);
   queue([this, id, whole, keep, paused = paused_, manifest = std::move(manifest)] {
-    bool saved = false;
-    try {
-      if (whole) {
-        directory().commit(id, manifest);
-        saved = true;
-        log_line(fmt::format("saved step {}; training paused {:.1f} ms", id.step,
-                             1e3 * to_seconds(paused)));
-        membership_.report(protocol::Saved{id.step});
-        directory().prune(keep);
-      }
-    } catch (const InputError&) {
-      throw;
-    } catch (const Error& error) {
-      if (!saved) warn(id.step, error);
-    }
+    const bool saved = whole && publish(id, manifest, keep, paused);
     // What a failed attempt wrote would only fill the disk further.
     directory().abandon_before({id.incarnation, id.generation, id.step + 1});
     return saved;
   });
   return whole;
+}
+
+bool Saver::publish(const checkpoint::Id& id, const checkpoint::Manifest& manifest, Keep keep,
+                    Clock::duration paused) {
+  bool saved = false;
+  try {
+    directory().commit(id, manifest);
+    saved = true;
+    log_line(
+        fmt::format("saved step {}; training paused {:.1f} ms", id.step, 1e3 * to_seconds(paused)));
+    // An early checkpoint may have overtaken this one.
+    newest_ = std::max(newest_, id);
+    if (newest_ == id) membership_.report(protocol::Saved{id.step});
+    const size_t least = keep == Keep::all ? SIZE_MAX : keep == Keep::previous ? 2 : 1;
+    // Inside a step its loss is not known yet, which is what vouches for the step before.
+    const uint64_t unproven = id.phase == checkpoint::Phase::in_step ? 2 : 0;
+    directory().prune(std::max<size_t>(config_.checkpoint.keep, least),
+                      id.step - std::min(id.step, unproven));
+  } catch (const InputError&) {
+    throw;
+  } catch (const Error& error) {
+    if (!saved) warn(id.step, error);
+  }
+  return saved;
+}
+
+bool Saver::save_alone(const checkpoint::Id& id, const checkpoint::Progress& progress,
+                       const Contents& contents, Keep keep, Clock::duration paused) {
+  const std::scoped_lock lock(directory_mutex_);
+  try {
+    require_sound(contents);
+    const fs::path path = directory().path_of(id);
+    make_directories(path);
+    const checkpoint::Shard shard =
+        checkpoint::write_safetensors(path / checkpoint::Shard::file_name(0), contents.slices);
+    if (publish(id,
+                {unix_ms(), progress, config_.settings, contents.tensors, {shard}, config_.files},
+                keep, paused)) {
+      return true;
+    }
+  } catch (const Error& error) {
+    warn(id.step, error);
+  }
+  directory().abandon(id);
+  return false;
 }
 
 bool Saver::published() { return !housekeeping_.valid() || housekeeping_.get(); }

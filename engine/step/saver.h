@@ -1,6 +1,7 @@
 #pragma once
 
 #include <future>
+#include <mutex>
 
 #include "comm/bootstrap/membership.h"
 #include "engine/checkpoint/directory.h"
@@ -26,6 +27,9 @@ class Saver {
     uint64_t layout = 0;
   };
 
+  // Which older checkpoints stay when one is published, however few the job keeps.
+  enum class Keep : uint8_t { as_configured, previous, all };
+
   Saver(const Config& config, comm::Membership& membership);
 
   // Gives up a checkpoint that the last generation left unfinished.
@@ -43,11 +47,21 @@ class Saver {
   void await_writing() const {
     if (shard_.valid()) shard_.wait();
   }
-  // A collective. False if some rank could not write its shard. With `keep_previous`, the
-  // checkpoint before this one stays, however few the job keeps.
-  bool finish(bool keep_previous = false);
+  // A collective. False if some rank could not write its shard.
+  bool finish(Keep keep = Keep::as_configured);
+  // In place of finish(), for ranks that are all about to exit. They meet in the checkpoint's
+  // directory and give up after a while, so a rank that does not come blocks nobody.
+  void finish_through_files();
+  // In place of finish(), on every rank: the pending checkpoint is never published.
+  void discard();
   // Waits until rank 0 has published. False if it could not.
   bool published();
+
+  checkpoint::Id id_at(uint64_t step, checkpoint::Phase phase = checkpoint::Phase::regular) const;
+  // Writes and publishes a copy of the whole state, from any thread. False, after a warning, if it
+  // could not.
+  bool save_alone(const checkpoint::Id& id, const checkpoint::Progress& progress,
+                  const Contents& contents, Keep keep, Clock::duration paused);
 
  private:
   struct Written {
@@ -57,9 +71,14 @@ class Saver {
   };
 
   checkpoint::Directory directory() const { return checkpoint::Directory(config_.checkpoint.dir); }
-  checkpoint::Id id_at(uint64_t step) const;
   // Runs `job` after the jobs queued before it.
   void queue(std::function<bool()> job);
+  Written await_own_shard();
+  // Whether `written_` makes a checkpoint, which rank 0 then publishes in the background.
+  bool publish_pending(Keep keep);
+  // False after a warning. Throws InputError if no later checkpoint could be published either.
+  bool publish(const checkpoint::Id& id, const checkpoint::Manifest& manifest, Keep keep,
+               Clock::duration paused);
 
   const Config& config_;
   comm::Membership& membership_;
@@ -73,6 +92,9 @@ class Saver {
   Floats snapshot_;
   std::future<void> copied_;
   std::future<checkpoint::Shard> shard_;
+
+  std::mutex directory_mutex_;  // held by whichever thread publishes or removes checkpoints
+  checkpoint::Id newest_;       // that this rank has published; under that mutex
   std::future<bool> housekeeping_;
 };
 

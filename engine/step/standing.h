@@ -17,7 +17,9 @@ struct Standing {
   bool stop = false;
 
   // A death can leave some survivors one step ahead. The highest step wins.
-  auto reach() const { return std::tuple(whole, incarnation, progress.step, progress.epoch); }
+  auto reach() const {
+    return std::tuple(whole, incarnation, progress.step, progress.updates, progress.epoch);
+  }
 };
 
 // For state that every rank holds in full. In each round, every rank that has the best passes it to

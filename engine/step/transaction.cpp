@@ -39,9 +39,15 @@ void Transaction::enter(comm::Communicator& communicator) {
       protocol::Joined{communicator_->generation().number, progress().step, transport});
 }
 
-bool Transaction::time_to_save() const {
-  return config_.checkpoint.every_steps == 0 &&
-         Clock::now() - last_save_ >= std::chrono::seconds(config_.checkpoint.every_seconds);
+Clock::time_point Transaction::next_save_time() const {
+  constexpr uint64_t century = 100ULL * 365 * 24 * 3600;  // more would overflow the clock
+  if (config_.checkpoint.every_steps != 0) return Clock::time_point::max();
+  return last_save_ + std::chrono::seconds(std::min(config_.checkpoint.every_seconds, century));
+}
+
+bool Transaction::saves_at(uint64_t step) const {
+  const uint64_t every = config_.checkpoint.every_steps;
+  return every != 0 && step % every == 0;
 }
 
 comm::Ticket Transaction::start_voting(double loss, double correct, bool keeps_time, bool settled) {
@@ -62,28 +68,33 @@ void Transaction::finish_voting(comm::Ticket votes) {
 
 void Transaction::advance(const checkpoint::Progress& next) {
   standing().progress = next;
-  const uint64_t every = config_.checkpoint.every_steps;
-  standing().owes_checkpoint |= every != 0 && next.step % every == 0;
+  standing().owes_checkpoint |= saves_at(next.step);
 }
 
-void Transaction::keep_saving() {
-  const bool owes = standing().owes_checkpoint;
+bool Transaction::saving_due() const {
   // Only the next step's loss shows that a checkpoint is fit to replace the others.
-  if (saver_.pending() == progress().step) return;
-  if (owes || !agreed(Vote::still_writing)) saver_.finish();
-  if (!owes) return;
+  if (saver_.pending() == progress().step) return false;
+  return standing().owes_checkpoint || (saver_.pending() && !agreed(Vote::still_writing));
+}
+
+void Transaction::keep_saving(bool may_start) {
+  if (!saving_due()) return;
+  saver_.finish();
+  if (!standing().owes_checkpoint || !may_start) return;
   saver_.start([this] { return contents(); }, progress());
   standing().owes_checkpoint = false;
   last_save_ = Clock::now();
 }
 
 void Transaction::save(Occasion occasion) {
+  using Keep = Saver::Keep;
+  const Keep keep = occasion == Occasion::bad_loss ? Keep::all : Keep::as_configured;
   if (saver_.pending() != progress().step) {
-    saver_.finish();
+    saver_.finish(keep);
     if (standing().saved_step != progress().step)
       saver_.start([this] { return contents(); }, progress());
   }
-  if (!saver_.finish(occasion == Occasion::pause) || !saver_.published()) {
+  if (!saver_.finish(occasion == Occasion::pause ? Keep::previous : keep) || !saver_.published()) {
     throw Error("cannot write the checkpoint of step {} in {}", progress().step,
                 config_.checkpoint.dir);
   }

@@ -33,11 +33,12 @@ class Transaction {
   // What the ranks last agreed on, to be done between steps.
   bool stopping() const { return agreed(Vote::stop); }
   bool regrouping() const { return agreed(Vote::regroup); }
-  // Between steps: starts and finishes periodic checkpoints.
-  void keep_saving();
+  // Between steps: finishes periodic checkpoints, and starts one that is due if it `may_start`.
+  void keep_saving(bool may_start = true);
   // Returns once the present state is in a published checkpoint. No later loss has shown that it is
-  // fit to train on from, so at a pause the one before it stays too.
-  enum class Occasion : uint8_t { pause, end };
+  // fit to train on from, so at a pause the one before it stays too. After a loss that was not
+  // finite, all stay.
+  enum class Occasion : uint8_t { pause, end, bad_loss };
   void save(Occasion occasion);
 
  protected:
@@ -54,7 +55,12 @@ class Transaction {
 
   double& vote(Vote which) { return votes_[static_cast<size_t>(which)]; }
   bool agreed(Vote which) const { return votes_[static_cast<size_t>(which)] > 0; }
-  bool time_to_save() const;
+  // When the interval between checkpoints runs out. Never, if it is counted in steps.
+  Clock::time_point next_save_time() const;
+  bool time_to_save() const { return Clock::now() >= next_save_time(); }
+  bool saves_at(uint64_t step) const;
+  // Whether keep_saving() has anything to do. The same on every rank.
+  bool saving_due() const;
   comm::Ticket start_voting(double loss, double correct, bool keeps_time, bool settled);
   void finish_voting(comm::Ticket votes);
   // The part of a commit that is the same for all.

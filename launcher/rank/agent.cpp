@@ -49,8 +49,10 @@ class Agent {
  private:
   void turn() {
     if (!supervisor_.open() && !leaving_ && now_ >= next_call_) call();
-    std::array<pollfd, 3> fds{signals_.interest(), supervisor_.interest(),
-                              program_ ? program_->channel().interest() : pollfd{-1, 0, 0}};
+    constexpr pollfd nothing{-1, 0, 0};
+    std::array<pollfd, 4> fds{signals_.interest(), supervisor_.interest(),
+                              program_ ? program_->channel().interest() : nothing,
+                              program_ ? program_->failure_interest() : nothing};
     ::poll(fds.data(), fds.size(), static_cast<int>(tick_interval.count()));
     now_ = stopwatch_.now();
 
@@ -88,7 +90,12 @@ class Agent {
     supervisor_ = protocol::Channel(std::move(socket));
     supervisor_.send(hello_);
     if (warned_) supervisor_.send(protocol::Warned{});
-    for (const auto& [kind, message] : standing_) supervisor_.send(message);
+    // An exit goes last, since what it means depends on the rest.
+    const size_t exit = protocol::Message(protocol::Exited{}).index();
+    for (const auto& [kind, message] : standing_) {
+      if (kind != exit) supervisor_.send(message);
+    }
+    if (standing_.contains(exit)) supervisor_.send(standing_.at(exit));
   }
 
   // Sends what stays true until it is answered or replaced.
@@ -152,10 +159,12 @@ class Agent {
   }
 
   void relay() {
+    if (const auto reason = program_->take_failure()) tell(protocol::Failed{*reason});
     for (const protocol::Message& message : program_->channel().pump()) {
       program_->heard(now_);
       if (std::holds_alternative<protocol::Concluded>(message)) program_->conclude();
-      if (std::holds_alternative<protocol::Ready>(message)) {
+      if (std::holds_alternative<protocol::Ready>(message) ||
+          std::holds_alternative<protocol::Failed>(message)) {
         tell(message);
       } else if (!std::holds_alternative<protocol::Beat>(message)) {
         supervisor_.send(message);

@@ -1,8 +1,11 @@
 #include "launcher/rank/program.h"
 
+#include <fcntl.h>
 #include <sys/socket.h>
+#include <sys/stat.h>
 #include <sys/wait.h>
 
+#include <climits>
 #include <csignal>
 
 #include "base/error.h"
@@ -104,6 +107,12 @@ Program::Program(const protocol::Start& start, const spec::Submission& submissio
     command.environment[variables::agent_fd] = std::to_string(channel_fd);
     command.environment[variables::member] = std::to_string(start.member);
     command.environment[variables::pmix_generation] = std::to_string(start.pmix_generation);
+  } else {
+    // By name, since a wrapper may close descriptors. Without one a failure is only restarted.
+    failure_path_ = scratch.tmpdir().parent_path() / ("failure-" + random_hex(4));
+    if (::mkfifo(failure_path_.c_str(), 0600) == 0)
+      failure_pipe_.reset(::open(failure_path_.c_str(), O_RDWR | O_NONBLOCK | O_CLOEXEC));
+    if (failure_pipe_) command.environment[protocol::variables::failure_pipe] = failure_path_;
   }
   pid_ = process::spawn(command);
   output_.handed_over();
@@ -112,6 +121,15 @@ Program::Program(const protocol::Start& start, const spec::Submission& submissio
 
 Program::~Program() {
   if (!exit_) kill_family();
+  if (!failure_path_.empty()) ::unlink(failure_path_.c_str());
+}
+
+std::optional<std::string> Program::take_failure() {
+  if (!failure_pipe_) return std::nullopt;
+  std::array<char, PIPE_BUF + 1> text{};
+  if (::read(failure_pipe_.get(), text.data(), PIPE_BUF) <= 0) return std::nullopt;
+  failure_pipe_.reset();
+  return text.data();
 }
 
 void Program::conclude() {

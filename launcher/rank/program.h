@@ -34,6 +34,10 @@ class Program {
   void heard(Clock::time_point now) {
     if (engine_) heard_ = now;
   }
+  // Any other program has a named pipe, to say why a restart would not help.
+  pollfd failure_interest() const { return {failure_pipe_.get(), POLLIN, 0}; }
+  // The first reason that it has given, once.
+  std::optional<std::string> take_failure();
   // From here on it is a program like any other.
   void conclude();
   std::vector<protocol::GpuUse> gpu_use() { return gpu_meter_->take(); }
@@ -55,6 +59,8 @@ class Program {
   Duration silence_;
   store::Output output_;
   protocol::Channel channel_;
+  fs::path failure_path_;
+  Fd failure_pipe_;
   pid_t pid_ = 0;
   host::MemoryKills memory_kills_;
   std::optional<host::GpuMeter> gpu_meter_;

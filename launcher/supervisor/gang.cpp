@@ -252,7 +252,9 @@ void Gang::tick() {
   }
   if (mode_ == Mode::stopping && (live() == 0 || now_ >= deadline_)) {
     if (live() > 0) journal_.note("restart.grace has run out; killing the ranks");
-    if (engine() && !concluded_)
+    // A program that is away from its loop saves early, and has reported its last step by then.
+    const bool saved_early = job_.stepping && status().saved_step == status().step;
+    if (engine() && !concluded_ && !saved_early)
       ending_->reason += " (the steps since its last checkpoint were not saved)";
     drain();
   }

@@ -107,6 +107,7 @@ class Gang {
   void exited(Slot& slot, const protocol::Exited& exit);
 
   void program_failed(Slot& slot, const std::string& what, const std::string& detail, int code);
+  void fail_for_good(const Slot& slot, int code);
   void agent_lost(Slot& slot, const std::string& what, bool with_node);
   bool strike(const Slot& slot, const std::string& reason, int code);
   void relaunch(const Slot& slot, const std::string& reason, int code);

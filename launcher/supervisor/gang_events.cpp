@@ -234,7 +234,8 @@ void Gang::exited(Slot& slot, const protocol::Exited& exit) {
       if (other.live() && !roster_.veteran(other.member)) release(other, Phase::vacant);
     }
     roster_.close();
-  } else if (!engine() && std::ranges::count(job_.restart.requeue_on_exit, how.code) > 0) {
+  } else if (!engine() && slot.fatal.empty() &&
+             std::ranges::count(job_.restart.requeue_on_exit, how.code) > 0) {
     slot.phase = Phase::done;
     stop({Ending::Kind::asked, fmt::format("{} {}, to be requeued", slot.name, how.text())});
   } else {

@@ -50,17 +50,27 @@ void Gang::relaunch(const Slot& slot, const std::string& reason, int code) {
   drain();
 }
 
+void Gang::fail_for_good(const Slot& slot, int code) {
+  // A program reports no loss for the step that fails, and an older one would mislead.
+  if (job_.stepping) status().loss.reset();
+  end({Ending::Kind::failed, fmt::format("{}: {}", slot.name, slot.fatal), code});
+}
+
 void Gang::program_failed(Slot& slot, const std::string& what, const std::string& detail,
                           int code) {
   const std::string reason = fmt::format("{} on {} {}", slot.name, slot.view.node, what);
   slot.view.state = State::Failed;
   slot.phase = Phase::done;
   // A newcomer's trouble, such as a node that lacks the data, is no reason to end the others' work.
-  if (!slot.fatal.empty() && (roster_.veteran(slot.member) || !has_veterans())) {
-    return end({Ending::Kind::failed, fmt::format("{}: {}", slot.name, slot.fatal), code});
+  if (!slot.fatal.empty() && (roster_.veteran(slot.member) || !has_veterans()))
+    return fail_for_good(slot, code);
+  // Where no rank outlives another, the one that has given up need not be the first to exit.
+  for (const Slot& other : slots_) {
+    if (!engine() && other.live() && !other.fatal.empty()) return fail_for_good(other, code);
   }
-  // From 128 on it was a signal, which says nothing about the program.
-  if (policy(slot) == "exit-code" && code < 128)
+  // From 128 on it was a signal, which says nothing about the program. Nor does a crash after a
+  // warning, whose signal may have killed the program's helpers.
+  if (policy(slot) == "exit-code" && code < 128 && mode_ == Mode::running)
     return end({Ending::Kind::failed, reason + detail, code});
   if (!engine() || !ledger().formed) return relaunch(slot, reason + detail, code);
 

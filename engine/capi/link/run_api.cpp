@@ -23,8 +23,7 @@ namespace {
 // The supervisor is told of what no restart would cure.
 sgang_status between_steps(sgang_run* run, sgang_status (capi::Run::*work)()) {
   const sgang_status status = guarded([&] { return (given(run).run.*work)(); });
-  if (status == SGANG_BAD_INPUT && run != nullptr)
-    run->run.group().membership().report(protocol::Failed{last_error});
+  if (status == SGANG_BAD_INPUT) sgang_run_fail(run, last_error.c_str());
   return status;
 }
 
@@ -83,6 +82,9 @@ sgang_status sgang_run_open(sgang_group* group, sgang_save_callback save, sgang_
 sgang_status sgang_run_set(sgang_run* run, const char* key, const char* value) {
   return guarded([&] { given(run).run.set(&given(key), &given(value)); });
 }
+sgang_status sgang_run_get(sgang_run* run, const char* key, const char** value) {
+  return guarded([&] { given(value) = given(run).run.get(&given(key)).c_str(); });
+}
 sgang_status sgang_run_join(sgang_run* run) { return between_steps(run, &capi::Run::join); }
 void sgang_run_progress(const sgang_run* run, sgang_progress* progress) {
   *progress = run->run.where();
@@ -103,13 +105,34 @@ sgang_status sgang_step_reduce(sgang_run* run, sgang_sum* sum, const sgang_buffe
 sgang_status sgang_step_commit(sgang_run* run, uint64_t samples, double loss, double lr) {
   return guarded([&] { given(run).run.commit(samples, loss, lr); });
 }
+sgang_status sgang_run_pause(sgang_run* run, int32_t in_step, uint64_t samples) {
+  return guarded([&] { given(run).run.pause(in_step != 0, samples); });
+}
+void sgang_run_unpause(sgang_run* run) {
+  if (run != nullptr) run->run.unpause();
+}
+sgang_status sgang_run_complete(sgang_run* run) { return between_steps(run, &capi::Run::complete); }
+
+void sgang_run_fail(sgang_run* run, const char* reason) {
+  if (run == nullptr) return;
+  // sgang_error() goes on telling of the failure itself.
+  const std::string cause = last_error;
+  guarded([&] {
+    run->run.fail(reason != nullptr && *reason != 0 ? reason : "the program has failed");
+  });
+  last_error = cause;
+}
+
 sgang_status sgang_run_report(sgang_run* run, const char* name, double value) {
   return guarded([&] { given(run).run.report(&given(name), value); });
 }
 sgang_status sgang_run_finish(sgang_run* run) { return between_steps(run, &capi::Run::finish); }
 void sgang_run_abandon(sgang_run* run) { run->run.conclude(); }
 void sgang_run_close(sgang_run* run) { delete run; }
-void sgang_request_stop() { capi::request_stop(); }
+void sgang_request_stop() {
+  capi::Run::note_stop();
+  capi::request_stop();
+}
 
 sgang_status sgang_shuffle(uint64_t seed, uint64_t epoch, uint64_t size, uint64_t first,
                            uint64_t count, uint64_t* samples) {

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from sgang import _library as c
 
-VERSION = 1
+VERSION = 2
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 _SEQUENCES = {"list": list, "tuple": tuple, "set": set}
 
@@ -98,11 +98,11 @@ class Reader:
         c.check(c.library().sgang_state_get_note(state, address, size))
         try:
             self._note = json.loads(string_at(address, size.value))
-            version = self._note["version"]
+            self.version: int = self._note["version"]
         except (ValueError, KeyError, TypeError):
             raise c.Error("the checkpoint was not written by sgang.Run") from None
-        if version > VERSION:
-            raise c.Error(f"the checkpoint's state has format {version}: upgrade sgang")
+        if self.version > VERSION:
+            raise c.Error(f"the checkpoint's state has format {self.version}: upgrade sgang")
 
     def read(self, section: str, borrow: bool = False) -> Any:
         """With `borrow`, tensors may be float32 views that last only until the callback returns."""
