@@ -44,6 +44,7 @@ sgang_install_linked(job-templates share/sgang/job-templates)
 sgang_install_linked(model-template share/sgang/model-template)
 sgang_install_linked(engine/model/model.h include/sgang/model.h)
 sgang_install_linked(engine/capi/sgang.h include/sgang/sgang.h)
+sgang_install_linked(engine/capi/named.h include/sgang/named.h)
 sgang_install_linked(engine/python/sgang share/sgang/python/sgang)
 sgang_install_linked(cmake/sgangConfig.cmake lib/cmake/sgang/sgangConfig.cmake)
 

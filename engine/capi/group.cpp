@@ -13,16 +13,8 @@ namespace {
 std::atomic<bool> stop_asked = false;
 
 // A group of one needs no network, and every collective in it is done before it starts.
-class Alone final : public comm::Membership, comm::Communicator {
+class LoneCommunicator final : public comm::Communicator {
  public:
-  comm::Communicator* join(const std::string&) override { return this; }
-  void leave() override {}
-  bool supervised() const override { return false; }
-  bool stop_requested() const override { return stop_asked; }
-  bool regroup_requested() const override { return false; }
-  void report(const protocol::Message&) override {}
-
- private:
   const comm::Generation& generation() const override { return generation_; }
   int rank() const override { return 0; }
   comm::Ticket start(const comm::Operation& operation) override {
@@ -35,7 +27,21 @@ class Alone final : public comm::Membership, comm::Communicator {
   void interrupt(const comm::Broken&) override {}
   std::string transport(int) override { return "none"; }
 
+ private:
   comm::Generation generation_{1, {{1, "rank-0", ""}}};
+};
+
+class Alone final : public comm::Membership {
+ public:
+  comm::Communicator* join(const std::string&) override { return &communicator_; }
+  void leave() override {}
+  bool supervised() const override { return false; }
+  bool stop_requested() const override { return stop_asked; }
+  bool regroup_requested() const override { return false; }
+  void report(const protocol::Message&) override {}
+
+ private:
+  comm::NamedCommunicator communicator_{std::make_unique<LoneCommunicator>(), {}};
 };
 
 // Each of several processes would otherwise train by itself, and overwrite the others' work.
@@ -88,6 +94,15 @@ comm::Buffer Group::buffer(const sgang_buffer* given) {
 comm::Communicator& Group::communicator() const {
   if (dismissed()) throw InputError("this rank has left the job");
   return *communicator_;
+}
+
+comm::NamedCommunicator& Group::named() const {
+  return dynamic_cast<comm::NamedCommunicator&>(communicator());
+}
+
+void Group::throw_if_broken() {
+  const std::scoped_lock lock(breaking_);
+  if (broken_) throw comm::Broken(*broken_);
 }
 
 bool Group::rejoin(const std::function<comm::Communicator*()>& join) {

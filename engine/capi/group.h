@@ -1,8 +1,10 @@
 #pragma once
 
 #include <functional>
+#include <mutex>
 
 #include "comm/bootstrap/membership.h"
+#include "comm/core/named.h"
 #include "engine/capi/sgang.h"
 #include "engine/config/config.h"
 
@@ -24,11 +26,13 @@ class Group {
     try {
       work();
     } catch (const comm::Broken& error) {
+      const std::scoped_lock lock(breaking_);
       broken_ = error;
       throw;
     }
   }
   const std::optional<comm::Broken>& broken() const { return broken_; }
+  void throw_if_broken();
 
   int gpu() const { return gpu_; }
   // As the job file has it, if there is one.
@@ -36,6 +40,7 @@ class Group {
   comm::Membership& membership() const { return *membership_; }
   // Throws InputError once this rank has been dismissed.
   comm::Communicator& communicator() const;
+  comm::NamedCommunicator& named() const;
   bool dismissed() const { return communicator_ == nullptr; }
   // False if this rank is no longer needed.
   bool rejoin(const std::function<comm::Communicator*()>& join);
@@ -47,6 +52,7 @@ class Group {
   std::vector<std::shared_ptr<void>> kept_;
   std::unique_ptr<comm::Membership> membership_;
   comm::Communicator* communicator_ = nullptr;
+  std::mutex breaking_;  // named operations may end on several threads at once
   std::optional<comm::Broken> broken_;
 };
 
@@ -54,7 +60,7 @@ void request_stop();
 
 // These two are in link/, one form of each for each library.
 
-// Null if the process is alone.
+// Null if the process is alone. Its communicators are NamedCommunicators.
 std::unique_ptr<comm::Membership> connect(Group& group);
 void pass_on_stop();
 

@@ -16,9 +16,10 @@ def test_a_c_program_builds_runs_anywhere_and_survives_a_death(cluster):
     cluster.run("cmake", "-S", source, "-B", "out", "-GNinja", f"-DCMAKE_PREFIX_PATH={prefix}")
     cluster.run("cmake", "--build", "out")
 
-    declared = set(
-        re.findall(r"\b(sgang_\w+)\([^*]", (prefix / "include/sgang/sgang.h").read_text())
+    headers = "".join(
+        (prefix / "include/sgang" / name).read_text() for name in ("sgang.h", "named.h")
     )
+    declared = set(re.findall(r"\b(sgang_\w+)\([^*]", headers))
     symbols = cluster.run("nm", "--dynamic", "--defined-only", prefix / "lib/libsgang.so").out
     assert set(re.findall(r" [TWVBD] (\S+)", symbols)) == {f"{name}@@SGANG_1" for name in declared}
 

@@ -3,6 +3,7 @@
 #include "base/text.h"
 #include "engine/capi/group.h"
 #include "engine/network/backend.h"
+#include "engine/network/named.h"
 
 namespace sgang::capi {
 namespace {
@@ -32,7 +33,8 @@ std::unique_ptr<comm::Membership> connect(Group& group) {
   }
   if (self.agent < 0 && self.pmix_generation == 0 && !self.meeting) return nullptr;
   cuda::Device* const gpu = group.gpu() >= 0 ? &group.device() : nullptr;
-  return comm::make_membership(engine::make_backend(self, gpu, true, has_spare_cpu(group)), self);
+  auto backend = engine::make_backend(self, gpu, true, has_spare_cpu(group));
+  return comm::make_membership(engine::with_names(std::move(backend), gpu), self);
 }
 
 void pass_on_stop() { comm::request_stop(); }

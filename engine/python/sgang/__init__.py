@@ -1,47 +1,7 @@
 """PyTorch on sgang: a training loop that survives dead workers, and Horovod's functions."""
 
-from sgang._batch_norm import SyncBatchNorm
-from sgang._collectives import (
-    Adasum,
-    Average,
-    Compression,
-    Max,
-    Min,
-    Sum,
-    allgather,
-    allgather_async,
-    allgather_object,
-    allreduce,
-    allreduce_,
-    allreduce_async,
-    allreduce_async_,
-    barrier,
-    broadcast,
-    broadcast_,
-    broadcast_async,
-    broadcast_async_,
-    broadcast_object,
-    broadcast_optimizer_state,
-    broadcast_parameters,
-    join,
-    poll,
-    synchronize,
-)
-from sgang._composed import (
-    alltoall,
-    alltoall_async,
-    grouped_allgather,
-    grouped_allgather_async,
-    grouped_allreduce,
-    grouped_allreduce_,
-    grouped_allreduce_async,
-    grouped_allreduce_async_,
-    grouped_reducescatter,
-    grouped_reducescatter_async,
-    reducescatter,
-    reducescatter_async,
-)
-from sgang._group import (
+from sgang._basics import (
+    add_process_set,
     ccl_built,
     cross_rank,
     cross_size,
@@ -50,20 +10,63 @@ from sgang._group import (
     gloo_built,
     gloo_enabled,
     init,
-    is_initialized,
     local_rank,
     local_size,
     mpi_built,
     mpi_enabled,
     mpi_threads_supported,
     nccl_built,
-    rank,
+    remove_process_set,
     rocm_built,
     shutdown,
-    size,
 )
+from sgang._batch_norm import SyncBatchNorm
+from sgang._collectives import (
+    Adasum,
+    Average,
+    Max,
+    Min,
+    Product,
+    Sum,
+    allgather,
+    allgather_async,
+    allreduce,
+    allreduce_,
+    allreduce_async,
+    allreduce_async_,
+    alltoall,
+    alltoall_async,
+    barrier,
+    broadcast,
+    broadcast_,
+    broadcast_async,
+    broadcast_async_,
+    grouped_allgather,
+    grouped_allgather_async,
+    grouped_allreduce,
+    grouped_allreduce_,
+    grouped_allreduce_async,
+    grouped_allreduce_async_,
+    grouped_reducescatter,
+    grouped_reducescatter_async,
+    join,
+    poll,
+    reducescatter,
+    reducescatter_async,
+    sparse_allreduce_async,
+    synchronize,
+)
+from sgang._compression import Compression
+from sgang._group import is_initialized
 from sgang._library import Broken, Error
+from sgang._objects import (
+    allgather_object,
+    broadcast_object,
+    broadcast_optimizer_state,
+    broadcast_parameters,
+)
 from sgang._optimizer import DistributedOptimizer
+from sgang._process_sets import ProcessSet, global_process_set, rank, size
 from sgang._run import Run
 
 HorovodInternalError = Error
@@ -78,9 +81,12 @@ __all__ = [
     "HorovodInternalError",
     "Max",
     "Min",
+    "ProcessSet",
+    "Product",
     "Run",
     "Sum",
     "SyncBatchNorm",
+    "add_process_set",
     "allgather",
     "allgather_async",
     "allgather_object",
@@ -103,6 +109,7 @@ __all__ = [
     "cross_size",
     "cuda_built",
     "ddl_built",
+    "global_process_set",
     "gloo_built",
     "gloo_enabled",
     "grouped_allgather",
@@ -126,8 +133,10 @@ __all__ = [
     "rank",
     "reducescatter",
     "reducescatter_async",
+    "remove_process_set",
     "rocm_built",
     "shutdown",
     "size",
+    "sparse_allreduce_async",
     "synchronize",
 ]

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from sgang._collectives import Sum, allreduce
-from sgang._group import size
+from sgang._process_sets import size
 
 
 class SyncBatchNorm(_BatchNorm):  # type: ignore[misc]
@@ -18,7 +18,7 @@ class SyncBatchNorm(_BatchNorm):  # type: ignore[misc]
             raise ValueError("batch norm takes samples of channels, in at least two dimensions")
 
     def forward(self, values: Tensor) -> Tensor:
-        if not self.training or size() == 1:
+        if not (self.training or self.running_mean is None) or size() == 1:
             return super().forward(values)
         self._check_input_dim(values)
         wide = values.to(torch.promote_types(values.dtype, torch.float32))

@@ -1,297 +1,398 @@
-"""Horovod's collectives. Every rank calls the same ones in the same order; names are ignored."""
+"""Horovod's collectives on tensors, with its arguments and its gradients.
+
+A name that ends in `_` works in place. One with `async` in it returns a handle for synchronize().
+"""
 
 from __future__ import annotations
 
-import enum
-import io
-import pickle
-from collections.abc import Callable, Iterable, Mapping
-from ctypes import c_uint64, string_at
-from typing import Any, Protocol, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from sgang import _library as c
-from sgang._group import group, rank, size
+from sgang import _named
+from sgang._compression import Compression
+from sgang._group import UsageError, initialized_group
+from sgang._named import Handle, Request
+from sgang._operations import (
+    Op,
+    choose_op,
+    start_allgather,
+    start_allreduce,
+    start_alltoall,
+    start_broadcast,
+    start_reducescatter,
+)
+from sgang._process_sets import ProcessSet, global_process_set, members, rank
 
-T = TypeVar("T")
-
-
-class Op(enum.Enum):
-    Sum = 0
-    Min = 1
-    Max = 2
-    Average = 3
-    Adasum = 4
-
-
-Sum, Min, Max, Average, Adasum = Op.Sum, Op.Min, Op.Max, Op.Average, Op.Adasum
-
-
-class Compression(enum.Enum):
-    """The type that float32 and float64 travel as."""
-
-    none = None
-    fp16 = torch.float16
-    bf16 = torch.bfloat16
-
-    def compress(self, tensor: Tensor) -> tuple[Tensor, torch.dtype]:
-        wide = tensor.dtype in (torch.float32, torch.float64)
-        return tensor.to(self.value) if wide and self.value else tensor, tensor.dtype
-
-    def decompress(self, tensor: Tensor, context: torch.dtype) -> Tensor:
-        return tensor.to(context)
+Average, Sum, Adasum, Min, Max, Product = Op
+# PyTorch 2 warns unless it is told whether to check a sparse tensor.
+_UNCHECKED = {"check_invariants": False} if torch.__version__ >= "2" else {}
+_OnTensors = Callable[[Sequence[Tensor]], Sequence[Any]]
 
 
-class Handle:
-    """An operation on `tensor`, in place. `then` makes the result of it."""
-
-    def __init__(
-        self, verb: int, tensor: Tensor, then: Callable[[], Tensor], op: Op = Sum, root: int = 0
-    ) -> None:
-        ranks = group()
-        if ranks.obstacle:
-            raise c.Broken(ranks.obstacle)
-        ranks.require_own(tensor.device)
-        self._tensor, self._then = tensor, then
-        self._ticket = c_uint64()
-        self._result: Tensor | None = None
-        buffer = c.buffer_of(tensor, as_bytes=verb != c.ALLREDUCE)
-        stream = c.stream_of(tensor.device)
-        c.check(
-            c.library().sgang_start(
-                ranks.handle, verb, buffer, op.value, root, stream, self._ticket
-            )
-        )
-        ranks.in_use.add(self)
-
-    def wait(self) -> Tensor:
-        if self._result is None:
-            c.check(c.library().sgang_wait(group().handle, self._ticket))
-            group().in_use.remove(self)
-            with torch.no_grad():
-                self._result = self._then()
-        return self._result
-
-
-class Waitable(Protocol):
-    def wait(self) -> Any: ...
-
-
-def synchronize(handle: Waitable) -> Any:
-    """The result of an operation whose name has `async` in it."""
+def synchronize(handle: Handle) -> Any:
+    """Waits for an operation, and returns its result or raises its error."""
     return handle.wait()
 
 
-def poll(handle: Waitable) -> bool:
-    """Waits for the operation, so it is always true."""
-    handle.wait()
-    return True
+def poll(handle: Handle) -> bool:
+    """Whether synchronize() would return at once."""
+    return handle.finished()
 
 
-def choose_op(average: bool | None, op: Op | None) -> Op:
-    if average is not None and op is not None:
-        raise ValueError("give op or average, not both")
-    if op is Adasum:
-        raise NotImplementedError("sgang has no Adasum; use Average")
-    return op or (Sum if average is False else Average)
+class _Differentiable(torch.autograd.Function):  # type: ignore[misc]
+    @staticmethod
+    def forward(context: Any, forward: _OnTensors, backward: _OnTensors, *tensors: Tensor) -> Any:
+        context.go_back = backward
+        return tuple(forward(tensors))
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> Any:
+        return None, None, *context.go_back(gradients)
 
 
-def _dense(tensor: Tensor) -> Tensor:
-    if tensor.layout is not torch.strided:
-        raise TypeError("sgang takes dense tensors; call to_dense() first")
-    return tensor.detach().contiguous()
+def _run(
+    tensors: Sequence[Tensor],
+    forward: _OnTensors,
+    backward: _OnTensors,
+    compression: Any = Compression.none,
+) -> list[Any]:
+    pairs = [compression.compress(each) for each in tensors]
+    sent = [tensor for tensor, _ in pairs]
+    if torch.is_grad_enabled() and any(getattr(each, "requires_grad", False) for each in sent):
+        results = _Differentiable.apply(forward, backward, *sent)
+    else:
+        results = forward(sent)
+    return [compression.decompress(each, context) for each, (_, context) in zip(results, pairs)]
 
 
-def _copy(tensor: Tensor) -> Tensor:
-    return tensor.detach().clone(memory_format=torch.contiguous_format)
-
-
-def _back_into(tensor: Tensor, work: Tensor) -> Tensor:
-    if work.data_ptr() != tensor.data_ptr():
-        tensor.copy_(work)
-    return tensor
+def allreduce_async(
+    tensor: Tensor,
+    average: bool | None = None,
+    name: str | None = None,
+    op: int | None = None,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    process_set: ProcessSet = global_process_set,
+) -> Handle:
+    factors = prescale_factor, postscale_factor
+    return start_allreduce(tensor, name, choose_op(op, average), factors, process_set)
 
 
 def allreduce_async_(
     tensor: Tensor,
     average: bool | None = None,
     name: str | None = None,
-    op: Op | None = None,
+    op: int | None = None,
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
+    process_set: ProcessSet = global_process_set,
 ) -> Handle:
-    """In place, and with no copy if the tensor is contiguous."""
-    op = choose_op(average, op)
-    work = _dense(tensor)
-    if work.is_complex():
-        work = torch.view_as_real(work)
-    elif work.dtype not in c.TYPES:
-        work = work.to(torch.int32)
-    if prescale_factor != 1:
-        work.copy_(work * prescale_factor)
-    ranks = size()
-
-    def finish() -> Tensor:
-        if op is Average:
-            work.div_(ranks, rounding_mode=None if work.is_floating_point() else "floor")
-        if postscale_factor != 1:
-            work.copy_(work * postscale_factor)
-        return _back_into(tensor, torch.view_as_complex(work) if tensor.is_complex() else work)
-
-    return Handle(c.ALLREDUCE, work, finish, Sum if op is Average else op)
+    factors = prescale_factor, postscale_factor
+    return start_allreduce(
+        tensor, name, choose_op(op, average), factors, process_set, in_place=True
+    )
 
 
-def allreduce_async(tensor: Tensor, *args: Any, **kwargs: Any) -> Handle:
-    return allreduce_async_(_copy(tensor), *args, **kwargs)
-
-
-def allreduce_(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    return allreduce_async_(tensor, *args, **kwargs).wait()
-
-
-class Differentiable(torch.autograd.Function):  # type: ignore[misc]
-    @staticmethod
-    def forward(context: Any, tensor: Tensor, forward: Any, backward: Any) -> Any:
-        context.go_back = backward
-        return forward(tensor)
-
-    @staticmethod
-    def backward(context: Any, gradient: Tensor) -> Any:
-        return context.go_back(gradient), None, None
+def allreduce_(
+    tensor: Tensor,
+    average: bool | None = None,
+    name: str | None = None,
+    op: int | None = None,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    process_set: ProcessSet = global_process_set,
+) -> Tensor:
+    factors = prescale_factor, postscale_factor
+    return allreduce_async_(tensor, average, name, op, *factors, process_set).wait()
 
 
 def allreduce(
     tensor: Tensor,
     average: bool | None = None,
     name: str | None = None,
-    compression: Compression = Compression.none,
-    op: Op | None = None,
+    compression: Any = Compression.none,
+    op: int | None = None,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    process_set: ProcessSet = global_process_set,
+) -> Tensor:
+    """A new tensor: the ranks' mean, unless `op` says otherwise."""
+    factors = prescale_factor, postscale_factor
+    return grouped_allreduce([tensor], average, name, compression, op, *factors, process_set)[0]
+
+
+def grouped_allreduce_async(
+    tensors: Sequence[Tensor],
+    average: bool | None = None,
+    name: str | None = None,
+    op: int | None = None,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    process_set: ProcessSet = global_process_set,
+) -> Handle:
+    factors = prescale_factor, postscale_factor
+    return start_allreduce(
+        tensors, name, choose_op(op, average), factors, process_set, grouped=True
+    )
+
+
+def grouped_allreduce_async_(
+    tensors: Sequence[Tensor],
+    average: bool | None = None,
+    name: str | None = None,
+    op: int | None = None,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    process_set: ProcessSet = global_process_set,
+) -> Handle:
+    factors = prescale_factor, postscale_factor
+    op = choose_op(op, average)
+    return start_allreduce(tensors, name, op, factors, process_set, in_place=True, grouped=True)
+
+
+def grouped_allreduce_(
+    tensors: Sequence[Tensor],
+    average: bool | None = None,
+    name: str | None = None,
+    op: int | None = None,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    process_set: ProcessSet = global_process_set,
+) -> Any:
+    factors = prescale_factor, postscale_factor
+    return grouped_allreduce_async_(tensors, average, name, op, *factors, process_set).wait()
+
+
+def grouped_allreduce(
+    tensors: Sequence[Tensor],
+    average: bool | None = None,
+    name: str | None = None,
+    compression: Any = Compression.none,
+    op: int | None = None,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    process_set: ProcessSet = global_process_set,
+) -> list[Tensor]:
+    factors = prescale_factor, postscale_factor
+
+    def forward(values: Sequence[Tensor]) -> Any:
+        return grouped_allreduce_async(values, average, name, op, *factors, process_set).wait()
+
+    def backward(gradients: Sequence[Tensor]) -> Any:
+        return grouped_allreduce(
+            gradients, average, None, Compression.none, op, *factors, process_set
+        )
+
+    return _run(tensors, forward, backward, compression)
+
+
+def sparse_allreduce_async(
+    tensor: Tensor, name: str | None, op: int, process_set: ProcessSet = global_process_set
+) -> Callable[[], Tensor]:
+    """Returns a function that waits for the result, which holds the entries of all ranks."""
+    if (op := choose_op(op)) not in (Average, Sum):
+        raise UsageError(f"a sparse allreduce takes Average or Sum, not {op.name}")
+    if not tensor.is_sparse:
+        raise UsageError("sparse_allreduce_async takes a sparse COO tensor")
+    # The last has no values. It is there so that the ranks' shapes are compared.
+    parts = tensor._indices().t(), tensor._values(), torch.empty(0, *tensor.shape, device="cpu")
+    handle = grouped_allgather_async(parts, name, process_set)
+    count = process_set.size()
+
+    def finish() -> Tensor:
+        indices, values, _ = handle.wait()
+        values = values / count if op is Average else values
+        return torch.sparse_coo_tensor(indices.t(), values, tensor.shape, **_UNCHECKED)
+
+    return finish
+
+
+def allgather_async(
+    tensor: Tensor, name: str | None = None, process_set: ProcessSet = global_process_set
+) -> Handle:
+    return start_allgather(tensor, name, process_set)
+
+
+def allgather(
+    tensor: Tensor, name: str | None = None, process_set: ProcessSet = global_process_set
+) -> Tensor:
+    """The ranks' tensors, joined along the first dimension, in which they may differ."""
+    return grouped_allgather([tensor], name, process_set)[0]
+
+
+def grouped_allgather_async(
+    tensors: Sequence[Tensor], name: str | None = None, process_set: ProcessSet = global_process_set
+) -> Handle:
+    return start_allgather(tensors, name, process_set, grouped=True)
+
+
+def grouped_allgather(
+    tensors: Sequence[Tensor], name: str | None = None, process_set: ProcessSet = global_process_set
+) -> tuple[Tensor, ...]:
+    rows: list[list[int]] = []
+    shapes: list[torch.Size] = []
+
+    def forward(values: Sequence[Tensor]) -> Any:
+        handle = start_allgather(values, name, process_set, grouped=True, rows=rows)
+        shapes.extend(each.shape for each in values)
+        return handle.wait()
+
+    def backward(gradients: Sequence[Tensor]) -> Any:
+        means, place = grouped_allreduce(gradients, process_set=process_set), process_set.rank()
+        return [
+            mean.split(counts)[place].reshape(shape)
+            for mean, counts, shape in zip(means, rows, shapes)
+        ]
+
+    return tuple(_run(tensors, forward, backward))
+
+
+def broadcast_async(
+    tensor: Tensor,
+    root_rank: int,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+) -> Handle:
+    return start_broadcast(tensor, root_rank, name, process_set)
+
+
+def broadcast_async_(
+    tensor: Tensor,
+    root_rank: int,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+) -> Handle:
+    return start_broadcast(tensor, root_rank, name, process_set, in_place=True)
+
+
+def broadcast_(
+    tensor: Tensor,
+    root_rank: int,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+) -> Tensor:
+    return broadcast_async_(tensor, root_rank, name, process_set).wait()
+
+
+def broadcast(
+    tensor: Tensor,
+    root_rank: int,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+) -> Tensor:
+    def forward(values: Sequence[Tensor]) -> Any:
+        return [broadcast_async(values[0], root_rank, name, process_set).wait()]
+
+    def backward(gradients: Sequence[Tensor]) -> Any:
+        return [allreduce(gradients[0], process_set=process_set) * int(rank() == root_rank)]
+
+    return _run([tensor], forward, backward)[0]
+
+
+def alltoall_async(
+    tensor: Tensor,
+    splits: Tensor | Sequence[int] | None = None,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+) -> Handle:
+    """Its result is the rows, and how many came from each rank."""
+    return start_alltoall(tensor, splits, name, process_set)
+
+
+def alltoall(
+    tensor: Tensor,
+    splits: Tensor | Sequence[int] | None = None,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+) -> Any:
+    """Sends each rank so many rows, by default an equal share. With `splits`, it also returns how
+    many came from each."""
+    received: list[Tensor] = []
+
+    def forward(values: Sequence[Tensor]) -> Any:
+        rows, counts = alltoall_async(values[0], splits, name, process_set).wait()
+        received.append(counts)
+        return [rows]
+
+    def backward(gradients: Sequence[Tensor]) -> Any:
+        return alltoall(gradients[0], received[0], process_set=process_set)[:1]
+
+    result = _run([tensor], forward, backward)[0]
+    return result if splits is None else (result, received[0])
+
+
+def reducescatter_async(
+    tensor: Tensor,
+    name: str | None = None,
+    op: int = Average,
+    process_set: ProcessSet = global_process_set,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+) -> Handle:
+    factors = prescale_factor, postscale_factor
+    return start_reducescatter(tensor, name, choose_op(op), factors, process_set)
+
+
+def reducescatter(
+    tensor: Tensor,
+    name: str | None = None,
+    compression: Any = Compression.none,
+    op: int = Average,
+    process_set: ProcessSet = global_process_set,
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
 ) -> Tensor:
-    """A new tensor: the ranks' mean, unless `op` says otherwise. Gradients pass through it."""
-
-    def reduce(value: Tensor) -> Tensor:
-        sent, dtype = compression.compress(value)
-        sent = _copy(sent) if sent is value else sent
-        return allreduce_(sent, average, name, op, prescale_factor, postscale_factor).to(dtype)
-
-    return Differentiable.apply(tensor, reduce, reduce)
+    """This rank's rows of an allreduce. The first ranks get those that are left over."""
+    factors = prescale_factor, postscale_factor
+    return grouped_reducescatter([tensor], name, compression, op, process_set, *factors)[0]
 
 
-def _lengths(tensor: Tensor) -> list[int]:
-    """Each rank's first dimension."""
-    rest = hash((*tensor.shape[1:], tensor.element_size()))
-    lengths, rests = _gather(torch.tensor([[len(tensor), rest]]), [1] * size()).wait().t().tolist()
-    if len(set(rests)) > 1:
-        raise ValueError(
-            "allgather takes tensors of one type that differ only in their first dimension"
-        )
-    return list(lengths)
+def grouped_reducescatter_async(
+    tensors: Sequence[Tensor],
+    name: str | None = None,
+    op: int = Average,
+    process_set: ProcessSet = global_process_set,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+) -> Handle:
+    factors = prescale_factor, postscale_factor
+    return start_reducescatter(tensors, name, choose_op(op), factors, process_set, grouped=True)
 
 
-def _gather(tensor: Tensor, lengths: list[int]) -> Handle:
-    whole = tensor.new_empty((size(), max(lengths), *tensor.shape[1:]))
-    whole[rank(), : len(tensor)] = tensor.detach()
+def grouped_reducescatter(
+    tensors: Sequence[Tensor],
+    name: str | None = None,
+    compression: Any = Compression.none,
+    op: int = Average,
+    process_set: ProcessSet = global_process_set,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+) -> list[Tensor]:
+    op, factors = choose_op(op), (prescale_factor, postscale_factor)
 
-    def finish() -> Tensor:
-        if min(lengths) == max(lengths):
-            return whole.flatten(0, 1)
-        return torch.cat([whole[index, :length] for index, length in enumerate(lengths)])
+    def forward(values: Sequence[Tensor]) -> Any:
+        return grouped_reducescatter_async(values, name, op, process_set, *factors).wait()
 
-    return Handle(c.ALLGATHER, whole, finish)
+    def backward(gradients: Sequence[Tensor]) -> Any:
+        if op not in (Average, Sum):
+            raise NotImplementedError(f"reducescatter has no gradient for {Op(op).name}")
+        for factor in (len(process_set.ranks) if op is Sum else 1, *factors):
+            gradients = gradients if factor == 1 else [each * factor for each in gradients]
+        return grouped_allgather(gradients, process_set=process_set)
 
-
-def allgather_async(tensor: Tensor, name: str | None = None) -> Handle:
-    tensor = torch.atleast_1d(tensor)
-    return _gather(tensor, _lengths(tensor))
-
-
-def allgather(tensor: Tensor, name: str | None = None) -> Tensor:
-    """The ranks' tensors, joined along the first dimension, in which they may differ."""
-    tensor = torch.atleast_1d(tensor)
-    lengths = _lengths(tensor)
-    return Differentiable.apply(
-        tensor,
-        lambda value: _gather(value, lengths).wait(),
-        lambda gradient: allreduce(gradient).split(lengths)[rank()],
-    )
+    return _run(tensors, forward, backward, compression)
 
 
-def broadcast_async_(tensor: Tensor, root_rank: int, name: str | None = None) -> Handle:
-    work = _dense(tensor)
-    return Handle(c.BROADCAST, work, lambda: _back_into(tensor, work), root=root_rank)
-
-
-def broadcast_async(tensor: Tensor, root_rank: int, name: str | None = None) -> Handle:
-    return broadcast_async_(_copy(tensor), root_rank)
-
-
-def broadcast_(tensor: Tensor, root_rank: int, name: str | None = None) -> Tensor:
-    return broadcast_async_(tensor, root_rank).wait()
-
-
-def broadcast(tensor: Tensor, root_rank: int, name: str | None = None) -> Tensor:
-    return Differentiable.apply(
-        tensor,
-        lambda value: broadcast_(_copy(value), root_rank),
-        lambda gradient: allreduce(gradient) * (rank() == root_rank),
-    )
-
-
-def barrier() -> None:
-    nothing = torch.empty(0)
-    Handle(c.BARRIER, nothing, lambda: nothing).wait()
+def barrier(process_set: ProcessSet = global_process_set) -> None:
+    Request(_named.BARRIER, None, members(process_set)).start((), lambda _: None).wait()
 
 
 def join(device: int = -1) -> int:
-    """A barrier. Unlike Horovod's, it cannot stand in for a rank that has run out of batches."""
-    barrier()
-    return size() - 1
-
-
-def _tensor_of(data: bytes) -> Tensor:
-    return torch.frombuffer(bytearray(data), dtype=torch.uint8)
-
-
-def _bytes_of(tensor: Tensor) -> bytes:
-    return string_at(tensor.data_ptr(), tensor.numel())
-
-
-def broadcast_object(obj: T, root_rank: int = 0, name: str | None = None) -> T:
-    data = pickle.dumps(obj if rank() == root_rank else None)
-    length = int(broadcast_(torch.tensor(len(data)), root_rank))
-    if rank() == root_rank:
-        broadcast_(_tensor_of(data), root_rank)
-        return obj
-    received: T = pickle.loads(
-        _bytes_of(broadcast_(torch.empty(length, dtype=torch.uint8), root_rank))
-    )
-    return received
-
-
-def allgather_object(obj: T, name: str | None = None) -> list[T]:
-    data = _tensor_of(pickle.dumps(obj))
-    lengths = _lengths(data)
-    return [pickle.loads(_bytes_of(part)) for part in _gather(data, lengths).wait().split(lengths)]
-
-
-def broadcast_parameters(
-    params: Mapping[str, Tensor] | Iterable[tuple[str, Tensor]], root_rank: int
-) -> None:
-    """Takes a state_dict(), or named_parameters()."""
-    named = sorted(params.items()) if isinstance(params, Mapping) else params
-    tensors = [each[1] if isinstance(each, tuple) else each for each in named]
-    for tensor in tensors:
-        broadcast_(tensor, root_rank)
-
-
-def broadcast_optimizer_state(optimizer: torch.optim.Optimizer, root_rank: int) -> None:
-    file = io.BytesIO()
-    if rank() == root_rank:
-        torch.save(optimizer.state_dict(), file)
-    data = broadcast_object(file.getvalue(), root_rank)
-    if rank() != root_rank:
-        optimizer.load_state_dict(torch.load(io.BytesIO(data), "cpu", weights_only=False))
+    """Takes part in the others' allreduces with zeros until all have joined, and returns the rank
+    that came last. Zeros for a GPU are on this rank's own, whatever `device` is."""
+    world = initialized_group().world
+    last: int = Request(_named.JOIN, None, world).start((), Handle.last_rank).wait()
+    return world.index(last) if world else last

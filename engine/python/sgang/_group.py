@@ -13,6 +13,10 @@ import torch
 from sgang._library import DISMISSED, Error, check, library
 
 
+class UsageError(Error, ValueError):
+    """A call that is wrong whatever the other ranks do. Horovod's scripts expect a ValueError."""
+
+
 class Group:
     def __init__(self, gpu: int) -> None:
         self.handle = c_void_p()
@@ -23,6 +27,10 @@ class Group:
         # What operations are using, which must outlast them.
         self.in_use: set[object] = set()
         self.before_closing: list[Callable[[], None]] = []
+        # Horovod's functions are refused between shutdown() and the next init().
+        self.shut_down = False
+        # The ranks that Horovod's functions see, in their order, if init() was given only some.
+        self.world: tuple[int, ...] = ()
         if check(library().sgang_open(gpu, self.handle)) == DISMISSED:
             sys.exit(0)
         self.supervised = bool(library().sgang_supervised(self.handle))
@@ -47,10 +55,20 @@ class Group:
 _group: Group | None = None
 
 
+def is_initialized() -> bool:
+    return _group is not None and not _group.shut_down
+
+
 def group() -> Group:
     if _group is None or not _group.handle:
-        raise Error("call sgang.init() first")
+        raise UsageError("call sgang.init() first")
     return _group
+
+
+def initialized_group() -> Group:
+    if (ranks := group()).shut_down:
+        raise UsageError("sgang has been shut down; call sgang.init() again")
+    return ranks
 
 
 def open_group(on_gpu: bool) -> Group:
@@ -58,24 +76,14 @@ def open_group(on_gpu: bool) -> Group:
     if _group is None:
         _group = Group(local_rank() % torch.cuda.device_count() if on_gpu else -1)
         atexit.register(_group.close)
+    if _group.world:
+        raise UsageError("sgang.Run needs all the ranks, and init() was given only some")
+    _group.shut_down = False
     return _group
 
 
-def init() -> None:
-    """Waits for the other ranks. Started by no launcher, the process is alone."""
-    open_group(torch.cuda.is_available())
-
-
-def is_initialized() -> bool:
-    return _group is not None
-
-
-def shutdown() -> None:
-    """Does nothing: a rank leaves when its process ends."""
-
-
 def rank() -> int:
-    """Inside a Run, it changes as ranks come and go."""
+    """Among all the ranks. Inside a Run, it changes as ranks come and go."""
     return int(library().sgang_rank(group().handle))
 
 
@@ -110,18 +118,3 @@ def cross_rank() -> int:
 
 def cross_size() -> int:
     return _number(max(size() // local_size(), 1), "HOROVOD_CROSS_SIZE", "SGANG_NODES")
-
-
-def nccl_built() -> bool:
-    """Whether CUDA tensors would travel on NCCL."""
-    return bool(torch.cuda.is_available())
-
-
-def mpi_built() -> bool:
-    """Horovod's scripts ask. The package uses none of its other back ends."""
-    return False
-
-
-cuda_built = nccl_built
-gloo_built = gloo_enabled = mpi_enabled = mpi_threads_supported = mpi_built
-ccl_built = ddl_built = rocm_built = mpi_built

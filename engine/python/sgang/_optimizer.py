@@ -2,16 +2,53 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from sgang import _library as c
-from sgang._collectives import Average, Compression, Op, Sum, choose_op
-from sgang._gradients import Gradients
-from sgang._group import group, size
+from sgang._averaging import GradientReducer, Settings
+from sgang._compression import Compression
+from sgang._group import UsageError
+from sgang._library import Error
+from sgang._operations import Op, choose_op
+from sgang._process_sets import ProcessSet, global_process_set
+
+# How many optimizers have used each name among each set of ranks. Two models' names often coincide,
+# and one backward pass may reach both.
+_uses: collections.Counter[tuple[str, int | None]] = collections.Counter()
+
+
+def _name_parameters(
+    groups: list[dict[str, Any]], named_parameters: Iterable[tuple[str, Tensor]] | None
+) -> dict[Tensor, str]:
+    if named_parameters is None:
+        return {}
+    named = list(named_parameters)
+    if not all(isinstance(each, tuple) and len(each) == 2 for each in named):
+        raise UsageError("named_parameters takes pairs of a name and a parameter, as a model gives")
+    counts = collections.Counter(name for name, _ in named)
+    if repeated := sorted(name for name, count in counts.items() if count > 1):
+        raise UsageError(f"named_parameters has these names more than once: {', '.join(repeated)}")
+    names = {parameter: name for name, parameter in sorted(named, key=lambda each: each[0])}
+    if unnamed := sum(each not in names for group in groups for each in group["params"]):
+        raise UsageError(f"named_parameters leaves out {unnamed} of the optimizer's parameters")
+    return names
+
+
+def _require_valid_groups(groups: object) -> None:
+    if isinstance(groups, list):
+        grouped = [each for group in groups for each in group]
+        if not all(isinstance(each, Tensor) for each in grouped):
+            raise UsageError("groups holds something that is no tensor")
+        if len(set(map(id, grouped))) < len(grouped):
+            raise UsageError("a parameter is in groups more than once")
+    elif groups is not None and not (isinstance(groups, int) and groups > 0):
+        raise UsageError(f"groups is a number above 0 or lists of parameters, not {groups!r}")
 
 
 class Distributed:
@@ -19,100 +56,142 @@ class Distributed:
 
     param_groups: list[dict[str, Any]]
 
-    def _distribute(self, wire: int, scale: float, passes: int) -> None:
+    def _distribute(self, names: dict[Tensor, str], settings: Settings, passes: int) -> None:
         self.backward_passes_per_step = passes
-        self._wire, self._scale = wire, scale
-        self._synchronized = self._skipping = False
-        self._trained: list[bool] = []
-        self._begin()
+        self.op, self.process_set = settings.op, settings.process_set
+        self.sparse_as_dense = settings.sparse_as_dense
+        self.gradient_predivide_factor = settings.factors[1]
+        self._parameter_names, self._settings = names, settings
+        self._reducers: dict[Tensor, GradientReducer] = {}
+        self._synchronized, self._should_synchronize = False, True
+        self._reduces = self.process_set.included() and len(self.process_set.ranks) > 1
+        self._adopt(lambda parameter: parameter.requires_grad)
 
-    def _begin(self) -> None:
-        parameters = [each for entry in self.param_groups for each in entry["params"]]
-        if (trained := [each.requires_grad for each in parameters]) != self._trained:
-            self._trained = trained
-            self._gradients = Gradients(group(), parameters, 0, self._wire, self._scale)
-        self._gradients.begin()
-        self._gradients.arm(self.backward_passes_per_step)
+    def _adopt(self, is_trained: Callable[[Tensor], bool]) -> None:
+        """From now on these parameters are reduced in every step, frozen or not."""
+        for number, group in enumerate(self.param_groups):
+            for index, parameter in enumerate(group["params"]):
+                if parameter in self._reducers:
+                    continue
+                name = self._parameter_names.setdefault(parameter, f"parameter.{number}.{index}")
+                if not (self._reduces and is_trained(parameter)):
+                    continue
+                key = name, self.process_set.process_set_id
+                _uses[key] += 1
+                name = name if _uses[key] == 1 else f"{name} #{_uses[key]}"
+                passes = self.backward_passes_per_step
+                self._reducers[parameter] = GradientReducer(parameter, name, self._settings, passes)
+
+    def _has_unreduced(self) -> bool:
+        return any(each.seen for each in self._reducers.values())
+
+    def _finish_all(self) -> None:
+        """An error leaves none of the other gradients under way."""
+        errors = []
+        for reducer in self._reducers.values():
+            try:
+                reducer.finish()
+            except Error as error:
+                errors.append(error)
+        if errors:
+            raise errors[0]
 
     def synchronize(self) -> None:
         """Returns once the gradients are those of all ranks, as clipping needs them."""
-        parameters = [each for entry in self.param_groups for each in entry["params"]]
-        self._gradients.end_term()
-        c.check(c.library().sgang_sum_finish(self._gradients.sum))
-        self._gradients.hand_out()
-        covered = self._trained
-        self._begin()
-        # Those that were added or thawed since the last step have not been summed yet.
-        covered = covered + [False] * (len(parameters) - len(covered))
-        late = [each for each, was in zip(parameters, covered) if each.requires_grad and not was]
-        if late:
-            once = Gradients(group(), late, 0, self._wire, self._scale)
-            once.begin()
-            once.end_term()
-            c.check(c.library().sgang_sum_finish(once.sum))
-            once.hand_out()
+        # Parameters that were added or thawed since.
+        self._adopt(lambda parameter: parameter.requires_grad or parameter.grad is not None)
+        for reducer in self._reducers.values():
+            reducer.watch()
+            reducer.start()
+        self._finish_all()
         self._synchronized = True
 
     def set_backward_passes_per_step(self, passes: int) -> None:
         self.backward_passes_per_step = passes
-        self._gradients.arm(passes)
+        for reducer in self._reducers.values():
+            reducer.passes, reducer.seen = passes, 0
 
     @contextlib.contextmanager
     def skip_synchronize(self) -> Iterator[None]:
-        self._skipping = True
+        """For a step() that follows synchronize()."""
+        self._should_synchronize = False
         try:
             yield
         finally:
-            self._skipping = False
+            self._should_synchronize = True
 
     def step(self, closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
         own_step = super().step  # type: ignore[misc]
-        if closure is not None:
 
-            def reduced() -> Any:
-                loss = closure()
+        def reduced() -> Any:
+            self._synchronized = False
+            loss = closure and closure()
+            if self._should_synchronize and (self._has_unreduced() or not self._synchronized):
                 self.synchronize()
-                return loss
+            return loss
 
-            result = own_step(reduced, **kwargs)
-        else:
-            if not self._skipping and (self._gradients.touched or not self._synchronized):
-                self.synchronize()
-            result = own_step(**kwargs)
-        self._synchronized = False
-        return result
+        if closure is None and self._should_synchronize:
+            if self._synchronized:
+                warnings.warn(
+                    "optimizer.step() called without optimizer.skip_synchronize() after "
+                    "optimizer.synchronize(), so the gradients are reduced a second time",
+                    stacklevel=2,
+                )
+            self.synchronize()
+        try:
+            return own_step(**kwargs) if closure is None else own_step(reduced, **kwargs)
+        finally:
+            self._synchronized = False
+
+    # PyTorch would otherwise wrap it, and run the step's hooks twice.
+    step.hooked = True  # type: ignore[attr-defined]
 
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:
-        # Another model's loss may have passed through these parameters.
-        if self._gradients.touched:
-            self.synchronize()
-        self._synchronized = False
+        if self._has_unreduced():
+            raise AssertionError(
+                "zero_grad() was called after backward() and before step() or synchronize(), while "
+                "gradients are being reduced; call synchronize() first"
+            )
         super().zero_grad(*args, **kwargs)  # type: ignore[misc]
+
+    def load_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        self._finish_all()
+        self._synchronized, self._should_synchronize = False, True
+        super().load_state_dict(*args, **kwargs)  # type: ignore[misc]
 
 
 def DistributedOptimizer(
     optimizer: torch.optim.Optimizer,
-    named_parameters: Iterable[tuple[str, torch.Tensor]] | None = None,
-    compression: Compression = Compression.none,
+    named_parameters: Iterable[tuple[str, Tensor]] | None = None,
+    compression: Any = Compression.none,
     backward_passes_per_step: int = 1,
-    op: Op = Average,
+    op: int = Op.Average,
     gradient_predivide_factor: float = 1.0,
     num_groups: int = 0,
     groups: object = None,
     sparse_as_dense: bool = False,
+    process_set: ProcessSet = global_process_set,
 ) -> Any:
     """An optimizer of the same class, whose step() takes the gradients of all ranks.
 
-    The last four arguments tune Horovod without changing its result, and are ignored.
+    `num_groups` and `groups` are only checked: gradients that are ready travel together anyway.
     """
-    if choose_op(None, op) not in (Average, Sum):
-        raise ValueError("gradients take op=Average or op=Sum")
+    op = choose_op(op)
+    if isinstance(optimizer, Distributed):
+        raise UsageError("the optimizer is a DistributedOptimizer already")
+    if gradient_predivide_factor != 1 and op is not Op.Average:
+        raise UsageError("gradient_predivide_factor needs op=Average")
     if backward_passes_per_step < 1:
-        raise ValueError("backward_passes_per_step must be at least 1")
+        raise UsageError("backward_passes_per_step must be at least 1")
+    if num_groups:
+        warnings.warn("num_groups has been replaced by groups", DeprecationWarning, stacklevel=2)
+    _require_valid_groups(num_groups or None if groups is None else groups)
+    names = _name_parameters(optimizer.param_groups, named_parameters)
     kind: Any = type(type(optimizer).__name__, (Distributed, type(optimizer)), {})
     distributed = kind.__new__(kind)
     # A scheduler leaves a `step` there that is bound to the old object.
     vars(distributed).update({key: each for key, each in vars(optimizer).items() if key != "step"})
-    wire = c.TYPES[compression.value] if compression.value else -1
-    distributed._distribute(wire, 1 / size() if op is Average else 1, backward_passes_per_step)
+    factors = 1 / gradient_predivide_factor, gradient_predivide_factor
+    settings = Settings(compression, op, factors, sparse_as_dense, process_set)
+    distributed._distribute(names, settings, backward_passes_per_step)
     return distributed
