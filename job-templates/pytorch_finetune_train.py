@@ -9,6 +9,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, get_linear_schedul
 
 import sgang
 
+IGNORED = -100  # the label of padding, which fills the last block
+
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
@@ -30,7 +32,8 @@ def main() -> None:
     tokens = torch.tensor(tokenizer(text, verbose=False)["input_ids"])
     if len(tokens) < options.block:
         parser.error(f"{options.text} has {len(tokens)} tokens, which is less than one block")
-    blocks = tokens.unfold(0, options.block, options.block)
+    padding = tokens.new_full([-len(tokens) % options.block], IGNORED)
+    blocks = torch.cat([tokens, padding]).view(-1, options.block)
 
     loader = DataLoader(blocks, batch_size=options.batch, shuffle=True)
     optimizer = torch.optim.AdamW(model.parameters(), lr=5e-5)
@@ -38,9 +41,11 @@ def main() -> None:
     run = sgang.Run(model, optimizer, loader, scheduler, accumulate=options.accumulate)
     for batch in run.steps(options.steps):
         optimizer.zero_grad()
+        labels = batch.to(device)
         with torch.autocast(device.type, torch.bfloat16, enabled=on_gpu):
-            loss = model(input_ids=batch.to(device), labels=batch.to(device)).loss
-        run.backward(loss / options.accumulate)
+            loss = model(input_ids=labels.clamp(min=0), labels=labels).loss
+        # The loss is a mean over the tokens that are predicted, and so is the whole step's.
+        run.backward(loss, count=int((labels[:, 1:] != IGNORED).sum()))
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         scheduler.step()

@@ -10,13 +10,11 @@ from harness.faults import pids, saved_beyond
 from harness.paths import FASHION
 
 
-def test_horovods_functions_and_a_run_match_ddp(cluster, python, package):
+def test_a_run_matches_ddp(cluster, python, package):
     command = ("sgang", "run", "-N2", "--framework", "pytorch", python, "together.py")
     result = cluster.run(*command, env=package | {"SGANG_CHECKPOINT_DIR": "x"}, seconds=300)
     output = result.out
     assert output.count("agrees") == 2
-    assert "the ranks disagree" in output
-    assert "learning rate is 0.2, and it takes rank 0's, 0.1" in result.err
     assert cluster.saved_steps("differing") == [1]
 
 

@@ -74,12 +74,17 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "state_get_note": (c_int32, _handle, _out, _count),
     "run_open": (c_int32, _handle, Callback, Callback, c_void_p, _out),
     "run_set": (c_int32, _handle, c_char_p, c_char_p),
+    "run_get": (c_int32, _handle, c_char_p, POINTER(c_char_p)),
     "run_join": (c_int32, _handle),
     "run_progress": (None, _handle, POINTER(Progress)),
     "run_seek": (None, _handle, c_uint64, c_uint64),
     "step_begin": (c_int32, _handle),
     "step_reduce": (c_int32, _handle, _handle, _buffer),
     "step_commit": (c_int32, _handle, c_uint64, c_double, c_double),
+    "run_pause": (c_int32, _handle, c_int32, c_uint64),
+    "run_unpause": (None, _handle),
+    "run_complete": (c_int32, _handle),
+    "run_fail": (None, _handle, c_char_p),
     "run_report": (c_int32, _handle, c_char_p, c_double),
     "run_finish": (c_int32, _handle),
     "run_abandon": (None, _handle),
@@ -145,3 +150,10 @@ def buffer_of(tensor: torch.Tensor, as_bytes: bool = False) -> Buffer:
 
 def stream_of(device: torch.device) -> int | None:
     return int(torch.cuda.current_stream(device).cuda_stream) if device.type == "cuda" else None
+
+
+def broadcast(group: c_void_p, tensor: torch.Tensor) -> int:
+    """Of a CPU tensor from rank 0, in the order of a step's own operations. Returns a status."""
+    ticket = c_uint64()
+    status = library().sgang_start(group, BROADCAST, buffer_of(tensor), 0, 0, None, ticket)
+    return int(status or library().sgang_wait(group, ticket))

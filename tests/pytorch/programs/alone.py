@@ -96,14 +96,14 @@ class Alone(unittest.TestCase):
         assert attempt(9, patience=2) == attempt(9) == [2, 2, 2]
         assert attempt(4) == [2, 2, 2, 2]
 
-    def test_a_rate_that_the_checkpoint_overrides_is_named(self):
+    def test_outside_a_job_a_new_rate_takes_over(self):
         model, optimizer = fresh()
         loader = data.DataLoader(Samples(16), 8)
         run = sgang.Run(model, optimizer, loader, checkpoint="rate")
         train(run, model, optimizer, run.steps(1))
         optimizer.param_groups[0]["lr"] = 0.5
-        with self.assertWarnsRegex(UserWarning, r"is \[0.5\], and .* began with \[0.01\]"):
-            sgang.Run(model, optimizer, loader, checkpoint="rate")
+        sgang.Run(model, optimizer, loader, checkpoint="rate")
+        assert optimizer.param_groups[0]["lr"] == 0.5
 
     def test_state_of_every_kind_comes_back(self):
         for dtype in (torch.bfloat16, torch.float64):
@@ -122,6 +122,7 @@ class Alone(unittest.TestCase):
                 loader = data.DataLoader(Samples(16), 8)
                 run = sgang.Run(model, optimizer, loader, cycle, own, checkpoint=str(dtype))
                 for batch in run.steps(3):
+                    optimizer.zero_grad()
                     run.backward(loss_of(model, batch))
                     optimizer.step()
                     cycle.step()
@@ -176,9 +177,16 @@ class Alone(unittest.TestCase):
     def test_weights_that_have_diverged_are_not_saved(self):
         model, optimizer = fresh()
         run = sgang.Run(model, optimizer, data.DataLoader(Samples(16), 8), checkpoint="nan")
-        with self.assertRaisesRegex(sgang.Error, "cannot write the checkpoint of step 1"):
+        with self.assertRaisesRegex(sgang.Error, "the loss of step 1 is not finite"):
             for batch in run.steps(1):
                 run.backward(loss_of(model, batch) * float("nan"))
+                optimizer.step()
+        run = sgang.Run(model, optimizer, data.DataLoader(Samples(16), 8), checkpoint="nan")
+        with self.assertRaisesRegex(sgang.Error, "cannot write the checkpoint of step 1"):
+            for batch in run.steps(1):
+                optimizer.zero_grad()
+                run.backward(loss_of(model, batch))
+                model.place.grad.fill_(float("nan"))
                 optimizer.step()
 
     def test_mistakes_are_named(self):
@@ -199,16 +207,11 @@ class Alone(unittest.TestCase):
         ]:
             with self.assertRaisesRegex((TypeError, ValueError, sgang.Error), cause):
                 sgang.Run(*arguments, **options)
-        torch.optim.lr_scheduler.StepLR(optimizer, 1)
-        with self.assertWarnsRegex(UserWarning, "a scheduler that sgang.Run was not given"):
-            run = sgang.Run(model, optimizer, loader)
+        run = sgang.Run(model, optimizer, loader)
         with self.assertRaisesRegex(RuntimeError, "inside `for epoch"):
             next(iter(run))
         with self.assertRaisesRegex(RuntimeError, "without run.backward"):
             list(run.steps(2))
-        with self.assertWarnsRegex(UserWarning, "accumulate=N"):
-            for batch in run.steps(2):
-                run.backward(loss_of(model, batch))
 
     def test_zzz_sigterm_saves_and_spares_the_loaders_workers(self):
         """Last, since the request to stop stays."""

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import ctypes
 import os
 import time
 from pathlib import Path
@@ -11,12 +12,13 @@ from awkward import Awkward, Samples, loss_of
 from torch.utils.data import DataLoader
 
 import sgang
-from sgang import _collectives, _library
+from sgang import _library
+from sgang._group import group
 
 
 def split_the_survivors(dead, behind, step):
     """As when a death leaves only one of two survivors with the sum: too rare to wait for."""
-    reduce = _library.library().sgang_step_reduce
+    reduce, room = _library.library().sgang_step_reduce, torch.empty(1)
 
     def once(*arguments):
         status = reduce(*arguments)
@@ -27,7 +29,10 @@ def split_the_survivors(dead, behind, step):
             # The death comes only when all have the sum.
             sgang.barrier()
             if member == behind:
-                _collectives.Handle(_library.RECEIVE, torch.empty(1), list, root=dead - 1).wait()
+                library, handle, ticket = _library.library(), group().handle, ctypes.c_uint64()
+                never = _library.buffer_of(room)
+                library.sgang_start(handle, _library.RECEIVE, never, 0, dead - 1, None, ticket)
+                library.sgang_wait(handle, ticket)
         return _library.BROKEN if member == behind else status
 
     _library.library().sgang_step_reduce = once

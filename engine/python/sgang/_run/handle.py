@@ -1,11 +1,11 @@
-"""A Run's line to the library: its handle, its callbacks, and the ways that it ends."""
+"""The library's side of a Run: its handle, its callbacks, and the ways that it ends."""
 
 from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Mapping
-from ctypes import c_void_p
-from typing import Any
+from ctypes import c_char_p, c_void_p
+from typing import Any, NoReturn
 
 from sgang import _library as c
 from sgang._codec import Reader, Writer
@@ -14,7 +14,7 @@ from sgang._group import Group, size
 RESUMABLE = 75
 
 
-class Line:
+class RunHandle:
     def __init__(
         self,
         ranks: Group,
@@ -25,7 +25,7 @@ class Line:
         self._library = c.library()
         self._writer: Writer | None = None
         self._failure: BaseException | None = None
-        self.told_to_leave = False
+        self.told_to_leave = self.failed = False
         self.progress = c.Progress()
 
         def save(state: int) -> None:
@@ -34,11 +34,12 @@ class Line:
             self._writer.write(sections())
 
         self._callbacks = self._callback(save), self._callback(lambda state: load(Reader(state)))
-        self.handle = c_void_p()
-        c.check(self._library.sgang_run_open(ranks.handle, *self._callbacks, None, self.handle))
+        self.pointer = c_void_p()
+        c.check(self._library.sgang_run_open(ranks.handle, *self._callbacks, None, self.pointer))
         for key, value in keys.items():
             if value is not None:
-                c.check(self._library.sgang_run_set(self.handle, key.encode(), str(value).encode()))
+                text = str(value).encode()
+                c.check(self._library.sgang_run_set(self.pointer, key.encode(), text))
         self.refresh()
 
     def _callback(self, work: Callable[[int], None]) -> Any:
@@ -47,17 +48,34 @@ class Line:
                 work(state)
             except BaseException as error:
                 self._failure = error
+                if isinstance(error, Exception):
+                    self._report_failure(error)
                 return 1
             return 0
 
         return c.Callback(call)
 
-    def refresh(self) -> None:
-        self._library.sgang_run_progress(self.handle, self.progress)
+    def _report_failure(self, error: Exception) -> None:
+        if not self.failed:
+            self._library.sgang_run_fail(self.pointer, str(error).encode(errors="replace"))
+        self.failed = True
 
-    def between_steps(self, function: Any) -> bool:
-        """Calls it. False if that has brought a new generation."""
-        status = function(self.handle)
+    def fail(self, cause: str) -> NoReturn:
+        """For what would happen again after a restart. The job fails with this cause."""
+        self._report_failure(error := c.Error(cause))
+        raise error
+
+    def refresh(self) -> None:
+        self._library.sgang_run_progress(self.pointer, self.progress)
+
+    def get(self, key: str) -> str:
+        value = c_char_p()
+        c.check(self._library.sgang_run_get(self.pointer, key.encode(), value))
+        return (value.value or b"").decode()
+
+    def call(self, function: Any, *arguments: Any) -> bool:
+        """For a function that may save or load. False if it has brought a new generation."""
+        status = function(self.pointer, *arguments)
         self._writer = None
         if self._failure is not None:
             failure, self._failure = self._failure, None
@@ -71,12 +89,12 @@ class Line:
         sys.exit(RESUMABLE if status == c.STOPPED else 0)
 
     def seek(self, epoch: int) -> None:
-        self._library.sgang_run_seek(self.handle, epoch, 0)
+        self._library.sgang_run_seek(self.pointer, epoch, 0)
         self.refresh()
 
     def report(self, name: str, value: float) -> None:
-        c.check(self._library.sgang_run_report(self.handle, name.encode(), value))
+        c.check(self._library.sgang_run_report(self.pointer, name.encode(), value))
 
     def close(self) -> None:
-        self._library.sgang_run_close(self.handle)
-        self.handle = c_void_p()
+        self._library.sgang_run_close(self.pointer)
+        self.pointer = c_void_p()

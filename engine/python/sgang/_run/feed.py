@@ -1,0 +1,125 @@
+"""Loads the samples of this rank's passes, with the settings of the user's DataLoader."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.utils import data
+
+from sgang._run.objects import parts_of
+from sgang._run.order import Plan
+from sgang._run.seeds import Seeds, derive, is_own_generator, seed_each, seed_host
+
+
+def _generators_of(dataset: Any) -> list[Any]:
+    return [each for _, each in parts_of(dataset) if is_own_generator(each)]
+
+
+class _Seeded:
+    """A data set whose random draws depend on the key of a sample, and not on who loads it."""
+
+    def __init__(self, dataset: Any) -> None:
+        self.dataset = dataset
+        self.generators = _generators_of(dataset)
+
+    def _seed(self, seed: int) -> None:
+        seed_host(seed)
+        seed_each(self.generators, seed)
+
+    def __getitems__(self, keys: list[tuple[int, Any]]) -> Any:
+        if not getattr(self.dataset, "__getitems__", None):
+            return [self[key] for key in keys]
+        self._seed(keys[0][0])
+        return self.dataset.__getitems__([index for _, index in keys])
+
+    def __getitem__(self, key: tuple[int, Any]) -> Any:
+        self._seed(key[0])
+        return self.dataset[key[1]]
+
+
+class _Wanted:
+    """A batch sampler whose batches can be changed under a loader that keeps its workers."""
+
+    batches: Iterator[Any]
+
+    def __iter__(self) -> Iterator[Any]:
+        return self.batches
+
+
+def _start_worker(then: Any, reseed: bool, worker: int) -> None:
+    info = data.get_worker_info()
+    seeded = info.dataset if isinstance(info.dataset, _Seeded) else None
+    if seeded:
+        # The user's function may look for their own data set there.
+        object.__setattr__(info, "dataset", seeded.dataset)
+    elif reseed:
+        seed_each(_generators_of(info.dataset), info.seed)
+    if then is not None:
+        then(worker)
+    if seeded:
+        seeded.generators = _generators_of(seeded.dataset)
+
+
+class Feed:
+    def __init__(self, loader: Any, seeds: Seeds) -> None:
+        self._given, self._seeds = loader, seeds
+        self._wanted = _Wanted()
+        self._generator = torch.Generator()
+        self._loader: Any = None
+
+    def _make(self) -> Any:
+        given = self._given
+        options: dict[str, Any] = {}
+        if given.num_workers:
+            start = functools.partial(_start_worker, given.worker_init_fn, self._seeds.active)
+            options = {
+                "timeout": given.timeout,
+                "multiprocessing_context": given.multiprocessing_context,
+                "prefetch_factor": given.prefetch_factor,
+                "worker_init_fn": start,
+                # A new generation must not have to wait for new processes.
+                "persistent_workers": True,
+            }
+        return data.DataLoader(
+            _Seeded(given.dataset) if self._seeds.reproducible else given.dataset,
+            batch_sampler=self._wanted,
+            collate_fn=given.collate_fn,
+            num_workers=given.num_workers,
+            pin_memory=given.pin_memory,
+            generator=self._generator,
+            **options,
+        )
+
+    def start(
+        self, plans: Iterator[Plan], epoch: int, step: int, rank: int
+    ) -> tuple[Iterator[Plan], Iterator[Any]]:
+        """The same plans, and a batch for each of their passes."""
+        plans, ahead = itertools.tee(plans)
+        passes = (each for plan in ahead for each in plan.passes)
+        if self._seeds.reproducible:
+            # By position, since a sample may be drawn twice.
+            base = derive(self._seeds.seed, "epoch", epoch)
+            self._wanted.batches = (
+                [(derive(base, at), index) for at, index in enumerate(each.indices, each.position)]
+                for each in passes
+            )
+        else:
+            self._wanted.batches = (each.indices for each in passes)
+        # With the step, or a resumed epoch would repeat the draws of its beginning.
+        self._generator.manual_seed(seed := derive(self._seeds.seed, "workers", step, rank))
+        if self._seeds.active and not self._given.num_workers:
+            seed_each(_generators_of(self._given.dataset), seed)
+        self._loader = self._make() if self._loader is None else self._loader
+        return plans, iter(self._loader)
+
+    def end_epoch(self) -> None:
+        """New workers see what the script changes in its data set between epochs."""
+        if not self._given.persistent_workers:
+            self.close()
+
+    def close(self) -> None:
+        self._loader = None

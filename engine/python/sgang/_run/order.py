@@ -1,0 +1,239 @@
+"""Which samples make up each step, and which of them a rank takes. No worker count changes the
+first."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import zlib
+from array import array
+from collections.abc import Iterator, Sequence
+from ctypes import c_uint64
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils import data
+
+from sgang import _library as c
+from sgang._run.sampler import SamplerState
+from sgang._run.seeds import Seeds, derive, seeded
+
+
+class Pass(NamedTuple):
+    """One time through the body of the loop."""
+
+    indices: Sequence[Any]
+    position: int  # of its first sample, in the epoch
+    weight: float  # its share of its batch; with 0, the samples only stand in
+    part: int
+    batch: int  # among those of its step
+    ends_part: bool
+    ends_step: bool
+
+
+class Plan(NamedTuple):
+    """One rank's share of a step."""
+
+    samples: int  # of all ranks
+    passes: list[Pass]
+
+
+def _numbered(batches: list[list[Any]]) -> array[int]:
+    """A number for each sample, for comparing one order with another."""
+
+    def number(key: Any) -> int:
+        if isinstance(key, (list, tuple)):
+            return hash(tuple(map(number, key)))
+        return zlib.crc32(repr(key).encode()) if isinstance(key, (str, int, float)) else 0
+
+    try:
+        return array("q", itertools.chain.from_iterable(batches))
+    except (TypeError, OverflowError):
+        return array("q", map(number, itertools.chain.from_iterable(batches)))
+
+
+class Order:
+    """The loader's batches, one epoch at a time. Every rank works them out for itself."""
+
+    def __init__(self, loader: Any, seeds: Seeds, accumulate: int, least: int) -> None:
+        """A part of a batch has at least `least` samples, if the batch has."""
+        self._loader, self._seeds = loader, seeds
+        self._batches = loader.batch_sampler
+        self._sampler: Any = getattr(self._batches, "sampler", None)
+        self._accumulate, self._least = accumulate, least
+        self.samplers = SamplerState(loader)
+
+        self.epoch: int | None = None
+        """The one that is open."""
+        self.size = 0
+        """The samples that it uses."""
+        self.digest = 0
+        self._length = 0  # of the data set, when it began
+        self._listed: list[list[Any]] | None = None
+        self._numbers = array("q")
+        self._began_with: dict[str, Any] = {}
+        self._format_1 = self._cut_short = False
+        self._loaded: dict[str, Any] | None = None
+
+    def steps_from(self, epoch: int, offset: int, epochs: int) -> int:
+        """How many are left, if the loader stays as it is. With uneven batches, an estimate."""
+        steps = -(-len(self._batches) // self._accumulate)
+        batch = self._loader.batch_size or len(self._loader.dataset) / max(len(self._batches), 1)
+        return (epochs - epoch) * steps - math.ceil(offset / (max(batch, 1) * self._accumulate))
+
+    def save(self, epoch: int, offset: int) -> dict[str, Any]:
+        if self._loaded is not None:
+            return self._loaded
+        if epoch != self.epoch:
+            return {"epoch": None, "samplers": self.samplers.save()}
+        return {
+            "epoch": epoch,
+            "samplers": self._began_with,
+            "length": self._length,
+            "used": self._digest_of(offset),
+            "cut_short": self._cut_short,
+            "format_1": self._format_1,
+        }
+
+    def load(self, state: dict[str, Any]) -> None:
+        if state["epoch"] is None:
+            self.samplers.load(state["samplers"])
+            self.epoch = self._loaded = None
+        elif state["epoch"] != self.epoch:
+            self._loaded = state
+
+    def load_format_1(self, length: int | None) -> None:
+        """It reseeded the samplers in each epoch, and one that it began ends in that order."""
+        self._loaded = {
+            "epoch": -1,  # whichever is half done
+            "samplers": self.samplers.save(),
+            "length": len(self._loader.dataset) if length is None else length,
+            "used": None,
+            "cut_short": False,
+            "format_1": True,
+        }
+
+    def open(self, epoch: int, offset: int, announce: bool) -> bool:
+        """Asks the samplers for the epoch's order, once, as iter(loader) does. With `announce`, it
+        calls their set_epoch(). False if the samples before `offset` are not the ones used."""
+        loaded, self._loaded = self._loaded, None
+        if loaded is not None and loaded["epoch"] not in (epoch, -1 if offset else epoch):
+            loaded = None
+        if loaded is None and epoch == self.epoch:
+            return True
+        if loaded is not None:
+            self.samplers.load(loaded["samplers"])
+        self.epoch, self._began_with = epoch, self.samplers.save()
+        self._format_1 = bool(loaded and loaded["format_1"])
+        self._cut_short = False
+        length = self._length = len(self._loader.dataset)
+
+        if self._is_computed():
+            # Samples that have been added wait for the next epoch.
+            self._length = min(loaded["length"], length) if loaded else length
+            batch = self._batches.batch_size
+            self.size = self._length - (self._length % batch if self._batches.drop_last else 0)
+            self._listed = None
+            self._draw_as_loader()
+            self.digest = hash((self._length, batch))
+        else:
+            self._listed = self._list(epoch, announce or self._format_1)
+            self._numbers = _numbered(self._listed)
+            self.size = len(self._numbers)
+            self.digest = hash((self._digest_of(self.size), *map(len, self._listed)))
+        self.samplers.listed()
+
+        if loaded is None or not offset:
+            return True
+        if loaded["cut_short"]:
+            self.cut_short(offset)
+        elif loaded["used"] is None:
+            return bool(self._length == loaded["length"])
+        return self._cut_short or bool(self._digest_of(offset) == loaded["used"])
+
+    def cut_short(self, offset: int) -> None:
+        self.size, self._cut_short = offset, True
+
+    def close(self) -> None:
+        if self.epoch is not None:
+            self.samplers.realign(derive(self._seeds.seed, "order", self.epoch))
+
+    def _shuffles(self) -> bool:
+        return type(self._sampler) is data.RandomSampler
+
+    def _is_computed(self) -> bool:
+        """Whether the order needs no list. The script's own generator must give its own order."""
+        sampler = self._sampler
+        if self._shuffles():
+            plain = not sampler.replacement and (sampler.generator is None or self._format_1)
+        else:
+            plain = type(sampler) is data.SequentialSampler
+        return plain and type(self._batches) is data.BatchSampler and len(sampler) == self._length
+
+    def _digest_of(self, count: int) -> int:
+        if self._listed is not None:
+            return zlib.crc32(memoryview(self._numbers)[:count])
+        return self._length if self._shuffles() else 0
+
+    def _draw_as_loader(self) -> None:
+        """A DataLoader draws a seed for its workers, which moves its generator on."""
+        if not (self._loader.persistent_workers and self.epoch):
+            torch.empty((), dtype=torch.int64).random_(generator=self._loader.generator)
+
+    def _list(self, epoch: int, announce: bool) -> list[list[Any]]:
+        seed = derive(self._seeds.seed, "order", epoch)
+        for each in (self._batches, self._sampler):
+            if announce and hasattr(each, "set_epoch"):
+                each.set_epoch(epoch)
+            if self._format_1 and isinstance(getattr(each, "generator", None), torch.Generator):
+                each.generator.manual_seed(seed)
+        if not self._format_1:
+            self._draw_as_loader()
+        with seeded(seed):
+            return [list(batch) for batch in self._batches]
+
+    def _batches_from(self, offset: int) -> Iterator[Sequence[Any]]:
+        if self._listed is not None:
+            for batch in self._listed:
+                if offset < len(batch):
+                    yield batch[max(offset, 0) :]
+                offset -= len(batch)
+            return
+        shuffle, seed = c.library().sgang_shuffle, self._seeds.seed
+        for first in range(offset, self.size, self._batches.batch_size):
+            count = min(self._batches.batch_size, self.size - first, self._length - first)
+            if not self._shuffles():
+                yield list(range(first, first + count))
+                continue
+            chosen = (c_uint64 * count)()
+            c.check(shuffle(seed, self.epoch, self._length, first, count, chosen))
+            yield chosen[:]
+
+    def plan(self, offset: int, own: range, parts: int) -> Iterator[Plan]:
+        """The rest of the epoch, for the rank that takes `own` of the `parts` of each batch."""
+        source = self._batches_from(offset)
+        while batches := list(itertools.islice(source, self._accumulate)):
+            starts = list(itertools.accumulate(map(len, batches), initial=offset))
+            passes = []
+            for part, number in itertools.product(own, range(self._accumulate)):
+                batch = batches[number] if number < len(batches) else []
+                first, mine = self._part_of(batch, part, parts)
+                ends_part = number + 1 == self._accumulate
+                ends_step = ends_part and part + 1 == own.stop
+                position = starts[number] + first if mine else offset
+                weight = len(mine) / len(batch) if mine else 0
+                indices = mine or batches[0][:2]
+                passes.append(Pass(indices, position, weight, part, number, ends_part, ends_step))
+            yield Plan(starts[-1] - offset, passes)
+            offset = starts[-1]
+
+    def stand_in(self, parts: int) -> Plan:
+        """A pass that counts for nothing, on as many samples as is usual."""
+        first = next(self.plan(0, range(1), parts)).passes[0]
+        return Plan(0, [first._replace(weight=0)])
+
+    def _part_of(self, batch: Sequence[Any], part: int, parts: int) -> tuple[int, Sequence[Any]]:
+        parts = max(min(parts, len(batch) // self._least), 1)
+        base, longer = divmod(len(batch), parts)
+        first = part * base + min(part, longer)
+        return first, batch[first : first + base + (part < longer)] if part < parts else []

@@ -1,0 +1,425 @@
+"""The training loop."""
+
+from __future__ import annotations
+
+import math
+import os
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from sgang import _library as c
+from sgang._codec import Reader
+from sgang._export import export_keys
+from sgang._group import open_group, rank, size
+from sgang._run import refusals, settings, signals
+from sgang._run.dispatch import Dispatch, StandIn
+from sgang._run.feed import Feed
+from sgang._run.gates import Gates
+from sgang._run.handle import RunHandle
+from sgang._run.left_out import LeftOut
+from sgang._run.order import Order, Plan
+from sgang._run.seeds import Seeds
+from sgang._run.state import State
+from sgang._run.step import Step
+from sgang._run.undo import Restore, keep_all
+from sgang._run.updates import UpdateChecks
+
+_OTHER_ORDER = (
+    "the samples that epoch {} has used cannot be told from the rest, since the sampler or the "
+    "data set is not as it was when the epoch began"
+)
+
+
+class Run:
+    """Trains a model on however many ranks there are, from one moment to the next.
+
+        run = sgang.Run(model, optimizer, loader, scheduler)
+        for epoch in run.epochs(10):
+            for x, y in run:
+                optimizer.zero_grad()
+                run.backward(loss_of(model(x), y))
+                optimizer.step()
+                scheduler.step()
+
+    The loader's batch is that of all ranks together. The body of the loop is a *pass* over a part
+    of one. A step may take several, and the optimizer and `others` act only on its last.
+
+    `model` and `optimizer` may be lists. `others` are saved with them: more models and optimizers,
+    schedulers, a scaler, a dict, or anything with state_dict(). A step adds up the gradients of
+    `accumulate` batches. `overlap` sends gradients during the backward pass. `checkpoint`, `every`
+    and `shards` stand in for a job file's keys.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module | Sequence[nn.Module] | Mapping[str, nn.Module],
+        optimizer: Optimizer | Sequence[Optimizer],
+        loader: torch.utils.data.DataLoader[Any],
+        *others: Any,
+        accumulate: int = 1,
+        overlap: bool = True,
+        checkpoint: str | os.PathLike[str] | None = None,
+        every: int | None = None,
+        shards: int | None = None,
+    ) -> None:
+        whole, holders = refusals.one_model(model), refusals.all_holders(optimizer, others)
+        refusals.check_models([whole, *holders])
+        refusals.check_loader(loader)
+        if not isinstance(accumulate, int) or accumulate < 1:
+            raise ValueError(f"accumulate must be a whole number from 1, not {accumulate!r}")
+        state = self._state = State(whole, holders)
+        self._left_out = LeftOut(state)
+        self._ranks = open_group(state.device.type == "cuda")
+        if self._ranks.before_closing:
+            self._ranks.before_closing[0]()
+        if state.device.type == "cuda" and size() + self._ranks.supervised > 1:
+            torch.cuda.set_device(self._ranks.gpu)
+            state.move(lambda tensor: tensor.cuda(self._ranks.gpu) if tensor.is_cuda else tensor)
+
+        seed = int((loader.generator or torch.default_generator).initial_seed())
+        self._seeds = Seeds(seed, on_gpu=state.device.type == "cuda")
+        # Batch norm refuses a single sample.
+        modules = nn.ModuleList(state.models).modules()
+        norms = any(isinstance(each, nn.modules.batchnorm._BatchNorm) for each in modules)
+        self._order = Order(loader, self._seeds, accumulate, least=2 if norms else 1)
+        self._feed = Feed(loader, self._seeds)
+        self._loader = loader
+        self._settings = [settings.Settings(each, state) for each in state.optimizers]
+
+        self._library = c.library()
+        self._epoch: int | None = None  # the one that the script is in
+        self._last_step = math.inf
+        self._inside = self._finished = False
+        self._ending = False  # finish() has been called, here or on the rank that gave the state
+        self._goal = self._goal_reached = ""
+        self._ahead = False  # the state has the work of lines that the script has yet to run
+        self._restore: Restore | None = None
+        self._completes = False
+
+        keys = {
+            "checkpoint.dir": None if checkpoint is None else os.fspath(checkpoint),
+            "checkpoint.every": every,
+            "shards": shards,
+            "program_checks_shapes": 1,
+            "setting.batch_size": loader.batch_size,
+            "setting.accumulate": accumulate,
+            "setting.samples": len(loader.dataset),
+        }
+        handle = RunHandle(self._ranks, keys | export_keys(whole), self._sections, self._load)
+        self._handle, self._progress = handle, handle.progress
+        self._checks = UpdateChecks(handle, state, self._settings)
+        self._step = Step(self._ranks, handle, state, self._seeds, self._checks, overlap)
+        self._dispatch = Dispatch(handle, state, self._step)
+        self._gates = Gates()
+        self._undo_signals: Callable[[], None] = lambda: None
+        if handle.get("checkpoint.dir"):
+            self._undo_signals = signals.stop_on_term()
+        self._ranks.before_closing.append(self._close)
+        self._join()
+
+    def _join(self) -> None:
+        self._handle.call(self._library.sgang_run_join)
+        self._handle.refresh()
+        self._seeds.reproducible = bool(self._progress.shards)
+        self._seeds.active = bool(
+            self._progress.shards or self._progress.step or self._ranks.supervised or size() > 1
+        )
+        for holder in self._state.holders:
+            self._gates.add(holder, self._dispatch.call)
+        self._left_out.watch(self._gates, self._dispatch.in_pass, self._handle.fail)
+        self._hold_if_ahead()
+
+    @property
+    def step(self) -> int:
+        """The steps finished, the one that backward() has just finished included."""
+        self._checks.looked = True
+        if (stand_in := self._dispatch.stand_in) is not None:
+            return int(self._progress.step) - (stand_in.finishes and not stand_in.stepping)
+        step = self._step
+        return int(self._progress.step) + (step.uncommitted if step.this is None else step.stepping)
+
+    @property
+    def stepping(self) -> bool:
+        """After backward(): whether the gradients are those of a whole step."""
+        self._checks.looked = True
+        return (self._dispatch.stand_in or self._step).stepping
+
+    @property
+    def loss(self) -> float:
+        """That of the last backward() whose gradients were whole, over all ranks."""
+        self._checks.looked = True
+        return self._step.loss
+
+    @property
+    def epoch(self) -> int:
+        return int(self._progress.epoch)
+
+    def epochs(self, count: int) -> Iterator[int]:
+        """In place of range(count), from where the run has got to. It calls finish() at its end."""
+        self._aim_for(f"{count} epochs")
+        left = self._order.steps_from(self.epoch, self._progress.offset, count)
+        self._handle.report("total_steps", self.step + max(left, 0))
+        while self.epoch < count and not self._ending:
+            self._epoch = self.epoch
+            self._seeds.set_all("epoch", self._epoch)
+            yield self._epoch
+            self._end_step()
+            if self.epoch == self._epoch and not self._ending:
+                self._handle.seek(self._epoch + 1)
+        self.finish()
+
+    def steps(self, count: int) -> Iterator[Any]:
+        """In place of both loops: batches, through any number of epochs, until that step."""
+        self._aim_for(f"{count} steps")
+        self._last_step = count
+        self._handle.report("total_steps", count)
+        while (self.step < count or self._dispatch.unfinished) and not self._ending:
+            self._epoch = self.epoch
+            yield from self._batches(chained=True)
+            if self.epoch == self._epoch and self.step < count and not self._ending:
+                if not self._progress.offset:
+                    self._handle.fail(f"the loader has no batch in epoch {self._epoch}")
+                self._handle.seek(self._epoch + 1)
+        self.finish()
+
+    def __iter__(self) -> Iterator[Any]:
+        """In place of the loader: this rank's parts of the epoch's remaining batches."""
+        return self._batches(chained=False)
+
+    def __len__(self) -> int:
+        """The loader's: the batches in a whole epoch."""
+        return len(self._loader)
+
+    def backward(self, loss: Tensor, count: float | Tensor | None = None, **options: Any) -> None:
+        """In place of loss.backward(), whose options it takes. The loss is a mean over the samples
+        of its batch; or over `count` things, and the step's is then the mean over all of them."""
+        if count is not None and not 0 <= (count := float(count)) < math.inf:
+            raise ValueError(f"count must be a number from 0, not {count}")
+        self._dispatch.backward(loss, count, options)
+
+    def report(self, **figures: float) -> None:
+        """Rank 0's go to TensorBoard, and its `accuracy`, from 0 to 1, to `sgang get`."""
+        for name, value in figures.items():
+            self._handle.report(name, float(value))
+
+    def finish(self) -> None:
+        """Writes the last checkpoint. Call it on every rank before leaving the loops early."""
+        if self._finished:
+            return
+        self._end_step()
+        self._step.abandon()
+        # The script has done what comes after this epoch's batches, and must not do it again.
+        if not self._inside and self._epoch_is_used_up():
+            self._handle.seek(self.epoch + 1)
+        while not self._finished:
+            self._settle()
+            self._inside, self._ending = False, True
+            self._finished = self._handle.call(self._library.sgang_run_finish)
+        self._release()
+
+    def _require_unfinished(self) -> None:
+        if self._finished:
+            raise RuntimeError("this Run has finished")
+
+    def _epoch_is_used_up(self) -> bool:
+        return self._order.epoch == self.epoch and self._progress.offset >= self._order.size
+
+    def _aim_for(self, goal: str) -> None:
+        """A run that has been ended early stays so, until the script asks for something else."""
+        self._require_unfinished()
+        self._end_step()
+        self._goal = goal
+        self._ending |= goal == self._goal_reached
+
+    def _batches(self, chained: bool) -> Iterator[Any]:
+        """One epoch's. With `chained`, the next follows with no line of the script between."""
+        self._require_unfinished()
+        if self._epoch is None:
+            raise RuntimeError("iterate over a Run inside `for epoch in run.epochs(N)`")
+        self._end_step()
+        if self.epoch != self._epoch or self._ending:
+            return
+        restore = self._settle()
+        self._inside = True
+        try:
+            self._open_epoch(chained)
+            if restore and (
+                self._dispatch.unfinished or (self._epoch_is_used_up() and not chained)
+            ):
+                yield from self._stand_in(restore)
+            del restore
+            yield from self._steps()
+            self._order.close()
+            if not (chained or self._ahead or self._ending):
+                self._handle.call(self._library.sgang_run_pause, 0, 0)
+        finally:
+            self._inside = False
+            self._feed.end_epoch()
+            self._seeds.set_all("after", self.step)
+            self._hold_if_ahead()
+
+    def _open_epoch(self, chained: bool) -> None:
+        self._state.optimized = self._state.find_optimized()
+        self._left_out.require_known(self._state.find_in_models() | self._state.optimized)
+        offset = self._progress.offset
+        if self._order.open(self.epoch, offset, announce=chained):
+            return
+        cause = _OTHER_ORDER.format(self.epoch)
+        if not self._progress.went_back:
+            self._handle.fail(f"{cause}; set them up in each epoch by its number alone")
+        if self._handle.get("accept_changes") != "1":
+            self._handle.fail(f"{cause}; pass --resume to go on with the next epoch")
+        if rank() == 0:
+            print(f"{cause}; going on with the next epoch", file=sys.stderr)
+        self._order.cut_short(offset)
+
+    def _start_feed(self, plans: Iterator[Plan]) -> tuple[Iterator[Plan], Iterator[Any]]:
+        # The script has seeded every rank alike, and they would all draw the same numbers.
+        self._seeds.set_all("rank", self.step, rank())
+        return self._feed.start(plans, self.epoch, self.step, rank())
+
+    def _stand_in(self, restore: Restore) -> Iterator[Any]:
+        plan = self._order.stand_in(self._progress.shards or size())
+        batch = next(self._start_feed(iter([plan]))[1])
+        unfinished, self._dispatch.unfinished = self._dispatch.unfinished, None
+        self._completes = unfinished is not None
+        self._dispatch.stand_in = StandIn(restore, unfinished)
+        try:
+            yield batch
+        finally:
+            self._dispatch.end_stand_in()
+        self._end_step()
+
+    def _steps(self) -> Iterator[Any]:
+        batches = None
+        step, dispatch, progress = self._step, self._dispatch, self._progress
+        while self.epoch == self._epoch and progress.step < self._last_step and not self._ending:
+            # First, or a state that is handed on here would have an epoch with no batch.
+            if self._epoch_is_used_up():
+                break
+            if not self._handle.call(self._library.sgang_step_begin):
+                batches = None
+                self._ahead &= self.epoch != self._epoch
+                continue
+            self._left_out.check()
+            if batches is None:
+                parts = progress.shards or size()
+                plans = self._order.plan(progress.offset, self._step.own_parts(), parts)
+                plans, batches = self._start_feed(plans)
+            passes = step.passes(next(plans), batches, self._order.digest)
+            try:
+                for batch in passes:
+                    dispatch.begin_pass()
+                    yield batch
+            except GeneratorExit:
+                dispatch.leave_loop()
+                raise
+            finally:
+                dispatch.end_step()
+                passes.close()
+            if not step.uncommitted:
+                batches = None
+            self._end_step()
+            if self._order.samplers.changed_while_yielding():
+                self._handle.fail(
+                    "the script has changed its sampler in the middle of an epoch, whose order "
+                    "sgang.Run takes at its start; change it between epochs"
+                )
+
+    def _end_step(self) -> None:
+        """Once the script has run its lines for the step. If it has broken out of the loop, that is
+        when it next calls, so that a copy from Dispatch stays in force during an evaluation."""
+        self._dispatch.paused_on_leaving = False
+        if self._step.uncommitted and not self._handle.failed:
+            self._step.commit()
+        if self._completes:
+            self._dispatch.end_stand_in()
+            self._completes = False
+            self._handle.call(self._library.sgang_run_complete)
+            self._handle.refresh()
+            self._ahead = False
+
+    def _sections(self) -> dict[str, Any]:
+        goal = self._goal if self._ending else self._goal_reached if not self._goal else ""
+        offset = self._progress.offset + self._step.samples * self._step.uncommitted
+        return self._state.sections() | {
+            "seed": self._seeds.seed,
+            "inside": self._inside or self._ahead,
+            "ending": self._ending,
+            "goal": goal,
+            "settings": [each.save() for each in self._settings],
+            "order": self._order.save(self.epoch, offset),
+            "step": self._step.save(),
+            "unfinished": self._dispatch.unfinished,
+        }
+
+    def _load(self, reader: Reader) -> None:
+        self._state.load(reader)
+        self._seeds.seed = reader.read("seed")
+        self._ahead = self._inside or reader.read("inside")
+        self._goal_reached = reader.read("goal")
+        if self._handle.get("source") == "checkpoint":
+            # Its `ending` is left out, since the script may go on further than it did then.
+            settings.resume(self._settings, reader, self._handle.get("accept_changes") == "1")
+        else:
+            self._ending |= reader.read("ending")
+            for each, stored in zip(self._settings, reader.read("settings")):
+                each.follow(stored)
+        if reader.version == 1:
+            length = self._handle.get("stored.samples")
+            self._order.load_format_1(int(length) if length else None)
+            return
+        self._order.load(reader.read("order"))
+        self._step.load(reader.read("step"))
+        self._dispatch.unfinished = reader.read("unfinished")
+
+    def _hold_if_ahead(self) -> None:
+        """A state from inside an epoch has the work of the script's lines before it, which this
+        rank has yet to run. They must change nothing, and the others are not there for them."""
+        if self._ahead:
+            self._restore = keep_all(self._state, self._step.buffers)
+            self._dispatch.held = True
+            if not self._progress.went_back:
+                self._ranks.obstacle = "this rank has joined the others in the middle of an epoch"
+
+    def _settle(self) -> Restore | None:
+        """Undoes those lines, and returns what does so once more."""
+        restore, self._restore = self._restore, None
+        if restore is not None:
+            restore()
+        self._ahead = self._dispatch.held = False
+        self._ranks.obstacle = None
+        return restore
+
+    def _release(self) -> None:
+        self._feed.close()
+        self._gates.remove()
+        self._left_out.close()
+        self._dispatch.end_step()
+        self._step.close()
+        self._undo_signals()
+        self._undo_signals = lambda: None
+
+    def _close(self) -> None:
+        """When the process ends, or another Run begins."""
+        if self._close in self._ranks.before_closing:
+            self._ranks.before_closing.remove(self._close)
+        # It may have raised there, with its pass half done.
+        if self._dispatch.paused_on_leaving:
+            self._library.sgang_run_unpause(self._handle.pointer)
+        left = self._handle.told_to_leave or self._handle.failed or hasattr(sys, "last_value")
+        if not (self._finished or left):
+            self._library.sgang_run_abandon(self._handle.pointer)
+            if self.step and rank() == 0 and self._ranks.supervised:
+                print(
+                    f"step {self.step} is not saved: call run.finish() before leaving the loop",
+                    file=sys.stderr,
+                )
+        self._finished = self._ending = True
+        self._handle.close()
+        self._release()

@@ -1,0 +1,124 @@
+"""What a loader's samplers remember from one epoch to the next."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+import pickle
+import sys
+import zlib
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import data
+
+from sgang._run import seeds
+from sgang._run.objects import bytes_of, parts_of
+
+_SCALARS = (int, float, str, type(None))
+
+
+def _is_plain(value: Any) -> bool:
+    """Whether a checkpoint can hold it."""
+    if isinstance(value, (list, tuple, set)):
+        return type(value) in (list, tuple, set) and all(map(_is_plain, value))
+    if isinstance(value, dict):
+        return type(value) is dict and all(map(_is_plain, value.items()))
+    numpy = sys.modules.get("numpy")
+    if numpy and isinstance(value, (numpy.ndarray, numpy.generic)):
+        return value.dtype.kind in "bif"
+    return isinstance(value, (*_SCALARS, Tensor))
+
+
+def _digest(value: Any) -> int:
+    return zlib.crc32(bytes_of(value) if isinstance(value, Tensor) else pickle.dumps(value))
+
+
+class SamplerState:
+    """Their generators, and those of their attributes that have changed since the start. So
+    a rank that has skipped some epochs lists the next as the others do."""
+
+    def __init__(self, loader: Any) -> None:
+        self._loader = loader
+        self._initial = {key: _digest(value) for key, value in self._attributes().items()}
+        self._watched: list[Any] = []
+        self._after_listing: tuple[Any, Any] = [], {}
+
+    def _samplers(self) -> dict[str, Any]:
+        root = self._loader.batch_sampler
+        inner = getattr(root, "sampler", None)
+        return {
+            path: each
+            for path, each in parts_of(root, depth=3)
+            if hasattr(each, "__dict__")
+            and (each is root or each is inner or isinstance(each, data.Sampler))
+        }
+
+    def _attributes(self) -> dict[tuple[str, str], Any]:
+        return {
+            (path, name): value
+            for path, sampler in self._samplers().items()
+            for name, value in vars(sampler).items()
+            if value is not self._loader.dataset and _is_plain(value)
+        }
+
+    def generators(self) -> dict[str, Any]:
+        found = {
+            f"{path}.{name}": each
+            for path, sampler in self._samplers().items()
+            for name, each in vars(sampler).items()
+        }
+        found["loader"] = self._loader.generator
+        return {path: each for path, each in found.items() if seeds.is_own_generator(each)}
+
+    def _generator_states(self) -> dict[str, Any]:
+        return {path: seeds.state_of(each) for path, each in self.generators().items()}
+
+    def save(self) -> dict[str, Any]:
+        changed = {
+            key: copy.deepcopy(value)
+            for key, value in self._attributes().items()
+            if _digest(value) != self._initial.get(key)
+        }
+        # A tensor is stored far faster than a list.
+        lists = {
+            key: torch.tensor(changed.pop(key))
+            for key, value in list(changed.items())
+            if isinstance(value, list)
+            and all(type(each) is int and abs(each) < 2**63 for each in value)
+        }
+        return {"attributes": changed, "lists": lists, "generators": self._generator_states()}
+
+    def load(self, state: dict[str, Any]) -> None:
+        samplers, generators = self._samplers(), self.generators()
+        lists = {key: each.tolist() for key, each in state["lists"].items()}
+        for (path, name), value in (copy.deepcopy(state["attributes"]) | lists).items():
+            if path in samplers:
+                vars(samplers[path])[name] = value
+        for path, each in state["generators"].items():
+            if path in generators:
+                seeds.set_state(generators[path], each)
+
+    def _scalars(self) -> list[Any]:
+        return [v for each in self._watched for v in vars(each).values() if isinstance(v, _SCALARS)]
+
+    def listed(self) -> None:
+        """The epoch's samples have just been listed."""
+        self._watched = [
+            each
+            for each in self._samplers().values()
+            if not type(each).__module__.startswith("torch.")
+            and inspect.isgeneratorfunction(getattr(each, "__iter__", None))
+        ]
+        self._after_listing = self._scalars(), self._generator_states()
+
+    def changed_while_yielding(self) -> bool:
+        """In plain PyTorch a sampler that yields would see such a change within the epoch."""
+        return bool(self._watched and self._scalars() != self._after_listing[0])
+
+    def realign(self, seed: int) -> None:
+        """A generator that the passes have drawn from too is no longer alike on every rank."""
+        if self._generator_states() != self._after_listing[1]:
+            seeds.seed_each(self.generators().values(), seed)
+            self._after_listing = self._after_listing[0], self._generator_states()

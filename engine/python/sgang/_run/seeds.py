@@ -1,0 +1,118 @@
+"""Random numbers. A pass draws its own, and whatever acts on the shared state draws alike on every
+rank."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import random
+import sys
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+
+from sgang._run.objects import bytes_of
+
+
+def derive(*numbers: int | str) -> int:
+    return int.from_bytes(hashlib.blake2b(repr(numbers).encode(), digest_size=8).digest(), "little")
+
+
+def seed_host(seed: int) -> None:
+    torch.default_generator.manual_seed(seed)
+    random.seed(seed)
+    if numpy := sys.modules.get("numpy"):
+        numpy.random.seed(seed & 0xFFFFFFFF)
+
+
+@contextlib.contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    numpy = sys.modules.get("numpy")
+    states = torch.get_rng_state(), random.getstate(), numpy and numpy.random.get_state()
+    seed_host(seed)
+    try:
+        yield
+    finally:
+        torch.set_rng_state(states[0])
+        random.setstate(states[1])
+        if numpy:
+            numpy.random.set_state(states[2])
+
+
+class Seeds:
+    """Sets the global generators from the run's seed and a purpose."""
+
+    def __init__(self, seed: int, on_gpu: bool) -> None:
+        self.seed, self._on_gpu = seed, on_gpu
+        self.active = False
+        """False in a process that trains alone from the start, which draws as plain PyTorch."""
+        self.reproducible = False
+
+    def set_all(self, *purpose: int | str) -> None:
+        if self.active:
+            seed_host(seed := derive(self.seed, *purpose))
+            self._set_gpu(seed)
+
+    def set_in_step(self, *purpose: int) -> None:
+        """Unless the run is reproducible, only PyTorch's: the others take long to seed."""
+        if self.reproducible:
+            self.set_all(*purpose)
+        elif self.active:
+            torch.default_generator.manual_seed(seed := hash((self.seed, *purpose)))
+            self._set_gpu(seed)
+
+    def _set_gpu(self, seed: int) -> None:
+        if self._on_gpu:
+            torch.cuda.manual_seed(seed)
+
+
+def is_own_generator(value: Any) -> bool:
+    """Whether it is a random generator with a state, other than the global ones."""
+    kinds: tuple[type, ...] = (torch.Generator, random.Random)
+    if numpy := sys.modules.get("numpy"):
+        kinds += (numpy.random.Generator, numpy.random.RandomState)
+    return (
+        issubclass(type(value), kinds)
+        and not isinstance(value, random.SystemRandom)
+        and value is not torch.default_generator
+    )
+
+
+def seed_each(generators: Iterable[Any], seed: int) -> None:
+    for number, generator in enumerate(generators):
+        own = derive(seed, number)
+        if isinstance(generator, torch.Generator):
+            generator.manual_seed(own)
+        elif hasattr(generator, "bit_generator"):
+            generator.bit_generator.state = type(generator.bit_generator)(own).state
+        else:
+            generator.seed(own & 0xFFFFFFFF)
+
+
+def _listed(state: Any) -> Any:
+    if isinstance(state, dict):
+        return {key: _listed(each) for key, each in state.items()}
+    return state.tolist() if hasattr(state, "tolist") else state
+
+
+def state_of(generator: Any) -> Any:
+    """In plain numbers and text."""
+    if isinstance(generator, torch.Generator):
+        return bytes_of(generator.get_state()).hex()
+    if isinstance(generator, random.Random):
+        return generator.getstate()
+    if hasattr(generator, "bit_generator"):
+        return _listed(generator.bit_generator.state)
+    return _listed(generator.get_state(legacy=False))
+
+
+def set_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, torch.Generator):
+        generator.set_state(torch.frombuffer(bytearray.fromhex(state), dtype=torch.uint8))
+    elif isinstance(generator, random.Random):
+        generator.setstate(state)
+    elif hasattr(generator, "bit_generator"):
+        generator.bit_generator.state = state
+    else:
+        generator.set_state(state)

@@ -1,0 +1,164 @@
+"""The objects whose state a Run keeps the same on every rank, and saves."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from sgang._codec import Reader
+from sgang._run import leftovers
+from sgang._run.objects import refill
+from sgang._run.weights import Weights
+
+_UNCHANGED: dict[str, Any] = {"reshaped": [], "rates": {}, "held": []}
+
+
+def is_scaler(holder: Any) -> bool:
+    return hasattr(holder, "get_scale") and hasattr(holder, "unscale_")
+
+
+def _undo_casts(optimizer: Optimizer, state: Any) -> None:
+    """Loading gives every tensor its parameter's type, and this rank would round as no other."""
+    for group, stored in zip(optimizer.param_groups, state["param_groups"]):
+        for parameter, number in zip(group["params"], stored["params"]):
+            for key, value in state["state"].get(number, {}).items():
+                if (
+                    isinstance(value, Tensor)
+                    and optimizer.state[parameter][key].dtype != value.dtype
+                ):
+                    optimizer.state[parameter][key] = value
+
+
+def _load_optimizer(optimizer: Optimizer, state: Any) -> None:
+    # The script may hold on to a group, and loading makes new ones.
+    groups = list(optimizer.param_groups)
+    optimizer.load_state_dict(state)
+    for number, group in enumerate(groups):
+        group.update(optimizer.param_groups[number])
+        optimizer.param_groups[number] = group
+    _undo_casts(optimizer, state)
+
+
+class State:
+    def __init__(self, model: nn.Module, holders: Sequence[Any]) -> None:
+        self.model, self.holders = model, holders
+        self.models = [model, *(each for each in holders if isinstance(each, nn.Module))]
+        self.weights = {each: Weights(each) for each in self.models}
+        self.optimizers = [each for each in holders if isinstance(each, Optimizer)]
+        self.dicts = [each for each in holders if isinstance(each, dict)]
+        self.steppers = [
+            each for each in holders if not isinstance(each, (dict, nn.Module, Optimizer))
+        ]
+        """Schedulers, scalers and whatever else has a state_dict()."""
+        self.scalers = [each for each in holders if is_scaler(each)]
+
+        own = dict.fromkeys(model.parameters())
+        self.optimized = self.find_optimized()
+        # Their order is that of a checkpoint's lists.
+        self._outside = [each for each in self.optimized if each not in own]
+        in_models = self.find_in_models()
+        self.parameters: list[Tensor] = list(own | self.optimized | in_models)
+        self.numbers = {parameter: number for number, parameter in enumerate(self.parameters)}
+        self._loose = [each for each in self._outside if each not in in_models]
+        self.sparse = {
+            module.weight
+            for module in nn.ModuleList(self.models).modules()
+            if isinstance(module, (nn.Embedding, nn.EmbeddingBag)) and module.sparse
+        }
+        if not self.parameters:
+            raise ValueError("the model has no parameter")
+        self.device = self.parameters[0].device
+
+    def find_optimized(self) -> dict[Tensor, None]:
+        groups = [group for each in self.optimizers for group in each.param_groups]
+        return dict.fromkeys(parameter for group in groups for parameter in group["params"])
+
+    def find_in_models(self) -> dict[Tensor, None]:
+        return dict.fromkeys(each for model in self.models for each in model.parameters())
+
+    def move(self, move: Callable[[Tensor], Tensor]) -> None:
+        """Takes the models to another device, with the state that an optimizer such as Adagrad has
+        made already."""
+        for model in self.models:
+            model._apply(move)
+        for parameter in self._loose:
+            parameter.data = move(parameter.data)
+        for optimizer in self.optimizers:
+            for own in optimizer.state.values():
+                own.update({key: move(v) for key, v in own.items() if isinstance(v, Tensor)})
+        self.device = self.parameters[0].device
+
+    def sections(self) -> dict[str, Any]:
+        return {
+            "weights": self.weights[self.model].tensors(),
+            "loose": self._loose,
+            "trained": [each.requires_grad for each in self.parameters],
+            "with_gradient": [each.grad is not None for each in self.parameters],
+            "changes": [each.changes() for each in self.weights.values()],
+            "groups": [
+                [[self.numbers[each] for each in group["params"]] for group in one.param_groups]
+                for one in self.optimizers
+            ],
+            "kinds": self._kinds(),
+            "state": [self._state_of(holder) for holder in self.holders],
+        }
+
+    def _state_of(self, holder: Any) -> Any:
+        if isinstance(holder, nn.Module):
+            return self.weights[holder].tensors()
+        return holder if isinstance(holder, dict) else holder.state_dict()
+
+    def _kinds(self) -> list[str]:
+        return [type(holder).__name__ for holder in self.holders]
+
+    def load(self, reader: Reader) -> None:
+        if (stored := reader.read("kinds")) != self._kinds():
+            raise ValueError(
+                f"the checkpoint holds {', '.join(stored)}, and sgang.Run was given "
+                f"{', '.join(self._kinds())}; start again with --fresh, or in another directory"
+            )
+        first = reader.version == 1
+        changes = [_UNCHANGED] * len(self.weights) if first else reader.read("changes")
+        reshaped = {model: each["reshaped"] for model, each in zip(self.weights, changes)}
+        tensors = reader.read("weights", borrow=not reshaped[self.model])
+        self.weights[self.model].load(tensors, reshaped[self.model], self.device)
+        loose = (self._outside, "outside") if first else (self._loose, "loose")
+        for parameter, values in zip(loose[0], reader.read(loose[1], borrow=True)):
+            parameter.data.copy_(values)
+        for parameter, wanted in zip(self.parameters, reader.read("trained")):
+            parameter.requires_grad_(wanted)
+        for weights, each in zip(self.weights.values(), changes):
+            weights.apply(each)
+        if not first:
+            self._add_groups(reader.read("groups"))
+            leftovers.clear(self.parameters)
+            for parameter, has in zip(self.parameters, reader.read("with_gradient")):
+                if has and parameter not in self.sparse:
+                    parameter.grad = torch.zeros_like(parameter)
+
+        for holder, state in zip(self.holders, reader.read("state")):
+            if isinstance(holder, dict):
+                refill(holder, state)
+            elif isinstance(holder, nn.Module):
+                self.weights[holder].load(state, reshaped[holder], self.device)
+            elif isinstance(holder, Optimizer):
+                _load_optimizer(holder, state)
+            else:
+                holder.load_state_dict(state)
+
+    def _add_groups(self, stored: list[list[list[int]]]) -> None:
+        """Those that the script added in an epoch which this rank skips."""
+        for optimizer, groups in zip(self.optimizers, stored):
+            for numbers in groups[len(optimizer.param_groups) :]:
+                optimizer.add_param_group({"params": [self.parameters[i] for i in numbers]})
+            own = [[self.numbers.get(p) for p in each["params"]] for each in optimizer.param_groups]
+            if own != groups:
+                raise ValueError(
+                    f"{type(optimizer).__name__} has other parameters in its groups than in the "
+                    "checkpoint; start again with --fresh, or in another directory"
+                )
+        self.optimized = self.find_optimized()

@@ -1,0 +1,148 @@
+"""The sum of one backward pass over all ranks, parts and batches of a step."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sgang import _library as c
+from sgang._group import Group, size
+from sgang._run import agreement, leftovers
+from sgang._run.agreement import Agreement
+from sgang._run.buffers import Buffers
+from sgang._run.gradients import Gradients
+from sgang._run.handle import RunHandle
+from sgang._run.order import Pass
+from sgang._run.state import State
+
+_MOST_LAYOUTS = 4
+_PIECE = 1 << 20  # of a whole number, for a float32 to hold it
+_OWN_FIGURES = 4
+
+
+class Sums:
+    """A pass adds its gradient times its weight. That is its share of its batch; or with a count,
+    the count over a power of two near the usual total, which is put right after the sum."""
+
+    def __init__(
+        self, ranks: Group, handle: RunHandle, state: State, buffers: Buffers, overlap: bool
+    ) -> None:
+        self._ranks, self._handle, self._state, self._buffers = ranks, handle, state, buffers
+        self._shards = int(handle.progress.shards)
+        self._overlap = overlap and not self._shards
+        self._agreement = Agreement(state)
+        # By which parameters require a gradient. A GAN switches among a few.
+        self._layouts: dict[tuple[bool, ...], Gradients] = {}
+        self._trained: tuple[bool, ...] = ()
+        self._in_backward = False
+        self.stray = False
+        """Whether a backward pass other than ours has reached a parameter."""
+        self.usual_counts: dict[int, float] = {}
+        """By the number of the backward pass in its step."""
+        self._loss = self._count = 0.0
+        self._counted = False
+        self._number = 0
+        self._choose_layout()
+
+    def _choose_layout(self) -> None:
+        parameters = self._state.parameters
+        self._trained = tuple([each.requires_grad for each in parameters])
+        if self._trained not in self._layouts:
+            if len(self._layouts) == _MOST_LAYOUTS:
+                del self._layouts[next(iter(self._layouts))]
+            self._layouts[self._trained] = Gradients(
+                self._ranks,
+                [each for each in parameters if each.requires_grad],
+                self._state.sparse,
+                self._shards,
+                _OWN_FIGURES + agreement.FIGURES,
+                self._notice,
+            )
+        self._gradients = self._layouts[self._trained]
+
+    def _notice(self) -> None:
+        self.stray |= not self._in_backward
+
+    def close(self) -> None:
+        self._layouts.clear()
+        vars(self).pop("_gradients", None)
+
+    def own_terms(self) -> range:
+        return self._gradients.begin()
+
+    def begin(self, number: int, counted: bool) -> None:
+        self._choose_layout()
+        self._gradients.begin()
+        self._number, self._counted = number, counted
+
+    def add(self, this: Pass, loss: Tensor, count: float | None, options: dict[str, Any]) -> None:
+        """The parameters have no gradients when it is called."""
+        if (count is not None) != self._counted:
+            self._handle.fail("run.backward() was given a count in only some passes of a step")
+        if this.batch == 0:
+            self._loss = self._count = 0.0
+        else:
+            self._gradients.take_up()
+        weight = this.weight
+        if count is not None:
+            unit = self.usual_counts.get(self._number) or self._first_count(this, count)
+            weight = count / unit if this.weight else 0
+            self._count += weight
+        if weight:
+            if this.ends_step and self._overlap:
+                self._gradients.arm()
+            wide = loss.float() if loss.element_size() < 4 else loss
+            self._in_backward = True
+            try:
+                wide.backward(torch.full_like(wide, weight), **options)
+            finally:
+                self._in_backward = False
+            scale = self._state.scalers[0].get_scale() if self._state.scalers else 1
+            self._loss += loss.item() * weight / scale
+        if this.weight and this.part == 0:
+            self._buffers.capture()
+        if not this.ends_part:
+            self._gradients.set_aside()
+
+    def _first_count(self, this: Pass, count: float) -> float:
+        """A guess from the first part, the same on every rank. Without one, gradients in float16
+        would be far larger or smaller than in plain PyTorch."""
+        self._guess = torch.tensor(count / this.weight if this.weight else 0.0)
+        # After a death the sum fails too, and the step forgets this guess.
+        status = c.broadcast(self._ranks.handle, self._guess)
+        guess = float(self._guess) if status == c.OK else 1
+        self.usual_counts[self._number] = 2.0 ** round(math.log2(max(guess, 1)))
+        return self.usual_counts[self._number]
+
+    def end_term(self, this: Pass, step: int, order: int, calls: int) -> None:
+        """`order` and `calls` are digests of what must be the same on every rank."""
+        message = self._buffers.message_bytes() if this.part == 0 else 0
+        figures = [self._loss, self._count, *divmod(message, _PIECE)]
+        if size() > 1:
+            calls = hash((calls, step, self._number, self._counted, self._trained))
+            self._gradients.end_term(figures + self._agreement.figures(step, order, calls))
+        else:
+            self._gradients.end_term(figures + [0] * agreement.FIGURES)
+
+    def finish(self) -> float | None:
+        """Leaves the sums in the parameters, and returns the loss. None if a rank was lost."""
+        reduce = c.library().sgang_step_reduce
+        status = reduce(self._handle.pointer, self._gradients.sum, self._buffers.shared)
+        if status == c.OK:
+            loss, count, high, low, *others = self._gradients.figures()
+            if size() > 1 and (cause := self._agreement.difference(others, self._shards or size())):
+                self._handle.fail(f"at step {self._handle.progress.step + 1}, {cause}")
+            status = self._buffers.receive(self._ranks, int(high) * _PIECE + int(low))
+        if status == c.BROKEN and self._ranks.supervised:
+            leftovers.clear(self._state.parameters)
+            return None
+        c.check(status)
+        factor = 1 / count if count else 1
+        # With nothing to count, the gradients are zeros, as cross_entropy() makes them.
+        self._gradients.hand_out(factor, all_used=self._counted and not count)
+        if count:
+            self.usual_counts[self._number] *= 2.0 ** round(math.log2(count))
+        return loss * factor
