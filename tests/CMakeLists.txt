@@ -12,6 +12,20 @@ function(sgang_unit_tests name directory)
   add_dependencies(unit-tests ${name})
 endfunction()
 
+# Each file of tests that use sgang as a user does is one test here. `./dev test` makes the
+# environment that pytest runs in.
+function(sgang_python_tests pattern)
+  file(GLOB suites CONFIGURE_DEPENDS "${pattern}")
+  list(FILTER suites EXCLUDE REGEX /tests/frameworks/)
+  foreach(suite IN LISTS suites)
+    string(REGEX REPLACE ".*/([^/]+)/test_([^/]+)\\.py" "\\1-\\2" name "${suite}")
+    add_test(NAME ${name} WORKING_DIRECTORY "${PROJECT_SOURCE_DIR}"
+             COMMAND "${PROJECT_SOURCE_DIR}/build/venv/bin/pytest" "${suite}"
+                     "--basetemp=${CMAKE_CURRENT_BINARY_DIR}/${name}")
+    set_tests_properties(${name} PROPERTIES TIMEOUT 900 ENVIRONMENT "SGANG_BUILD=${PROJECT_BINARY_DIR}")
+  endforeach()
+endfunction()
+
 add_custom_target(unit-tests)
 add_subdirectory(comm)
 sgang_unit_tests(unit-threaded unit/threaded sgang_train sgang_zoo sgang_onednn sgang_ucx sgang_nccl comm-suite sgang_supervisor)
@@ -29,6 +43,7 @@ if(NOT SGANG_SANITIZE STREQUAL "thread")
   target_link_libraries(training-checks PUBLIC sgang_zoo sgang_onednn sgang_optimizer)
   sgang_unit_tests(unit-plain unit sgang_report
     sgang_supervisor sgang_train training-checks ZLIB::ZLIB PkgConfig::xxhash)
+  add_subdirectory(capi)
 endif()
 if(SGANG_SANITIZE)
   # UCX and the sanitizers would both intercept mmap. Ranks that are threads would share oneDNN's
@@ -36,6 +51,9 @@ if(SGANG_SANITIZE)
   get_directory_property(tests TESTS)
   set_tests_properties(${tests} PROPERTIES ENVIRONMENT
     "UCX_MEM_EVENTS=n;UCX_HANDLE_ERRORS=none;DNNL_PRIMITIVE_CACHE_CAPACITY=0")
+  if(TARGET capi-drawn)
+    sgang_python_tests("capi/test_*.py")
+  endif()
   return()
 endif()
 
@@ -62,16 +80,6 @@ add_library(no-lookups MODULE cluster/no_lookups.cpp)
 add_library(nvml-double MODULE cluster/nvml_double.cpp)
 set_target_properties(nvml-double PROPERTIES OUTPUT_NAME nvidia-ml SUFFIX .so.1 LIBRARY_OUTPUT_DIRECTORY nvml)
 
-# Each file of tests that use sgang as a user does is one test here. `./dev test` makes the
-# environment that pytest runs in.
-file(GLOB suites CONFIGURE_DEPENDS "*/test_*.py")
-list(FILTER suites EXCLUDE REGEX /tests/frameworks/)
-foreach(suite IN LISTS suites)
-  string(REGEX REPLACE ".*/([^/]+)/test_([^/]+)\\.py" "\\1-\\2" name "${suite}")
-  add_test(NAME ${name} WORKING_DIRECTORY "${PROJECT_SOURCE_DIR}"
-           COMMAND "${PROJECT_SOURCE_DIR}/build/venv/bin/pytest" "${suite}"
-                   "--basetemp=${CMAKE_CURRENT_BINARY_DIR}/${name}")
-  set_tests_properties(${name} PROPERTIES TIMEOUT 900 ENVIRONMENT "SGANG_BUILD=${PROJECT_BINARY_DIR}")
-endforeach()
+sgang_python_tests("*/test_*.py")
 # The longest start first.
 set_tests_properties(cluster-requeue cluster-recovery cluster-collectives cluster-site PROPERTIES COST 100)

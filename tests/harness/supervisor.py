@@ -40,6 +40,7 @@ class Outcome:
     generations: list[list[int]] = field(default_factory=list)
     # What each member said, without heartbeats and addresses.
     messages: list[tuple[int, Message]] = field(default_factory=list)
+    restarted: bool = False  # every rank was, for a death as training ended
     log: str = ""
 
     def said(self, kind: str) -> list[Message]:
@@ -306,6 +307,7 @@ class Supervisor:
             rank.send("issue", generation={"number": len(generations), "members": members})
 
     def _restart_all(self) -> None:
+        self._outcome.restarted = True
         self._end_all()
         self._start_all()
 
