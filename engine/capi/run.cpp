@@ -9,6 +9,7 @@
 #include "base/fault.h"
 #include "base/text.h"
 #include "comm/protocol/variables.h"
+#include "engine/checkpoint/export.h"
 #include "engine/checkpoint/reader.h"
 
 namespace sgang::capi {
@@ -69,7 +70,7 @@ void Run::set(std::string_view key, const std::string& value) {
   const std::string name(key.substr(key.find('.') + 1));
   if (key.starts_with("setting.")) {
     settings_.settings[name] = value;
-  } else if (key.starts_with("file.") && fs::path(name).filename() == name) {
+  } else if (key.starts_with("file.") && checkpoint::is_export_name(name)) {
     settings_.files[name] = value;
   } else if (key == "checkpoint.dir") {
     config.checkpoint.dir = value.empty() ? "" : fs::absolute(value);
@@ -255,7 +256,7 @@ void Run::pause(bool in_step, uint64_t samples) {
   };
   if (own_.saved_step == id.step || covers(resumed_from_) || covers(early_.published())) return;
 
-  engine::Saver::Contents contents = copy_share(paused_, 1, 0);
+  engine::Saver::Contents contents = copy_share(paused_, 1, 0, engine::FrozenStore::Check::nothing);
   reduced_since_pause_ = false;
   early_.hold({.id = id,
                .progress = at,
@@ -331,11 +332,19 @@ void Run::describe(State& state) {
 }
 
 engine::Saver::Contents Run::contents() {
-  return copy_share(saved_, communicator().size(), communicator().rank());
+  return copy_share(saved_, communicator().size(), communicator().rank(),
+                    engine::FrozenStore::Check::files_exist);
 }
 
-engine::Saver::Contents Run::copy_share(State& state, size_t parts, size_t index) {
+engine::Saver::Contents Run::copy_share(State& state, size_t parts, size_t index,
+                                        engine::FrozenStore::Check check) {
   describe(state);
+  engine::FrozenStore::Snapshot frozen;
+  if (index == 0) {
+    std::string staging;
+    const auto source = [&](size_t i) { return state.read_frozen(i, staging); };
+    frozen = saver_.frozen().take(state.frozen(), source, check);
+  }
   // An infinity may be a mask's.
   const auto sound = [](const checkpoint::Slice& slice) {
     return !slice.tensor.name.starts_with(checkpoint::weights_prefix) ||
@@ -344,7 +353,9 @@ engine::Saver::Contents Run::copy_share(State& state, size_t parts, size_t index
   return {.tensors = state.tensors(),
           .slices = state.gather_share(parts, index),
           .sound = sound,
-          .layout = state.layout()};
+          .layout = state.layout(),
+          .frozen = std::move(frozen),
+          .aliases = state.aliases()};
 }
 
 void Run::exchange_standings() {
@@ -387,18 +398,43 @@ void Run::load(const char* source, checkpoint::Settings stored) {
   stored_.clear();
 }
 
-std::optional<checkpoint::Entry> Run::load_newest(const std::vector<checkpoint::Entry>& entries) {
+// Every checkpoint may share a damaged file. But a program usually starts with the same content,
+// from wherever it gets its pretrained model.
+void Run::read_frozen(checkpoint::FrozenReader& reader, State& present) {
+  std::string staging;
+  std::set<std::string> told;
+  for (const checkpoint::Frozen& stored : passed_.frozen()) {
+    std::string_view content;
+    try {
+      content = reader.read(stored);
+    } catch (const checkpoint::Damaged& damage) {
+      const std::vector<checkpoint::Frozen>& own = present.frozen();
+      const auto same = std::ranges::find(own, stored.tensor, &checkpoint::Frozen::tensor);
+      if (same == own.end() || same->bytes != stored.bytes) throw;
+      content = present.read_frozen(same - own.begin(), staging);
+      if (checkpoint::fingerprint(content) != stored.fingerprint) throw;
+      if (told.insert(stored.file).second)
+        log_line(fmt::format("warning: {}; the program has the same values", damage.what()));
+    }
+    std::ranges::copy(content, passed_.frozen(stored.tensor.name).begin());
+  }
+}
+
+std::optional<checkpoint::Entry> Run::load_newest(const std::vector<checkpoint::Entry>& entries,
+                                                  std::vector<checkpoint::FrozenReader>& readers) {
   // Even with nothing to load, so that a state which cannot be saved is found before any training.
-  describe(passed_);
-  const std::vector<checkpoint::Tensor> wanted = passed_.tensors();
+  State present(group_);
+  describe(present);
   std::optional<checkpoint::Entry> loaded;
   checkpoint::use_newest(entries, [&](const auto& entry, const checkpoint::Manifest& manifest) {
     if (!config_.accept_changes)
       checkpoint::require_same_settings(entry.path, manifest.settings, config_.settings);
     if (!program_checks_shapes_)
-      checkpoint::require_same_weights(entry.path, manifest.tensors, wanted);
-    passed_.describe(manifest.tensors);
+      checkpoint::require_same_weights(entry.path, manifest.all_tensors(),
+                                       present.listing().all_tensors());
+    passed_.describe(manifest);
     checkpoint::read_tensors(entry.path, manifest, passed_.make_room());
+    read_frozen(readers.emplace_back(entry.path), present);
     own_.progress = manifest.progress;
     load("checkpoint", manifest.settings);
     loaded = entry;
@@ -414,10 +450,12 @@ void Run::load_alone() {
     };
     // Before the claim: a run that is refused, also by its program, must not displace another.
     const std::vector<checkpoint::Entry> before = directory.committed();
-    std::optional<checkpoint::Entry> loaded = load_newest(before);
+    std::vector<checkpoint::FrozenReader> readers;
+    std::optional<checkpoint::Entry> loaded = load_newest(before, readers);
     own_.incarnation = directory.claim(config_.owner, communicator().generation().number);
     if (const auto after = directory.committed(); !after.empty() && newest(after) != newest(before))
-      loaded = load_newest(after);
+      loaded = load_newest(after, readers);
+    for (const checkpoint::FrozenReader& reader : readers) reader.repair_pool();
     if (loaded) {
       const uint64_t step = progress().step;
       resumed_from_ = loaded->id;
@@ -437,7 +475,7 @@ void Run::send_to(int peer) {
     describe(passed_);
     passed_.gather_all();
   }
-  listing_ = checkpoint::encode_manifest({.tensors = passed_.tensors()});
+  listing_ = checkpoint::encode_manifest(passed_.listing());
   listing_size_ = listing_.size();
   for (const comm::Buffer& buffer : {comm::Buffer::of(std::span(&listing_size_, 1)),
                                      comm::Buffer::of(std::span(listing_)), passed_.all()}) {
@@ -453,7 +491,7 @@ void Run::receive_from(int peer) {
   receive(comm::Buffer::of(std::span(&listing_size_, 1)));
   listing_.resize(listing_size_);
   receive(comm::Buffer::of(std::span(listing_)));
-  passed_.describe(checkpoint::decode_manifest(listing_).tensors);
+  passed_.describe(checkpoint::decode_manifest(listing_));
   passed_.make_room();
   receive(passed_.all());
   load("peer");

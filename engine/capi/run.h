@@ -3,6 +3,7 @@
 #include "engine/capi/metrics.h"
 #include "engine/capi/state.h"
 #include "engine/capi/sum.h"
+#include "engine/checkpoint/frozen.h"
 #include "engine/step/early_saver.h"
 #include "engine/step/transaction.h"
 
@@ -52,7 +53,8 @@ class Run final : engine::Transaction {
   bool replicated() const override { return true; }
   bool reconcile(comm::Communicator& communicator) override;
   engine::Saver::Contents contents() override;
-  engine::Saver::Contents copy_share(State& state, size_t parts, size_t index);
+  engine::Saver::Contents copy_share(State& state, size_t parts, size_t index,
+                                     engine::FrozenStore::Check check);
 
   bool saves() const { return !config_.checkpoint.dir.empty(); }
   void require_running() const;
@@ -64,7 +66,9 @@ class Run final : engine::Transaction {
   void exchange_standings();
   void catch_up();
   void load_alone();
-  std::optional<checkpoint::Entry> load_newest(const std::vector<checkpoint::Entry>& entries);
+  std::optional<checkpoint::Entry> load_newest(const std::vector<checkpoint::Entry>& entries,
+                                               std::vector<checkpoint::FrozenReader>& readers);
+  void read_frozen(checkpoint::FrozenReader& reader, State& present);
   void load(const char* source, checkpoint::Settings stored = {});
   // A collective, since each rank may have given a loss of its own. Gives up a pending checkpoint
   // that a bad loss has followed. False if the last step's loss was bad.

@@ -109,12 +109,24 @@ typedef struct sgang_state sgang_state;
  * callback returns. An export holds those named "weights/...". */
 sgang_status sgang_state_put(sgang_state* state, const char* name, const uint64_t* shape,
                              uint32_t dimensions, const sgang_buffer* values);
+/* The same for a tensor that seldom changes, or is of another type. Rank 0's bytes are stored as
+ * they are, and only when they are new. `type` is safetensors' name, such as "BF16" or "I64"; with
+ * any other name the tensor cannot be exported. */
+sgang_status sgang_state_put_frozen(sgang_state* state, const char* name, const char* type,
+                                    const uint64_t* shape, uint32_t dimensions,
+                                    const sgang_buffer* content);
+/* Another name in an export, for a weight that has been put as `first`. */
+sgang_status sgang_state_put_alias(sgang_state* state, const char* name, const char* first);
 /* Any bytes, for what is not a tensor. They are copied. A checkpoint has rank 0's. */
 sgang_status sgang_state_put_note(sgang_state* state, const void* bytes, uint64_t size);
 /* The values are on the host, and last until the callback returns. */
 sgang_status sgang_state_get(const sgang_state* state, const char* name, const float** values,
                              uint64_t* count);
+sgang_status sgang_state_get_frozen(const sgang_state* state, const char* name, const void** bytes,
+                                    uint64_t* size);
 sgang_status sgang_state_get_note(const sgang_state* state, const void** bytes, uint64_t* size);
+/* What a checkpoint knows a frozen tensor's content by: writes 32 digits and a null to `text`. */
+sgang_status sgang_fingerprint(const void* bytes, uint64_t size, char* text);
 
 /* They return 0, or anything else to fail. They are called only from sgang_run_join(),
  * sgang_step_begin(), sgang_run_pause(), sgang_run_complete() and sgang_run_finish(), on the

@@ -10,6 +10,7 @@
 #include "base/fault.h"
 #include "base/json.h"
 #include "base/text.h"
+#include "engine/checkpoint/frozen.h"
 
 namespace sgang::checkpoint {
 namespace {
@@ -17,7 +18,7 @@ namespace {
 constexpr const char* manifest_name = "manifest.json";
 
 struct Claim {
-  int version = format_version;
+  int version = 1;
   uint64_t incarnation = 0;
   std::string owner;
   uint64_t generation = 0;
@@ -161,21 +162,41 @@ void Directory::prune(size_t keep, uint64_t good_step) const {
   for (const fs::path& path : std::views::reverse(unwanted)) remove_checkpoint(path);
 }
 
+void Directory::prune_pool(const std::set<std::string>& in_use) const {
+  const Pool pool(path_);
+  std::set<std::string> unused;
+  for (const std::string& file : pool.files()) {
+    if (!in_use.contains(file)) unused.insert(file);
+  }
+  if (unused.empty()) return;
+  for (const Entry& entry : entries()) {
+    if (entry.standing == Standing::unfinished) continue;
+    try {
+      for (const Frozen& tensor : read_manifest(entry.path).frozen) unused.erase(tensor.file);
+    } catch (const Damaged&) {
+      continue;  // Nothing will be read from it.
+    }
+  }
+  for (const std::string& file : unused) pool.remove(file);
+}
+
 std::optional<fs::path> Directory::move_aside() const {
   const std::vector<Entry> all = entries();
   if (all.empty()) return std::nullopt;
   std::string stamp = format_utc(unix_ms());
   std::erase_if(stamp, [](char c) { return c == ':' || c == '-'; });
   fs::path aside = path_ / ("replaced-" + stamp);
-  make_directories(aside);
-  for (const Entry& entry : all) {
+  const auto move = [](const fs::path& source, const fs::path& folder) {
+    make_directories(folder);
     // A rename that NFS had to send twice reports a failure although it took place.
-    const fs::path target = aside / entry.id.name();
-    if (::rename(entry.path.c_str(), target.c_str()) != 0 &&
-        (errno != ENOENT || !fs::exists(target))) {
-      throw_errno("cannot move {} aside", entry.path.native());
-    }
-  }
+    const fs::path target = folder / source.filename();
+    if (::rename(source.c_str(), target.c_str()) != 0 && (errno != ENOENT || !fs::exists(target)))
+      throw_errno("cannot move {} aside", source.native());
+  };
+  for (const Entry& entry : all) move(entry.path, aside);
+  const Pool pool(path_);
+  for (const std::string& file : pool.files()) move(pool.path() / file, Pool(aside).path());
+  pool.clear();
   sync_directory(path_);
   return aside;
 }

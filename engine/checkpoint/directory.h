@@ -2,6 +2,8 @@
 
 // A job's checkpoint directory: what is in it, who may write to it, and what may be removed.
 
+#include <set>
+
 #include "base/file.h"
 #include "engine/checkpoint/manifest.h"
 
@@ -44,6 +46,8 @@ class Directory {
   // Removes all but the newest `keep` committed checkpoints, and the newest whose step is at most
   // `good_step`. Of several with one step, only the newest counts or stays.
   void prune(size_t keep, uint64_t good_step = UINT64_MAX) const;
+  // Removes the files of frozen tensors that neither a checkpoint nor the caller has `in_use`.
+  void prune_pool(const std::set<std::string>& in_use) const;
   // Moves every checkpoint into a new subdirectory, and returns it. Nothing, if there were none.
   std::optional<fs::path> move_aside() const;
 

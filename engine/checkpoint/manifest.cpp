@@ -11,8 +11,9 @@ namespace sgang::checkpoint {
 
 SGANG_JSON_FIELDS(Progress, step, epoch, offset, updates, loss_scale, skipped, steady, overflows)
 SGANG_JSON_FIELDS(Tensor, name, shape)
+SGANG_JSON_FIELDS(Frozen, tensor, type, bytes, fingerprint, file, offset, hex)
 SGANG_JSON_FIELDS(Shard, bytes, checksum)
-SGANG_JSON_FIELDS(Manifest, created_ms, progress, settings, tensors, shards, files)
+SGANG_JSON_FIELDS(Manifest, created_ms, progress, settings, tensors, shards, files, frozen, aliases)
 
 namespace {
 
@@ -53,8 +54,16 @@ uint64_t Tensor::count() const {
 
 std::string Shard::file_name(size_t index) { return fmt::format("shard-{:05}.safetensors", index); }
 
+std::vector<Tensor> Manifest::all_tensors() const {
+  std::vector<Tensor> all = tensors;
+  for (const Frozen& each : frozen) all.push_back(each.tensor);
+  return all;
+}
+
 std::string encode_manifest(const Manifest& manifest) {
-  Json json{{"version", format_version}};
+  const bool plain = manifest.frozen.empty() && manifest.aliases.empty() &&
+                     !manifest.files.contains(export_plan_file);
+  Json json{{"version", plain ? 1 : format_version}};
   json.update(Json(manifest));
   const std::string rest = dump_json(json, 1).substr(1) + '\n';
   return first_line(rest) + rest;

@@ -11,9 +11,13 @@
 
 namespace sgang::checkpoint {
 
-inline constexpr int format_version = 1;
+// The latest. A checkpoint that needs nothing of it is written in format 1.
+inline constexpr int format_version = 2;
 // Tensors of the model are named "weights/NAME"; the optimizer's are "SLOT/NAME".
 inline constexpr std::string_view weights_prefix = "weights/";
+// Among a manifest's files, the one that tells an export how to arrange the weights. See
+// export.cpp.
+inline constexpr const char* export_plan_file = "sgang-export.json";
 
 // What was stored is not what was written.
 class Damaged : public Error {
@@ -60,6 +64,20 @@ struct Tensor {
   bool operator==(const Tensor&) const = default;
 };
 
+// A tensor of any type that is stored as it is, in a file that checkpoints share for as long as its
+// content stays the same.
+struct Frozen {
+  Tensor tensor;
+  std::string type;  // as safetensors names it
+  uint64_t bytes = 0;
+  std::string fingerprint;
+  std::string file;  // empty for a small one, whose content is in `hex`
+  uint64_t offset = 0;
+  std::string hex;
+
+  bool operator==(const Frozen&) const = default;
+};
+
 struct Shard {
   uint64_t bytes = 0;
   uint64_t checksum = 0;  // XXH3-64 of the file
@@ -77,7 +95,11 @@ struct Manifest {
   std::vector<Tensor> tensors;  // all fp32
   std::vector<Shard> shards;
   std::map<std::string, std::string> files;  // what an export needs beside the weights, by name
+  std::vector<Frozen> frozen;
+  std::map<std::string, std::string> aliases;  // further names of tied weights, and their first
 
+  // With the frozen ones.
+  std::vector<Tensor> all_tensors() const;
   bool operator==(const Manifest&) const = default;
 };
 

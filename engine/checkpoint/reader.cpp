@@ -6,6 +6,7 @@
 #include <ranges>
 
 #include "base/text.h"
+#include "engine/checkpoint/frozen.h"
 
 namespace sgang::checkpoint {
 namespace {
@@ -118,28 +119,11 @@ void require_same_weights(const fs::path& checkpoint, const std::vector<Tensor>&
       checkpoint.native(), join(lines, "\n  "));
 }
 
-void export_weights(const fs::path& checkpoint, const Manifest& manifest, const fs::path& out) {
-  // Before memory is set aside on the manifest's word.
+void verify(const fs::path& checkpoint) {
+  const Manifest manifest = read_manifest(checkpoint);
   read_tensors(checkpoint, manifest, {});
-  std::vector<std::vector<float>> storage;
-  std::vector<Slice> weights;
-  for (const Tensor& tensor : manifest.tensors) {
-    if (!tensor.name.starts_with(weights_prefix)) continue;
-    weights.push_back({.tensor = tensor, .values = storage.emplace_back(tensor.count())});
-  }
-  read_tensors(checkpoint, manifest, weights);
-  for (Slice& slice : weights) slice.tensor.name.erase(0, weights_prefix.size());
-  write_safetensors(out, weights);
-}
-
-void export_folder(const fs::path& checkpoint, const Manifest& manifest, const fs::path& out) {
-  for (const auto& [name, text] : manifest.files) {
-    if (fs::path(name).filename() != name) throw Damaged("{} is no name for a file", quote(name));
-  }
-  make_directories(out);
-  export_weights(checkpoint, manifest, out / "model.safetensors");
-  for (const auto& [name, text] : manifest.files)
-    replace_file(out / name, text, Durability::synced);
+  FrozenReader reader(checkpoint);
+  for (const Frozen& tensor : manifest.frozen) reader.read(tensor);
 }
 
 }  // namespace sgang::checkpoint

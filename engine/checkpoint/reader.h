@@ -21,9 +21,7 @@ void require_same_settings(const fs::path& checkpoint, const Settings& stored,
 void require_same_weights(const fs::path& checkpoint, const std::vector<Tensor>& stored,
                           const std::vector<Tensor>& wanted);
 
-// Writes only the weights, under the model's names. Equal weights give equal bytes.
-void export_weights(const fs::path& checkpoint, const Manifest& manifest, const fs::path& out);
-// Writes them as model.safetensors in a directory, with the manifest's files beside them.
-void export_folder(const fs::path& checkpoint, const Manifest& manifest, const fs::path& out);
+// Reads all of it. Throws Damaged.
+void verify(const fs::path& checkpoint);
 
 }  // namespace sgang::checkpoint

@@ -30,16 +30,14 @@ class Checksum {
                                                                   XXH3_freeState};
 };
 
-std::string make_header(std::span<const Slice> slices) {
+std::string make_header(std::span<const Stored> entries) {
   Json header{{"__metadata__", {{"format", "pt"}}}};
   uint64_t at = 0;
-  for (const auto& [tensor, first, values] : slices) {
-    const bool whole = values.size() == tensor.count();
-    if (!whole) header["__metadata__"][tensor.name] = std::to_string(first);
-    header[tensor.name] = {{"dtype", "F32"},
-                           {"shape", whole ? tensor.shape : std::vector<uint64_t>{values.size()}},
-                           {"data_offsets", {at, at + values.size_bytes()}}};
-    at += values.size_bytes();
+  for (const auto& [tensor, type, bytes, first] : entries) {
+    if (first) header["__metadata__"][tensor.name] = std::to_string(*first);
+    header[tensor.name] = {
+        {"dtype", type}, {"shape", tensor.shape}, {"data_offsets", {at, at + bytes.size()}}};
+    at += bytes.size();
   }
   std::string text = dump_json(header);
   text.resize((text.size() + 7) / 8 * 8, ' ');
@@ -76,6 +74,19 @@ std::vector<Run> parse_header(std::string_view text, uint64_t data_bytes) {
 }  // namespace
 
 Shard write_safetensors(const fs::path& path, std::span<const Slice> slices) {
+  std::vector<Stored> entries;
+  for (const auto& [tensor, first, values] : slices) {
+    const std::string_view bytes(reinterpret_cast<const char*>(values.data()), values.size_bytes());
+    if (values.size() == tensor.count()) {
+      entries.push_back({tensor, "F32", bytes, std::nullopt});
+    } else {
+      entries.push_back({{tensor.name, {values.size()}}, "F32", bytes, first});
+    }
+  }
+  return write_safetensors(path, entries);
+}
+
+Shard write_safetensors(const fs::path& path, std::span<const Stored> entries) {
   AtomicFile file(path);
   Checksum checksum;
   uint64_t bytes = 0;
@@ -88,11 +99,11 @@ Shard write_safetensors(const fs::path& path, std::span<const Slice> slices) {
     }
     bytes += size;
   };
-  const std::string header = make_header(slices);
+  const std::string header = make_header(entries);
   const uint64_t length = header.size();
   write(&length, sizeof length);
   write(header.data(), header.size());
-  for (const Slice& slice : slices) write(slice.values.data(), slice.values.size_bytes());
+  for (const Stored& entry : entries) write(entry.bytes.data(), entry.bytes.size());
   file.commit(Durability::synced);
   return {bytes, checksum.value()};
 }

@@ -19,6 +19,15 @@ struct Slice {
 // and the metadata gives its first element under the tensor's name.
 Shard write_safetensors(const fs::path& path, std::span<const Slice> slices);
 
+// An entry of a safetensors file, of any type.
+struct Stored {
+  Tensor tensor;
+  std::string type;
+  std::string_view bytes;
+  std::optional<uint64_t> first;  // for a part of a tensor
+};
+Shard write_safetensors(const fs::path& path, std::span<const Stored> entries);
+
 // The part of a run that is wanted: where it goes, and how many values come before it.
 struct Wanted {
   std::span<float> into;

@@ -29,12 +29,14 @@ void require_sound(const Saver::Contents& contents) {
   for (const checkpoint::Slice& slice : contents.slices) {
     if (!contents.sound(slice)) throw Error("{} is not finite", slice.tensor.name);
   }
+  if (!contents.frozen.not_finite.empty())
+    throw Error("{} is not finite", contents.frozen.not_finite);
 }
 
 }  // namespace
 
 Saver::Saver(const Config& config, comm::Membership& membership)
-    : config_(config), membership_(membership) {}
+    : config_(config), membership_(membership), frozen_(config.checkpoint.dir) {}
 
 checkpoint::Id Saver::id_at(uint64_t step, checkpoint::Phase phase) const {
   return {incarnation_, communicator_->generation().number, step, phase};
@@ -53,11 +55,32 @@ void Saver::begin_generation(comm::Communicator& communicator, uint64_t incarnat
   communicator_ = &communicator;
   incarnation_ = incarnation;
   manifest_.reset();
+  pending_frozen_ = {};
+  frozen_.begin_generation();
   if (communicator.rank() != 0 || config_.checkpoint.dir.empty()) return;
   queue([this, first = id_at(0)] {
     directory().abandon_before(first);
     return true;
   });
+}
+
+checkpoint::Manifest Saver::manifest_of(const Contents& contents,
+                                        const checkpoint::Progress& progress) const {
+  return {.created_ms = unix_ms(),
+          .progress = progress,
+          .settings = config_.settings,
+          .tensors = contents.tensors,
+          .files = config_.files,
+          .frozen = contents.frozen.tensors,
+          .aliases = contents.aliases};
+}
+
+checkpoint::Shard Saver::write(const fs::path& checkpoint, int rank, const Contents& contents) {
+  require_sound(contents);
+  make_directories(checkpoint);
+  frozen_.write(contents.frozen, checkpoint);
+  return checkpoint::write_safetensors(checkpoint / checkpoint::Shard::file_name(rank),
+                                       contents.slices);
 }
 
 void Saver::start(const std::function<Contents()>& take, const checkpoint::Progress& progress) {
@@ -66,12 +89,13 @@ void Saver::start(const std::function<Contents()>& take, const checkpoint::Progr
   await_writing();
   const int rank = communicator_->rank();
   Contents taken = take();
-  manifest_ = {unix_ms(), progress, config_.settings, std::move(taken.tensors), {}, config_.files};
+  manifest_ = manifest_of(taken, progress);
+  pending_frozen_ = {.files = taken.frozen.files};
   layout_ = taken.layout;
   std::promise<void> copied;
   copied_ = copied.get_future();
-  auto write = [this, rank, path = directory().path_of(id_at(progress.step)),
-                contents = std::move(taken), copied = std::move(copied)]() mutable {
+  auto work = [this, rank, path = directory().path_of(id_at(progress.step)),
+               contents = std::move(taken), copied = std::move(copied)]() mutable {
     // Keeping the room spares the next copy its page faults. State is shared out to save memory.
     Floats borrowed;
     {
@@ -79,12 +103,9 @@ void Saver::start(const std::function<Contents()>& take, const checkpoint::Progr
       const std::promise<void> guard = std::move(copied);
       if (contents.copy) copy_into(contents.sparing ? borrowed : snapshot_, contents);
     }
-    require_sound(contents);
-    make_directories(path);
-    return checkpoint::write_safetensors(path / checkpoint::Shard::file_name(rank),
-                                         contents.slices);
+    return write(path, rank, contents);
   };
-  shard_ = std::async(std::launch::async, std::move(write));
+  shard_ = std::async(std::launch::async, std::move(work));
   paused_ = Clock::now() - began;
 }
 
@@ -178,8 +199,9 @@ bool Saver::publish_pending(Keep keep) {
   if (communicator_->rank() != 0) return whole;
   if (written && !fit) warn(id.step, Error("the ranks' states have different tensors"));
 
-  queue([this, id, whole, keep, paused = paused_, manifest = std::move(manifest)] {
-    const bool saved = whole && publish(id, manifest, keep, paused);
+  queue([this, id, whole, keep, paused = paused_, manifest = std::move(manifest),
+         frozen = std::exchange(pending_frozen_, {})] {
+    const bool saved = whole && publish(id, manifest, frozen, keep, paused);
     // What a failed attempt wrote would only fill the disk further.
     directory().abandon_before({id.incarnation, id.generation, id.step + 1});
     return saved;
@@ -187,8 +209,8 @@ bool Saver::publish_pending(Keep keep) {
   return whole;
 }
 
-bool Saver::publish(const checkpoint::Id& id, const checkpoint::Manifest& manifest, Keep keep,
-                    Clock::duration paused) {
+bool Saver::publish(const checkpoint::Id& id, const checkpoint::Manifest& manifest,
+                    const FrozenStore::Snapshot& frozen, Keep keep, Clock::duration paused) {
   bool saved = false;
   try {
     directory().commit(id, manifest);
@@ -203,6 +225,7 @@ bool Saver::publish(const checkpoint::Id& id, const checkpoint::Manifest& manife
     const uint64_t unproven = id.phase == checkpoint::Phase::in_step ? 2 : 0;
     directory().prune(std::max<size_t>(config_.checkpoint.keep, least),
                       id.step - std::min(id.step, unproven));
+    frozen_.published(frozen);
   } catch (const InputError&) {
     throw;
   } catch (const Error& error) {
@@ -215,16 +238,9 @@ bool Saver::save_alone(const checkpoint::Id& id, const checkpoint::Progress& pro
                        const Contents& contents, Keep keep, Clock::duration paused) {
   const std::scoped_lock lock(directory_mutex_);
   try {
-    require_sound(contents);
-    const fs::path path = directory().path_of(id);
-    make_directories(path);
-    const checkpoint::Shard shard =
-        checkpoint::write_safetensors(path / checkpoint::Shard::file_name(0), contents.slices);
-    if (publish(id,
-                {unix_ms(), progress, config_.settings, contents.tensors, {shard}, config_.files},
-                keep, paused)) {
-      return true;
-    }
+    checkpoint::Manifest manifest = manifest_of(contents, progress);
+    manifest.shards = {write(directory().path_of(id), 0, contents)};
+    if (publish(id, manifest, contents.frozen, keep, paused)) return true;
   } catch (const Error& error) {
     warn(id.step, error);
   }

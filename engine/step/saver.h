@@ -7,6 +7,7 @@
 #include "engine/checkpoint/directory.h"
 #include "engine/checkpoint/shard.h"
 #include "engine/config/config.h"
+#include "engine/step/frozen_store.h"
 
 namespace sgang::engine {
 
@@ -25,6 +26,9 @@ class Saver {
     bool sparing = false;  // the copy is freed once it is written
     // Equal on ranks whose slices fit together.
     uint64_t layout = 0;
+    // Only rank 0's count.
+    FrozenStore::Snapshot frozen;
+    std::map<std::string, std::string> aliases;
   };
 
   // Which older checkpoints stay when one is published, however few the job keeps.
@@ -57,6 +61,7 @@ class Saver {
   // Waits until rank 0 has published. False if it could not.
   bool published();
 
+  FrozenStore& frozen() { return frozen_; }
   checkpoint::Id id_at(uint64_t step, checkpoint::Phase phase = checkpoint::Phase::regular) const;
   // Writes and publishes a copy of the whole state, from any thread. False, after a warning, if it
   // could not.
@@ -73,19 +78,24 @@ class Saver {
   checkpoint::Directory directory() const { return checkpoint::Directory(config_.checkpoint.dir); }
   // Runs `job` after the jobs queued before it.
   void queue(std::function<bool()> job);
+  checkpoint::Manifest manifest_of(const Contents& contents,
+                                   const checkpoint::Progress& progress) const;
+  checkpoint::Shard write(const fs::path& checkpoint, int rank, const Contents& contents);
   Written await_own_shard();
   // Whether `written_` makes a checkpoint, which rank 0 then publishes in the background.
   bool publish_pending(Keep keep);
   // False after a warning. Throws InputError if no later checkpoint could be published either.
-  bool publish(const checkpoint::Id& id, const checkpoint::Manifest& manifest, Keep keep,
-               Clock::duration paused);
+  bool publish(const checkpoint::Id& id, const checkpoint::Manifest& manifest,
+               const FrozenStore::Snapshot& frozen, Keep keep, Clock::duration paused);
 
   const Config& config_;
   comm::Membership& membership_;
   comm::Communicator* communicator_ = nullptr;
   uint64_t incarnation_ = 0;
 
+  FrozenStore frozen_;
   std::optional<checkpoint::Manifest> manifest_;
+  FrozenStore::Snapshot pending_frozen_;
   uint64_t layout_ = 0;
   std::vector<Written> written_;
   Clock::duration paused_{};

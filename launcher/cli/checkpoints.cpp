@@ -2,6 +2,7 @@
 
 #include "base/json.h"
 #include "base/text.h"
+#include "engine/checkpoint/export.h"
 #include "engine/checkpoint/reader.h"
 #include "launcher/cli/commands.h"
 #include "launcher/cli/table.h"
@@ -30,6 +31,21 @@ std::vector<Entry> committed_in(const std::string& directory) {
   return entries;
 }
 
+// Those in files, which other checkpoints may share.
+uint64_t frozen_bytes(const checkpoint::Manifest& manifest) {
+  std::map<std::string, uint64_t> sizes;
+  for (const checkpoint::Frozen& tensor : manifest.frozen) {
+    if (!tensor.file.empty()) sizes[tensor.fingerprint] = tensor.bytes;
+  }
+  uint64_t total = 0;
+  for (const auto& [fingerprint, bytes] : sizes) total += bytes;
+  return total;
+}
+
+std::string megabytes(uint64_t bytes) {
+  return fmt::format("{:.1f}", static_cast<double>(bytes) / 1e6);
+}
+
 }  // namespace
 
 int list_checkpoints(const std::string& directory, bool json) {
@@ -47,16 +63,18 @@ int list_checkpoints(const std::string& directory, bool json) {
     }
     uint64_t bytes = 0;
     for (const checkpoint::Shard& shard : manifest.shards) bytes += shard.bytes;
+    const uint64_t frozen = frozen_bytes(manifest);
     const bool dated = manifest.created_ms != 0;
     list.push_back({{"step", entry.id.step},
                     {"state", state},
                     {"saved", dated ? Json(format_utc(manifest.created_ms)) : Json()},
                     {"bytes", bytes},
+                    {"frozen_bytes", frozen},
                     {"shards", manifest.shards.size()},
                     {"path", entry.path.native()}});
     table.push_back({std::to_string(entry.id.step), state,
                      dated ? short_time(manifest.created_ms) : "-",
-                     fmt::format("{:.1f}", static_cast<double>(bytes) / 1e6),
+                     megabytes(bytes) + (frozen == 0 ? "" : " + " + megabytes(frozen) + " frozen"),
                      std::to_string(manifest.shards.size()), entry.path});
   }
   if (json) {
@@ -71,7 +89,7 @@ int verify_checkpoints(const std::string& directory) {
   int status = 0;
   for (const Entry& entry : committed_in(directory)) {
     try {
-      checkpoint::read_tensors(entry.path, checkpoint::read_manifest(entry.path), {});
+      checkpoint::verify(entry.path);
       fmt::print("{}: ok\n", entry.path.native());
     } catch (const Error& error) {
       if (!checkpoint::is_committed(entry.path)) continue;  // A running job has just removed it.
@@ -94,7 +112,7 @@ int export_checkpoint(const std::string& directory, const std::string& out,
     const bool folder = out.ends_with('/') || fs::is_directory(out);
     (folder ? checkpoint::export_folder : checkpoint::export_weights)(entry.path, manifest, out);
     fmt::print("exported the weights of step {} to {}\n", entry.id.step, out);
-    if (!folder && !manifest.files.empty())
+    if (!folder && manifest.files.size() > manifest.files.count(checkpoint::export_plan_file))
       log_line("note: for a folder with the files that go with them, end the name with /");
     else if (!folder && !out.ends_with(".safetensors"))
       log_line("note: whatever its name, the file is in the safetensors format");

@@ -6,6 +6,7 @@
 #include "base/json.h"
 #include "base/text.h"
 #include "engine/checkpoint/directory.h"
+#include "engine/checkpoint/frozen.h"
 #include "launcher/cli/commands.h"
 #include "launcher/cli/rivals.h"
 #include "launcher/cli/snapshots.h"
@@ -116,6 +117,7 @@ void remove_checkpoints(const fs::path& directory) {
     for (const checkpoint::Entry& entry : checkpoint::Directory(place).entries()) {
       fs::remove_all(entry.path);
     }
+    checkpoint::Pool(place).clear();
   };
   for (const std::string& name : list_directory(directory)) {
     if (!name.starts_with("replaced-") || !fs::is_directory(directory / name)) continue;

@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "base/text.h"
+#include "engine/checkpoint/frozen.h"
 #include "launcher/host/inventory.h"
 #include "launcher/host/scratch.h"
 #include "launcher/host/tool.h"
@@ -144,7 +145,11 @@ void copy_in(const Copy& copy, const process::Environment& environment) {
 
 void copy_out(const Copy& copy, const process::Environment& environment) {
   // Only the job's own changes, or its old copy of a file would undo what others have done since.
-  const std::vector<std::string> changed = changed_files(copy.inventory(), copy.directory);
+  std::vector<std::string> changed = changed_files(copy.inventory(), copy.directory);
+  // A bucket has no links, and would hold a model's frozen weights again for each checkpoint.
+  std::erase_if(changed, [&](const std::string& name) {
+    return checkpoint::is_link_to_pool(copy.directory / name);
+  });
   warn_of_links(copy);
   if (changed.empty()) return;
   log_line(fmt::format("copying {} from {} to {}", counted(changed.size(), "file"),

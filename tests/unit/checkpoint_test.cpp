@@ -2,6 +2,7 @@
 
 #include <numeric>
 
+#include "engine/checkpoint/export.h"
 #include "engine/checkpoint/reader.h"
 #include "support/support.h"
 
@@ -166,7 +167,7 @@ TEST_CASE_METHOD(Store, "pruning and moving aside touch only checkpoints") {
 }
 
 TEST_CASE("a later format is not taken for damage") {
-  const std::string rest = "\n\"version\": 2}";
+  const std::string rest = "\n\"version\": 3}";
   CHECK_THROWS_AS(checkpoint::decode_manifest(fmt::format(
                       R"({{"xxh3": "{:016x}",{})", XXH3_64bits(rest.data(), rest.size()), rest)),
                   InputError);

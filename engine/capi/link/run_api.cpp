@@ -1,5 +1,7 @@
 // The edge for runs and their state.
 
+#include <algorithm>
+
 #include "engine/capi/link/edge.h"
 #include "engine/capi/run.h"
 #include "engine/data/order.h"
@@ -39,6 +41,19 @@ sgang_status sgang_state_put(sgang_state* state, const char* name, const uint64_
   });
 }
 
+sgang_status sgang_state_put_frozen(sgang_state* state, const char* name, const char* type,
+                                    const uint64_t* shape, uint32_t dimensions,
+                                    const sgang_buffer* content) {
+  return guarded([&] {
+    if (dimensions > 0) given(shape);
+    to_save(state).put_frozen({&given(name), {shape, shape + dimensions}}, &given(type), content);
+  });
+}
+
+sgang_status sgang_state_put_alias(sgang_state* state, const char* name, const char* first) {
+  return guarded([&] { to_save(state).put_alias(&given(name), &given(first)); });
+}
+
 sgang_status sgang_state_put_note(sgang_state* state, const void* bytes, uint64_t size) {
   return guarded([&] { to_save(state).put_note({&given(static_cast<const char*>(bytes)), size}); });
 }
@@ -49,6 +64,24 @@ sgang_status sgang_state_get(const sgang_state* state, const char* name, const f
     const std::span<const float> found = given(state).to_load.get(&given(name));
     given(values) = found.data();
     given(count) = found.size();
+  });
+}
+
+sgang_status sgang_state_get_frozen(const sgang_state* state, const char* name, const void** bytes,
+                                    uint64_t* size) {
+  return guarded([&] {
+    if (given(state).to_save != nullptr)
+      throw InputError("a state that is being saved has nothing to load");
+    const std::span<const char> found = state->to_load.frozen(&given(name));
+    given(bytes) = found.data();
+    given(size) = found.size();
+  });
+}
+
+sgang_status sgang_fingerprint(const void* bytes, uint64_t size, char* text) {
+  return guarded([&] {
+    const char* const first = size == 0 ? "" : &given(static_cast<const char*>(bytes));
+    *std::ranges::copy(checkpoint::fingerprint({first, size}), &given(text)).out = '\0';
   });
 }
 

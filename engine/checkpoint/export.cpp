@@ -1,0 +1,240 @@
+#include "engine/checkpoint/export.h"
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <cstring>
+
+#include "base/json.h"
+#include "base/text.h"
+#include "engine/checkpoint/frozen.h"
+#include "engine/checkpoint/reader.h"
+
+namespace sgang::checkpoint {
+namespace {
+
+// Each name in a file of weights, with the model's name for that tensor.
+using Names = std::vector<std::pair<std::string, std::string>>;
+
+// Written by the program, which has the model's library at hand.
+struct Plan {
+  std::string refusal;                                              // why no folder can be right
+  std::map<std::string, std::map<std::string, std::string>> files;  // Names, by file
+  // The model's other tensors. One with fingerprints is expected from elsewhere, as an adapter's
+  // base is. If it has none of them any more, every file gets it, with `prefix` before its name.
+  std::map<std::string, std::vector<std::string>> left_out;
+  std::string prefix;
+};
+SGANG_JSON_FIELDS(Plan, refusal, files, left_out, prefix)
+
+std::string_view bytes_of(const std::vector<float>& values) {
+  return {reinterpret_cast<const char*>(values.data()), values.size() * sizeof(float)};
+}
+
+float from_float16(uint16_t bits) {
+  const int exponent = bits >> 10 & 0x1f;
+  const int fraction = bits & 0x3ff;
+  float size = fraction == 0 ? INFINITY : NAN;
+  if (exponent == 0) size = std::ldexp(static_cast<float>(fraction), -24);
+  if (exponent > 0 && exponent < 0x1f)
+    size = std::bit_cast<float>((exponent + 127 - 15) << 23 | fraction << 13);
+  return (bits & 0x8000) != 0 ? -size : size;
+}
+
+std::string widen(std::string_view halves, bool bfloat) {
+  std::string wide(2 * halves.size(), '\0');
+  for (size_t at = 0; at < halves.size(); at += sizeof(uint16_t)) {
+    uint16_t bits = 0;
+    std::memcpy(&bits, &halves[at], sizeof bits);
+    const float value = bfloat ? std::bit_cast<float>(uint32_t{bits} << 16) : from_float16(bits);
+    std::memcpy(&wide[2 * at], &value, sizeof value);
+  }
+  return wide;
+}
+
+// The model's name for a stored tensor, less what torch.compile() puts into it.
+std::string model_name(std::string_view stored) {
+  std::vector<std::string> parts = split(stored.substr(weights_prefix.size()), '.');
+  std::erase(parts, "_orig_mod");
+  return join(parts, ".");
+}
+
+// A checkpoint's weights by the model's names. Frozen ones are read only when they are wanted.
+class Weights {
+ public:
+  Weights(const fs::path& checkpoint, const Manifest& manifest) : reader_(checkpoint) {
+    // Before memory is set aside on the manifest's word.
+    read_tensors(checkpoint, manifest, {});
+    std::vector<Slice> slices;
+    for (const Tensor& tensor : manifest.tensors) {
+      Weight* const weight = add(tensor);
+      if (weight == nullptr) continue;
+      weight->values.resize(tensor.count());
+      slices.push_back({.tensor = tensor, .values = weight->values});
+    }
+    read_tensors(checkpoint, manifest, slices);
+    for (const Frozen& frozen : manifest.frozen) {
+      if (Weight* const weight = add(frozen.tensor)) weight->frozen = &frozen;
+    }
+    for (const auto& [alias, first] : manifest.aliases) {
+      if (!alias.starts_with(weights_prefix) || !first.starts_with(weights_prefix)) continue;
+      const auto found = by_name_.find(model_name(first));
+      if (found == by_name_.end()) throw Damaged("{} is tied to no tensor", quote(alias));
+      if (by_name_.emplace(model_name(alias), found->second).second)
+        names_.push_back(model_name(alias));
+    }
+    // Which of them were frozen must not show in the bytes.
+    if (!manifest.frozen.empty() || !manifest.aliases.empty()) std::ranges::sort(names_);
+  }
+
+  const std::vector<std::string>& names() const { return names_; }
+  bool has(const std::string& name) const { return by_name_.contains(name); }
+  Names own_names() const {
+    Names all;
+    for (const std::string& name : names_) all.emplace_back(name, name);
+    return all;
+  }
+
+  std::string fingerprint_of(const std::string& name) const {
+    const Weight& weight = *by_name_.at(name);
+    return weight.frozen != nullptr ? weight.frozen->fingerprint
+                                    : fingerprint(bytes_of(weight.values));
+  }
+
+  // They last as long as this object.
+  std::vector<Stored> read(const Names& names) {
+    std::vector<Stored> entries;
+    for (const auto& [name, source] : names) entries.push_back(read(name, *by_name_.at(source)));
+    // The format has no padding, so this is what aligns each.
+    std::ranges::stable_sort(entries, std::greater{},
+                             [](const Stored& entry) { return size_of_type(entry.type); });
+    return entries;
+  }
+
+ private:
+  struct Weight {
+    Tensor tensor;
+    std::vector<float> values;
+    const Frozen* frozen = nullptr;
+    std::optional<std::string> content;
+  };
+
+  Weight* add(const Tensor& tensor) {
+    if (!tensor.name.starts_with(weights_prefix)) return nullptr;
+    const std::string& name = names_.emplace_back(model_name(tensor.name));
+    const auto [place, fresh] = by_name_.emplace(name, std::make_shared<Weight>(Weight{tensor}));
+    if (!fresh) throw InputError("two of the checkpoint's weights would be named {}", quote(name));
+    return place->second.get();
+  }
+
+  Stored read(const std::string& name, Weight& weight) {
+    const Tensor tensor{name, weight.tensor.shape};
+    if (weight.frozen == nullptr) return {tensor, "F32", bytes_of(weight.values), std::nullopt};
+    const std::string& type = weight.frozen->type;
+    if (size_of_type(type) == 0)
+      throw InputError("cannot export {}: safetensors has no type {}", quote(name), type);
+    const bool half = type == "F16" || type == "BF16";
+    if (!weight.content) {
+      const std::string_view bytes = reader_.read(*weight.frozen);
+      weight.content = half ? widen(bytes, type == "BF16") : std::string(bytes);
+    }
+    return {tensor, half ? "F32" : type, *weight.content, std::nullopt};
+  }
+
+  FrozenReader reader_;
+  std::vector<std::string> names_;
+  std::map<std::string, std::shared_ptr<Weight>> by_name_;
+};
+
+[[noreturn]] void refuse(const std::string& reason) {
+  throw InputError(
+      "cannot export a folder that loads as the trained model: {}. For the tensors of its "
+      "state_dict(), export to a name that ends in .safetensors",
+      reason);
+}
+
+// Format 1 has no plan, and holds the base's config.json beside a PEFT model's own names.
+void refuse_adapter_without_plan(const Manifest& manifest, const Weights& weights) {
+  const auto of_peft = [](const std::string& name) {
+    return name.starts_with("base_model.") || name.starts_with("prompt_encoder.") ||
+           name.find(".base_layer.") != std::string::npos;
+  };
+  if (manifest.files.contains("config.json") && std::ranges::any_of(weights.names(), of_peft))
+    refuse(
+        "the checkpoint lacks the settings of its PEFT adapter, which later ones of the job have");
+}
+
+std::map<std::string, Names> arrange(const Manifest& manifest, const Weights& weights) {
+  Plan plan;
+  if (const auto text = manifest.files.find(export_plan_file); text != manifest.files.end()) {
+    try {
+      plan = parse_json(text->second).get<Plan>();
+    } catch (const std::exception& error) {
+      throw InputError("the checkpoint's {} is malformed: {}", export_plan_file, error.what());
+    }
+  } else {
+    refuse_adapter_without_plan(manifest, weights);
+  }
+  if (!plan.refusal.empty()) refuse(plan.refusal);
+  if (plan.files.empty()) return {{"model.safetensors", weights.own_names()}};
+
+  std::map<std::string, Names> files;
+  std::set<std::string> used;
+  for (const auto& [file, names] : plan.files) {
+    files[file].assign(names.begin(), names.end());
+    for (const auto& [name, source] : names) {
+      if (!weights.has(source)) refuse(fmt::format("it lost {} after the run began", source));
+      used.insert(source);
+    }
+  }
+  for (const std::string& name : weights.names()) {
+    if (used.contains(name)) continue;
+    const auto expected = plan.left_out.find(name);
+    if (expected == plan.left_out.end())
+      refuse(fmt::format("it gained {} after the run began", name));
+    const std::vector<std::string>& prints = expected->second;
+    if (prints.empty() || std::ranges::count(prints, weights.fingerprint_of(name)) > 0) continue;
+    for (auto& [file, names] : files) names.emplace_back(plan.prefix + name, name);
+  }
+  return files;
+}
+
+}  // namespace
+
+bool is_export_name(const std::string& name) {
+  return std::ranges::none_of(
+             split(name, '/'),
+             [](const std::string& part) { return part.empty() || part == "." || part == ".."; }) &&
+         !name.empty();
+}
+
+void export_weights(const fs::path& checkpoint, const Manifest& manifest, const fs::path& out) {
+  Weights weights(checkpoint, manifest);
+  write_safetensors(out, weights.read(weights.own_names()));
+}
+
+void export_folder(const fs::path& checkpoint, const Manifest& manifest, const fs::path& out) {
+  Weights weights(checkpoint, manifest);
+  const auto path_of = [&](const std::string& name) {
+    if (!is_export_name(name)) throw Damaged("{} is no name for a file", quote(name));
+    return out / name;
+  };
+  std::map<fs::path, std::vector<Stored>> tensors;
+  for (const auto& [file, names] : arrange(manifest, weights))
+    tensors[path_of(file)] = weights.read(names);
+  std::map<fs::path, std::string_view> texts;
+  for (const auto& [name, text] : manifest.files) {
+    if (name != export_plan_file) texts[path_of(name)] = text;
+  }
+
+  for (const auto& [path, entries] : tensors) {
+    make_directories(path.parent_path());
+    write_safetensors(path, entries);
+  }
+  for (const auto& [path, text] : texts) {
+    make_directories(path.parent_path());
+    replace_file(path, text, Durability::synced);
+  }
+}
+
+}  // namespace sgang::checkpoint
