@@ -108,6 +108,7 @@ void Run::seek(uint64_t epoch, uint64_t offset) {
 }
 
 void Run::require_running() const {
+  if (half_entered_) throw InputError("the run has failed to take up its state");
   if (!joined_ || concluded_ || group_.dismissed())
     throw InputError("the run has {}", joined_ ? "ended" : "not been joined");
 }
@@ -116,6 +117,17 @@ void Run::interrupted(const comm::Broken& broken) {
   if (!broken_)
     log_line(fmt::format("interrupted after step {}: {}", progress().step, broken.what()));
   broken_ = broken.what();
+}
+
+void Run::enter_generation() {
+  try {
+    enter(group_.communicator());
+  } catch (const comm::Broken&) {
+    throw;
+  } catch (...) {
+    half_entered_ = true;
+    throw;
+  }
 }
 
 sgang_status Run::regroup() {
@@ -127,7 +139,7 @@ sgang_status Run::regroup() {
     early_.cancel();
     if (!needed) return SGANG_DISMISSED;
     try {
-      enter(group_.communicator());
+      enter_generation();
       return SGANG_REGROUPED;
     } catch (const comm::Broken& broken) {
       interrupted(broken);
@@ -148,7 +160,7 @@ sgang_status Run::or_regroup(const std::function<sgang_status()>& work) {
 
 sgang_status Run::join() {
   if (std::exchange(joined_, true)) throw InputError("the run has been joined already");
-  const sgang_status status = or_regroup([this] { return enter(group_.communicator()), SGANG_OK; });
+  const sgang_status status = or_regroup([this] { return enter_generation(), SGANG_OK; });
   return status == SGANG_REGROUPED ? SGANG_OK : status;
 }
 
@@ -194,9 +206,11 @@ void Run::save_now(Occasion occasion) {
 void Run::reduce(Sum& sum, const std::optional<comm::Buffer>& shared) {
   require_running();
   reduced_ = false;
+  bool voting = false;
   try {
     comm::Communicator& all = communicator();
-
+    sum.require_complete();
+    voting = true;
     const comm::Ticket votes = start_voting(0, 0, all.rank() == 0, true);
     std::optional<comm::Ticket> sharing;
     if (shared)
@@ -211,7 +225,7 @@ void Run::reduce(Sum& sum, const std::optional<comm::Buffer>& shared) {
     throw;
   } catch (const std::exception& error) {
     // The votes are under way, so this rank's collectives no longer match the others'.
-    if (communicator().size() > 1) interrupted(comm::Broken(std::nullopt, error.what()));
+    if (voting && communicator().size() > 1) interrupted(comm::Broken(std::nullopt, error.what()));
     throw;
   }
 }
@@ -233,7 +247,7 @@ void Run::commit(uint64_t samples, double loss, double lr) {
 void Run::note_stop() { stop_noted = true; }
 
 void Run::pause(bool in_step, uint64_t samples) {
-  if (!joined_) throw InputError("the run has not been joined");
+  if (!joined_ || half_entered_) require_running();
   // The checkpoint of a step that is yet to be completed has all that there is to save.
   if (concluded_ || group_.dismissed() || progress().updates < progress().step) return;
   if (in_step && !reduced_)

@@ -61,6 +61,7 @@ class Run final : engine::Transaction {
   // Runs `work` in this generation. If that has ended, or does, enters the next.
   sgang_status or_regroup(const std::function<sgang_status()>& work);
   void interrupted(const comm::Broken& broken);
+  void enter_generation();
   sgang_status regroup();
   void describe(State& state);
   void exchange_standings();
@@ -89,6 +90,7 @@ class Run final : engine::Transaction {
   bool concluded_ = false;
   bool went_back_ = false;
   bool failed_ = false;
+  bool half_entered_ = false;  // the state may be part loaded, and is not to be used or saved
   bool program_checks_shapes_ = false;
   std::string answer_;
   // While the program loads.

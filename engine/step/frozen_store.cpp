@@ -6,6 +6,7 @@
 #include <cstring>
 #include <ranges>
 
+#include "base/memory.h"
 #include "base/text.h"
 #include "engine/checkpoint/frozen.h"
 
@@ -15,9 +16,26 @@ struct FrozenStore::File {
   std::string name;
   uint64_t size = 0;
   std::string members;  // their fingerprints, which the name is made from
-  std::string copy;     // until it is stored
+  // Until it is stored: one large tensor, on huge pages, or several small ones.
+  Floats large;
+  std::string small;
   std::atomic<bool> stored = false;
   std::atomic<bool> lost = false;
+
+  void add(std::string_view bytes, bool alone) {
+    size += bytes.size();
+    if (!alone) return void(small += bytes);
+    large = Floats(divide_up(bytes.size(), sizeof(float)));
+    std::memcpy(large.data(), bytes.data(), bytes.size());
+  }
+  std::string_view copy() const {
+    return {small.empty() ? reinterpret_cast<const char*>(large.data()) : small.data(), size};
+  }
+  void note_stored() {
+    stored = true;
+    large = {};
+    std::string().swap(small);
+  }
 };
 
 namespace {
@@ -30,13 +48,14 @@ constexpr size_t smallest_alone = size_t{1} << 20;
 template <typename Bits>
 bool exceeds_infinity(std::string_view bytes, Bits infinity) {
   constexpr Bits without_sign = std::numeric_limits<Bits>::max() >> 1;
-  Bits largest = 0;
+  Bits carries = 0;
   for (size_t at = 0; at + sizeof(Bits) <= bytes.size(); at += sizeof(Bits)) {
     Bits bits = 0;
     std::memcpy(&bits, bytes.data() + at, sizeof bits);
-    largest = std::max<Bits>(largest, bits & without_sign);
+    // This borrows from the sign bit only for a NaN, and unlike a comparison it vectorizes.
+    carries |= static_cast<Bits>(infinity - (bits & without_sign));
   }
-  return largest > infinity;
+  return carries > without_sign;
 }
 
 bool has_nan(const std::string& type, std::string_view bytes) {
@@ -126,11 +145,11 @@ FrozenStore::Snapshot FrozenStore::take(std::vector<checkpoint::Frozen> tensors,
     std::shared_ptr<File>& file = file_of[i] = place.file.lock();
     if (!file || file->lost) {
       std::shared_ptr<File>& common = shared.at(seen ? 1 : 0);
-      if (bytes.size() < smallest_alone && !common) common = new_file();
-      file = bytes.size() < smallest_alone ? common : new_file();
+      const bool alone = bytes.size() >= smallest_alone;
+      if (!alone && !common) common = new_file();
+      file = alone ? new_file() : common;
       place = {file, file->size, has_nan(tensor.type, bytes)};
-      file->copy += bytes;
-      file->size += bytes.size();
+      file->add(bytes, alone);
       file->members += tensor.fingerprint;
     }
     tensor.offset = place.offset;
@@ -156,9 +175,8 @@ void FrozenStore::write(const Snapshot& snapshot, const fs::path& checkpoint) {
   const checkpoint::Pool pool(directory_);
   for (const std::shared_ptr<File>& file : snapshot.files) {
     if (!file->stored) {
-      pool.add(checkpoint, file->name, file->copy);
-      file->stored = true;
-      std::string().swap(file->copy);
+      pool.add(checkpoint, file->name, file->copy());
+      file->note_stored();
     } else if (pool.has(file->name, file->size)) {
       pool.lend(checkpoint, file->name);
     } else {

@@ -9,6 +9,7 @@ import ssl
 import pytest
 
 from harness.cluster import Cluster
+from harness.paths import ROOT
 from harness.servers import Store, files_holding, serve_moto, spy_on
 from harness.workspace import wait_for, write_data
 
@@ -223,6 +224,18 @@ def test_the_engine_resumes_from_a_checkpoint_in_a_bucket(cluster, store):
     assert cluster.get("train")["checkpoint_dir"] == "s3://train/ckpt"
     assert "in a bucket" in cluster.run("sgang", "delete", "train", "--checkpoints", status=2).err
     assert "kept its checkpoints in s3://train/ckpt" in cluster.run("sgang", "delete", "train").out
+
+
+def test_a_bucket_holds_frozen_weights_once(cluster, store):
+    store.rclone("mkdir", "adapter")
+    stored = ROOT / "tests/pytorch/stored-v2/stored.ckpt"
+    save = f"cp -r {stored} /sg-s3/ckpt; ln -f /sg-s3/ckpt/frozen/* /sg-s3/ckpt/step-*/"
+    for command in save, "sgang checkpoint verify /sg-s3/ckpt":
+        volumes = [bucket(store, "adapter", "/sg-s3")]
+        job = cluster.write_job("adapter", command=command, volumes=volumes, restart=NEVER)
+        cluster.run("sgang", "submit", "--wait", job)
+    (frozen,) = (name for name in store.names("adapter") if "frozen-" in name)
+    assert frozen.startswith("ckpt/frozen/")
 
 
 @pytest.mark.parametrize("way", ["submit", "run"])

@@ -34,6 +34,23 @@ def test_frozen_weights_and_exports_in_one_process(workspace, python, package):
     workspace.run(python, "frozen.py", env=package)
 
 
+def test_a_file_system_without_hard_links_holds_the_base_once(workspace, python, package):
+    refusing = (
+        "#include <errno.h>\nint link(const char* a, const char* b) { return errno = EPERM, -1; }"
+    )
+    workspace.run("cc", "-shared", "-fPIC", "-o", "no_links.so", "-xc", "-", stdin=refusing)
+    (workspace.path / "adapter.py").write_text(ADAPTER)
+    env = package | {"LD_PRELOAD": "./no_links.so", "SGANG_CHECKPOINT_DIR": "job.ckpt"}
+    sums = [
+        workspace.run(python, "adapter.py", env=env | {"SEED": steps, "STEPS": steps}).out
+        for steps in ("2", "4")
+    ]
+    assert sums[0] == sums[1]
+    assert workspace.saved_steps() == [2, 4]
+    assert {path.parent.name for path in workspace.path.glob("job.ckpt/*/frozen-*")} == {"frozen"}
+    assert int(workspace.run("du", "-sb", "job.ckpt").out.split()[0]) < 1.1 * BASE
+
+
 def test_the_base_is_written_once_whatever_happens_to_the_ranks(cluster, python):
     (cluster.path / "adapter.py").write_text(ADAPTER)
     pool = cluster.path / "job.ckpt/frozen"

@@ -45,7 +45,9 @@ def test_a_program_reads_its_settings_and_refuses_without_displacing(workspace):
         assert first.call("run_get", b"nonsense", byref(c_char_p())) == BAD_INPUT
         first.steps(2), first.finish()
 
-        assert Counter(HERE, on_load=lambda _: 1).call("run_join") == BAD_INPUT
+        refusing = Counter(HERE, on_load=lambda _: 1)
+        for call in ("run_join", "step_begin", "run_finish"):
+            assert refusing.call(call) == BAD_INPUT
         assert Counter(HERE, size=2).call("run_join") == BAD_INPUT
         assert os.listdir("job.ckpt/claims") == ["000000001"]
 
