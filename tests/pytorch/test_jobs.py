@@ -2,12 +2,14 @@
 
 import gzip
 import random
+import re
 
 import numpy as np
 from safetensors.numpy import load
 
 from harness.faults import pids, saved_beyond
 from harness.paths import FASHION
+from harness.workspace import wait_for
 
 
 def test_a_run_matches_ddp(cluster, python, package):
@@ -87,6 +89,23 @@ def test_each_sample_is_used_once_and_the_script_has_the_last_word(cluster, pyth
     assert (ended["state"], ended["exit_code"], ended["resumed_from"]) == ("Failed", 7, None)
     counts = load(cluster.export())["weight"]
     assert np.allclose(counts, ended["step"] / 11)
+
+
+def test_a_preempted_evaluation_loses_no_step_and_a_nan_is_not_replayed(cluster, python):
+    job = cluster.write_job(
+        roles={"worker": {"replicas": 2}},
+        command=[python, "preempted.py"],
+        checkpoint={"dir": "job.ckpt", "every": 25},
+        restart={"grace": "2s"},
+    )
+    cluster.run("sgang", "submit", job)
+    wait_for((cluster.path / "evaluating").exists, "the evaluation", 180)
+    cluster.run("sbatch", "-p", "urgent", "-N4", "--exclusive", "-o", "/dev/null", "--wrap=true")
+    ended = cluster.ended(seconds=180)
+    assert (ended["state"], ended["resumed_from"], ended["restarts"]) == ("Failed", 10, 1)
+    assert "the loss of step 30 is not finite" in cluster.run("sgang", "get", "job").out
+    assert re.findall(r"took step (\d+)\.", cluster.logs()) == [str(i) for i in range(1, 30)]
+    assert cluster.saved_steps() == [10, 25]
 
 
 def test_the_cnn_template_learns(cluster, python):

@@ -85,9 +85,7 @@ class Writer:
     state_dict(keep_vars=True). Those that are not among `optimized`, if that is given, are too.
     """
 
-    def __init__(
-        self, state: int, from_gpu: bool, optimized: Set[Tensor] | None = None
-    ) -> None:
+    def __init__(self, state: int, from_gpu: bool, optimized: Set[Tensor] | None = None) -> None:
         self._state, self._from_gpu, self._optimized = state, from_gpu, optimized
         self._known: dict[object, dict[str, Any]] = {}
         self._kept: list[Tensor] = []

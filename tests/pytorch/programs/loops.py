@@ -179,6 +179,33 @@ class Models(Scenario):
         self.train(script)
         assert len({each["value"] for each in self.noted("drawn")}) == 24
 
+    @unittest.skipIf(torch.__version__ < "2.4", "this PyTorch has no loss scaler for CPUs")
+    def test_a_loss_scaler_an_averaged_model_and_a_compiled_one(self):
+        graphs = []
+
+        def script(loop):
+            model, loader = small()
+            compiled = torch.compile(model, backend=lambda graph, _: graphs.append(0) or graph)
+            optimizer = optim.Adam(model.parameters(), 0.01, fused=True)
+            scaler = torch.amp.GradScaler("cpu", growth_interval=5)
+            average = optim.swa_utils.AveragedModel(model)
+            run = loop(compiled, optimizer, loader, scaler, average)
+            for batch in run.steps(14):
+                if run.step == 8:
+                    die()
+                optimizer.zero_grad()
+                overflow = float("inf") if run.step == 3 else 1
+                run.backward(scaler.scale(loss_of(compiled, batch) * overflow))
+                scaler.step(optimizer)
+                scaler.update()
+                average.update_parameters(model)
+                with torch.no_grad():
+                    compiled(torch.ones(2, 4))
+            assert len(graphs) <= 4
+            return nn.ModuleList([model, average])
+
+        self.assert_plain(script, self.train(script, deaths=1))
+
     def test_a_move_to_another_device_takes_an_optimizers_early_state_along(self):
         (model, _), loose = small(), nn.Parameter(torch.ones(1))
         average = copy.deepcopy(model)

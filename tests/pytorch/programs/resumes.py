@@ -250,6 +250,27 @@ class Settings(Scenario):
                 for each in later:
                     np.testing.assert_allclose(each["values"], right[each["step"]], 1e-9)
 
+    def test_every_scheduler_of_pytorchs_resumes_unchanged(self):
+        arguments = {
+            lr_scheduler.MultiplicativeLR: [lambda step: 1 - step / 50],
+            lr_scheduler.MultiStepLR: [[2, 7]],
+            lr_scheduler.PolynomialLR: [12],
+            lr_scheduler.CyclicLR: [0.01, 0.1, 3],
+            lr_scheduler.CosineAnnealingWarmRestarts: [3],
+            optim.swa_utils.SWALR: [0.05],
+        }
+        for kind, rest in arguments.items():
+            with self.subTest(kind=kind):
+                self.start_afresh()
+                scripts = [
+                    self.script(steps, schedule=lambda each, k=kind, r=rest: k(each, *r))
+                    for steps in (4, 9)
+                ]
+                for script in scripts:
+                    self.train(script, ranks=1)
+                used = {each["step"]: each["values"] for each in self.noted("used")}
+                assert used == scripts[1](Plain)
+
     def test_a_new_rate_that_cannot_take_over_is_refused(self):
         halved = {"by_hand": lambda _, __, present: present / 2}
         self.train(self.script(4, **halved))

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import struct
-from collections.abc import Sequence
+import zlib
+from typing import Any
 
 from sgang._run.objects import sample_of
 from sgang._run.state import State
@@ -13,6 +15,7 @@ FIGURES = 7
 # A float32 holds the sum of 4096 such pieces exactly.
 _PIECE = 1 << 12
 _FLOAT32 = struct.Struct("f")
+_STEPS_ALL_SAMPLED, _SAMPLE_EVERY = 32, 8
 
 _CAUSES = (
     "the ranks' samplers give different orders, or their data sets differ in length; seed "
@@ -29,38 +32,45 @@ _WEIGHTS = (
 )
 
 
+def _pieces(digest: int) -> tuple[int, int]:
+    return divmod(digest % _PIECE**2, _PIECE)
+
+
+@functools.lru_cache(maxsize=1)
+def _pieces_of_rates(rates: tuple[Any, ...]) -> tuple[int, int]:
+    # Rounded, since another kind of processor may differ in the last bit.
+    numbers = (min(rate, 1e38) for rate in rates if isinstance(rate, (int, float)))
+    return _pieces(zlib.crc32(b"".join(map(_FLOAT32.pack, numbers))))
+
+
 class Agreement:
     def __init__(self, state: State) -> None:
         self._state = state
-        self._own: list[float] = []
-        self._tolerance = 0.0
+        self._digests: tuple[int, ...] = ()
+        self._sample = self._tolerance = 0.0
 
-    def figures(self, step: int, order: int, calls: int) -> list[float]:
+    def figures(self, step: int, order: int, calls: int) -> tuple[float, ...]:
         """This rank's, for each of its terms."""
-        # Rounded, since another kind of processor may differ in the last bit.
-        rates = [
-            _FLOAT32.pack(min(rate, 1e38))
-            for each in self._state.optimizers
-            for group in each.param_groups
-            if isinstance(rate := group.get("lr"), (int, float))
-        ]
-        self._own = []
-        for digest in (order, hash((int.from_bytes(b"".join(rates), "little"),)), calls):
-            self._own += (digest % _PIECE, digest // _PIECE % _PIECE)
-        # A few values of another parameter in each step.
-        parameters = self._state.parameters
-        turn, number = divmod(step, len(parameters))
-        parameter = parameters[number]
-        values = sample_of(parameter, turn).tolist() if parameter.is_floating_point() else []
-        rounding = 3e-4 if parameter.element_size() > 2 else 0.1
-        self._tolerance = rounding * sum(map(abs, values)) + 1e-12
-        self._own.append(sum(values))
-        return self._own
+        rates = [group.get("lr") for each in self._state.optimizers for group in each.param_groups]
+        self._digests = (*_pieces(order), *_pieces_of_rates(tuple(rates)), *_pieces(calls))
+        self._sample = self._tolerance = 0
+        if step < _STEPS_ALL_SAMPLED or step % _SAMPLE_EVERY == 0:
+            self._take_sample(step if step < _STEPS_ALL_SAMPLED else step // _SAMPLE_EVERY)
+        return (*self._digests, self._sample)
 
-    def difference(self, sums: Sequence[float], terms: int) -> str | None:
+    def _take_sample(self, count: int) -> None:
+        """A few values of another parameter each time."""
+        turn, number = divmod(count, len(self._state.parameters))
+        parameter = self._state.parameters[number]
+        values = sample_of(parameter, turn).tolist() if parameter.is_floating_point() else []
+        # Other kinds of processor round differently, and that adds up over a long run.
+        rounding = 3e-4 if parameter.element_size() > 2 else 0.1
+        self._sample, self._tolerance = sum(values), rounding * sum(map(abs, values)) + 1e-12
+
+    def difference(self, sums: list[float], terms: int) -> str | None:
         """How the other ranks differ from this one, if they do."""
-        for number in range(FIGURES - 1):
-            if sums[number] != terms * self._own[number] and terms <= _PIECE:
-                return _CAUSES[number // 2]
-        gap = abs(sums[-1] / terms - self._own[-1])
-        return _WEIGHTS if math.isfinite(gap) and gap > self._tolerance else None
+        expected = [terms * each for each in self._digests]
+        if sums[:-1] != expected and terms <= _PIECE:
+            return next(_CAUSES[i // 2] for i, each in enumerate(expected) if sums[i] != each)
+        gap = abs(sums[-1] / terms - self._sample)
+        return _WEIGHTS if self._tolerance < gap < math.inf else None

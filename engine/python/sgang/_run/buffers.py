@@ -66,6 +66,7 @@ class Buffers:
 
     def __init__(self, models: Sequence[nn.Module], device: torch.device) -> None:
         self._modules = list(nn.ModuleList(models).modules())
+        self._tables = [each._buffers for each in self._modules]
         self._device = device
         self._before: Values = {}
         self._before_layout: list[Any] = []
@@ -93,7 +94,12 @@ class Buffers:
         for (number, name), each in values.items():
             put_buffer(self._modules[number], name, each, self._device)
 
+    def _are_none(self) -> bool:
+        return not (self._layout or self._before_layout or any(self._tables))
+
     def begin_step(self) -> None:
+        if self._are_none():
+            return
         live = self._live()
         if (layout := _layout_of(live)) != self._before_layout:
             self._before, self._before_layout = self.copy(), layout
@@ -112,8 +118,10 @@ class Buffers:
 
     def capture(self) -> None:
         """After a backward pass of the first part."""
-        live = self._live()
         self._message = None
+        if self._are_none():
+            return
+        live = self._live()
         if (layout := _layout_of(live)) == self._layout:
             return _copy(self._captured, live)
         flat, views = _views(layout, None, torch.device("cpu"))
@@ -129,7 +137,7 @@ class Buffers:
     def receive(self, ranks: Group, message_bytes: int) -> int:
         """A collective, after the sum. Takes the first part's values, and returns a status."""
         if not message_bytes:
-            if self._layout or self._live():
+            if not self._are_none():
                 self.put(self._captured)
             return c.OK
         if rank() != 0 or self._message is None:

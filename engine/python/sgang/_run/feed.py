@@ -71,6 +71,16 @@ class Feed:
         self._generator = torch.Generator()
         self._loader: Any = None
 
+    def _dataset(self) -> Any:
+        return _Seeded(self._given.dataset) if self._seeds.reproducible else self._given.dataset
+
+    def _load_here(self, batches: Iterator[Any]) -> Iterator[Any]:
+        """As a loader without workers does, whose own iterator is slow beside a small model."""
+        dataset, collate = self._dataset(), self._given.collate_fn
+        together = getattr(dataset, "__getitems__", None)
+        for keys in batches:
+            yield collate(together(keys) if together else [dataset[key] for key in keys])
+
     def _make(self) -> Any:
         given = self._given
         options: dict[str, Any] = {}
@@ -85,7 +95,7 @@ class Feed:
                 "persistent_workers": True,
             }
         return data.DataLoader(
-            _Seeded(given.dataset) if self._seeds.reproducible else given.dataset,
+            self._dataset(),
             batch_sampler=self._wanted,
             collate_fn=given.collate_fn,
             num_workers=given.num_workers,
@@ -113,6 +123,8 @@ class Feed:
         self._generator.manual_seed(seed := derive(self._seeds.seed, "workers", step, rank))
         if self._seeds.active and not self._given.num_workers:
             seed_each(_generators_of(self._given.dataset), seed)
+        if not (self._given.num_workers or self._given.pin_memory):
+            return plans, self._load_here(self._wanted.batches)
         self._loader = self._make() if self._loader is None else self._loader
         return plans, iter(self._loader)
 

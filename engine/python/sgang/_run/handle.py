@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Set
 from ctypes import c_char_p, c_void_p
 from typing import Any, NoReturn
+
+from torch import Tensor
 
 from sgang import _library as c
 from sgang._codec import Reader, Writer
@@ -20,6 +22,7 @@ class RunHandle:
         ranks: Group,
         keys: Mapping[str, object],
         sections: Callable[[], dict[str, Any]],
+        optimized: Callable[[], Set[Tensor]],
         load: Callable[[Reader], None],
     ) -> None:
         self._library = c.library()
@@ -30,7 +33,7 @@ class RunHandle:
 
         def save(state: int) -> None:
             # Alone, all of the state is copied anyway, and PyTorch's CUDA will do for that.
-            self._writer = Writer(state, from_gpu=size() > 1)
+            self._writer = Writer(state, size() > 1, optimized())
             self._writer.write(sections())
 
         self._callbacks = self._callback(save), self._callback(lambda state: load(Reader(state)))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import types
 from collections.abc import Iterator
 from ctypes import string_at
@@ -42,6 +43,20 @@ def _contents(value: Any) -> list[tuple[Any, Any]]:
 def bytes_of(tensor: Tensor) -> bytes:
     dense = tensor.detach().cpu().contiguous()
     return string_at(dense.data_ptr(), dense.numel() * dense.element_size())
+
+
+def copy_state(value: Any) -> Any:
+    """As deepcopy() of what a checkpoint can hold. Other things, such as methods, are shared."""
+    if isinstance(value, Tensor):
+        return value.detach().clone()
+    if isinstance(value, dict):
+        copied = copy.copy(value)
+        for key, each in value.items():
+            copied[key] = copy_state(each)
+        return copied
+    if type(value) in (list, tuple, set):
+        return type(value)(map(copy_state, value))
+    return copy.copy(value) if type(value).__module__ == "numpy" else value
 
 
 def same(one: Any, other: Any) -> bool:

@@ -135,12 +135,12 @@ class Order:
             self.size = self._length - (self._length % batch if self._batches.drop_last else 0)
             self._listed = None
             self._draw_as_loader()
-            self.digest = hash((self._length, batch))
+            self.digest = hash((epoch, self._length, batch))
         else:
             self._listed = self._list(epoch, announce or self._format_1)
             self._numbers = _numbered(self._listed)
             self.size = len(self._numbers)
-            self.digest = hash((self._digest_of(self.size), *map(len, self._listed)))
+            self.digest = hash((epoch, self._digest_of(self.size), *map(len, self._listed)))
         self.samplers.listed()
 
         if loaded is None or not offset:
@@ -212,6 +212,13 @@ class Order:
     def plan(self, offset: int, own: range, parts: int) -> Iterator[Plan]:
         """The rest of the epoch, for the rank that takes `own` of the `parts` of each batch."""
         source = self._batches_from(offset)
+        # The usual case, more quickly.
+        for batch in source if self._accumulate == len(own) == 1 else ():
+            first, mine = self._part_of(batch, own[0], parts)
+            position, weight = offset + first * bool(mine), len(mine) / len(batch)
+            only = Pass(mine or batch[:2], position, weight, own[0], 0, True, True)
+            yield Plan(len(batch), [only])
+            offset += len(batch)
         while batches := list(itertools.islice(source, self._accumulate)):
             starts = list(itertools.accumulate(map(len, batches), initial=offset))
             passes = []

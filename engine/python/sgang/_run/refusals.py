@@ -40,7 +40,8 @@ def one_model(given: Any) -> nn.Module:
         return nn.ModuleList(map(one_model, given))
     if not isinstance(given, nn.Module):
         raise TypeError("sgang.Run takes a model, an optimizer and a DataLoader, in that order")
-    return getattr(given, "_orig_mod", given)
+    # Not getattr(), which PEFT passes on to the model inside it.
+    return given._modules.get("_orig_mod", given)
 
 
 def all_holders(optimizers: Any, others: Sequence[Any]) -> list[Any]:

@@ -110,7 +110,10 @@ class Run:
             "setting.accumulate": accumulate,
             "setting.samples": len(loader.dataset),
         }
-        handle = RunHandle(self._ranks, keys | export_keys(whole), self._sections, self._load)
+        keys |= export_keys(whole)
+        handle = RunHandle(
+            self._ranks, keys, self._sections, lambda: state.optimized.keys(), self._load
+        )
         self._handle, self._progress = handle, handle.progress
         self._checks = UpdateChecks(handle, state, self._settings)
         self._step = Step(self._ranks, handle, state, self._seeds, self._checks, overlap)

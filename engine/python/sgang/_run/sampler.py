@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import inspect
 import pickle
 import sys
@@ -14,7 +13,7 @@ from torch import Tensor
 from torch.utils import data
 
 from sgang._run import seeds
-from sgang._run.objects import bytes_of, parts_of
+from sgang._run.objects import bytes_of, copy_state, parts_of
 
 _SCALARS = (int, float, str, type(None))
 
@@ -77,7 +76,7 @@ class SamplerState:
 
     def save(self) -> dict[str, Any]:
         changed = {
-            key: copy.deepcopy(value)
+            key: copy_state(value)
             for key, value in self._attributes().items()
             if _digest(value) != self._initial.get(key)
         }
@@ -93,7 +92,7 @@ class SamplerState:
     def load(self, state: dict[str, Any]) -> None:
         samplers, generators = self._samplers(), self.generators()
         lists = {key: each.tolist() for key, each in state["lists"].items()}
-        for (path, name), value in (copy.deepcopy(state["attributes"]) | lists).items():
+        for (path, name), value in (copy_state(state["attributes"]) | lists).items():
             if path in samplers:
                 vars(samplers[path])[name] = value
         for path, each in state["generators"].items():

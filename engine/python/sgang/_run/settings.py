@@ -6,7 +6,6 @@ accepted, carried to the checkpoint's step.
 
 from __future__ import annotations
 
-import copy
 import inspect
 import math
 import warnings
@@ -18,7 +17,7 @@ from torch.optim import Optimizer, lr_scheduler
 
 from sgang import _library as c
 from sgang._codec import Reader
-from sgang._run.objects import parts_of
+from sgang._run.objects import copy_state, parts_of
 from sgang._run.state import State
 
 # These choose an implementation, or are not settings.
@@ -77,10 +76,10 @@ class Settings:
         self._optimizer = optimizer
         self._schedulers = [s for s in state.steppers if getattr(s, "optimizer", None) is optimizer]
         self._first_groups = [
-            copy.deepcopy({key: each for key, each in group.items() if key != "params"})
+            copy_state({key: each for key, each in group.items() if key != "params"})
             for group in optimizer.param_groups
         ]
-        self._first_states = [copy.deepcopy(each.state_dict()) for each in self._schedulers]
+        self._first_states = [copy_state(each.state_dict()) for each in self._schedulers]
         self._own = self._given = self._present()
         self._left_to_script: list[tuple[dict[str, Any], str]] = []
 
@@ -167,10 +166,10 @@ class Settings:
         if len(self._optimizer.param_groups) != len(self._first_groups):
             self._cannot("groups have been added in training")
         for group, first in zip(self._optimizer.param_groups, self._first_groups):
-            group.update(copy.deepcopy({key: first[key] for key in _RATES & first.keys()}))
+            group.update(copy_state({key: first[key] for key in _RATES & first.keys()}))
         counts = [_steps_of(each) for each in self._schedulers]
         for number, (scheduler, first) in enumerate(zip(self._schedulers, self._first_states)):
-            scheduler.load_state_dict(copy.deepcopy(first))
+            scheduler.load_state_dict(copy_state(first))
             counts[number] -= _steps_of(scheduler)
         # One that steps each epoch takes its turns evenly among those of one that steps more often.
         most = max(counts)

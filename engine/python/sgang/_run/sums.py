@@ -45,6 +45,7 @@ class Sums:
         self._loss = self._count = 0.0
         self._counted = False
         self._number = 0
+        self._weight: tuple[object, Any] = None, None
         self._choose_layout()
 
     def _choose_layout(self) -> None:
@@ -97,7 +98,7 @@ class Sums:
             wide = loss.float() if loss.element_size() < 4 else loss
             self._in_backward = True
             try:
-                wide.backward(torch.full_like(wide, weight), **options)
+                torch.autograd.backward(wide, self._filled(wide, weight), **options)
             finally:
                 self._in_backward = False
             scale = self._state.scalers[0].get_scale() if self._state.scalers else 1
@@ -106,6 +107,11 @@ class Sums:
             self._buffers.capture()
         if not this.ends_part:
             self._gradients.set_aside()
+
+    def _filled(self, loss: Tensor, weight: float) -> Tensor:
+        if (key := (weight, loss.dtype, loss.device, loss.shape)) != self._weight[0]:
+            self._weight = key, torch.full_like(loss, weight)
+        return self._weight[1]
 
     def _first_count(self, this: Pass, count: float) -> float:
         """A guess from the first part, the same on every rank. Without one, gradients in float16
@@ -123,7 +129,7 @@ class Sums:
         figures = [self._loss, self._count, *divmod(message, _PIECE)]
         if size() > 1:
             calls = hash((calls, step, self._number, self._counted, self._trained))
-            self._gradients.end_term(figures + self._agreement.figures(step, order, calls))
+            self._gradients.end_term([*figures, *self._agreement.figures(step, order, calls)])
         else:
             self._gradients.end_term(figures + [0] * agreement.FIGURES)
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -11,7 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from sgang._run.buffers import Buffers
-from sgang._run.objects import refill, same
+from sgang._run.objects import copy_state, refill, same
 from sgang._run.state import State, is_scaler
 
 Restore = Callable[[], None]
@@ -37,10 +36,10 @@ def _put_items(pairs: Iterable[tuple[dict[Any, Any], dict[Any, Any]]]) -> None:
 
 
 def _keep_holder(holder: Any) -> Restore:
-    kept = copy.deepcopy(holder.state_dict())
+    kept = copy_state(holder.state_dict())
 
     def restore() -> None:
-        holder.load_state_dict(copy.deepcopy(kept))
+        holder.load_state_dict(copy_state(kept))
         if is_scaler(holder):
             getattr(holder, "_per_optimizer_states", {}).clear()
 
@@ -48,17 +47,8 @@ def _keep_holder(holder: Any) -> Restore:
 
 
 def _keep_moments(optimizer: Optimizer) -> Restore:
-    def copied(state: Any) -> Any:
-        return {
-            parameter: {
-                key: each.clone() if isinstance(each, Tensor) else copy.deepcopy(each)
-                for key, each in own.items()
-            }
-            for parameter, own in state.items()
-        }
-
-    kept = copied(optimizer.state)
-    return lambda: _put_items([(optimizer.state, copied(kept))])
+    kept = copy_state(optimizer.state)
+    return lambda: _put_items([(optimizer.state, copy_state(kept))])
 
 
 def _copies(parameters: Iterable[Tensor], to_host: bool) -> dict[Tensor, Tensor]:
@@ -91,7 +81,7 @@ def keep_all(state: State, buffers: Buffers) -> Restore:
     gradients = [each.grad for each in state.parameters]
     changes = [(each, each.changes()) for each in state.weights.values()]
     moments = [(each.state, dict(each.state)) for each in state.optimizers]
-    dicts = [(each, copy.deepcopy(each)) for each in state.dicts]
+    dicts = [(each, copy_state(each)) for each in state.dicts]
     holders = _all_of([_keep_holder(each) for each in state.steppers])
     groups = _groups(state)
 
@@ -104,7 +94,7 @@ def keep_all(state: State, buffers: Buffers) -> Restore:
             weights.apply(each)
         _put_items(moments)
         for live, kept in dicts:
-            refill(live, copy.deepcopy(kept))
+            refill(live, copy_state(kept))
         holders()
         for group, kept in groups:
             # NaN marks a changed setting that is left to the script. See Settings.
@@ -144,7 +134,7 @@ class Undo:
                 self.keep_holder(holder)
         if self._watching:
             self.keep_more()
-            self._compared = [(each, copy.deepcopy(each.state_dict())) for each in state.steppers]
+            self._compared = [(each, copy_state(each.state_dict())) for each in state.steppers]
 
     def end_step(self, finished: bool) -> None:
         self._steps[self._repeats] += finished
