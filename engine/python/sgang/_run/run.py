@@ -307,6 +307,7 @@ class Run:
                 break
             if not self._handle.call(self._library.sgang_step_begin):
                 batches = None
+                step.begin_generation()
                 self._ahead &= self.epoch != self._epoch
                 continue
             self._left_out.check()

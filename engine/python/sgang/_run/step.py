@@ -82,7 +82,6 @@ class Step:
         self._keeps_batches = False
         self._done: list[_Sum | None] = []  # None for one that need not be handed out again
         self._found: leftovers.Found | None = None
-        self._counts_before: dict[int, float] = {}
         self._broken = False
 
         # Of this pass.
@@ -109,6 +108,9 @@ class Step:
         self._interleaved, self._shares_draws = state["interleaved"], state["shares_draws"]
         self._last_calls, self._sums.usual_counts = state["last_calls"], state["usual_counts"]
 
+    def begin_generation(self) -> None:
+        self._sums.end_step(finished=False)
+
     def own_parts(self) -> range:
         """Those of each batch that this rank takes."""
         return self._sums.own_terms()
@@ -121,7 +123,6 @@ class Step:
         self.samples, self._order, self._first = plan.samples, order, plan.passes[0]
         self._repeats, self._keeps_batches = len(plan.passes) > 1, self._several
         self._done, self._found, self._broken = [], None, False
-        self._counts_before = dict(self._sums.usual_counts)
         self._seeds.active |= self._repeats and self._several
         self._undo.begin_step(self._repeats, self._supervised)
         self._checks.begin_step()
@@ -178,13 +179,13 @@ class Step:
         leftovers.clear(self._state.parameters)
         if whole:
             self._undo.restore(ends_part=True)
-            self._sums.usual_counts = self._counts_before
             leftovers.add_back(self._found or {})
 
     def commit(self) -> None:
         self.uncommitted = False
         self._last_calls = hash(tuple(self.calls))
         self._shares_draws &= self.backwards == 1
+        self._sums.end_step(finished=True)
         self._done, self._found = [], None
         lr = float(self._state.optimizers[0].param_groups[0].get("lr") or 0)
         c.check(c.library().sgang_step_commit(self._handle.pointer, self.samples, self.loss, lr))

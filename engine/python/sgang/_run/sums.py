@@ -42,7 +42,8 @@ class Sums:
         """Whether a backward pass other than ours has reached a parameter."""
         self.usual_counts: dict[int, float] = {}
         """By the number of the backward pass in its step."""
-        self._loss = self._count = 0.0
+        self._new_counts: dict[int, float] = {}  # in this step
+        self._loss = self._count = self._unit = 0.0
         self._counted = False
         self._number = 0
         self._weight: tuple[object, Any] = None, None
@@ -89,8 +90,8 @@ class Sums:
             self._gradients.take_up()
         weight = this.weight
         if count is not None:
-            unit = self.usual_counts.get(self._number) or self._first_count(this, count)
-            weight = count / unit if this.weight else 0
+            self._unit = self.usual_counts.get(self._number) or self._first_count(this, count)
+            weight = count / self._unit if this.weight else 0
             self._count += weight
         if weight:
             if this.ends_step and self._overlap:
@@ -116,12 +117,18 @@ class Sums:
     def _first_count(self, this: Pass, count: float) -> float:
         """A guess from the first part, the same on every rank. Without one, gradients in float16
         would be far larger or smaller than in plain PyTorch."""
-        self._guess = torch.tensor(count / this.weight if this.weight else 0.0)
-        # After a death the sum fails too, and the step forgets this guess.
-        status = c.broadcast(self._ranks.handle, self._guess)
-        guess = float(self._guess) if status == c.OK else 1
-        self.usual_counts[self._number] = 2.0 ** round(math.log2(max(guess, 1)))
-        return self.usual_counts[self._number]
+        if self._number not in self._new_counts:
+            self._guess = torch.tensor(count / this.weight if this.weight else 0.0)
+            # After a death the sum fails too, and the next generation guesses again.
+            status = c.broadcast(self._ranks.handle, self._guess)
+            guess = float(self._guess) if status == c.OK else 1
+            self._new_counts[self._number] = 2.0 ** round(math.log2(max(guess, 1)))
+        return self._new_counts[self._number]
+
+    def end_step(self, finished: bool) -> None:
+        if finished:
+            self.usual_counts |= self._new_counts
+        self._new_counts.clear()
 
     def end_term(self, this: Pass, step: int, order: int, calls: int) -> None:
         """`order` and `calls` are digests of what must be the same on every rank."""
@@ -150,5 +157,5 @@ class Sums:
         # With nothing to count, the gradients are zeros, as cross_entropy() makes them.
         self._gradients.hand_out(factor, all_used=self._counted and not count)
         if count:
-            self.usual_counts[self._number] *= 2.0 ** round(math.log2(count))
+            self._new_counts[self._number] = self._unit * 2.0 ** round(math.log2(count))
         return loss * factor
