@@ -9,8 +9,8 @@
 #include "base/fault.h"
 #include "base/text.h"
 #include "comm/protocol/variables.h"
+#include "engine/capi/resume.h"
 #include "engine/checkpoint/export.h"
-#include "engine/checkpoint/reader.h"
 
 namespace sgang::capi {
 namespace {
@@ -412,64 +412,16 @@ void Run::load(const char* source, checkpoint::Settings stored) {
   stored_.clear();
 }
 
-// Every checkpoint may share a damaged file. But a program usually starts with the same content,
-// from wherever it gets its pretrained model.
-void Run::read_frozen(checkpoint::FrozenReader& reader, State& present) {
-  std::string staging;
-  std::set<std::string> told;
-  for (const checkpoint::Frozen& stored : passed_.frozen()) {
-    std::string_view content;
-    try {
-      content = reader.read(stored);
-    } catch (const checkpoint::Damaged& damage) {
-      const std::vector<checkpoint::Frozen>& own = present.frozen();
-      const auto same = std::ranges::find(own, stored.tensor, &checkpoint::Frozen::tensor);
-      if (same == own.end() || same->bytes != stored.bytes) throw;
-      content = present.read_frozen(same - own.begin(), staging);
-      if (checkpoint::fingerprint(content) != stored.fingerprint) throw;
-      if (told.insert(stored.file).second)
-        log_line(fmt::format("warning: {}; the program has the same values", damage.what()));
-    }
-    std::ranges::copy(content, passed_.frozen(stored.tensor.name).begin());
-  }
-}
-
-std::optional<checkpoint::Entry> Run::load_newest(const std::vector<checkpoint::Entry>& entries,
-                                                  std::vector<checkpoint::FrozenReader>& readers) {
-  // Even with nothing to load, so that a state which cannot be saved is found before any training.
-  State present(group_);
-  describe(present);
-  std::optional<checkpoint::Entry> loaded;
-  checkpoint::use_newest(entries, [&](const auto& entry, const checkpoint::Manifest& manifest) {
-    if (!config_.accept_changes)
-      checkpoint::require_same_settings(entry.path, manifest.settings, config_.settings);
-    if (!program_checks_shapes_)
-      checkpoint::require_same_weights(entry.path, manifest.all_tensors(),
-                                       present.listing().all_tensors());
-    passed_.describe(manifest);
-    checkpoint::read_tensors(entry.path, manifest, passed_.make_room());
-    read_frozen(readers.emplace_back(entry.path), present);
-    own_.progress = manifest.progress;
-    load("checkpoint", manifest.settings);
-    loaded = entry;
-  });
-  return loaded;
-}
-
 void Run::load_alone() {
   if (saves()) {
-    const checkpoint::Directory directory(config_.checkpoint.dir);
-    const auto newest = [](const std::vector<checkpoint::Entry>& entries) {
-      return entries.empty() ? fs::path() : entries.back().path;
+    const auto take = [this](const checkpoint::Manifest& manifest) {
+      own_.progress = manifest.progress;
+      load("checkpoint", manifest.settings);
     };
-    // Before the claim: a run that is refused, also by its program, must not displace another.
-    const std::vector<checkpoint::Entry> before = directory.committed();
-    std::vector<checkpoint::FrozenReader> readers;
-    std::optional<checkpoint::Entry> loaded = load_newest(before, readers);
-    own_.incarnation = directory.claim(config_.owner, communicator().generation().number);
-    if (const auto after = directory.committed(); !after.empty() && newest(after) != newest(before))
-      loaded = load_newest(after, readers);
-    for (const checkpoint::FrozenReader& reader : readers) reader.repair_pool();
+    const Resume::Program program{std::bind_front(&Run::describe, this), take,
+                                  program_checks_shapes_};
+    const auto [incarnation, loaded] = Resume(group_, config_, passed_, program).run();
+    own_.incarnation = incarnation;
     if (loaded) {
       const uint64_t step = progress().step;
       resumed_from_ = loaded->id;

@@ -3,7 +3,6 @@
 #include "engine/capi/metrics.h"
 #include "engine/capi/state.h"
 #include "engine/capi/sum.h"
-#include "engine/checkpoint/frozen.h"
 #include "engine/step/early_saver.h"
 #include "engine/step/transaction.h"
 
@@ -67,9 +66,6 @@ class Run final : engine::Transaction {
   void exchange_standings();
   void catch_up();
   void load_alone();
-  std::optional<checkpoint::Entry> load_newest(const std::vector<checkpoint::Entry>& entries,
-                                               std::vector<checkpoint::FrozenReader>& readers);
-  void read_frozen(checkpoint::FrozenReader& reader, State& present);
   void load(const char* source, checkpoint::Settings stored = {});
   // A collective, since each rank may have given a loss of its own. Gives up a pending checkpoint
   // that a bad loss has followed. False if the last step's loss was bad.

@@ -103,11 +103,15 @@ class Weights {
 
   // They last as long as this object.
   std::vector<Stored> read(const Names& names) {
+    // The format has no padding, so the widest types come first, which aligns them all.
+    std::multimap<size_t, Stored, std::greater<>> by_width;
+    for (const auto& [name, source] : names) {
+      const Stored entry = read(name, *by_name_.at(source));
+      by_width.emplace(size_of_type(entry.type), entry);
+    }
     std::vector<Stored> entries;
-    for (const auto& [name, source] : names) entries.push_back(read(name, *by_name_.at(source)));
-    // The format has no padding, so this is what aligns each.
-    std::ranges::stable_sort(entries, std::greater{},
-                             [](const Stored& entry) { return size_of_type(entry.type); });
+    entries.reserve(by_width.size());
+    for (auto& [width, entry] : by_width) entries.push_back(std::move(entry));
     return entries;
   }
 

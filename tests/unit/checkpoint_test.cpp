@@ -166,6 +166,20 @@ TEST_CASE_METHOD(Store, "pruning and moving aside touch only checkpoints") {
   CHECK(read_file(directory.path() / "step-notes.txt") == "mine");
 }
 
+TEST_CASE_METHOD(Store, "pruning keeps each step once, and the last that a loss has vouched for") {
+  using checkpoint::Phase;
+  save({1, 1, 100});
+  for (const Phase phase : {Phase::regular, Phase::in_step, Phase::after_step})
+    save({1, 1, 200, phase});
+  save({1, 1, 201, Phase::in_step});
+  directory.prune(1, 199);
+  CHECK(steps() == std::vector<uint64_t>{100, 201});
+  save({2, 1, 201});
+  directory.prune(2);
+  CHECK(steps() == std::vector<uint64_t>{100, 201});
+  CHECK(directory.committed().back().id == Id{2, 1, 201});
+}
+
 TEST_CASE("a later format is not taken for damage") {
   const std::string rest = "\n\"version\": 3}";
   CHECK_THROWS_AS(checkpoint::decode_manifest(fmt::format(

@@ -4,6 +4,7 @@
 
 #include "engine/capi/link/edge.h"
 #include "engine/capi/run.h"
+#include "engine/checkpoint/frozen.h"
 #include "engine/data/order.h"
 
 using namespace sgang;
