@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sgang._averaging import GradientReducer, Settings
+from sgang._averaging import Bucket, Settings, into_buckets
 from sgang._compression import Compression
 from sgang._group import UsageError
 from sgang._library import Error
@@ -20,7 +20,12 @@ from sgang._process_sets import ProcessSet, global_process_set
 
 # How many optimizers have used each name among each set of ranks. Two models' names often coincide,
 # and one backward pass may reach both.
-_uses: collections.Counter[tuple[str, int | None]] = collections.Counter()
+_uses: collections.Counter[tuple[str, ProcessSet]] = collections.Counter()
+
+
+def _unused_name(name: str, process_set: ProcessSet) -> str:
+    _uses[name, process_set] += 1
+    return name if (count := _uses[name, process_set]) == 1 else f"{name} #{count}"
 
 
 def _name_parameters(
@@ -62,35 +67,35 @@ class Distributed:
         self.sparse_as_dense = settings.sparse_as_dense
         self.gradient_predivide_factor = settings.factors[1]
         self._parameter_names, self._settings = names, settings
-        self._reducers: dict[Tensor, GradientReducer] = {}
+        self._buckets: list[Bucket] = []
+        self._adopted: set[int] = set()  # the ids of the parameters in them
         self._synchronized, self._should_synchronize = False, True
         self._reduces = self.process_set.included() and len(self.process_set.ranks) > 1
         self._adopt(lambda parameter: parameter.requires_grad)
 
     def _adopt(self, is_trained: Callable[[Tensor], bool]) -> None:
         """From now on these parameters are reduced in every step, frozen or not."""
+        named = []
         for number, group in enumerate(self.param_groups):
             for index, parameter in enumerate(group["params"]):
-                if parameter in self._reducers:
+                if id(parameter) in self._adopted:
                     continue
                 name = self._parameter_names.setdefault(parameter, f"parameter.{number}.{index}")
-                if not (self._reduces and is_trained(parameter)):
-                    continue
-                key = name, self.process_set.process_set_id
-                _uses[key] += 1
-                name = name if _uses[key] == 1 else f"{name} #{_uses[key]}"
-                passes = self.backward_passes_per_step
-                self._reducers[parameter] = GradientReducer(parameter, name, self._settings, passes)
+                if self._reduces and is_trained(parameter):
+                    self._adopted.add(id(parameter))
+                    named.append((_unused_name(name, self.process_set), parameter))
+        for each in into_buckets(named):
+            self._buckets.append(Bucket(each, self._settings, self.backward_passes_per_step))
 
     def _has_unreduced(self) -> bool:
-        return any(each.seen for each in self._reducers.values())
+        return any(bucket.touched for bucket in self._buckets)
 
     def _finish_all(self) -> None:
         """An error leaves none of the other gradients under way."""
         errors = []
-        for reducer in self._reducers.values():
+        for finish in [each for bucket in self._buckets for each in bucket.take_finishers()]:
             try:
-                reducer.finish()
+                finish()
             except Error as error:
                 errors.append(error)
         if errors:
@@ -99,17 +104,18 @@ class Distributed:
     def synchronize(self) -> None:
         """Returns once the gradients are those of all ranks, as clipping needs them."""
         # Parameters that were added or thawed since.
-        self._adopt(lambda parameter: parameter.requires_grad or parameter.grad is not None)
-        for reducer in self._reducers.values():
-            reducer.watch()
-            reducer.start()
+        if self._reduces:
+            self._adopt(lambda parameter: parameter.requires_grad or parameter.grad is not None)
+        for bucket in self._buckets:
+            bucket.watch()
+            bucket.start()
         self._finish_all()
         self._synchronized = True
 
     def set_backward_passes_per_step(self, passes: int) -> None:
         self.backward_passes_per_step = passes
-        for reducer in self._reducers.values():
-            reducer.passes, reducer.seen = passes, 0
+        for bucket in self._buckets:
+            bucket.count_anew(passes)
 
     @contextlib.contextmanager
     def skip_synchronize(self) -> Iterator[None]:
