@@ -92,6 +92,7 @@ def train_and_evaluate(victim):
         for batch in run:
             # It is finished before the step's own collectives begin.
             handle = hvd.allreduce_async(torch.ones(1), op=hvd.Sum)
+            optimizer.zero_grad()
             run.backward(model(batch).mean())
             optimizer.step()
             assert hvd.synchronize(handle).item() == hvd.size()
