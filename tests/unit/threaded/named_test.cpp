@@ -8,6 +8,7 @@
 #include "../../comm/threads.h"
 #include "../support/support.h"
 #include "comm/core/staging.h"
+#include "comm/nccl/backend.h"
 #include "comm/ucx/backend.h"
 #include "comm/ucx/control.h"
 
@@ -17,6 +18,14 @@ namespace {
 using comm::Collective;
 using comm::NamedCommunicator;
 
+std::unique_ptr<comm::Backend> add_names(std::unique_ptr<comm::Backend> backend,
+                                         const std::string& host, cuda::Device* device) {
+  const comm::NamedOptions options{comm::ucx_control_channels(host), device};
+  return comm::wrap_backend(std::move(backend), [options](auto inner) {
+    return std::make_unique<NamedCommunicator>(std::move(inner), options);
+  });
+}
+
 // `hosts` has a letter for each rank. Those with the same share memory.
 std::vector<std::unique_ptr<comm::Backend>> named_backends(std::string_view hosts,
                                                            cuda::Device* device = nullptr) {
@@ -25,10 +34,7 @@ std::vector<std::unique_ptr<comm::Backend>> named_backends(std::string_view host
     const std::string host(1, letter);
     auto backend = comm::make_ucx_backend({.background_progress = letter == 'b', .host = host});
     if (device != nullptr) backend = comm::with_staging(std::move(backend), *device);
-    const comm::NamedOptions options{comm::ucx_control_channels(host), device};
-    backends.push_back(comm::wrap_backend(std::move(backend), [options](auto inner) {
-      return std::make_unique<NamedCommunicator>(std::move(inner), options);
-    }));
+    backends.push_back(add_names(std::move(backend), host, device));
   }
   return backends;
 }
@@ -139,6 +145,26 @@ TEST_CASE("named operations in any order give the right values, between ordered 
         return "right";
       });
   CHECK(results == std::vector<std::string>(hosts.size(), "right"));
+}
+
+TEST_CASE("named operations run on NCCL, whose calls end only in their order") {
+  HostDevice device;
+  std::vector<std::unique_ptr<comm::Backend>> backends(3);
+  try {
+    for (auto& backend : backends)
+      backend = add_names(comm::make_nccl_backend(device), "", &device);
+  } catch (const Error& error) {
+    WARN("skipped: " << error.what());
+    return;
+  }
+  const auto results = on_threads(backends, [](Rank& self) {
+    named_barrier(self);
+    play_named_round(self, 5, comm::Memory::device);
+    play_named_round(self, 6, comm::Memory::host);
+    self.reset();
+    return "right";
+  });
+  CHECK(results == std::vector<std::string>(3, "right"));
 }
 
 TEST_CASE("a rank that has joined stands in with zeros on a device") {
