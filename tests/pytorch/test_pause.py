@@ -191,6 +191,18 @@ def test_ranks_complete_a_step_that_was_saved_while_one_of_them_was_away(cluster
     assert [path.name for path in cluster.path.glob("job.ckpt/step-*")] == ["step-000000003.i2.g1"]
 
 
+def test_an_interval_runs_out_while_rank_0_waits_for_a_rank_that_is_away(cluster):
+    text = """
+        run = Counter().join()
+        run.steps(1), run.pause()
+        if rank() == 1:
+            wait_for(lambda: run.saved() == ["1.early"])
+        run.steps(1), run.finish()
+        """
+    cluster.run("sgang", "submit", "--wait", job(cluster, text, {"every": "2s"}))
+    assert cluster.saved_steps() == [1, 2]
+
+
 def test_a_crash_in_the_grace_time_is_requeued_and_loses_no_step(cluster):
     text = """
         run = Counter().join()
@@ -211,7 +223,8 @@ def test_a_crash_in_the_grace_time_is_requeued_and_loses_no_step(cluster):
 
 def test_a_failure_ends_the_job_with_its_reason_and_keeps_a_good_checkpoint(cluster):
     text = """
-        run = Counter().join()
+        # Large, so that it is still being written when the run fails.
+        run = Counter(size=2**23).join()
         # The ranks must agree although only one has had a bad loss.
         run.steps(2), run.steps(1, loss=nan if rank() else 1), run.steps(2), run.update()
         run.call("run_fail", b"the loss of step 6 is nan")
@@ -229,7 +242,7 @@ def test_a_failure_ends_the_job_with_its_reason_and_keeps_a_good_checkpoint(clus
         def refuse(run):
             run.call("run_fail", b"another model")
             return 1
-        if Counter(on_load=refuse).call("run_join") == BAD_INPUT:
+        if Counter(size=2**23, on_load=refuse).call("run_join") == BAD_INPUT:
             library.sgang_close(group)
             time.sleep(600)
         sys.exit(1)
