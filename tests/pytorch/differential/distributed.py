@@ -85,7 +85,7 @@ def take_pass(training, run, batch, deaths):
         learner.update()
     if recipe.zero_grad == "last":
         for learner in training.learners:
-            learner.zero_grad()
+            learner.network.zero_grad(set_to_none=True)
     if run.stepping:
         training.notes["steps"] += 1
         deaths.come_to("after-update")

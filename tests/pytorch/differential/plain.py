@@ -49,4 +49,4 @@ def _step(training, batches):
         learner.update()
     if recipe.zero_grad == "last":
         for learner in training.learners:
-            learner.zero_grad()
+            learner.network.zero_grad(set_to_none=True)

@@ -26,7 +26,7 @@ class Recipe:
     scheduler: str | None
     schedules_epochs: bool
     clip: str | None
-    zero_grad: str  # "first", "last", or "zeros" for first and without set_to_none
+    zero_grad: str  # the optimizers' "first", that with "zeros" kept, or the models' "last"
     accumulate: int
     count: bool  # the loss is a mean over tokens
     empty_samples: bool  # some have no token
