@@ -12,6 +12,7 @@ import atexit
 import contextlib
 import ctypes
 import faulthandler
+import gc
 import json
 import os
 import select
@@ -175,6 +176,8 @@ class Supervisor:
     def _be_rank(self, index: int, channel: int) -> NoReturn:
         status = 1
         try:
+            # A collection would otherwise copy every page that it shares with the parent.
+            gc.freeze()
             os.setpgid(0, 0)
             for other in self._live.values():
                 self._close(other)
