@@ -79,7 +79,7 @@ void NamedCommunicator::interrupt(const Broken& cause) {
 
 // Those with no name share one count, so ranks that call different collectives get an error.
 std::string NamedCommunicator::name_for(const NamedRequest& request) {
-  const std::string kind(name_of(request.collective));
+  std::string kind(name_of(request.collective));
   if (!request.key.name.empty()) return fmt::format("{} \"{}\"", kind, request.key.name);
   if (request.tensors.empty()) return kind;
   return fmt::format("unnamed operation {}", ++unnamed_[request.key.ranks]);

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
-#include <cstring>
 #include <numeric>
 
 #include "base/error.h"
@@ -60,7 +59,7 @@ struct FieldReader {
   void get(T& value) {
     if constexpr (std::is_scalar_v<T>) {
       require(sizeof value);
-      std::memcpy(&value, bytes.data(), sizeof value);
+      bytes.copy(reinterpret_cast<char*>(&value), sizeof value);
       bytes.remove_prefix(sizeof value);
     } else if constexpr (requires { value.has_value(); }) {
       uint8_t present = 0;
