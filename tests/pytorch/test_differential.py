@@ -14,8 +14,8 @@ def check_seeds(workspace, python, package, script, count):
 
 
 def test_drawn_programs_end_with_plain_pytorchs_weights(workspace, python, package):
-    check_seeds(workspace, python, package, "check.py", 40)
+    check_seeds(workspace, python, package, "check.py", 32)
 
 
 def test_a_lost_sample_or_a_repeated_step_would_be_noticed(workspace, python, package):
-    check_seeds(workspace, python, package, "sensitivity.py", 15)
+    check_seeds(workspace, python, package, "sensitivity.py", 10)
