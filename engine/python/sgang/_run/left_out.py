@@ -38,7 +38,13 @@ class LeftOut:
         self._state = state
         self._references = [0] * len(state.optimizers)
         self._gates: Gates | None = None
-        self._require_no_scheduler()
+        self._found = self._find()
+        if self._unused_scheduler():
+            self._found = []
+            gc.collect()
+            self._found = self._find()
+            if message := self._unused_scheduler():
+                raise TypeError(message)
 
     def _find(self) -> list[Any]:
         given = [self._state.model, *self._state.holders]
@@ -55,18 +61,12 @@ class LeftOut:
         ours = any(optimizer is one for one in self._state.optimizers)
         return ours and not isinstance(each, Optimizer)
 
-    def _unused_scheduler(self, found: list[Any]) -> str | None:
+    def _unused_scheduler(self) -> str | None:
         """One that has stepped may be an earlier Run's, and is an error only if it steps again."""
-        for each in found:
+        for each in self._found:
             if self._schedules(each) and getattr(each, "last_epoch", 0) <= 0:
                 return _message(each)
         return None
-
-    def _require_no_scheduler(self) -> None:
-        if self._unused_scheduler(self._find()):
-            gc.collect()
-            if message := self._unused_scheduler(self._find()):
-                raise TypeError(message)
 
     def watch(
         self, gates: Gates, in_pass: Callable[[], bool | None], fail: Callable[[str], NoReturn]
@@ -84,6 +84,13 @@ class LeftOut:
                 self._add_to_given(optimizer, group)
 
         Optimizer.add_param_group = add_param_group
+        while self._found:
+            self._trap(self._found.pop())
+
+    def skip_second_search(self) -> None:
+        """It is for what the script makes between its Run and its loop. In a rank that joins
+        others, it would only keep them waiting."""
+        self._references = self._count_references()
 
     def _add_to_given(self, optimizer: Optimizer, group: dict[str, Any]) -> None:
         given = group["params"]
@@ -105,13 +112,16 @@ class LeftOut:
                 "would not have it; make every layer before the Run, frozen until it is wanted"
             )
 
-    def check(self) -> None:
-        """Before each step. A new scheduler shows as one more reference to its optimizer. It may
-        also replace the gate on step(), which is another."""
-        references = [
+    def _count_references(self) -> list[int]:
+        """A new scheduler adds one to its optimizer's. It may replace the gate, which has one."""
+        return [
             sys.getrefcount(each) - isinstance(vars(each).get("step"), types.MethodType)
             for each in self._state.optimizers
         ]
+
+    def check(self) -> None:
+        """Before each step."""
+        references = self._count_references()
         if references == self._references:
             return
         rose = any(map(int.__gt__, references, self._references))

@@ -136,6 +136,8 @@ class Run:
             self._gates.add(holder, self._dispatch.call)
         self._left_out.watch(self._gates, self._dispatch.in_pass, self._handle.fail)
         self._hold_if_ahead()
+        if not self._progress.went_back:
+            self._left_out.skip_second_search()
 
     @property
     def step(self) -> int:
