@@ -91,6 +91,7 @@ void Run::set(std::string_view key, const std::string& value) {
 const std::string& Run::get(std::string_view key) {
   if (key == "accept_changes") return answer_ = config_.accept_changes ? "1" : "0";
   if (key == "checkpoint.dir") return answer_ = config_.checkpoint.dir;
+  if (key == "incarnation") return answer_ = std::to_string(own_.incarnation);
   if (key == "source") return answer_ = source_;
   if (!key.starts_with("stored.")) throw InputError("a run has no key {}", quote(key));
   const auto found = stored_.find(std::string(key.substr(key.find('.') + 1)));

@@ -154,8 +154,9 @@ sgang_status sgang_run_open(sgang_group* group, sgang_save_callback save, sgang_
  * even if its weights have other names or shapes than the program's. */
 sgang_status sgang_run_set(sgang_run* run, const char* key, const char* value);
 /* "accept_changes" is "1" under --resume and outside a job, or else "0". "checkpoint.dir" may be
- * "". In the load callback, "source" is "checkpoint" or "peer", and "stored.NAME" is the
- * checkpoint's "setting.NAME", or "". The value lasts until the next call. */
+ * "". "incarnation" counts the starts in that directory, once joined. In the load callback,
+ * "source" is "checkpoint" or "peer", and "stored.NAME" is the checkpoint's "setting.NAME", or "".
+ * The value lasts until the next call. */
 sgang_status sgang_run_get(sgang_run* run, const char* key, const char** value);
 /* Once. Takes the state of the other ranks, the newest checkpoint, or else rank 0. A checkpoint is
  * loaded before its directory is claimed, and a newer one after that if one has appeared. */
