@@ -51,7 +51,7 @@ sgang_install_linked(cmake/sgangConfig.cmake lib/cmake/sgang/sgangConfig.cmake)
 install(FILES "${schema}" DESTINATION share/sgang COMPONENT main)
 install(FILES launcher/cli/completion.bash RENAME sgang
         DESTINATION share/bash-completion/completions COMPONENT main)
-install(FILES README.md DESTINATION share/doc/sgang COMPONENT main)
+install(FILES README.md CHANGELOG.md DESTINATION share/doc/sgang COMPONENT main)
 install(DIRECTORY docs DESTINATION share/doc/sgang COMPONENT main FILES_MATCHING PATTERN "*.md" PATTERN "*.png")
 
 # The plugin loads only into the release of Slurm, YY.MM, whose headers it was built with.
