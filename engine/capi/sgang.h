@@ -92,6 +92,7 @@ typedef struct sgang_sum sgang_sum;
  * are so many terms, added in float32 in a fixed order, however many ranks there are. */
 sgang_status sgang_sum_open(sgang_group* group, uint32_t shards, int32_t wire, double scale,
                             void* stream, sgang_sum** sum);
+/* The buffers of an unfinished sum must stay until the next generation, or sgang_close(). */
 void sgang_sum_close(sgang_sum* sum);
 /* Gives the terms that this rank computes. Each is the same sgang_sum_add() calls, and then
  * sgang_sum_next(). */

@@ -97,6 +97,19 @@ def test_what_each_release_stored_opens_whole(workspace, python, package, stored
     assert workspace.saved_steps("stored") == [7, 10]
 
 
+def test_format_1_resumes_with_objects_that_its_run_was_not_given(workspace, python, package):
+    shutil.copytree(HERE / "stored-v1", workspace.path, dirs_exist_ok=True)
+    script = workspace.path / "stored.py"
+    more = "torch.optim.lr_scheduler.ConstantLR(optimizer, 1), scheduler, own,"
+    script.write_text(script.read_text().replace("scheduler, own,", more))
+    result = workspace.run(python, "stored.py", env=package)
+    assert "resumed from step 7" in result.err
+    wanted = json.loads((workspace.path / "output.json").read_text())
+    assert json.loads(result.out)["facts"] == wanted["facts"]
+    script.write_text(script.read_text().replace("own, checkpoint", "own, {}, checkpoint"))
+    assert "was given" in workspace.run(python, "stored.py", env=package, status=1).err
+
+
 def test_format_1_exports_a_compiled_model_and_refuses_an_adapter(workspace):
     shutil.copytree(HERE / "stored-v1", workspace.path, dirs_exist_ok=True)
     workspace.run("sgang", "checkpoint", "export", "compiled", "out/")

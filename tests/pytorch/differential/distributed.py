@@ -38,10 +38,13 @@ class Deaths:
 
     def watch(self, weights):
         """Dies in the backward pass, when some of the gradients are there."""
-        trained = [weight for weight in weights if weight.requires_grad]
+        trained, self.nodes = [weight for weight in weights if weight.requires_grad], []
         if self.own and self.own.phase == "in-backward":
             for weight in trained[: self.own.step % len(trained) + 1]:
-                weight.register_hook(lambda _: self.come_to("in-backward"))
+                # Run calls a hook on the parameter itself only after the sum.
+                node = weight.expand_as(weight).grad_fn.next_functions[0][0]
+                node.register_hook(lambda *_: self.come_to("in-backward"))
+                self.nodes.append(node)
 
 
 def make_run(training):

@@ -182,7 +182,7 @@ class Alone(unittest.TestCase):
                 run.backward(loss_of(model, batch) * float("nan"))
                 optimizer.step()
         run = sgang.Run(model, optimizer, data.DataLoader(Samples(16), 8), checkpoint="nan")
-        with self.assertRaisesRegex(sgang.Error, "cannot write the checkpoint of step 1"):
+        with self.assertRaisesRegex(sgang.Error, "step 1 has left weights that are not finite"):
             for batch in run.steps(1):
                 optimizer.zero_grad()
                 run.backward(loss_of(model, batch))

@@ -142,6 +142,58 @@ class Models(Scenario):
 
         self.assert_as_plain(script)
 
+    def test_so_does_what_it_changes_in_a_dict_or_a_module(self):
+        def script(loop):
+            model, loader = small()
+            model.temperature, model.flipped = 1.0, False
+            optimizer = optim.SGD(model.parameters(), 0.1)
+            average = {"bias": [model[2].bias.detach().clone()]}
+            run = loop(model, optimizer, loader, average)
+            for x, y in run.steps(14):
+                model.temperature *= 0.95
+                model.flipped |= run.step == 2
+                x = x * model.temperature * (-1 if model.flipped else 1)
+                step(run, model, optimizer, (x, y + average["bias"][0]))
+                average["bias"][0].lerp_(model[2].bias.data, 0.3)
+            return model
+
+        self.assert_as_plain(script)
+
+    def test_weights_that_are_disturbed_between_two_backward_passes(self):
+        def script(loop):
+            model, loader = small()
+            optimizer = optim.SGD(model.parameters(), 0.1)
+            run = loop(model, optimizer, loader)
+            for batch in run.steps(12):
+                optimizer.zero_grad()
+                run.backward(loss_of(model, batch))
+                model[0].weight.data += (push := model[0].weight.grad.sign() * 0.1)
+                if run.step == 8:
+                    die()
+                run.backward(loss_of(model, batch))
+                model[0].weight.data -= push
+                optimizer.step()
+            return model
+
+        self.assert_as_plain(script)
+
+    def test_a_parameters_hook_has_the_whole_gradient(self):
+        def script(loop):
+            model, loader = small()
+            model[2].weight.register_hook(lambda gradient: gradient.clamp(-0.05, 0.05))
+            optimizer = optim.SGD(model.parameters(), 0.1)
+            run = loop(model, optimizer, loader)
+            for x, y in run.steps(12):
+                optimizer.zero_grad()
+                errors = (model(x) - y).square()
+                run.backward(errors, gradient=torch.ones_like(errors) / len(x))
+                optimizer.step()
+                # An optimizer that lives in one pass is the script's own affair.
+                optim.SGD(nn.Linear(1, 1).parameters(), 0.1).step()
+            return model
+
+        self.assert_as_plain(script, deaths=0)
+
     def test_what_an_epoch_begins_with_happens_once(self):
         def script(loop):
             model, loader = small()
@@ -150,11 +202,14 @@ class Models(Scenario):
             run = loop(model, optimizer, loader)
             for epoch in run.epochs(4):
                 model.temperature *= 1.5
+                if epoch == 1:
+                    model[1].eval()
                 if epoch == 2:
                     nn.init.constant_(model[2].weight, 0.1)
                     optimizer.state.clear()
                 for x, y in run:
-                    step(run, model, optimizer, (x / model.temperature, y), death=14)
+                    x = x / model.temperature + model[1].training
+                    step(run, model, optimizer, (x, y), death=14)
             return model
 
         self.assert_as_plain(script)

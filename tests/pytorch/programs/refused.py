@@ -7,6 +7,7 @@ import types
 import unittest
 
 import torch
+import torch.nn.utils.prune
 from scenario import Scenario, loss_of, note, small
 from torch import nn, optim
 from torch.optim import lr_scheduler
@@ -74,6 +75,62 @@ class Refused(Scenario):
 
             self.refuse(body, f"a {name} that sgang.Run was not given", 2)
 
+    def test_a_teacher_or_a_schedule_of_the_scripts_own_that_was_not_given(self):
+        teachers = []
+
+        def body(at):
+            usual(at)
+            teachers[0].weight.data.lerp_(at.model[0].weight.data, 0.1)
+
+        self.refuse(
+            body, "changes a model in each step", 2, lambda _: [teachers.append(nn.Linear(4, 6))]
+        )
+
+        class Noam:
+            def __init__(self, optimizer):
+                self.inner = optimizer
+
+        model, loader = small()
+        schedule = Noam(optim.SGD(model.parameters(), 0.1))
+        with self.assertRaisesRegex(TypeError, r"a Noam .* with state_dict\(\)"):
+            sgang.Run(model, schedule.inner, loader)
+
+    def test_a_change_by_hand_that_begins_late(self):
+        def body(at):
+            usual(at)
+            if at.number > 20:
+                at.model[0].weight.data *= 0.9
+
+        self.refuse(body, "under `if run.stepping:`", 5, shards=4, ranks=1)
+
+    def test_lines_between_epochs(self):
+        def prune(model, *_):
+            nn.utils.prune.random_unstructured(model[0], "weight", 0.5)
+
+        for between, cause in [
+            (lambda _, optimizer, __: optimizer.step(), "after the loop over batches"),
+            (lambda _, __, run: next(iter(run)), "twice in an epoch"),
+            (prune, "made or replaced since"),
+        ]:
+
+            def script(loop, between=between):
+                model, loader = small()
+                optimizer = optim.SGD(model.parameters(), 0.1)
+                run = loop(model, optimizer, loader)
+                for _ in run.epochs(2):
+                    for batch in run:
+                        optimizer.zero_grad()
+                        run.backward(loss_of(model, batch))
+                    between(model, optimizer, run)
+
+            self.start_afresh()
+            self.assert_refused(script, cause)
+
+    def test_an_embedding_that_changes_as_it_is_read(self):
+        model = nn.Embedding(2, 2, max_norm=1)
+        with self.assertRaisesRegex(TypeError, "max_norm"):
+            sgang.Run(model, optim.SGD(model.parameters(), 0.1), small()[1])
+
     def test_a_second_scheduler_that_was_not_given(self):
         model, loader = small()
         optimizer = optim.SGD(model.parameters(), 0.1)
@@ -107,7 +164,8 @@ class Refused(Scenario):
 
         self.refuse(rate, "learning rates differ", 0)
         self.refuse(skips, "not made the same calls", 1)
-        self.refuse(weights, "weights differ", 0)
+        # Each parameter is looked at in its turn.
+        self.refuse(weights, "weights differ", 4)
 
     def test_clipping_a_gradient_that_grows_for_ever(self):
         def body(at):
@@ -169,6 +227,30 @@ class NotFinite(Scenario):
         assert len(outcome.generations) == 1
         # No finite loss has followed that of step 8.
         assert self.saved() == [2, 4, 6]
+
+    def test_so_it_does_if_a_scaler_is_off_or_the_script_raises_first(self):
+        def unscaled(model, optimizer, scaler):
+            scaler.step(optimizer)
+
+        def clipped(model, optimizer, _):
+            nn.utils.clip_grad_norm_(model.parameters(), 1, error_if_nonfinite=True)
+
+        for update in (unscaled, clipped):
+
+            def script(loop, update=update):
+                model, loader = small()
+                optimizer = optim.SGD(model.parameters(), 0.1)
+                run = loop(
+                    model, optimizer, loader, scaler := torch.cuda.amp.GradScaler(enabled=False)
+                )
+                for batch in run.steps(5):
+                    optimizer.zero_grad()
+                    run.backward(loss_of(model, batch) * (math.nan if run.step == 2 else 1))
+                    update(model, optimizer, scaler)
+
+            self.start_afresh()
+            outcome = self.assert_refused(script, "not finite", restarts=3)
+            assert "the loss of step 3 is not finite" in outcome.reason
 
     def test_the_script_may_skip_that_step(self):
         script = functools.partial(self.script, skips=True)

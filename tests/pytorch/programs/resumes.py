@@ -13,6 +13,8 @@ from torch.optim import lr_scheduler
 from torch.utils import data
 from torch.utils.data import DataLoader
 
+import sgang
+
 
 def tally(loop, loader, epochs=None, steps=None, top=None, death=None):
     """Notes the samples of each step."""
@@ -70,6 +72,15 @@ class Counting(data.Sampler):
         yield from ((i * 5 + self.epoch) % 24 for i in range(24))
 
 
+class Rotating(Counting):
+    def __init__(self):
+        self.queue = collections.deque(range(24), 24)
+
+    def __iter__(self):
+        self.queue.rotate(5)
+        return iter(list(self.queue))
+
+
 class Samplers(Scenario):
     def by(self, key):
         used = collections.defaultdict(list)
@@ -107,6 +118,7 @@ class Samplers(Scenario):
             (lambda: {"sampler": Shuffled(np.random.default_rng(1))}, None),
             (lambda: {"sampler": Shuffled(np.random.RandomState(1))}, None),
             (lambda: {"sampler": Counting()}, None),
+            (lambda: {"sampler": Rotating()}, None),
         ]:
 
             def script(loop, options=options, top=top):
@@ -122,6 +134,18 @@ class Samplers(Scenario):
             return tally(loop, DataLoader(range(24), 6, sampler=Shuffled(random.Random())), 3)
 
         self.train(script)
+        assert list(self.by("epoch").values()) == [list(range(24))] * 3
+
+    def test_a_generator_that_rank_0_alone_draws_from_between_epochs(self):
+        def validate(loader, _):
+            if sgang.rank() == 0:
+                list(DataLoader(range(4), generator=loader.generator))
+
+        def script(loop):
+            loader = DataLoader(range(24), 6, True, generator=torch.Generator())
+            return tally(loop, loader, 3, top=validate, death=6)
+
+        self.train(script, deaths=1)
         assert list(self.by("epoch").values()) == [list(range(24))] * 3
 
     def test_an_order_that_cannot_be_had_again_is_refused(self):
@@ -156,10 +180,13 @@ class Samplers(Scenario):
         assert self.by("epoch") == {0: list(range(16)), 1: list(range(24))}
 
     def test_data_that_has_shrunk_ends_its_epoch(self):
-        self.train(lambda loop: tally(loop, DataLoader(range(24), 4, True), steps=2))
-        self.train(lambda loop: tally(loop, DataLoader(range(16), 4, True), steps=6), resume=True)
-        assert len(set(self.by("epoch")[0])) == len(self.by("epoch")[0]) == 8
-        assert self.by("epoch")[1] == list(range(16))
+        for shuffle in (True, False):
+            self.start_afresh()
+            for samples, steps in [(24, 2), (16, 6)]:
+                loader = DataLoader(range(samples), 4, shuffle)
+                self.train(functools.partial(tally, loader=loader, steps=steps), resume=True)
+            assert len(set(self.by("epoch")[0])) == len(self.by("epoch")[0]) == 8
+            assert self.by("epoch")[1] == list(range(16))
 
     def test_no_draw_of_noise_comes_twice(self):
         class Noisy:

@@ -50,7 +50,7 @@ class Plain:
     def backward(self, loss, count=None, **options):
         loss.backward(**options)
         self.step += not self.counted
-        self.loss, self.counted = loss.item(), True
+        self.loss, self.counted = loss.sum().item(), True
 
     def finish(self):
         pass

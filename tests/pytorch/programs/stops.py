@@ -36,11 +36,14 @@ def script_with_evaluation(where):
         each_step = optim.lr_scheduler.ExponentialLR(optimizer, 0.95)
         after_evaluation = optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
         own = {"scores": []}
-        run = loop(model, optimizer, loader, average, each_step, after_evaluation, own)
+        run = loop([model], optimizer, loader, average, each_step, after_evaluation, own)
         for _ in run.epochs(3):
             for batch in run:
+                optimizer.param_groups[0]["momentum"] *= 0.99
+                if where == "before a pass" and run.step == 8:
+                    evaluate(model, endless=True)
                 optimizer.zero_grad()
-                run.backward(loss_of(model, batch))
+                run.backward(loss_of(model, batch) * (1 + model[1].training))
                 was = model[2].bias.item()
                 optimizer.step()
                 if model[2].bias.item() != was and (not in_job() or sgang.rank() == 0):
@@ -50,7 +53,9 @@ def script_with_evaluation(where):
                     kept.data.lerp_(live.data, 0.3)
                 if run.stepping and run.step % 4 == 0 and where == "in a pass":
                     if not in_job() or sgang.rank() == 0:
+                        model.eval()
                         own["scores"].append(evaluate(average, endless=run.step == 8))
+                        model.train()
                     after_evaluation.step()
                 if run.stepping and run.step % 4 == 0 and where == "after a break":
                     break
@@ -90,7 +95,8 @@ class Evaluations(Scenario):
         (self.directory / "again").touch()
 
     def test_a_checkpoint_that_is_due_or_a_stop(self):
-        for where, step in [("between epochs", 12), ("in a pass", 8), ("after a break", 8)]:
+        places = {"between epochs": 12, "in a pass": 8, "before a pass": 8, "after a break": 8}
+        for where, step in places.items():
             for options in (
                 {"stop": True, "every": 1000},
                 {"stop": False, "every": 4, "shards": 4},
@@ -103,9 +109,33 @@ class Evaluations(Scenario):
                     updates = [each["step"] for each in self.noted("update")]
                     assert updates == list(range(1, updates[-1] + 1))
 
+    def test_a_script_that_averages_over_an_epoch_has_a_step_to_count(self):
+        for reads_loss in (True, False):
+
+            def script(loop, reads_loss=reads_loss):
+                model, loader = small()
+                optimizer = optim.SGD(model.parameters(), 0.1)
+                run = loop(model, optimizer, loader)
+                for _ in run.epochs(2):
+                    losses = []
+                    for batch in run:
+                        optimizer.zero_grad()
+                        run.backward(loss := loss_of(model, batch))
+                        optimizer.step()
+                        if run.stepping:
+                            losses.append(run.loss if reads_loss else loss.item())
+                    note("mean", loss=sum(losses) / len(losses))
+                    evaluate(model, endless=True)
+                return model
+
+            self.start_afresh()
+            self.interrupt(script, 6, stop=True)
+            self.assert_plain(script, self.train(script, ranks=1, restarts=int(not reads_loss)))
+
     def test_weights_that_were_swapped_for_an_evaluation_are_not_saved(self):
         def script(loop):
             model, loader = small()
+            model[2].requires_grad_(False)
             optimizer = optim.SGD(model.parameters(), 0.1)
             run = loop(model, optimizer, loader)
             for batch in run.steps(6):

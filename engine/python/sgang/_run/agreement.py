@@ -17,9 +17,12 @@ _PIECE = 1 << 12
 _FLOAT32 = struct.Struct("f")
 _STEPS_ALL_SAMPLED, _SAMPLE_EVERY = 32, 8
 
-_CAUSES = (
+ORDER = (
     "the ranks' samplers give different orders, or their data sets differ in length; seed "
-    "whatever the sampler draws from, and let it depend on nothing that only one rank has",
+    "whatever the sampler draws from, and let it depend on nothing that only one rank has"
+)
+_CAUSES = (
+    ORDER,
     "the ranks' learning rates differ; give a scheduler only figures that are the same on every "
     "rank, such as run.loss",
     "the ranks have not made the same calls to run.backward() and to their optimizers, or train "
@@ -49,13 +52,16 @@ class Agreement:
         self._digests: tuple[int, ...] = ()
         self._sample = self._tolerance = 0.0
 
-    def figures(self, step: int, order: int, calls: int) -> tuple[float, ...]:
-        """This rank's, for each of its terms."""
-        rates = [group.get("lr") for each in self._state.optimizers for group in each.param_groups]
-        self._digests = (*_pieces(order), *_pieces_of_rates(tuple(rates)), *_pieces(calls))
+    def begin_step(self, step: int) -> None:
+        """Not later, since a pass may disturb the weights for a while."""
         self._sample = self._tolerance = 0
         if step < _STEPS_ALL_SAMPLED or step % _SAMPLE_EVERY == 0:
             self._take_sample(step if step < _STEPS_ALL_SAMPLED else step // _SAMPLE_EVERY)
+
+    def figures(self, order: int, calls: int) -> tuple[float, ...]:
+        """This rank's, for each of its terms."""
+        rates = [group.get("lr") for each in self._state.optimizers for group in each.param_groups]
+        self._digests = (*_pieces(order), *_pieces_of_rates(tuple(rates)), *_pieces(calls))
         return (*self._digests, self._sample)
 
     def _take_sample(self, count: int) -> None:

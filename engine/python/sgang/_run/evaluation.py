@@ -1,4 +1,4 @@
-"""Notices that a pass has gone on from its update to a long evaluation."""
+"""Notices an evaluation inside a pass: forward passes, of any module, without gradients."""
 
 from __future__ import annotations
 
@@ -12,25 +12,30 @@ from typing import Any
 import torch
 from torch.nn.modules import module as torch_module
 
-_LONG = 0.5  # seconds
 # A compiled model checks the keys of the hooks, and would be compiled again for each new handle.
 _KEY = -1
-_is_compiling = getattr(getattr(torch, "compiler", None), "is_compiling", lambda: False)
+_is_compiling: Callable[[], bool] = getattr(
+    getattr(torch, "compiler", None), "is_compiling", getattr(torch._utils, "is_compiling", bool)
+)
+
+
+def _nothing() -> None:
+    pass
 
 
 class EvaluationWatch:
-    """An evaluation is forward passes of any module without gradients. A hook on the model itself
-    would go into the script's copies and pickles of it."""
+    """Its hook is a global one. One on the model would go into the script's copies and pickles."""
 
     def __init__(self) -> None:
         self._thread = os.getpid(), threading.get_ident()
         self._since: float | None = None
-        self._patience = _LONG
-        self._then: Callable[[], None] = lambda: None
+        self._begun = self._long = _nothing
+        self.patience = 0.5
+        """The seconds after which an evaluation is long."""
         warnings.filterwarnings("ignore", r"Using `torch.compile\(module\)` when there are global")
 
         def hook(*_: Any) -> None:
-            if not _is_compiling() and not torch.is_grad_enabled():
+            if not _is_compiling():
                 self._forward()
 
         self._hook = hook
@@ -39,9 +44,11 @@ class EvaluationWatch:
     def has_begun(self) -> bool:
         return self._since is not None
 
-    def start(self, then: Callable[[], None], at_once: bool = False) -> None:
-        """Calls it, once, when an evaluation has lasted long."""
-        self._then, self._patience, self._since = then, 0 if at_once else _LONG, None
+    def start(
+        self, begun: Callable[[], None] = _nothing, long: Callable[[], None] = _nothing
+    ) -> None:
+        """It calls each at most once, and ends at a forward pass with gradients."""
+        self._begun, self._long, self._since = begun, long, None
         torch_module._global_forward_pre_hooks[_KEY] = self._hook
 
     def stop(self) -> None:
@@ -51,8 +58,12 @@ class EvaluationWatch:
         # A loader's worker has the hook too, and its transforms may be modules.
         if (os.getpid(), threading.get_ident()) != self._thread:
             return
-        now = time.monotonic()
-        self._since = now if self._since is None else self._since
-        if now - self._since >= self._patience:
+        if torch.is_grad_enabled():
+            # Within an evaluation it may be such a transform.
+            return None if self.has_begun else self.stop()
+        if self._since is None:
+            self._since = time.monotonic()
+            self._begun()
+        elif time.monotonic() - self._since >= self.patience:
             self.stop()
-            self._then()
+            self._long()

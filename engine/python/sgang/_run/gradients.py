@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import weakref
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from ctypes import addressof, c_float, c_uint32, c_void_p
 from typing import Any
 
@@ -253,6 +254,27 @@ class Gradients:
                 sparse = torch.sparse_coo_tensor(used, parameter.grad[used[0]], parameter.shape)
                 parameter.grad = sparse
         self._large.clear()
+
+    @contextlib.contextmanager
+    def hooks_held_back(self) -> Iterator[None]:
+        """The script's hooks on parameters, which may clip or print, are for whole gradients."""
+        held = [
+            (hooks, hooks.copy()) for each in self._parameters if (hooks := each._backward_hooks)
+        ]
+        for hooks, _ in held:
+            hooks.clear()
+        try:
+            yield
+        finally:
+            for hooks, kept in held:
+                hooks.update(kept)
+
+    def run_hooks(self) -> None:
+        for parameter in self._parameters:
+            if parameter._backward_hooks and parameter.grad is not None:
+                for hook in list(parameter._backward_hooks.values()):
+                    if (changed := hook(parameter.grad)) is not None:
+                        parameter.grad = changed
 
     def set_aside(self) -> None:
         """Keeps a sum that is not whole for take_up()."""

@@ -52,21 +52,21 @@ class RunHandle:
             except BaseException as error:
                 self._failure = error
                 if isinstance(error, Exception):
-                    self._report_failure(error)
+                    self.report_failure(str(error))
                 return 1
             return 0
 
         return c.Callback(call)
 
-    def _report_failure(self, error: Exception) -> None:
+    def report_failure(self, cause: str) -> None:
         if not self.failed:
-            self._library.sgang_run_fail(self.pointer, str(error).encode(errors="replace"))
+            self._library.sgang_run_fail(self.pointer, cause.encode(errors="replace"))
         self.failed = True
 
     def fail(self, cause: str) -> NoReturn:
         """For what would happen again after a restart. The job fails with this cause."""
-        self._report_failure(error := c.Error(cause))
-        raise error
+        self.report_failure(cause)
+        raise c.Error(cause)
 
     def refresh(self) -> None:
         self._library.sgang_run_progress(self.pointer, self.progress)

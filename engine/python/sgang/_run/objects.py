@@ -62,12 +62,16 @@ def copy_state(value: Any) -> Any:
 def same(one: Any, other: Any) -> bool:
     """Whether two state dicts hold equal values. What cannot be compared counts as equal."""
     if isinstance(one, Tensor) and isinstance(other, Tensor):
-        return one.shape == other.shape and bool(torch.equal(one, other.to(one)))
+        if one.shape != other.shape:
+            return False
+        other = other.to(one)
+        return bool(torch.equal(one, other) or ((one == other) | one.isnan() & other.isnan()).all())
     if isinstance(one, dict) and isinstance(other, dict):
         return one.keys() == other.keys() and all(same(one[key], other[key]) for key in one)
     if isinstance(one, (list, tuple)) and isinstance(other, (list, tuple)):
         return len(one) == len(other) and all(map(same, one, other))
-    return not isinstance(one, (int, float, str, type(None))) or bool(one == other)
+    plain = isinstance(one, (int, float, str, set, type(None)))
+    return not plain or one is other or bool(one == other)
 
 
 def refill(live: Any, values: Any, filled: set[int] | None = None) -> Any:

@@ -16,7 +16,7 @@ from torch.utils import data
 
 from sgang import _library as c
 from sgang._run.sampler import SamplerState
-from sgang._run.seeds import Seeds, derive, seeded
+from sgang._run.seeds import Seeds, derive, seed_each, seeded
 
 
 class Pass(NamedTuple):
@@ -74,6 +74,7 @@ class Order:
         self._began_with: dict[str, Any] = {}
         self._format_1 = self._cut_short = False
         self._loaded: dict[str, Any] | None = None
+        self._reseeded: int | None = None
 
     def steps_from(self, epoch: int, offset: int, epochs: int) -> int:
         """How many are left, if the loader stays as it is. With uneven batches, an estimate."""
@@ -147,9 +148,23 @@ class Order:
             return True
         if loaded["cut_short"]:
             self.cut_short(offset)
+        elif length < loaded["length"]:
+            return False
         elif loaded["used"] is None:
             return bool(self._length == loaded["length"])
         return self._cut_short or bool(self._digest_of(offset) == loaded["used"])
+
+    def reseed(self, offset: int) -> bool:
+        """The ranks' orders differ, perhaps since one alone has drawn from the sampler's generator,
+        as a loader for validation does that shares it. True if there is a new order to try."""
+        generators = self.samplers.generators().values()
+        epoch = self.epoch or 0
+        if offset or not generators or self._seeds.reproducible or epoch == self._reseeded:
+            return False
+        self.samplers.load(self._began_with)
+        seed_each(generators, derive(self._seeds.seed, "again", epoch))
+        self.epoch, self._reseeded = None, epoch
+        return self.open(epoch, 0, announce=False)
 
     def cut_short(self, offset: int) -> None:
         self.size, self._cut_short = offset, True
@@ -212,13 +227,6 @@ class Order:
     def plan(self, offset: int, own: range, parts: int) -> Iterator[Plan]:
         """The rest of the epoch, for the rank that takes `own` of the `parts` of each batch."""
         source = self._batches_from(offset)
-        # The usual case, more quickly.
-        for batch in source if self._accumulate == len(own) == 1 else ():
-            first, mine = self._part_of(batch, own[0], parts)
-            position, weight = offset + first * bool(mine), len(mine) / len(batch)
-            only = Pass(mine or batch[:2], position, weight, own[0], 0, True, True)
-            yield Plan(len(batch), [only])
-            offset += len(batch)
         while batches := list(itertools.islice(source, self._accumulate)):
             starts = list(itertools.accumulate(map(len, batches), initial=offset))
             passes = []

@@ -17,6 +17,7 @@ _SHARDED = (
     "sgang.Run needs the whole model on every rank, and {}; give it the plain model, or run the "
     "script without sgang.Run"
 )
+_EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
 # By name, since these need not be imported or installed.
 _WRAPPERS = {"DistributedDataParallel", "ReplicateModule", "DDP", "_DistributedOptimizer"}
 _SHARDERS = {
@@ -70,6 +71,11 @@ def check_models(holders: Sequence[Any]) -> None:
             raise TypeError("sgang.Run cannot have collectives in a pass; use plain batch norm")
         if isinstance(each, nn.parameter.UninitializedParameter):
             raise TypeError("the model has a lazy layer; run one batch through it before sgang.Run")
+    if any(getattr(each, "max_norm", None) and isinstance(each, _EMBEDDINGS) for each in modules):
+        raise TypeError(
+            "an embedding with max_norm changes only the rows that its own rank looks up; drop "
+            "max_norm, and call weight.data.renorm_() after each update"
+        )
     if any(each.is_meta or hasattr(each, "ds_id") for each in parameters):
         raise TypeError(_SHARDED.format("some of its parameters have no values"))
 

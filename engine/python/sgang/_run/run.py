@@ -16,13 +16,13 @@ from sgang import _library as c
 from sgang._codec import Reader
 from sgang._export import export_keys
 from sgang._group import open_group, rank, size
-from sgang._run import refusals, settings, signals
+from sgang._run import left_out, refusals, settings, signals
 from sgang._run.dispatch import Dispatch, StandIn
 from sgang._run.feed import Feed
 from sgang._run.gates import Gates
 from sgang._run.handle import RunHandle
-from sgang._run.left_out import LeftOut
 from sgang._run.order import Order, Plan
+from sgang._run.pause import Pauses
 from sgang._run.seeds import Seeds
 from sgang._run.state import State
 from sgang._run.step import Step
@@ -73,7 +73,7 @@ class Run:
         if not isinstance(accumulate, int) or accumulate < 1:
             raise ValueError(f"accumulate must be a whole number from 1, not {accumulate!r}")
         state = self._state = State(whole, holders)
-        self._left_out = LeftOut(state)
+        not_given = left_out.search(state)
         self._ranks = open_group(state.device.type == "cuda")
         if self._ranks.before_closing:
             self._ranks.before_closing[0]()
@@ -99,7 +99,11 @@ class Run:
         self._goal = self._goal_reached = ""
         self._ahead = False  # the state has the work of lines that the script has yet to run
         self._restore: Restore | None = None
+        self._unfinished: dict[str, Any] | None = None  # the note of a state from inside a pass
         self._completes = False
+        self._used_up: int | None = None  # the last epoch whose loop has run to its end
+        self._reads_loss = False
+        self._saved_in: int | None = None  # the incarnation that the loaded state is from
 
         keys = {
             "checkpoint.dir": None if checkpoint is None else os.fspath(checkpoint),
@@ -116,9 +120,13 @@ class Run:
         )
         self._handle, self._progress = handle, handle.progress
         self._checks = UpdateChecks(handle, state, self._settings)
-        self._step = Step(self._ranks, handle, state, self._seeds, self._checks, overlap)
-        self._dispatch = Dispatch(handle, state, self._step)
+        self._step = Step(
+            self._ranks, handle, state, self._seeds, self._order, self._checks, overlap
+        )
+        self._pauses = Pauses(handle, state, self._step)
+        self._dispatch = Dispatch(handle, self._step, self._pauses)
         self._gates = Gates()
+        self._left_out = left_out.LeftOut(state, not_given, self._gates, self._dispatch, handle)
         self._undo_signals: Callable[[], None] = lambda: None
         if handle.get("checkpoint.dir"):
             self._undo_signals = signals.stop_on_term()
@@ -134,7 +142,6 @@ class Run:
         )
         for holder in self._state.holders:
             self._gates.add(holder, self._dispatch.call)
-        self._left_out.watch(self._gates, self._dispatch.in_pass, self._handle.fail)
         self._hold_if_ahead()
         if not self._progress.went_back:
             self._left_out.skip_second_search()
@@ -144,20 +151,23 @@ class Run:
         """The steps finished, the one that backward() has just finished included."""
         self._checks.looked = True
         if (stand_in := self._dispatch.stand_in) is not None:
-            return int(self._progress.step) - (stand_in.finishes and not stand_in.stepping)
-        step = self._step
-        return int(self._progress.step) + (step.uncommitted if step.this is None else step.stepping)
+            pending = -1 if stand_in.shows_step and not stand_in.stepping else 0
+        elif self._step.now.this is None:
+            pending = int(self._step.uncommitted)
+        else:
+            pending = int(self._step.now.stepping)
+        return int(self._progress.step) + pending
 
     @property
     def stepping(self) -> bool:
         """After backward(): whether the gradients are those of a whole step."""
         self._checks.looked = True
-        return (self._dispatch.stand_in or self._step).stepping
+        return (self._dispatch.stand_in or self._step.now).stepping
 
     @property
     def loss(self) -> float:
         """That of the last backward() whose gradients were whole, over all ranks."""
-        self._checks.looked = True
+        self._checks.looked = self._reads_loss = True
         return self._step.loss
 
     @property
@@ -183,7 +193,7 @@ class Run:
         self._aim_for(f"{count} steps")
         self._last_step = count
         self._handle.report("total_steps", count)
-        while (self.step < count or self._dispatch.unfinished) and not self._ending:
+        while (self.step < count or self._unfinished) and not self._ending:
             self._epoch = self.epoch
             yield from self._batches(chained=True)
             if self.epoch == self._epoch and self.step < count and not self._ending:
@@ -205,6 +215,8 @@ class Run:
         of its batch; or over `count` things, and the step's is then the mean over all of them."""
         if count is not None and not 0 <= (count := float(count)) < math.inf:
             raise ValueError(f"count must be a number from 0, not {count}")
+        if (gradient := options.pop("gradient", None)) is not None:
+            loss = (loss * gradient.detach()).sum()
         self._dispatch.backward(loss, count, options)
 
     def report(self, **figures: float) -> None:
@@ -221,6 +233,7 @@ class Run:
         # The script has done what comes after this epoch's batches, and must not do it again.
         if not self._inside and self._epoch_is_used_up():
             self._handle.seek(self.epoch + 1)
+        self._checks.require_sound_weights()
         while not self._finished:
             self._settle()
             self._inside, self._ending = False, True
@@ -238,7 +251,7 @@ class Run:
         """A run that has been ended early stays so, until the script asks for something else."""
         self._require_unfinished()
         self._end_step()
-        self._goal = goal
+        self._goal, self._used_up = goal, None
         self._ending |= goal == self._goal_reached
 
     def _batches(self, chained: bool) -> Iterator[Any]:
@@ -249,17 +262,20 @@ class Run:
         self._end_step()
         if self.epoch != self._epoch or self._ending:
             return
+        if self._used_up == self._epoch:
+            self._handle.fail(
+                "the script loops over its Run twice in an epoch; make that two epochs"
+            )
         restore = self._settle()
         self._inside = True
         try:
             self._open_epoch(chained)
-            if restore and (
-                self._dispatch.unfinished or (self._epoch_is_used_up() and not chained)
-            ):
+            if restore and (self._unfinished or (self._epoch_is_used_up() and not chained)):
                 yield from self._stand_in(restore)
             del restore
             yield from self._steps()
             self._order.close()
+            self._used_up = self._epoch
             if not (chained or self._ahead or self._ending):
                 self._handle.call(self._library.sgang_run_pause, 0, 0)
         finally:
@@ -291,9 +307,13 @@ class Run:
     def _stand_in(self, restore: Restore) -> Iterator[Any]:
         plan = self._order.stand_in(self._progress.shards or size())
         batch = next(self._start_feed(iter([plan]))[1])
-        unfinished, self._dispatch.unfinished = self._dispatch.unfinished, None
+        unfinished, self._unfinished = self._unfinished, None
         self._completes = unfinished is not None
-        self._dispatch.stand_in = StandIn(restore, unfinished)
+        # A script that totals its steps may divide by their number, and so needs one. The sign is
+        # that it reads their loss, or that it has not got past this point after an earlier resume.
+        again = int(self._handle.get("incarnation")) > (self._saved_in or 0) + 1
+        shows_step = self._completes or self._reads_loss or again
+        self._dispatch.stand_in = StandIn(restore, unfinished, shows_step)
         try:
             yield batch
         finally:
@@ -302,7 +322,7 @@ class Run:
 
     def _steps(self) -> Iterator[Any]:
         batches = None
-        step, dispatch, progress = self._step, self._dispatch, self._progress
+        step, pauses, progress = self._step, self._pauses, self._progress
         while self.epoch == self._epoch and progress.step < self._last_step and not self._ending:
             # First, or a state that is handed on here would have an epoch with no batch.
             if self._epoch_is_used_up():
@@ -317,16 +337,16 @@ class Run:
                 parts = progress.shards or size()
                 plans = self._order.plan(progress.offset, self._step.own_parts(), parts)
                 plans, batches = self._start_feed(plans)
-            passes = step.passes(next(plans), batches, self._order.digest)
+            passes = step.passes(next(plans), batches)
             try:
                 for batch in passes:
-                    dispatch.begin_pass()
+                    pauses.begin_pass()
                     yield batch
             except GeneratorExit:
-                dispatch.leave_loop()
+                pauses.leave_loop()
                 raise
             finally:
-                dispatch.end_step()
+                pauses.end_step()
                 passes.close()
             if not step.uncommitted:
                 batches = None
@@ -339,8 +359,8 @@ class Run:
 
     def _end_step(self) -> None:
         """Once the script has run its lines for the step. If it has broken out of the loop, that is
-        when it next calls, so that a copy from Dispatch stays in force during an evaluation."""
-        self._dispatch.paused_on_leaving = False
+        when it next calls, so that a copy from Pauses stays in force during an evaluation."""
+        self._pauses.on_leaving = False
         if self._step.uncommitted and not self._handle.failed:
             self._step.commit()
         if self._completes:
@@ -351,9 +371,19 @@ class Run:
             self._ahead = False
 
     def _sections(self) -> dict[str, Any]:
-        goal = self._goal if self._ending else self._goal_reached if not self._goal else ""
-        offset = self._progress.offset + self._step.samples * self._step.uncommitted
-        return self._state.sections() | {
+        offset = self._progress.offset + (self._step.plan.samples if self._step.uncommitted else 0)
+        with_modes = (
+            self._state.has_modes if self._ahead else self._inside and not self._pauses.pausing
+        )
+        # Until the script has a goal, the state is on its way from a checkpoint to the other ranks.
+        if not self._goal:
+            goal, saved_in = self._goal_reached, self._saved_in
+        else:
+            goal, saved_in = (
+                self._goal if self._ending else "",
+                int(self._handle.get("incarnation")),
+            )
+        return self._state.sections(with_modes) | {
             "seed": self._seeds.seed,
             "inside": self._inside or self._ahead,
             "ending": self._ending,
@@ -361,7 +391,9 @@ class Run:
             "settings": [each.save() for each in self._settings],
             "order": self._order.save(self.epoch, offset),
             "step": self._step.save(),
-            "unfinished": self._dispatch.unfinished,
+            "unfinished": self._pauses.note or self._unfinished,
+            "reads_loss": self._reads_loss,
+            "saved_in": saved_in,
         }
 
     def _load(self, reader: Reader) -> None:
@@ -382,7 +414,8 @@ class Run:
             return
         self._order.load(reader.read("order"))
         self._step.load(reader.read("step"))
-        self._dispatch.unfinished = reader.read("unfinished")
+        self._unfinished, self._saved_in = reader.read("unfinished"), reader.read("saved_in")
+        self._reads_loss |= reader.read("reads_loss")
 
     def _hold_if_ahead(self) -> None:
         """A state from inside an epoch has the work of the script's lines before it, which this
@@ -406,7 +439,7 @@ class Run:
         self._feed.close()
         self._gates.remove()
         self._left_out.close()
-        self._dispatch.end_step()
+        self._pauses.end_step()
         self._step.close()
         self._undo_signals()
         self._undo_signals = lambda: None
@@ -416,8 +449,11 @@ class Run:
         if self._close in self._ranks.before_closing:
             self._ranks.before_closing.remove(self._close)
         # It may have raised there, with its pass half done.
-        if self._dispatch.paused_on_leaving:
+        if self._pauses.on_leaving:
             self._library.sgang_run_unpause(self._handle.pointer)
+        # Such as by clip_grad_norm_(error_if_nonfinite=True).
+        if hasattr(sys, "last_value") and (cause := self._checks.not_finite()):
+            self._handle.report_failure(cause)
         left = self._handle.told_to_leave or self._handle.failed or hasattr(sys, "last_value")
         if not (self._finished or left):
             self._library.sgang_run_abandon(self._handle.pointer)

@@ -6,6 +6,7 @@ import inspect
 import pickle
 import sys
 import zlib
+from collections import deque
 from typing import Any
 
 import torch
@@ -20,8 +21,8 @@ _SCALARS = (int, float, str, type(None))
 
 def _is_plain(value: Any) -> bool:
     """Whether a checkpoint can hold it."""
-    if isinstance(value, (list, tuple, set)):
-        return type(value) in (list, tuple, set) and all(map(_is_plain, value))
+    if isinstance(value, (list, tuple, set, deque)):
+        return type(value) in (list, tuple, set, deque) and all(map(_is_plain, value))
     if isinstance(value, dict):
         return type(value) is dict and all(map(_is_plain, value.items()))
     numpy = sys.modules.get("numpy")
@@ -76,7 +77,7 @@ class SamplerState:
 
     def save(self) -> dict[str, Any]:
         changed = {
-            key: copy_state(value)
+            key: copy_state(list(value) if isinstance(value, deque) else value)
             for key, value in self._attributes().items()
             if _digest(value) != self._initial.get(key)
         }
@@ -94,7 +95,9 @@ class SamplerState:
         lists = {key: each.tolist() for key, each in state["lists"].items()}
         for (path, name), value in (copy_state(state["attributes"]) | lists).items():
             if path in samplers:
-                vars(samplers[path])[name] = value
+                own = vars(samplers[path])
+                queue = own.get(name)
+                own[name] = deque(value, queue.maxlen) if isinstance(queue, deque) else value
         for path, each in state["generators"].items():
             if path in generators:
                 seeds.set_state(generators[path], each)

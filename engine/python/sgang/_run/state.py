@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -14,7 +14,7 @@ from sgang._run import leftovers
 from sgang._run.objects import refill
 from sgang._run.weights import Weights
 
-_UNCHANGED: dict[str, Any] = {"reshaped": [], "rates": {}, "held": []}
+_UNCHANGED: dict[str, Any] = {"reshaped": [], "attributes": {}, "evaluating": None}
 
 
 def is_scaler(holder: Any) -> bool:
@@ -43,6 +43,13 @@ def _load_optimizer(optimizer: Optimizer, state: Any) -> None:
     _undo_casts(optimizer, state)
 
 
+class Entry(NamedTuple):
+    """Of one of the script's dicts."""
+
+    holder: dict[Any, Any]
+    key: Any
+
+
 class State:
     def __init__(self, model: nn.Module, holders: Sequence[Any]) -> None:
         self.model, self.holders = model, holders
@@ -55,6 +62,9 @@ class State:
         ]
         """Schedulers, scalers and whatever else has a state_dict()."""
         self.scalers = [each for each in holders if is_scaler(each)]
+        self.has_modes = False
+        """Whether the state that was last loaded says which modules are in evaluation mode."""
+        self._entries: dict[object, Entry] = {}
 
         own = dict.fromkeys(model.parameters())
         self.optimized = self.find_optimized()
@@ -72,6 +82,10 @@ class State:
         if not self.parameters:
             raise ValueError("the model has no parameter")
         self.device = self.parameters[0].device
+
+    def entry(self, holder: dict[Any, Any], key: Any) -> Entry:
+        """The same object each time."""
+        return self._entries.setdefault((id(holder), key), Entry(holder, key))
 
     def find_optimized(self) -> dict[Tensor, None]:
         groups = [group for each in self.optimizers for group in each.param_groups]
@@ -92,13 +106,14 @@ class State:
                 own.update({key: move(v) for key, v in own.items() if isinstance(v, Tensor)})
         self.device = self.parameters[0].device
 
-    def sections(self) -> dict[str, Any]:
+    def sections(self, with_modes: bool) -> dict[str, Any]:
+        """Without `with_modes` the modules may be in evaluation mode only for now."""
         return {
             "weights": self.weights[self.model].tensors(),
             "loose": self._loose,
             "trained": [each.requires_grad for each in self.parameters],
             "with_gradient": [each.grad is not None for each in self.parameters],
-            "changes": [each.changes() for each in self.weights.values()],
+            "changes": [each.changes(with_modes) for each in self.weights.values()],
             "groups": [
                 [[self.numbers[each] for each in group["params"]] for group in one.param_groups]
                 for one in self.optimizers
@@ -115,15 +130,25 @@ class State:
     def _kinds(self) -> list[str]:
         return [type(holder).__name__ for holder in self.holders]
 
-    def load(self, reader: Reader) -> None:
-        if (stored := reader.read("kinds")) != self._kinds():
+    def _holders_in(self, stored: list[str], first: bool) -> list[Any]:
+        """A checkpoint of format 1 may lack some, which could then be left out of a Run."""
+        found: list[Any] = []
+        for holder in self.holders:
+            if stored[len(found) : len(found) + 1] == [type(holder).__name__]:
+                found.append(holder)
+        if len(found) != (len(stored) if first else max(len(stored), len(self.holders))):
             raise ValueError(
                 f"the checkpoint holds {', '.join(stored)}, and sgang.Run was given "
                 f"{', '.join(self._kinds())}; start again with --fresh, or in another directory"
             )
+        return found
+
+    def load(self, reader: Reader) -> None:
         first = reader.version == 1
+        holders = self._holders_in(reader.read("kinds"), first)
         changes = [_UNCHANGED] * len(self.weights) if first else reader.read("changes")
         reshaped = {model: each["reshaped"] for model, each in zip(self.weights, changes)}
+        self.has_modes = changes[0]["evaluating"] is not None
         tensors = reader.read("weights", borrow=not reshaped[self.model])
         self.weights[self.model].load(tensors, reshaped[self.model], self.device)
         loose = (self._outside, "outside") if first else (self._loose, "loose")
@@ -140,7 +165,7 @@ class State:
                 if has and parameter not in self.sparse:
                     parameter.grad = torch.zeros_like(parameter)
 
-        for holder, state in zip(self.holders, reader.read("state")):
+        for holder, state in zip(holders, reader.read("state")):
             if isinstance(holder, dict):
                 refill(holder, state)
             elif isinstance(holder, nn.Module):

@@ -14,6 +14,7 @@ from __future__ import annotations
 import copy
 import math
 from collections.abc import Callable, Generator, Iterator
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -24,16 +25,20 @@ from sgang._group import Group
 from sgang._run import leftovers
 from sgang._run.buffers import Buffers, Values
 from sgang._run.handle import RunHandle
-from sgang._run.order import Pass, Plan
+from sgang._run.order import Order, Pass, Plan
 from sgang._run.seeds import Seeds
 from sgang._run.state import State, is_scaler
 from sgang._run.sums import Sums
 from sgang._run.undo import Undo
-from sgang._run.updates import UpdateChecks
+from sgang._run.updates import ACCUMULATES, UpdateChecks
 
 STRAY = (
     "a backward pass other than run.backward() has left gradients, which no other rank has; use "
     "run.backward() for each loss, or torch.autograd.grad()"
+)
+_BY_HAND = (
+    "the script has begun to change a parameter by hand in passes that do not finish their step; "
+    "do that after the update, under `if run.stepping:`"
 )
 _UNEVEN = (
     "the passes of a step have called run.backward() in different ways; before the last call, "
@@ -47,6 +52,30 @@ class _Sum(NamedTuple):
     buffers: Values
 
 
+@dataclass
+class _Habits:
+    """What the script has shown of itself. It is the same on every rank after a step."""
+
+    several: bool = False  # a step has several backward passes
+    interleaved: bool = False  # an update may come before one of them
+    shares_draws: bool = True  # all that follows a backward pass acts on the shared state
+    last_calls: int = 0  # a digest of the last step's
+
+
+@dataclass
+class Progress:
+    """How far a pass has come."""
+
+    this: Pass | None = None  # until it ends
+    wanted: int = 0  # the sum that it adds to
+    backwards: int = 0
+    calls: list[int] = field(default_factory=list)  # the objects that have acted, by their numbers
+    stepping: bool = False
+    whole: bool = False  # its last backward pass has finished a sum
+    asked: bool = False  # it has called an object after a backward pass
+    can_undo: bool = True
+
+
 class Step:
     def __init__(
         self,
@@ -54,59 +83,37 @@ class Step:
         handle: RunHandle,
         state: State,
         seeds: Seeds,
+        order: Order,
         checks: UpdateChecks,
         overlap: bool,
     ) -> None:
         self._supervised, self._handle = ranks.supervised, handle
         self._state, self._seeds, self._checks = state, seeds, checks
         self.buffers = Buffers(state.models, state.device)
-        self._sums = Sums(ranks, handle, state, self.buffers, overlap)
-        self._undo = Undo(state, self.buffers)
+        self._sums = Sums(ranks, handle, state, self.buffers, order, overlap)
+        self.undo = Undo(state, self.buffers)
         self._numbers = {id(holder): number for number, holder in enumerate(state.holders)}
         self._decoys: dict[Tensor, Tensor] = {}
         self._decoys_for: object = None
-
-        # What the script has shown of itself.
-        self._several = False  # a step has several backward passes
-        self._interleaved = False  # an update may come before one of them
-        self._shares_draws = len(state.optimizers) == 1
-        self._last_calls = 0
+        self._habits = _Habits(shares_draws=len(state.optimizers) == 1)
+        self.now = Progress()
 
         # Of this step.
         self.loss = math.nan
-        self.samples = 0
+        self.plan = Plan(0, [])
         self.uncommitted = False
-        self._order = 0
-        self._first: Pass | None = None
         self._repeats = False  # it has several passes
         self._keeps_batches = False
         self._done: list[_Sum | None] = []  # None for one that need not be handed out again
         self._found: leftovers.Found | None = None
-        self._broken = False
-
-        # Of this pass.
-        self.this: Pass | None = None
-        self.stepping = False
-        self.backwards = 0
-        self.calls: list[int] = []
-        """The objects that have acted, by their numbers."""
-        self._wanted = 0  # the sum that this pass adds to
-        self._whole = self._asked = self._uncovered = False
+        self._given_up = False
 
     def save(self) -> dict[str, Any]:
-        return {
-            "loss": self.loss,
-            "several": self._several,
-            "interleaved": self._interleaved,
-            "shares_draws": self._shares_draws,
-            "last_calls": self._last_calls,
-            "usual_counts": self._sums.usual_counts,
-        }
+        return vars(self._habits) | {"loss": self.loss, "usual_counts": self._sums.usual_counts}
 
     def load(self, state: dict[str, Any]) -> None:
-        self.loss, self._several = state["loss"], state["several"]
-        self._interleaved, self._shares_draws = state["interleaved"], state["shares_draws"]
-        self._last_calls, self._sums.usual_counts = state["last_calls"], state["usual_counts"]
+        self.loss, self._sums.usual_counts = state.pop("loss"), state.pop("usual_counts")
+        self._habits = _Habits(**state)
 
     def begin_generation(self) -> None:
         self._sums.end_step(finished=False)
@@ -118,34 +125,33 @@ class Step:
     def close(self) -> None:
         self._sums.close()
 
-    def passes(self, plan: Plan, batches: Iterator[Any], order: int) -> Generator[Any, None, None]:
-        """Afterwards the step is `uncommitted`, or all is as before it. `order` is a digest."""
-        self.samples, self._order, self._first = plan.samples, order, plan.passes[0]
-        self._repeats, self._keeps_batches = len(plan.passes) > 1, self._several
-        self._done, self._found, self._broken = [], None, False
-        self._seeds.active |= self._repeats and self._several
-        self._undo.begin_step(self._repeats, self._supervised)
+    def passes(self, plan: Plan, batches: Iterator[Any]) -> Generator[Any, None, None]:
+        """Afterwards the step is `uncommitted`, or all is as before it."""
+        habits, seeds, step = self._habits, self._seeds, self._handle.progress.step
+        self.plan, self._repeats, self._keeps_batches = plan, len(plan.passes) > 1, habits.several
+        self._done, self._found, self._given_up = [], None, False
+        seeds.active |= self._repeats and habits.several
+        self.undo.begin_step(self._repeats, self._supervised, habits.several or habits.interleaved)
         self._checks.begin_step()
-        step = self._handle.progress.step
+        self._sums.begin_step()
         kept: list[Any] = []
         try:
             while True:
-                self._wanted = len(self._done)
+                wanted = len(self._done)
                 for number, this in enumerate(plan.passes):
-                    if self._wanted:
+                    if wanted:
                         batch = copy.deepcopy(kept[number])
                     else:
-                        if not self._seeds.reproducible:
-                            self._seeds.set_in_step(step, this.part, this.batch, 0)
+                        if not seeds.reproducible:
+                            seeds.set_in_step(step, this.part, this.batch, 0)
                         batch = next(batches)
                         if self._repeats and self._keeps_batches:
                             kept.append(copy.deepcopy(batch))
-                    if self._seeds.reproducible or self._several:
-                        self._seeds.set_in_step(step, this.part, this.batch)
-                    self.this, self.backwards, self.calls = this, 0, []
-                    self.stepping = self._whole = self._asked = self._uncovered = False
+                    if seeds.reproducible or habits.several:
+                        seeds.set_in_step(step, this.part, this.batch)
+                    self.now = Progress(this, wanted)
                     yield batch
-                    if self.this is None or not self._end_pass(this):
+                    if self.now.this is None or not self._end_pass(this):
                         return
         finally:
             self.abandon()
@@ -153,64 +159,65 @@ class Step:
     def abandon(self) -> None:
         """Ends the pass that is under way, if one is. What it has changed stays only if it has
         finished its step."""
-        if self.this is not None:
-            self.this = None
-            if not self._whole:
-                self._take_back(whole=True)
-            self._undo.end_step(finished=self._whole)
+        if self.now.this is None:
+            return
+        self.now.this = None
+        if not self.now.whole:
+            self._take_back(ends_part=True)
+            leftovers.add_back(self._found or {})
+        self.undo.end_step(finished=self.now.whole)
 
     def _end_pass(self, this: Pass) -> bool:
         """Whether another follows."""
-        if not self.backwards:
+        if not self.now.backwards:
             self._handle.fail("a pass has ended without run.backward(); to skip it, pass loss * 0")
-        if self.stepping:
-            if not self.uncommitted:
+        if self.now.stepping:
+            if not self.now.whole:
                 self._handle.fail(_UNEVEN)
             return False
-        if self._broken or (self._several and not self._keeps_batches):
+        # A step that turns out to need its batches again starts afresh, and keeps them.
+        if self._given_up or (self._habits.several and not self._keeps_batches):
             return False
-        self._checks.end_closed_pass(this.ends_part and not self._several)
-        self._take_back(whole=False)
-        self._undo.restore(this.ends_part)
+        self._checks.end_closed_pass(this.ends_part and not self._habits.several)
+        self._take_back(this.ends_part)
         return True
 
-    def _take_back(self, whole: bool) -> None:
-        self.stepping = False
+    def _take_back(self, ends_part: bool) -> None:
+        self.now.stepping = False
         leftovers.clear(self._state.parameters)
-        if whole:
-            self._undo.restore(ends_part=True)
-            leftovers.add_back(self._found or {})
+        self.undo.restore(ends_part)
 
     def commit(self) -> None:
         self.uncommitted = False
-        self._last_calls = hash(tuple(self.calls))
-        self._shares_draws &= self.backwards == 1
+        self._habits.last_calls = hash(tuple(self.now.calls))
+        self._habits.shares_draws &= self.now.backwards == 1
         self._sums.end_step(finished=True)
         self._done, self._found = [], None
         lr = float(self._state.optimizers[0].param_groups[0].get("lr") or 0)
-        c.check(c.library().sgang_step_commit(self._handle.pointer, self.samples, self.loss, lr))
+        commit = c.library().sgang_step_commit
+        c.check(commit(self._handle.pointer, self.plan.samples, self.loss, lr))
         self._handle.refresh()
         self._checks.committed(self.loss)
 
     def backward(self, loss: Tensor, count: float | None, options: dict[str, Any]) -> None:
-        this, number = self.this, self.backwards
-        assert this is not None
-        self.backwards += 1
-        self.uncommitted = self._whole = False
+        now = self.now
+        number = now.backwards
+        now.backwards += 1
+        self.uncommitted = now.whole = False
         if self._sums.stray:
             self._require_no_stray()
-        if number == 0:
-            self._undo.learn()
-        else:
+        if number:
             self._note_further_backward()
-        if number < self._wanted:
+        elif not self.undo.before_first_backward():
+            self._handle.fail(_BY_HAND)
+        if number < now.wanted:
             self._hand_out_again(number)
-        elif (number and not self.stepping) or (number > self._wanted and self._repeats):
+        elif (number and not now.stepping) or (number > now.wanted and self._repeats):
             self.hide_gradients()
         else:
-            self._add(this, number, loss, count, options)
+            self._add(number, loss, count, options)
         self._checks.looked = False
-        if self.stepping and self._shares_draws:
+        if now.stepping and self._habits.shares_draws:
             self._seeds.set_in_step(self._handle.progress.step, number)
 
     def _require_no_stray(self) -> None:
@@ -219,37 +226,38 @@ class Step:
             self._handle.fail(STRAY)
 
     def _note_further_backward(self) -> None:
-        self._several = True
-        self._interleaved |= self._asked
-        self._uncovered = self.stepping and self._asked and not self._undo.covers_updates
-        if self.stepping and self._repeats and (self._uncovered or not self._keeps_batches):
-            self._handle.fail(_UNEVEN)
+        now, undo = self.now, self.undo
+        self._habits.several = True
+        self._habits.interleaved |= now.asked
+        if now.stepping:
+            now.can_undo = undo.covers_hand and (undo.covers_updates or not now.asked)
+            if self._repeats and not (now.can_undo and self._keeps_batches):
+                self._handle.fail(_UNEVEN)
 
-    def _add(
-        self, this: Pass, number: int, loss: Tensor, count: float | None, options: dict[str, Any]
-    ) -> None:
+    def _add(self, number: int, loss: Tensor, count: float | None, options: dict[str, Any]) -> None:
+        this = self.now.this
+        assert this is not None
         found = self._checks.take_gradients(number, first_pass=self._found is None)
         self._found = found if self._found is None else self._found
-        if this is self._first:
+        if this is self.plan.passes[0]:
             self._sums.begin(number, count is not None)
         self._sums.add(this, loss, count, options)
         if this.ends_part:
-            calls = hash((self._last_calls, *self.calls))
-            self._sums.end_term(this, self._handle.progress.step, self._order, calls)
+            self._sums.end_term(this, hash((self._habits.last_calls, *self.now.calls)))
         if not this.ends_step:
             return self.hide_gradients()
         if (total := self._sums.finish()) is None:
-            return self._break()
+            return self._give_up()
         leftovers.add_back(found if number else self._found)
-        self._done.append(self._keep(total) if self._repeats and self._several else None)
+        self._done.append(self._keep(total) if self._repeats and self._habits.several else None)
         self._open(total)
-        self.uncommitted = self._whole = True
+        self.uncommitted = self.now.whole = True
 
-    def _break(self) -> None:
-        if self._uncovered:
-            raise c.Broken("a rank was lost between two updates, and the first cannot be undone")
-        self._broken = True
-        self._undo.keep_more()
+    def _give_up(self) -> None:
+        if not self.now.can_undo:
+            raise c.Broken("a rank was lost between two backward passes, which cannot be undone")
+        self._given_up = True
+        self.undo.keep_for_lost_rank()
         self.hide_gradients()
 
     def _keep(self, loss: float) -> _Sum:
@@ -265,11 +273,11 @@ class Step:
         self._open(done.loss)
 
     def _open(self, loss: float) -> None:
-        self.loss, self.stepping = loss, True
+        self.loss, self.now.stepping = loss, True
         self._checks.summed(loss)
 
     def hide_gradients(self) -> None:
-        self.stepping = False
+        self.now.stepping = False
         leftovers.clear(self._state.parameters)
         if self._decoys_for is not self._state.optimized:
             self._decoys_for = self._state.optimized
@@ -281,48 +289,59 @@ class Step:
     def act(self, holder: Any, name: str, args: tuple[Any, ...], call: Callable[[], Any]) -> Any:
         """For a call in a pass, by the script itself, to one of the objects that it has given."""
         updates = isinstance(holder, Optimizer) or (is_scaler(holder) and name == "step")
-        if not self.backwards:
-            if updates:
-                self._handle.fail(
-                    "optimizer.step() comes before run.backward() in its pass; call it afterwards, "
-                    "and with no closure"
-                )
-            self._undo.keep_holder(holder)
-            self.calls.append(self._numbers[id(holder)])
+        if updates and (self._sums.in_backward or not self.now.backwards):
+            self._handle.fail(
+                "optimizer.step() comes before run.backward() has returned; call it afterwards, "
+                "with no closure, and not from a hook"
+            )
+        if not self.now.backwards:
+            self.undo.keep([holder])
+            self.now.calls.append(self._numbers[id(holder)])
             return call()
-        first, self._asked = not self._asked, True
+        first, self.now.asked = not self.now.asked, True
         if updates:
-            self._checks.asked((id(holder), *map(id, args[:1])), self.stepping)
-        if not self.stepping:
+            self._checks.asked((id(holder), *map(id, args[:1])), self.now.stepping)
+        if not self.now.stepping:
             return None
         if first and (self._supervised or self._repeats):
             self._prepare_to_undo()
-        self.calls.append(self._numbers[id(holder)])
+        self.now.calls.append(self._numbers[id(holder)])
         if isinstance(holder, Optimizer):
             self.before_update(holder, guarded=False)
-        if self._shares_draws or not updates:
+        if self._habits.shares_draws or not updates:
             return call()
-        assert self.this is not None
+        assert self.now.this is not None
         step = self._handle.progress.step
-        self._seeds.set_in_step(step, len(self.calls))
+        self._seeds.set_in_step(step, len(self.now.calls))
         try:
             return call()
         finally:
-            self._seeds.set_in_step(step, self.this.part, self.this.batch, len(self.calls))
+            self._seeds.set_in_step(
+                step, self.now.this.part, self.now.this.batch, len(self.now.calls)
+            )
 
     def _prepare_to_undo(self) -> None:
         """Nothing says whether a further backward pass will follow, so it goes by the signs."""
         optimizers = self._state.optimizers
-        if len(optimizers) > 1 and not self._interleaved:
-            self._interleaved = not all(
+        if len(optimizers) > 1 and not self._habits.interleaved:
+            self._habits.interleaved = not all(
                 any(each.grad is not None for group in one.param_groups for each in group["params"])
                 for one in optimizers
             )
-        if not self._undo.covers_updates and (self._interleaved or not self._handle.progress.step):
-            self._undo.keep_for_updates(seldom=not self._interleaved)
+        if not self.undo.covers_updates and (
+            self._habits.interleaved or not self._handle.progress.step
+        ):
+            self.undo.keep_for_updates(seldom=not self._habits.interleaved)
 
     def before_update(self, optimizer: Optimizer, guarded: bool) -> None:
         """With `guarded`, a loss scaler has looked at the gradients."""
         if self._sums.stray:
             self._handle.fail(STRAY)
         self._checks.before_update(optimizer, guarded)
+
+    def require_own_gradients(self, optimizer: Optimizer) -> None:
+        """Outside the loop. What run.backward() has left there would be gone after a resume."""
+        groups = optimizer.param_groups
+        present = [each for group in groups for each in group["params"] if each.grad is not None]
+        if not self._sums.stray and leftovers.not_zero(present):
+            self._handle.fail(f"optimizer.step() comes after the loop over batches. {ACCUMULATES}")

@@ -15,7 +15,7 @@ from sgang._run.agreement import Agreement
 from sgang._run.buffers import Buffers
 from sgang._run.gradients import Gradients
 from sgang._run.handle import RunHandle
-from sgang._run.order import Pass
+from sgang._run.order import Order, Pass
 from sgang._run.state import State
 
 _MOST_LAYOUTS = 4
@@ -28,16 +28,23 @@ class Sums:
     the count over a power of two near the usual total, which is put right after the sum."""
 
     def __init__(
-        self, ranks: Group, handle: RunHandle, state: State, buffers: Buffers, overlap: bool
+        self,
+        ranks: Group,
+        handle: RunHandle,
+        state: State,
+        buffers: Buffers,
+        order: Order,
+        overlap: bool,
     ) -> None:
         self._ranks, self._handle, self._state, self._buffers = ranks, handle, state, buffers
+        self._order = order
         self._shards = int(handle.progress.shards)
         self._overlap = overlap and not self._shards
         self._agreement = Agreement(state)
         # By which parameters require a gradient. A GAN switches among a few.
         self._layouts: dict[tuple[bool, ...], Gradients] = {}
         self._trained: tuple[bool, ...] = ()
-        self._in_backward = False
+        self.in_backward = False
         self.stray = False
         """Whether a backward pass other than ours has reached a parameter."""
         self.usual_counts: dict[int, float] = {}
@@ -46,6 +53,7 @@ class Sums:
         self._loss = self._count = self._unit = 0.0
         self._counted = False
         self._number = 0
+        self._guess = torch.zeros(())  # kept, since a broken generation may be using it
         self._weight: tuple[object, Any] = None, None
         self._choose_layout()
 
@@ -66,7 +74,7 @@ class Sums:
         self._gradients = self._layouts[self._trained]
 
     def _notice(self) -> None:
-        self.stray |= not self._in_backward
+        self.stray |= not self.in_backward
 
     def close(self) -> None:
         self._layouts.clear()
@@ -74,6 +82,10 @@ class Sums:
 
     def own_terms(self) -> range:
         return self._gradients.begin()
+
+    def begin_step(self) -> None:
+        if size() > 1:
+            self._agreement.begin_step(self._handle.progress.step)
 
     def begin(self, number: int, counted: bool) -> None:
         self._choose_layout()
@@ -97,11 +109,12 @@ class Sums:
             if this.ends_step and self._overlap:
                 self._gradients.arm()
             wide = loss.float() if loss.element_size() < 4 else loss
-            self._in_backward = True
+            self.in_backward = True
             try:
-                torch.autograd.backward(wide, self._filled(wide, weight), **options)
+                with self._gradients.hooks_held_back():
+                    torch.autograd.backward(wide, self._filled(wide, weight), **options)
             finally:
-                self._in_backward = False
+                self.in_backward = False
             scale = self._state.scalers[0].get_scale() if self._state.scalers else 1
             self._loss += loss.item() * weight / scale
         if this.weight and this.part == 0:
@@ -130,23 +143,30 @@ class Sums:
             self.usual_counts |= self._new_counts
         self._new_counts.clear()
 
-    def end_term(self, this: Pass, step: int, order: int, calls: int) -> None:
-        """`order` and `calls` are digests of what must be the same on every rank."""
+    def end_term(self, this: Pass, calls: int) -> None:
+        """`calls` is a digest of the script's, which must be the same on every rank."""
         message = self._buffers.message_bytes() if this.part == 0 else 0
         figures = [self._loss, self._count, *divmod(message, _PIECE)]
         if size() > 1:
-            calls = hash((calls, step, self._number, self._counted, self._trained))
-            self._gradients.end_term([*figures, *self._agreement.figures(step, order, calls)])
+            calls = hash(
+                (calls, self._handle.progress.step, self._number, self._counted, self._trained)
+            )
+            self._gradients.end_term(
+                [*figures, *self._agreement.figures(self._order.digest, calls)]
+            )
         else:
             self._gradients.end_term(figures + [0] * agreement.FIGURES)
 
     def finish(self) -> float | None:
-        """Leaves the sums in the parameters, and returns the loss. None if a rank was lost."""
+        """Leaves the sums in the parameters, and returns the loss. None to start the step again."""
         reduce = c.library().sgang_step_reduce
         status = reduce(self._handle.pointer, self._gradients.sum, self._buffers.shared)
         if status == c.OK:
             loss, count, high, low, *others = self._gradients.figures()
             if size() > 1 and (cause := self._agreement.difference(others, self._shards or size())):
+                if cause is agreement.ORDER and self._order.reseed(self._handle.progress.offset):
+                    self._gradients.hand_out(1, all_used=False)
+                    return None
                 self._handle.fail(f"at step {self._handle.progress.step + 1}, {cause}")
             status = self._buffers.receive(self._ranks, int(high) * _PIECE + int(low))
         if status == c.BROKEN and self._ranks.supervised:
@@ -156,6 +176,7 @@ class Sums:
         factor = 1 / count if count else 1
         # With nothing to count, the gradients are zeros, as cross_entropy() makes them.
         self._gradients.hand_out(factor, all_used=self._counted and not count)
+        self._gradients.run_hooks()
         if count:
             self._new_counts[self._number] = self._unit * 2.0 ** round(math.log2(count))
         return loss * factor

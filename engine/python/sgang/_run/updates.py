@@ -16,7 +16,7 @@ from sgang._run.state import State
 # A loss scaler skips a few steps as it finds its scale. So many in a row mean that it never will.
 _MOST_SKIPPED = 100
 
-_ACCUMULATES = "To add up several batches, give sgang.Run accumulate=N, and step in every pass."
+ACCUMULATES = "To add up several batches, give sgang.Run accumulate=N, and step in every pass."
 
 
 def _with_gradients(optimizer: Optimizer) -> list[Tensor]:
@@ -74,12 +74,24 @@ class UpdateChecks:
             others = (each for each in self._state.parameters if each.grad is not None)
             self._versions = {p: (p.grad, p.grad._version) for p in others if p not in optimized}
 
+    def not_finite(self) -> str | None:
+        """Says so, if a loss of the step that is under way is not."""
+        step = self._handle.progress.step + 1
+        bad = self._bad_loss is not None
+        return f"the loss of step {step} is not finite ({self._bad_loss})" if bad else None
+
+    def require_sound_weights(self) -> None:
+        """At the end, where no further loss would show it."""
+        if any(each.isnan().any() for each in self._state.optimized):
+            step = self._handle.progress.step
+            self._handle.fail(f"the update of step {step} has left weights that are not finite")
+
     def asked(self, update: object, stepping: bool) -> None:
         """A script that counts its passes takes the parts of one batch for several batches."""
         earlier = self._asked_in_part
         if stepping and earlier is not None and update not in earlier and not self.looked:
             self._handle.fail(
-                f"the script steps its optimizer in only some passes of a batch. {_ACCUMULATES}"
+                f"the script steps its optimizer in only some passes of a batch. {ACCUMULATES}"
             )
         self._asked.add(update)
 
@@ -94,14 +106,11 @@ class UpdateChecks:
         ):
             self._handle.fail(
                 "the gradients of an earlier step were never zeroed, and would be part of this "
-                f"update; call optimizer.zero_grad() in each pass. {_ACCUMULATES}"
+                f"update; call optimizer.zero_grad() in each pass. {ACCUMULATES}"
             )
         suspect = self._bad_loss is not None and not guarded
         if suspect and not all(_is_finite(each.grad) for each in _with_gradients(optimizer)):
-            self._handle.fail(
-                f"the loss of step {self._handle.progress.step + 1} is not finite "
-                f"({self._bad_loss}), and its update was not made"
-            )
+            self._handle.fail(f"{self.not_finite()}, and its update was not made")
         if key := self._settings[id(optimizer)].unset():
             self._handle.fail(
                 f"the script's {key} is not the one that the checkpoint's run began with, and that "
@@ -110,6 +119,7 @@ class UpdateChecks:
             )
 
     def committed(self, loss: float) -> None:
+        self._bad_loss = None
         self._skipped = 0 if math.isfinite(loss) else self._skipped + 1
         if self._skipped == _MOST_SKIPPED:
             first = self._handle.progress.step - _MOST_SKIPPED + 1

@@ -21,48 +21,89 @@ def _shapes(tensors: dict[str, Any]) -> dict[str, list[int]]:
     return {name: list(each.shape) for name, each in tensors.items() if isinstance(each, Tensor)}
 
 
+def _outline(value: Any) -> object:
+    return value.shape if isinstance(value, Tensor) else type(value)
+
+
 class Weights:
     def __init__(self, model: nn.Module) -> None:
         self.model = model
         self._modules = {_plain(name): each for name, each in model.named_modules()}
         self._first_shapes = self._buffer_shapes()
-        self._first_rates = self._rates()
+        self._first_attributes = self.attributes()
+        self._first_caches = self._caches()
+        self._first_parts = self._parts()
+        self._loaded_modes: list[str] | None = None
 
     def _buffer_shapes(self) -> dict[str, list[int]]:
         return _shapes({_plain(name): each for name, each in self.model.named_buffers()})
 
-    def _rates(self) -> dict[tuple[str, str], float]:
-        """Such as a dropout's or a temperature. A module's whole numbers describe its caches."""
+    def _parts(self) -> tuple[dict[str, int], list[str]]:
+        modules = {_plain(name): id(each) for name, each in self.model.named_modules()}
+        return modules, [_plain(name) for name, _ in self.model.named_parameters()]
+
+    def is_rebuilt(self) -> bool:
+        """Whether layers have been swapped, or parameters renamed, as by pruning."""
+        return self._parts() != self._first_parts
+
+    def attributes(self) -> dict[tuple[str, str], float]:
+        """The modules' numbers and flags, such as a dropout's rate or a temperature."""
         return {
             (name, key): value
             for name, module in self._modules.items()
             for key, value in vars(module).items()
-            if isinstance(value, float)
+            if isinstance(value, (int, float)) and key != "training" and not key.startswith("_")
+        }
+
+    def set_attributes(self, attributes: dict[tuple[str, str], float]) -> None:
+        """Whole numbers and flags may describe a cache, and must then stay in step with that."""
+        caches = self._caches()
+        for (name, key), value in attributes.items():
+            known = name in caches and caches[name] == self._first_caches[name]
+            if known or (name in caches and isinstance(value, float)):
+                vars(self._modules[name])[key] = value
+
+    def _caches(self) -> dict[str, list[object]]:
+        """What else each module holds, which no checkpoint has."""
+        return {
+            name: [
+                *(
+                    _outline(each)
+                    for each in vars(module).values()
+                    if not isinstance(each, (int, float))
+                ),
+                *(_outline(module._buffers.get(key)) for key in module._non_persistent_buffers_set),
+            ]
+            for name, module in self._modules.items()
         }
 
     def tensors(self) -> dict[str, Any]:
         return {_plain(name): each for name, each in self.model.state_dict(keep_vars=True).items()}
 
-    def changes(self) -> dict[str, Any]:
-        shapes, first = self._buffer_shapes(), self._first_rates
+    def changes(self, with_modes: bool) -> dict[str, Any]:
+        shapes, caches = self._buffer_shapes(), self._caches()
+        evaluating = [name for name, module in self._modules.items() if not module.training]
         return {
             "reshaped": [name for name in shapes if shapes[name] != self._first_shapes.get(name)],
-            "rates": {key: each for key, each in self._rates().items() if each != first.get(key)},
-            # Layers that are held in evaluation mode while the rest train.
-            "held": [
-                name
-                for name, module in self._modules.items()
-                if self.model.training and not module.training
-            ],
+            "attributes": {
+                (name, key): value
+                for (name, key), value in self.attributes().items()
+                if value != self._first_attributes.get((name, key))
+                and (isinstance(value, float) or caches[name] == self._first_caches[name])
+            },
+            "evaluating": evaluating if with_modes else None,
         }
 
     def apply(self, changes: dict[str, Any]) -> None:
-        for (name, key), value in (self._first_rates | changes["rates"]).items():
-            if name in self._modules:
-                setattr(self._modules[name], key, value)
-        for name in changes["held"]:
-            if name in self._modules:
-                self._modules[name].training = False
+        self.set_attributes(self._first_attributes | changes["attributes"])
+        self._loaded_modes = changes["evaluating"]
+        self.apply_modes()
+
+    def apply_modes(self) -> None:
+        if self._loaded_modes is not None:
+            evaluating = set(self._loaded_modes)
+            for name, module in self._modules.items():
+                module.training = name not in evaluating
 
     def load(self, stored: dict[str, Any], reshaped: list[str], device: torch.device) -> None:
         """The buffers in `reshaped` have changed shape in training, and take the stored one."""
