@@ -35,15 +35,12 @@ _WEIGHTS = (
 )
 
 
-def _pieces(digest: int) -> tuple[int, int]:
-    return divmod(digest % _PIECE**2, _PIECE)
-
-
 @functools.lru_cache(maxsize=1)
-def _pieces_of_rates(rates: tuple[Any, ...]) -> tuple[int, int]:
+def _pieces(order: int, *rates: Any) -> tuple[int, ...]:
     # Rounded, since another kind of processor may differ in the last bit.
     numbers = (min(rate, 1e38) for rate in rates if isinstance(rate, (int, float)))
-    return _pieces(zlib.crc32(b"".join(map(_FLOAT32.pack, numbers))))
+    digests = order, zlib.crc32(b"".join(map(_FLOAT32.pack, numbers)))
+    return tuple(piece for digest in digests for piece in divmod(digest % _PIECE**2, _PIECE))
 
 
 class Agreement:
@@ -61,7 +58,7 @@ class Agreement:
     def figures(self, order: int, calls: int) -> tuple[float, ...]:
         """This rank's, for each of its terms."""
         rates = [group.get("lr") for each in self._state.optimizers for group in each.param_groups]
-        self._digests = (*_pieces(order), *_pieces_of_rates(tuple(rates)), *_pieces(calls))
+        self._digests = (*_pieces(order, *rates), calls % _PIECE, calls // _PIECE % _PIECE)
         return (*self._digests, self._sample)
 
     def _take_sample(self, count: int) -> None:

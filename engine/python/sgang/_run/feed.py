@@ -19,6 +19,12 @@ def _generators_of(dataset: Any) -> list[Any]:
     return [each for _, each in parts_of(dataset) if is_own_generator(each)]
 
 
+def _in_bursts(plans: Iterator[Plan]) -> Iterator[Plan]:
+    """Several times as fast as one in each step, whose work leaves the processor's caches cold."""
+    while burst := list(itertools.islice(plans, 16)):
+        yield from burst
+
+
 class _Seeded:
     """A data set whose random draws depend on the key of a sample, and not on who loads it."""
 
@@ -108,7 +114,7 @@ class Feed:
         self, plans: Iterator[Plan], epoch: int, step: int, rank: int
     ) -> tuple[Iterator[Plan], Iterator[Any]]:
         """The same plans, and a batch for each of their passes."""
-        plans, ahead = itertools.tee(plans)
+        plans, ahead = itertools.tee(_in_bursts(plans))
         passes = (each for plan in ahead for each in plan.passes)
         if self._seeds.reproducible:
             # By position, since a sample may be drawn twice.

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import weakref
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Container, Sequence
 from ctypes import addressof, c_float, c_uint32, c_void_p
 from typing import Any
 
@@ -96,6 +95,7 @@ class Gradients:
         stream = c.stream_of(parameters[0].device) if parameters else None
         c.check(self._library.sgang_sum_open(ranks.handle, shards, -1, 1, stream, self.sum))
         self._ranks = ranks
+        self._terms = c_uint32(), c_uint32()
         self._armed = False
         self._aside: list[Tensor | None] = []
         self._absent: list[int] = []
@@ -147,10 +147,11 @@ class Gradients:
 
     def begin(self) -> range:
         """Returns the terms that this rank computes."""
-        first, count = c_uint32(), c_uint32()
+        first, count = self._terms
         c.check(self._library.sgang_sum_begin(self.sum, first, count))
-        self._armed = False
-        self._reset()
+        if self._armed:
+            self._armed = False
+            self._reset()
         return range(first.value, first.value + count.value)
 
     def arm(self) -> None:
@@ -220,7 +221,7 @@ class Gradients:
             c.check(status)
 
     def end_term(self, figures: Sequence[float]) -> None:
-        self._armed = False
+        self._armed = True  # until it has been reset, should anything raise
         self._absent = []
         for index, awaited in enumerate(self._awaited):
             if awaited:
@@ -232,6 +233,7 @@ class Gradients:
             self._tail[index] = 0
         self._send(self._tail_buffer)
         c.check(self._library.sgang_sum_next(self.sum))
+        self._armed = False
         self._reset()
 
     def figures(self) -> Sequence[float]:
@@ -254,27 +256,6 @@ class Gradients:
                 sparse = torch.sparse_coo_tensor(used, parameter.grad[used[0]], parameter.shape)
                 parameter.grad = sparse
         self._large.clear()
-
-    @contextlib.contextmanager
-    def hooks_held_back(self) -> Iterator[None]:
-        """The script's hooks on parameters, which may clip or print, are for whole gradients."""
-        held = [
-            (hooks, hooks.copy()) for each in self._parameters if (hooks := each._backward_hooks)
-        ]
-        for hooks, _ in held:
-            hooks.clear()
-        try:
-            yield
-        finally:
-            for hooks, kept in held:
-                hooks.update(kept)
-
-    def run_hooks(self) -> None:
-        for parameter in self._parameters:
-            if parameter._backward_hooks and parameter.grad is not None:
-                for hook in list(parameter._backward_hooks.values()):
-                    if (changed := hook(parameter.grad)) is not None:
-                        parameter.grad = changed
 
     def set_aside(self) -> None:
         """Keeps a sum that is not whole for take_up()."""

@@ -33,6 +33,8 @@ def not_zero(parameters: Sequence[Tensor]) -> list[Tensor]:
 def take(parameters: Iterable[Tensor]) -> Found:
     """Removes their gradients, and returns them."""
     present = [each for each in parameters if each.grad is not None]
+    if not present:
+        return {}
     found: Found = dict.fromkeys(present)
     for parameter in not_zero(present):
         # A small one lies in a bucket, which is about to be used again.

@@ -132,5 +132,6 @@ class Pauses:
             self.on_leaving = self._holds
 
     def end_step(self) -> None:
-        self._watch.stop()
-        self._most_backwards = max(self._most_backwards, self._step.now.backwards)
+        if self._saves:
+            self._watch.stop()
+            self._most_backwards = max(self._most_backwards, self._step.now.backwards)

@@ -21,6 +21,9 @@ from sgang._run.state import State
 _MOST_LAYOUTS = 4
 _PIECE = 1 << 20  # of a whole number, for a float32 to hold it
 _OWN_FIGURES = 4
+# What backward() calls, in PyTorch from 2.3. Its checks take a small model 1% of a step.
+_run_backward = getattr(torch.autograd, "_engine_run_backward", None)
+_AS_BACKWARD = {"allow_unreachable": True, "accumulate_grad": True}
 
 
 class Sums:
@@ -52,7 +55,8 @@ class Sums:
         self._new_counts: dict[int, float] = {}  # in this step
         self._loss = self._count = self._unit = 0.0
         self._counted = False
-        self._number = 0
+        self._number = self._terms = 0
+        self._compares = False
         self._guess = torch.zeros(())  # kept, since a broken generation may be using it
         self._weight: tuple[object, Any] = None, None
         self._choose_layout()
@@ -81,10 +85,12 @@ class Sums:
         vars(self).pop("_gradients", None)
 
     def own_terms(self) -> range:
+        """It must be called in each generation."""
+        self._compares, self._terms = size() > 1, self._shards or size()
         return self._gradients.begin()
 
     def begin_step(self) -> None:
-        if size() > 1:
+        if self._compares:
             self._agreement.begin_step(self._handle.progress.step)
 
     def begin(self, number: int, counted: bool) -> None:
@@ -108,13 +114,7 @@ class Sums:
         if weight:
             if this.ends_step and self._overlap:
                 self._gradients.arm()
-            wide = loss.float() if loss.element_size() < 4 else loss
-            self.in_backward = True
-            try:
-                with self._gradients.hooks_held_back():
-                    torch.autograd.backward(wide, self._filled(wide, weight), **options)
-            finally:
-                self.in_backward = False
+            self._backward(loss.float() if loss.element_size() < 4 else loss, weight, options)
             scale = self._state.scalers[0].get_scale() if self._state.scalers else 1
             self._loss += loss.item() * weight / scale
         if this.weight and this.part == 0:
@@ -122,10 +122,32 @@ class Sums:
         if not this.ends_part:
             self._gradients.set_aside()
 
-    def _filled(self, loss: Tensor, weight: float) -> Tensor:
+    def _backward(self, loss: Tensor, weight: float, options: dict[str, Any]) -> None:
         if (key := (weight, loss.dtype, loss.device, loss.shape)) != self._weight[0]:
             self._weight = key, torch.full_like(loss, weight)
-        return self._weight[1]
+        # The script's hooks on parameters, which may clip or print, are for whole gradients.
+        held = [
+            (hooks, hooks.copy()) for p in self._state.parameters if (hooks := p._backward_hooks)
+        ]
+        for hooks, _ in held:
+            hooks.clear()
+        self.in_backward = True
+        try:
+            if _run_backward and not options and type(loss) is Tensor:
+                _run_backward((loss,), (self._weight[1],), False, False, (), **_AS_BACKWARD)
+            else:
+                torch.autograd.backward(loss, self._weight[1], **options)
+        finally:
+            self.in_backward = False
+            for hooks, kept in held:
+                hooks.update(kept)
+
+    def _run_hooks(self) -> None:
+        for parameter in self._state.parameters:
+            if parameter._backward_hooks and parameter.grad is not None:
+                for hook in list(parameter._backward_hooks.values()):
+                    if (changed := hook(parameter.grad)) is not None:
+                        parameter.grad = changed
 
     def _first_count(self, this: Pass, count: float) -> float:
         """A guess from the first part, the same on every rank. Without one, gradients in float16
@@ -147,7 +169,7 @@ class Sums:
         """`calls` is a digest of the script's, which must be the same on every rank."""
         message = self._buffers.message_bytes() if this.part == 0 else 0
         figures = [self._loss, self._count, *divmod(message, _PIECE)]
-        if size() > 1:
+        if self._compares:
             calls = hash(
                 (calls, self._handle.progress.step, self._number, self._counted, self._trained)
             )
@@ -163,7 +185,7 @@ class Sums:
         status = reduce(self._handle.pointer, self._gradients.sum, self._buffers.shared)
         if status == c.OK:
             loss, count, high, low, *others = self._gradients.figures()
-            if size() > 1 and (cause := self._agreement.difference(others, self._shards or size())):
+            if self._compares and (cause := self._agreement.difference(others, self._terms)):
                 if cause is agreement.ORDER and self._order.reseed(self._handle.progress.offset):
                     self._gradients.hand_out(1, all_used=False)
                     return None
@@ -176,7 +198,7 @@ class Sums:
         factor = 1 / count if count else 1
         # With nothing to count, the gradients are zeros, as cross_entropy() makes them.
         self._gradients.hand_out(factor, all_used=self._counted and not count)
-        self._gradients.run_hooks()
+        self._run_hooks()
         if count:
             self._new_counts[self._number] = self._unit * 2.0 ** round(math.log2(count))
         return loss * factor

@@ -102,8 +102,8 @@ def _changeable(state: State) -> list[Any]:
 
 def plain_values(state: State) -> list[tuple[dict[Any, Any], dict[Any, Any]]]:
     """The optimizers' groups and then the script's dicts, each with a shallow copy."""
-    groups = (group for each in state.optimizers for group in each.param_groups)
-    return [(each, dict(each)) for each in (*groups, *state.dicts)]
+    groups = [group for each in state.optimizers for group in each.param_groups]
+    return [(each, dict(each)) for each in groups + state.dicts]
 
 
 def samples_of(parameters: Iterable[Tensor]) -> list[Tensor]:

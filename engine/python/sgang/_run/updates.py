@@ -48,6 +48,8 @@ class UpdateChecks:
     def take_gradients(self, number: int, first_pass: bool) -> leftovers.Found:
         """Before the backward pass of that number in its step."""
         found = leftovers.take(self._state.parameters)
+        if not (found or self._stale):
+            return found
         if number:
             self._stale = {each for each in self._stale if found.get(each) is not None}
         elif first_pass:
