@@ -179,6 +179,17 @@ class Samplers(Scenario):
         self.train(script(24, 10), resume=True)
         assert self.by("epoch") == {0: list(range(16)), 1: list(range(24))}
 
+    def test_data_that_was_resized_in_epochs_which_are_skipped_is_refused(self):
+        for resize in (lambda samples: samples.extend(range(4)), list.pop):
+            for death in (8, 9):
+
+                def script(loop, resize=resize, death=death):
+                    loader = DataLoader(list(range(16)), 4)
+                    return tally(loop, loader, 4, None, lambda *_: resize(loader.dataset), death)
+
+                self.start_afresh()
+                self.assert_refused(script, "resized its data set", ranks=1, every=1, resume=True)
+
     def test_data_that_has_shrunk_ends_its_epoch(self):
         for shuffle in (True, False):
             self.start_afresh()

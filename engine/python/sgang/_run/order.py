@@ -69,11 +69,13 @@ class Order:
         """The samples that it uses."""
         self.digest = 0
         self._length = 0  # of the data set, when it began
+        self._first_length = len(loader.dataset)
         self._listed: list[list[Any]] | None = None
         self._numbers = array("q")
         self._began_with: dict[str, Any] = {}
         self._format_1 = self._cut_short = False
         self._loaded: dict[str, Any] | None = None
+        self._resized = 0, 0  # from its first length to that when the epoch was opened
         self._reseeded: int | None = None
 
     def steps_from(self, epoch: int, offset: int, epochs: int) -> int:
@@ -91,6 +93,7 @@ class Order:
             "epoch": epoch,
             "samplers": self._began_with,
             "length": self._length,
+            "resized": self._resized,
             "used": self._digest_of(offset),
             "cut_short": self._cut_short,
             "format_1": self._format_1,
@@ -109,10 +112,17 @@ class Order:
             "epoch": -1,  # whichever is half done
             "samplers": self.samplers.save(),
             "length": len(self._loader.dataset) if length is None else length,
+            "resized": (0, 0),
             "used": None,
             "cut_short": False,
             "format_1": True,
         }
+
+    def lacks_resizing(self) -> bool:
+        """Whether the script resized its data set in epochs that this rank has skipped."""
+        first, then = self._loaded["resized"] if self._loaded else (0, 0)
+        # With another first length it is new data, for which there is --resume.
+        return bool(self._first_length == first != then != len(self._loader.dataset))
 
     def open(self, epoch: int, offset: int, announce: bool) -> bool:
         """Asks the samplers for the epoch's order, once, as iter(loader) does. With `announce`, it
@@ -128,6 +138,7 @@ class Order:
         self._format_1 = bool(loaded and loaded["format_1"])
         self._cut_short = False
         length = self._length = len(self._loader.dataset)
+        self._resized = self._first_length, length
 
         if self._is_computed():
             # Samples that have been added wait for the next epoch.

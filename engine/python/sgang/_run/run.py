@@ -287,6 +287,11 @@ class Run:
     def _open_epoch(self, chained: bool) -> None:
         self._state.optimized = self._state.find_optimized()
         self._left_out.require_known(self._state.find_in_models() | self._state.optimized)
+        if self._order.lacks_resizing():
+            self._handle.fail(
+                "the script has resized its data set in earlier epochs, which a new worker skips; "
+                "at the top of each epoch, give it its size by the epoch's number alone"
+            )
         offset = self._progress.offset
         if self._order.open(self.epoch, offset, announce=chained):
             return
