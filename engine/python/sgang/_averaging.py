@@ -121,7 +121,8 @@ class Bucket:
             return gradient
         self._sparse.discard(index)
         if gradient is not self._unshared[index]() and _may_be_shared(gradient):
-            gradient = parameter.grad = gradient.detach().clone()
+            # It stays the same object, which the script may hold.
+            gradient.data = gradient.detach().clone()
             self._unshared[index] = weakref.ref(gradient)
         return gradient
 

@@ -15,7 +15,7 @@ from sgang._collectives import broadcast_, broadcast_async_
 from sgang._group import UsageError
 from sgang._library import Error
 from sgang._operations import start_allgather
-from sgang._optimizer import Distributed
+from sgang._optimizer import Distributed, has_made_up_state, note_made_up_state
 from sgang._pickling import dumps
 from sgang._process_sets import ProcessSet, global_process_set, rank
 
@@ -147,8 +147,8 @@ def broadcast_optimizer_state(
     if any(layout != counts for layout in layouts):
         raise Error(f"the ranks' optimizers differ in the parameters of each group: {layouts}")
     own = [{key: each for key, each in group.items() if key != "params"} for group in groups]
-    options, has_state = broadcast_object(
-        (own, bool(optimizer.state)), root_rank, None, process_set
+    options, has_state, is_made_up = broadcast_object(
+        (own, bool(optimizer.state), has_made_up_state(optimizer)), root_rank, None, process_set
     )
     if rank() != root_rank:
         for group, its_options in zip(groups, options):
@@ -157,3 +157,4 @@ def broadcast_optimizer_state(
         optimizer.state.clear()
         _step_with_zeros(optimizer, model)
     _broadcast_state(optimizer, root_rank, process_set)
+    note_made_up_state(optimizer, is_made_up or not has_state)

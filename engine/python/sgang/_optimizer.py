@@ -28,6 +28,16 @@ def _unused_name(name: str, process_set: ProcessSet) -> str:
     return name if (count := _uses[name, process_set]) == 1 else f"{name} #{count}"
 
 
+def note_made_up_state(optimizer: torch.optim.Optimizer, is_made_up: bool) -> None:
+    """Whether its state began with the step on zeros of broadcast_optimizer_state()."""
+    optimizer._made_up_state = optimizer.state if is_made_up else None
+
+
+def has_made_up_state(optimizer: torch.optim.Optimizer) -> bool:
+    # load_state_dict() makes another object.
+    return getattr(optimizer, "_made_up_state", None) is optimizer.state
+
+
 def _name_parameters(
     groups: list[dict[str, Any]], named_parameters: Iterable[tuple[str, Tensor]] | None
 ) -> dict[Tensor, str]:
@@ -193,6 +203,9 @@ def DistributedOptimizer(
         warnings.warn("num_groups has been replaced by groups", DeprecationWarning, stacklevel=2)
     _require_valid_groups(num_groups or None if groups is None else groups)
     names = _name_parameters(optimizer.param_groups, named_parameters)
+    # Horovod's starts with no state, so a step on zeros that came before must not count.
+    if has_made_up_state(optimizer):
+        optimizer.state.clear()
     kind: Any = type(type(optimizer).__name__, (Distributed, type(optimizer)), {})
     distributed = kind.__new__(kind)
     # A scheduler leaves a `step` there that is bound to the old object.

@@ -9,6 +9,9 @@ from typing import Any
 
 from sgang import *  # noqa: F403
 from sgang._compression import Compressor as Compressor
+from sgang._compression import FP16Compressor as FP16Compressor
+
+NoneCompressor = Compressor
 
 
 def _refused(name: str, instead: str) -> Any:
@@ -23,6 +26,7 @@ def _refused(name: str, instead: str) -> Any:
 run = _refused("horovod.run", "start the script with `sgang run` or `sgang submit`")
 start_timeline = _refused("start_timeline", "set SGANG_TIMELINE to a directory")
 stop_timeline = _refused("stop_timeline", "set SGANG_TIMELINE to a directory")
+is_homogeneous = _refused("is_homogeneous", "compare the ranks' local_size()")
 
 elastic = sys.modules[f"{__name__}.elastic"] = types.ModuleType(f"{__name__}.elastic")
 for _name in ("run", "State", "ObjectState", "TorchState", "ElasticSampler"):

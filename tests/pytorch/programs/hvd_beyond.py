@@ -69,11 +69,14 @@ def refusals(_):
         "elastic.TorchState": type("Derived", (TorchState,), {}),
         "horovod.run": lambda: hvd.run(print, np=2),
         "start_timeline": lambda: hvd.start_timeline("file"),
+        "is_homogeneous": hvd.mpi_ops.is_homogeneous,
         "MPI communicator": lambda: hvd.init(comm=object()),
     }.items():
         with raises(NotImplementedError, name):
             call()
     assert importlib.import_module("sgang.torch.mpi_ops").Sum is hvd.Sum
+    assert hvd.compression.NoneCompressor is hvd.Compression.none
+    assert hvd.compression.FP16Compressor is hvd.Compression.fp16
 
 
 def threads(rank):
@@ -212,6 +215,18 @@ def a_resumed_root_leaves_the_weights_equal(rank):
     assert (model.weight.item(), optimizer.state[model.weight]["momentum_buffer"].item()) == (1, 2)
 
 
+def loaded_state_outlasts_the_wrapping(rank):
+    model, earlier = line(momentum=0.5)
+    train(model, earlier, 0)
+    plain = torch.optim.SGD(model.parameters(), 1.0, momentum=0.5)
+    hvd.broadcast_optimizer_state(plain, 0)
+    if rank == 0:
+        plain.load_state_dict(earlier.state_dict())
+    hvd.broadcast_optimizer_state(plain, 0)
+    train(model, hvd.DistributedOptimizer(plain), rank)
+    assert model.weight.item() == -1 - (0.5 + 2)
+
+
 def pickling_without_cloudpickle(_):
     @dataclasses.dataclass
     class Base:
@@ -272,6 +287,7 @@ def on_two_ranks():
         sparse_gradients_that_a_rank_lacks,
         a_closure,
         a_resumed_root_leaves_the_weights_equal,
+        loaded_state_outlasts_the_wrapping,
         pickling_without_cloudpickle,
         shutdown_and_init_again,
     ):

@@ -110,6 +110,24 @@ def state_of_a_new_and_a_resumed_optimizer(rank):
     assert torch.equal(state["exp_avg"], optimizer.state[model.weight]["exp_avg"])
 
 
+def state_that_is_broadcast_before_the_wrapping(rank):
+    model, _ = line()
+    plain = torch.optim.Adam(model.parameters(), 0.5)
+    for root in (0, 1):
+        hvd.broadcast_optimizer_state(plain, root)
+    train(model, hvd.DistributedOptimizer(plain, model.named_parameters("late")), rank)
+    # Adam's first step is as long as its rate.
+    assert abs(model.weight.item() + 0.5) < 1e-5
+
+
+def gradients_that_the_script_holds(rank):
+    model, plain = line()
+    optimizer = hvd.DistributedOptimizer(plain, model.named_parameters("held"))
+    held = model.weight.grad = sample(rank)
+    optimizer.synchronize()
+    assert held.item() == 2
+
+
 def networks_that_thaw_in_turn(rank):
     networks = [line(1.0, lr=0.125) for _ in range(2)]
     optimizers = [
@@ -170,6 +188,8 @@ CHECKS = [
     wrong_orders,
     scheduler_of_the_plain_optimizer,
     state_of_a_new_and_a_resumed_optimizer,
+    state_that_is_broadcast_before_the_wrapping,
+    gradients_that_the_script_holds,
     networks_that_thaw_in_turn,
     unused_parameters,
     sparse_gradients,
