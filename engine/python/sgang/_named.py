@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import threading
 from collections.abc import Callable, Sequence
 from ctypes import POINTER, c_char_p, c_double, c_int32, c_uint32, c_uint64, c_void_p
 from typing import Any
@@ -155,9 +156,19 @@ class Handle:
         self._then: Callable[[Handle], Any] | None = then
         self._result: Any = None
         self._error: c.Error | None = None
+        # One thread may poll while another waits, and only one may close the operation.
+        self._turn = threading.RLock()
 
     def finished(self, milliseconds: int = 0) -> bool:
         """Waits no longer than that. An error is kept for wait()."""
+        if not self._turn.acquire(timeout=milliseconds / 1000):
+            return self._then is None
+        try:
+            return self._finish(milliseconds)
+        finally:
+            self._turn.release()
+
+    def _finish(self, milliseconds: int) -> bool:
         if self._then is None:
             return True
         ranks, finished = group(), c_int32()

@@ -94,6 +94,19 @@ def threads(rank):
     assert results == {number: [number + 0.5] * 20 for number in range(4)}
 
 
+def one_handle_in_two_threads(_):
+    def keep_polling(handle):
+        while not hvd.poll(handle):
+            pass
+
+    for _ in range(100):
+        handle = hvd.allgather_async(torch.ones(2))
+        poller = threading.Thread(target=keep_polling, args=(handle,))
+        poller.start()
+        assert hvd.synchronize(handle).tolist() == [1] * 4
+        poller.join()
+
+
 def unnamed_operations_after_a_join(rank):
     assert [hvd.allreduce(torch.ones(1)).item() for _ in range(3 * rank)] == [0.5] * 3 * rank
     assert hvd.join() == 1
@@ -277,6 +290,7 @@ def on_two_ranks():
         more_mismatches,
         refusals,
         threads,
+        one_handle_in_two_threads,
         unnamed_operations_after_a_join,
         shared_batch_norm,
         an_awkward_model_with_accumulation_and_clipping,
