@@ -237,6 +237,23 @@ void Gang::check_success() {
   }
 }
 
+// A program that is away from its loop, as in an evaluation, saves early. It gets a little longer
+// to come back, and is then not waited for: it will do that work again when it resumes.
+void Gang::watch_stop() {
+  constexpr Duration time_to_return = 5s;
+  const bool saved = job_.stepping && engine() && status().saved_step == status().step;
+  saved_since_ = saved ? saved_since_.value_or(now_) : std::optional<Clock::time_point>();
+  const bool away = saved_since_ && now_ >= *saved_since_ + time_to_return;
+  if (live() > 0 && now_ < deadline_ && !away) return;
+  if (live() > 0) {
+    journal_.note(saved ? "every step is saved; ending the ranks"
+                        : "restart.grace has run out; killing the ranks");
+  }
+  if (engine() && !concluded_ && !saved)
+    ending_->reason += " (the steps since its last checkpoint were not saved)";
+  drain();
+}
+
 void Gang::tick() {
   now_ = stopwatch_.now();
   watch();
@@ -250,14 +267,7 @@ void Gang::tick() {
       if (slot.phase == Phase::running) signal(slot);
     }
   }
-  if (mode_ == Mode::stopping && (live() == 0 || now_ >= deadline_)) {
-    if (live() > 0) journal_.note("restart.grace has run out; killing the ranks");
-    // A program that is away from its loop saves early, and has reported its last step by then.
-    const bool saved_early = job_.stepping && status().saved_step == status().step;
-    if (engine() && !concluded_ && !saved_early)
-      ending_->reason += " (the steps since its last checkpoint were not saved)";
-    drain();
-  }
+  if (mode_ == Mode::stopping) watch_stop();
   if (mode_ == Mode::draining) finish_draining();
   deliver_letters();
 

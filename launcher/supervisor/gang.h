@@ -91,6 +91,7 @@ class Gang {
   void check_success();
   void signal(const Slot& slot);
   void release(Slot& slot, Phase next);
+  void watch_stop();
   void drain();
   void finish_draining();
   void deliver_letters();
@@ -162,7 +163,8 @@ class Gang {
   Clock::time_point now_ = stopwatch_.now();
   Clock::time_point progressed_ = now_;
   Clock::time_point deadline_;
-  std::optional<Clock::time_point> signal_at_;  // when `linger` ends
+  std::optional<Clock::time_point> signal_at_;    // when `linger` ends
+  std::optional<Clock::time_point> saved_since_;  // in a stop, with no step left to save
   Clock::time_point relaunch_at_;
   Clock::time_point next_beat_;
   Clock::time_point published_;

@@ -96,14 +96,15 @@ def test_a_preempted_evaluation_loses_no_step_and_a_nan_is_not_replayed(cluster,
         roles={"worker": {"replicas": 2}},
         command=[python, "preempted.py"],
         checkpoint={"dir": "job.ckpt", "every": 25},
-        restart={"grace": "2s"},
     )
     cluster.run("sgang", "submit", job)
     wait_for((cluster.path / "evaluating").exists, "the evaluation", 180)
     cluster.run("sbatch", "-p", "urgent", "-N4", "--exclusive", "-o", "/dev/null", "--wrap=true")
     ended = cluster.ended(seconds=180)
     assert (ended["state"], ended["resumed_from"], ended["restarts"]) == ("Failed", 10, 1)
-    assert "the loss of step 30 is not finite" in cluster.run("sgang", "get", "job").out
+    shown = cluster.run("sgang", "get", "job").out
+    assert "every step is saved; ending the ranks" in shown
+    assert "the loss of step 30 is not finite" in shown
     assert re.findall(r"took step (\d+)\.", cluster.logs()) == [str(i) for i in range(1, 30)]
     assert cluster.saved_steps() == [10, 25]
 

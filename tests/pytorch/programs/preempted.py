@@ -1,4 +1,4 @@
-"""It is preempted in an evaluation that outlasts the grace time, and later meets a bad sample."""
+"""It is preempted in an evaluation that never ends, and later meets a bad sample."""
 
 import time
 from pathlib import Path
