@@ -210,6 +210,12 @@ class Alone(unittest.TestCase):
         run = sgang.Run(model, optimizer, loader)
         with self.assertRaisesRegex(RuntimeError, "inside `for epoch"):
             next(iter(run))
+        for loss, count, cause in [
+            (1.0, 1, "tensor of one value"),
+            (torch.ones(()), torch.ones(2), "mask.sum"),
+        ]:
+            with self.assertRaisesRegex(sgang.Error, cause):
+                run.backward(loss, count)
         with self.assertRaisesRegex(RuntimeError, "without run.backward"):
             list(run.steps(2))
 

@@ -55,6 +55,13 @@ class Refused(Scenario):
     def test_gradients_that_are_never_zeroed(self):
         self.refuse(lambda at: (at.backward(), at.optimizer.step()), "never zeroed", 1)
 
+    def test_a_backward_pass_that_was_left_as_it_is(self):
+        def body(at):
+            loss_of(at.model, at.batch).backward()
+            at.optimizer.step()
+
+        self.refuse(body, "replace loss.backward", 0)
+
     def test_a_closure(self):
         self.refuse(lambda at: at.optimizer.step(at.backward), "no closure", 0)
 

@@ -309,6 +309,26 @@ class Settings(Scenario):
                 used = {each["step"]: each["values"] for each in self.noted("used")}
                 assert used == scripts[1](Plain)
 
+    def test_a_layer_that_the_new_script_thaws_or_freezes(self):
+        def script(loop, frozen, steps):
+            model, loader = small()
+            model[0].requires_grad_(not frozen)
+            optimizer = optim.SGD(model.parameters(), 0.1)
+            run = loop(model, optimizer, loader)
+            for batch in run.steps(steps):
+                optimizer.zero_grad()
+                run.backward(loss_of(model, batch))
+                optimizer.step()
+            return model
+
+        weights = [self.train(functools.partial(script, frozen=True, steps=2))["0.weight"]]
+        for frozen, steps, cause in [(False, 4, "0.weight was frozen"), (True, 6, "is now frozen")]:
+            changed = functools.partial(script, frozen=frozen, steps=steps)
+            self.assert_refused(changed, cause)
+            weights.append(self.train(changed, resume=True)["0.weight"])
+        assert not torch.equal(weights[0], weights[1])
+        assert torch.equal(weights[1], weights[2])
+
     def test_a_new_rate_that_cannot_take_over_is_refused(self):
         halved = {"by_hand": lambda _, __, present: present / 2}
         self.train(self.script(4, **halved))

@@ -72,7 +72,9 @@ class Dispatch:
             stand_in.stepping = stand_in.shows_step
             return
         if self._step.now.this is None:
-            raise RuntimeError("call run.backward() inside `for batch in run`")
+            self._handle.fail(
+                "call run.backward() inside `for batch in run`, in place of the loader"
+            )
         self._pauses.backward()
         self._step.backward(loss, count, options)
 

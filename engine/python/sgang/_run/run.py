@@ -213,10 +213,14 @@ class Run:
     def backward(self, loss: Tensor, count: float | Tensor | None = None, **options: Any) -> None:
         """In place of loss.backward(), whose options it takes. The loss is a mean over the samples
         of its batch; or over `count` things, and the step's is then the mean over all of them."""
-        if count is not None and not 0 <= (count := float(count)) < math.inf:
-            raise ValueError(f"count must be a number from 0, not {count}")
-        if (gradient := options.pop("gradient", None)) is not None:
+        if options and (gradient := options.pop("gradient", None)) is not None:
             loss = (loss * gradient.detach()).sum()
+        if not isinstance(loss, Tensor) or loss.numel() != 1:
+            self._handle.fail("run.backward() takes the loss as a tensor of one value, its mean")
+        if count is not None:
+            several = math.prod(getattr(count, "shape", ())) != 1
+            if several or not 0 <= (count := float(count)) < math.inf:
+                self._handle.fail("count must be one number from 0, such as mask.sum()")
         self._dispatch.backward(loss, count, options)
 
     def report(self, **figures: float) -> None:
@@ -258,7 +262,7 @@ class Run:
         """One epoch's. With `chained`, the next follows with no line of the script between."""
         self._require_unfinished()
         if self._epoch is None:
-            raise RuntimeError("iterate over a Run inside `for epoch in run.epochs(N)`")
+            self._handle.fail("iterate over a Run inside `for epoch in run.epochs(N)`")
         self._end_step()
         if self.epoch != self._epoch or self._ending:
             return
@@ -408,7 +412,9 @@ class Run:
         self._goal_reached = reader.read("goal")
         if self._handle.get("source") == "checkpoint":
             # Its `ending` is left out, since the script may go on further than it did then.
-            settings.resume(self._settings, reader, self._handle.get("accept_changes") == "1")
+            settings.resume(
+                self._state, self._settings, reader, self._handle.get("accept_changes") == "1"
+            )
         else:
             self._ending |= reader.read("ending")
             for each, stored in zip(self._settings, reader.read("settings")):

@@ -22,6 +22,7 @@ from sgang._run.state import State
 
 # These choose an implementation, or are not settings.
 _IGNORED = {"params", "param_names", "foreach", "fused", "capturable", "differentiable", "verbose"}
+_MOST_NAMED = 5
 _RATES = {"lr", "initial_lr"}
 _SCHEDULED = _RATES | {"momentum", "betas"}
 
@@ -195,7 +196,7 @@ class Settings:
         return keys[0] if keys else None
 
 
-def resume(settings: list[Settings], reader: Reader, accept_changes: bool) -> None:
+def resume(state: State, settings: list[Settings], reader: Reader, accept_changes: bool) -> None:
     """After loading a checkpoint."""
     if reader.version == 1:
         rates = reader.read("rates")
@@ -203,13 +204,20 @@ def resume(settings: list[Settings], reader: Reader, accept_changes: bool) -> No
     else:
         stored = reader.read("settings")
     differences = [each.differences(was) for each, was in zip(settings, stored)]
-    if any(differences) and not accept_changes:
+    trained = state.newly_frozen_or_thawed(reader)
+    if (trained or any(differences)) and not accept_changes:
+        names = {parameter: name for name, parameter in state.model.named_parameters()}
         lines = "".join(f"\n  {line}" for each in differences for line in each)
+        for parameter, now in list(trained.items())[:_MOST_NAMED]:
+            change = "frozen, and is now trained" if now else "trained, and is now frozen"
+            lines += f"\n  {names.get(parameter, 'a parameter')} was {change}"
         raise c.Error(
             f"the script's settings differ from those of the checkpoint:{lines}\nPass --resume to "
             "continue with the new ones, or --fresh to move the old checkpoints aside and start "
             "again."
         )
+    for parameter, now in trained.items():
+        parameter.requires_grad_(now).grad = None
     for each, was, differs in zip(settings, stored, differences):
         if differs:
             each.take_new(was)

@@ -82,6 +82,7 @@ class State:
         if not self.parameters:
             raise ValueError("the model has no parameter")
         self.device = self.parameters[0].device
+        self._first_trained = [each.requires_grad for each in self.parameters]
 
     def entry(self, holder: dict[Any, Any], key: Any) -> Entry:
         """The same object each time."""
@@ -112,6 +113,7 @@ class State:
             "weights": self.weights[self.model].tensors(),
             "loose": self._loose,
             "trained": [each.requires_grad for each in self.parameters],
+            "first_trained": self._first_trained,
             "with_gradient": [each.grad is not None for each in self.parameters],
             "changes": [each.changes(with_modes) for each in self.weights.values()],
             "groups": [
@@ -174,6 +176,16 @@ class State:
                 _load_optimizer(holder, state)
             else:
                 holder.load_state_dict(state)
+
+    def newly_frozen_or_thawed(self, reader: Reader) -> dict[Tensor, bool]:
+        """After loading a checkpoint whose script began otherwise: what this one asks for."""
+        # Format 1 does not say how its script began.
+        stored = self._first_trained if reader.version == 1 else reader.read("first_trained")
+        return {
+            parameter: now
+            for parameter, was, now in zip(self.parameters, stored, self._first_trained)
+            if was != now != parameter.requires_grad
+        }
 
     def _add_groups(self, stored: list[list[list[int]]]) -> None:
         """Those that the script added in an epoch which this rank skips."""

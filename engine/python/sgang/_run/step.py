@@ -290,6 +290,8 @@ class Step:
         """For a call in a pass, by the script itself, to one of the objects that it has given."""
         updates = isinstance(holder, Optimizer) or (is_scaler(holder) and name == "step")
         if updates and (self._sums.in_backward or not self.now.backwards):
+            if self._sums.stray:
+                self._handle.fail("replace loss.backward() with run.backward(loss)")
             self._handle.fail(
                 "optimizer.step() comes before run.backward() has returned; call it afterwards, "
                 "with no closure, and not from a hook"

@@ -112,7 +112,10 @@ class UpdateChecks:
             )
         suspect = self._bad_loss is not None and not guarded
         if suspect and not all(_is_finite(each.grad) for each in _with_gradients(optimizer)):
-            self._handle.fail(f"{self.not_finite()}, and its update was not made")
+            self._handle.fail(
+                f"{self.not_finite()}, and its update was not made; the checkpoints before it "
+                "stay, so mend the data or lower the rate, and submit again with --resume"
+            )
         if key := self._settings[id(optimizer)].unset():
             self._handle.fail(
                 f"the script's {key} is not the one that the checkpoint's run began with, and that "
