@@ -20,6 +20,6 @@ inline constexpr const char* role = "SGANG_ROLE";
 inline constexpr const char* role_index = "SGANG_ROLE_INDEX";
 
 // From a rank agent to any other program: a named pipe for the reason why a restart would not help.
-inline constexpr const char* failure_pipe = "SGANG_FAILURE_PIPE";
+inline constexpr const char* failure_pipe = "SGANG_JOB_FAILURE_PIPE";
 
 }  // namespace sgang::protocol::variables

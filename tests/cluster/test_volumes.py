@@ -228,7 +228,8 @@ def test_the_engine_resumes_from_a_checkpoint_in_a_bucket(cluster, store):
 
 def test_a_bucket_holds_frozen_weights_once(cluster, store):
     store.rclone("mkdir", "adapter")
-    stored = ROOT / "tests/pytorch/stored-v2/stored.ckpt"
+    # The nodes may not see the repository.
+    stored = shutil.copytree(ROOT / "tests/pytorch/stored-v2/stored.ckpt", cluster.path / "stored")
     save = f"cp -r {stored} /sg-s3/ckpt; ln -f /sg-s3/ckpt/frozen/* /sg-s3/ckpt/step-*/"
     for command in save, "sgang checkpoint verify /sg-s3/ckpt":
         volumes = [bucket(store, "adapter", "/sg-s3")]
