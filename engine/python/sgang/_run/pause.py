@@ -15,6 +15,7 @@ from sgang._run.objects import same
 from sgang._run.state import State
 from sgang._run.step import Step
 from sgang._run.undo import plain_values, samples_of
+from sgang._run.updates import with_gradients
 
 
 def _a_few(parameters: list[Tensor]) -> list[Tensor]:
@@ -74,8 +75,7 @@ class Pauses:
         if self._sampled_for is not self._state.optimized:
             self._sampled, self._sampled_for = {}, self._state.optimized
         if not self._sampled.get(id(optimizer)):
-            own = (each for group in optimizer.param_groups for each in group["params"])
-            self._sampled[id(optimizer)] = _a_few([each for each in own if each.grad is not None])
+            self._sampled[id(optimizer)] = _a_few(with_gradients(optimizer))
         self._updated[id(optimizer)] = samples_of(self._sampled[id(optimizer)])
 
     def called(self) -> None:

@@ -30,7 +30,7 @@ from sgang._run.seeds import Seeds
 from sgang._run.state import State, is_scaler
 from sgang._run.sums import Sums
 from sgang._run.undo import Undo
-from sgang._run.updates import ACCUMULATES, UpdateChecks
+from sgang._run.updates import ACCUMULATES, UpdateChecks, with_gradients
 
 STRAY = (
     "a backward pass other than run.backward() has left gradients, which no other rank has; use "
@@ -326,10 +326,7 @@ class Step:
         """Nothing says whether a further backward pass will follow, so it goes by the signs."""
         optimizers = self._state.optimizers
         if len(optimizers) > 1 and not self._habits.interleaved:
-            self._habits.interleaved = not all(
-                any(each.grad is not None for group in one.param_groups for each in group["params"])
-                for one in optimizers
-            )
+            self._habits.interleaved = not all(map(with_gradients, optimizers))
         if not self.undo.covers_updates and (
             self._habits.interleaved or not self._handle.progress.step
         ):
@@ -343,7 +340,5 @@ class Step:
 
     def require_own_gradients(self, optimizer: Optimizer) -> None:
         """Outside the loop. What run.backward() has left there would be gone after a resume."""
-        groups = optimizer.param_groups
-        present = [each for group in groups for each in group["params"] if each.grad is not None]
-        if not self._sums.stray and leftovers.not_zero(present):
+        if not self._sums.stray and leftovers.not_zero(with_gradients(optimizer)):
             self._handle.fail(f"optimizer.step() comes after the loop over batches. {ACCUMULATES}")

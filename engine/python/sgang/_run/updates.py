@@ -19,7 +19,7 @@ _MOST_SKIPPED = 100
 ACCUMULATES = "To add up several batches, give sgang.Run accumulate=N, and step in every pass."
 
 
-def _with_gradients(optimizer: Optimizer) -> list[Tensor]:
+def with_gradients(optimizer: Optimizer) -> list[Tensor]:
     groups = optimizer.param_groups
     return [each for group in groups for each in group["params"] if each.grad is not None]
 
@@ -104,14 +104,14 @@ class UpdateChecks:
 
     def before_update(self, optimizer: Optimizer, guarded: bool) -> None:
         if self._stale and leftovers.not_zero(
-            [each for each in _with_gradients(optimizer) if each in self._stale]
+            [each for each in with_gradients(optimizer) if each in self._stale]
         ):
             self._handle.fail(
                 "the gradients of an earlier step were never zeroed, and would be part of this "
                 f"update; call optimizer.zero_grad() in each pass. {ACCUMULATES}"
             )
         suspect = self._bad_loss is not None and not guarded
-        if suspect and not all(_is_finite(each.grad) for each in _with_gradients(optimizer)):
+        if suspect and not all(_is_finite(each.grad) for each in with_gradients(optimizer)):
             self._handle.fail(
                 f"{self.not_finite()}, and its update was not made; the checkpoints before it "
                 "stay, so mend the data or lower the rate, and submit again with --resume"
