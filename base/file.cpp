@@ -85,10 +85,10 @@ void sync_directory(const fs::path& path) {
   if (::fsync(fd.get()) != 0 && errno != EINVAL) throw_errno("cannot sync {}", path.native());
 }
 
-AtomicFile::AtomicFile(fs::path path)
+AtomicFile::AtomicFile(fs::path path, unsigned mode)
     : path_(std::move(path)),
       temporary_(path_.parent_path() / (".tmp-" + random_hex(8))),
-      fd_(::open(temporary_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666)) {
+      fd_(::open(temporary_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, mode)) {
   if (!fd_) throw_errno("cannot write {}", path_.native());
 }
 

@@ -6,6 +6,7 @@
 #include <bit>
 #include <cstdint>
 #include <cstdlib>
+#include <numeric>
 
 #include "base/error.h"
 #include "base/file.h"
@@ -13,23 +14,31 @@
 namespace sgang {
 namespace {
 
-// Insertions, deletions, changes and swaps of neighbours each cost one.
-size_t edit_distance(std::string_view a, std::string_view b) {
-  std::vector cost(a.size() + 1, std::vector<size_t>(b.size() + 1));
-  for (size_t i = 0; i <= a.size(); ++i) {
-    for (size_t j = 0; j <= b.size(); ++j) {
-      if (i == 0 || j == 0) {
-        cost[i][j] = i + j;
-        continue;
-      }
-      cost[i][j] = std::min({cost[i - 1][j] + 1, cost[i][j - 1] + 1,
-                             cost[i - 1][j - 1] + (a[i - 1] == b[j - 1] ? 0 : 1)});
+// Insertions, deletions, changes and swaps of neighbours each cost one. It gives up, and returns
+// `enough`, once the distance cannot be less.
+size_t edit_distance(std::string_view a, std::string_view b, size_t enough) {
+  while (!a.empty() && !b.empty() && a.front() == b.front()) {
+    a.remove_prefix(1);
+    b.remove_prefix(1);
+  }
+  std::vector<size_t> older(b.size() + 1);
+  std::vector<size_t> above(b.size() + 1);
+  std::vector<size_t> row(b.size() + 1);
+  std::iota(row.begin(), row.end(), 0);
+  for (size_t i = 1; i <= a.size(); ++i) {
+    older.swap(above);
+    above.swap(row);
+    row[0] = i;
+    for (size_t j = 1; j <= b.size(); ++j) {
+      row[j] =
+          std::min({above[j] + 1, row[j - 1] + 1, above[j - 1] + (a[i - 1] == b[j - 1] ? 0 : 1)});
       if (i > 1 && j > 1 && a[i - 1] == b[j - 2] && a[i - 2] == b[j - 1]) {
-        cost[i][j] = std::min(cost[i][j], cost[i - 2][j - 2] + 1);
+        row[j] = std::min(row[j], older[j - 2] + 1);
       }
     }
+    if (std::ranges::min(row) >= enough) return enough;
   }
-  return cost[a.size()][b.size()];
+  return row.back();
 }
 
 bool continues_character(char byte) { return (static_cast<uint8_t>(byte) & 0xC0) == 0x80; }
@@ -97,7 +106,13 @@ std::optional<std::string> nearest(std::string_view typed, const std::vector<std
   std::optional<std::string> best;
   size_t best_distance = std::max<size_t>(1, (wanted.size() + 1) / 3) + 1;
   for (const std::string& name : names) {
-    if (const size_t distance = edit_distance(wanted, lower(name)); distance < best_distance) {
+    // The distance is at least the difference in length.
+    if (std::max(name.size(), wanted.size()) - std::min(name.size(), wanted.size()) >=
+        best_distance) {
+      continue;
+    }
+    if (const size_t distance = edit_distance(wanted, lower(name), best_distance);
+        distance < best_distance) {
       best = name;
       best_distance = distance;
     }
@@ -111,8 +126,17 @@ std::optional<std::string> nearest(std::string_view typed, const std::vector<std
 }
 
 std::string suggest(std::string_view typed, const std::vector<std::string>& names) {
-  if (const auto name = nearest(typed, names)) return fmt::format("did you mean \"{}\"?", *name);
-  return "expected one of: " + join(names, ", ");
+  if (const auto name = nearest(typed, names)) return fmt::format("did you mean {}?", quote(*name));
+  constexpr size_t longest = 2000;
+  std::string listed;
+  for (size_t i = 0; i < names.size(); ++i) {
+    if (listed.size() + names[i].size() > longest) {
+      return i == 0 ? "no name is like it"
+                    : fmt::format("expected one of: {}, and {} more", listed, names.size() - i);
+    }
+    listed += (i == 0 ? "" : ", ") + names[i];
+  }
+  return "expected one of: " + listed;
 }
 
 bool is_utf8(std::string_view text) {

@@ -16,7 +16,7 @@ sgang_part(cpu cpu USES sgang_base sgang_cuda PRIVATE OpenMP::OpenMP_CXX)
 sgang_part(onednn onednn USES sgang_cpu onednn)
 sgang_part(zoo zoo USES sgang_model sgang_config sgang_cuda PRIVATE ${CMAKE_DL_LIBS})
 sgang_part(optimizer optimizer USES sgang_config sgang_cuda)
-sgang_part(pretrained pretrained USES sgang_config sgang_checkpoint PRIVATE sgang_comm)
+sgang_part(pretrained pretrained USES sgang_config sgang_checkpoint PRIVATE sgang_comm sgang_data)
 sgang_part(strategy strategy USES sgang_model sgang_optimizer sgang_checkpoint sgang_comm)
 sgang_part(train train USES sgang_step sgang_strategy sgang_data sgang_metrics
            PRIVATE sgang_cpu sgang_pretrained)

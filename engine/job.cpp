@@ -1,8 +1,12 @@
 #include "job.h"
 
+#include <ranges>
+
 #include "base/text.h"
+#include "cuda/api/platform.h"
 #include "engine/onednn/compute.h"
 #include "engine/pretrained/pretrained.h"
+#include "engine/train/continuation.h"
 #include "engine/zoo/zoo.h"
 
 namespace sgang::engine {
@@ -20,7 +24,9 @@ Hardware::Hardware(const Config& config) : host(make_host_compute()) {
       throw cuda::Error(fmt::format("its own would be number {}, and CUDA finds {}", own, count));
     }
     gpu = cuda::open_device(runtime, own);
-    on_gpu = cuda::open_compute((modules / "libsgang_cuda_compute.so").lexically_normal(), *gpu);
+    const std::string kernels = (modules / "libsgang_cuda_compute.so").lexically_normal();
+    on_gpu = cuda::open_compute(kernels, *gpu);
+    description = cuda::describe_platform(kernels);
   } catch (const cuda::Error& error) {
     throw InputError(
         "the job asks for a GPU, and this rank cannot use one: {}; set gpus: 0 to train on CPUs",
@@ -31,11 +37,31 @@ Hardware::Hardware(const Config& config) : host(make_host_compute()) {
 void Job::read_pretrained_settings() {
   BertConfig& bert = config.train.bert;
   if (!bert.pretrained.empty()) bert = with_pretrained_settings(bert);
+  // As if the job had said it.
+  if (bert.pretrained_dropout && bert.dropout != BertConfig().dropout) {
+    config.settings["train.bert.dropout"] = fmt::format("{}", bert.dropout);
+  }
+}
+
+KnownData Job::known_data() const {
+  KnownData known;
+  if (config.checkpoint.dir.empty()) return known;
+  const auto entries = checkpoint::Directory(config.checkpoint.dir).committed();
+  for (const checkpoint::Entry& entry : std::views::reverse(entries)) {
+    try {
+      checkpoint::Manifest manifest = checkpoint::read_manifest(entry.path);
+      return {manifest.settings["train.data"], manifest.files[classes_file]};
+    } catch (const Error&) {
+      // It is reported when the weights are loaded.
+      continue;
+    }
+  }
+  return known;
 }
 
 void Job::read_data(const fs::path& cache) {
-  data = load_data(config.train, cache);
-  config.settings["train.data"] = data.train->fingerprint();
+  data = load_data(config.train, cache, known_data());
+  describe_data(config, data.train->fingerprint(), data.train->size());
   const BertConfig& bert = config.train.bert;
   if (bert.embeddings != 0 && data.vocabulary.size() > bert.embeddings) {
     throw InputError("{} has {} tokens, and the model has room for {}", bert.vocabulary,

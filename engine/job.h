@@ -13,6 +13,7 @@ struct Hardware {
   std::unique_ptr<cuda::Compute> host;
   std::unique_ptr<cuda::Device> gpu;
   std::unique_ptr<cuda::Compute> on_gpu;
+  std::string description = "a CPU";  // what decides how its sums are rounded
 };
 
 // The data, the model and the strategy that a Config describes, made in that order.
@@ -20,6 +21,8 @@ struct Job {
   explicit Job(Config given) : config(std::move(given)) {}
 
   void read_pretrained_settings();
+  // As the newest checkpoint has it.
+  KnownData known_data() const;
   // With an empty `cache`, nothing is written.
   void read_data(const fs::path& cache);
   void make_model(Processors processors);

@@ -3,10 +3,12 @@
 
 #include <csignal>
 
+#include "base/outage.h"
 #include "base/text.h"
 #include "engine/cpu/threads.h"
 #include "engine/network/backend.h"
 #include "engine/pretrained/pretrained.h"
+#include "engine/train/continuation.h"
 #include "engine/train/trainer.h"
 #include "job.h"
 
@@ -22,7 +24,17 @@ int check(Config given) {
   try {
     job.read_pretrained_settings();
     key = "train.data";
-    if (!check_data(train)) return 0;
+    const auto require_fit = [&] {
+      key = "train";
+      if (job.config.checkpoint.dir.empty()) return;
+      if (checkpoint::is_committed(job.config.checkpoint.dir) ||
+          !checkpoint::Directory(job.config.checkpoint.dir).committed().empty()) {
+        if (!train.has_own_model() || fs::exists(train.model)) describe_origins(job.config);
+        require_resumable(job.config, job.strategy.get());
+      }
+    };
+    // Large data is left to the nodes, and the other settings are compared without it.
+    if (!check_data(train, job.known_data())) return require_fit(), 0;
     job.read_data({});
     if (!job.data.test) {
       log_line(
@@ -39,8 +51,7 @@ int check(Config given) {
                              train.bert.pretrained, join(missing, ", ")));
       }
     }
-    key = "train";
-    if (!job.config.checkpoint.dir.empty()) require_resumable(job.config, *job.strategy);
+    require_fit();
     return 0;
   } catch (const InputError& error) {
     if (!train.test_data.empty() && std::string_view(error.what()).starts_with(train.test_data))
@@ -50,11 +61,43 @@ int check(Config given) {
   }
 }
 
+// Whether an earlier rank of this job may have saved.
+bool follows_another(const comm::Identity& self) {
+  const auto number = [](const char* name) {
+    return to_number<uint64_t>(get_env(name).value_or("")).value_or(0);
+  };
+  return self.agent >= 0 &&
+         (number("SGANG_RESTART_COUNT") > 0 || self.id > number("SGANG_WORLD_SIZE"));
+}
+
+void prepare(Job& job, const Hardware& hardware) {
+  const TrainConfig& train = job.config.train;
+  std::vector<fs::path> inputs;
+  for (const std::string& path :
+       {train.data, train.test_data, train.bert.pretrained, train.bert.vocabulary,
+        train.has_own_model() ? train.model : ""}) {
+    if (!path.empty()) inputs.emplace_back(path);
+  }
+  try {
+    read_inputs(inputs, [&] {
+      job.read_pretrained_settings();
+      job.read_data(fs::path(job.config.checkpoint.dir) / "data-cache");
+      if (!job.model) job.make_model(hardware.processors());
+      describe_origins(job.config);
+    });
+  } catch (const Unreachable& error) {
+    // Another start would only wait as long again.
+    throw InputError("{}", error.what());
+  }
+  describe_processor(job.config, hardware.description);
+}
+
 int train(Config config) {
   // Only a flag is set. The ranks then agree on a step to save at.
   for (const int number : {SIGTERM, SIGINT}) {
     std::signal(number, [](int) { comm::request_stop(); });
   }
+  std::signal(SIGUSR1, [](int) { comm::save_requested = true; });
   const comm::Identity self = comm::Identity::from_environment();
   const Hardware hardware(config);
   // Parameter servers have no GPU, which NCCL needs at both ends.
@@ -64,9 +107,8 @@ int train(Config config) {
   try {
     use_threads(config.threads);
     Job job(std::move(config));
-    job.read_pretrained_settings();
-    job.read_data(fs::path(job.config.checkpoint.dir) / "data-cache");
-    job.make_model(hardware.processors());
+    if (follows_another(self)) await_directory(job.config.checkpoint.dir);
+    prepare(job, hardware);
     Trainer trainer(job.config, job.data, *job.model, *job.strategy, *membership);
     return trainer.run() == Outcome::stopped ? exit_resumable : 0;
   } catch (const InputError& error) {

@@ -12,7 +12,7 @@ sandbox_packages=(
 package_packages=(dpkg-dev file)
 test_packages=(
   openmpi-bin procps nfs-ganesha nfs-ganesha-vfs libnfs-dev libfuse3-dev
-  python3-torch lmod man-db git rclone rsync "${package_packages[@]}"
+  python3-torch lmod man-db curl git git-lfs rclone rsync "${package_packages[@]}"
 )
 # For `./dev test --frameworks` alone.
 heavy_packages=(chromium slurmdbd mariadb-server-core)
@@ -95,7 +95,7 @@ install_pytorch() {
 
 # Debian has no Apptainer, and its rclone is too old to serve S3.
 install_container_tools() {
-  install_packages busybox-static curl docker-registry
+  install_packages busybox-static docker-registry
   conda_environment "$cache/apptainer" venv apptainer 'rclone>=1.65' python
 }
 

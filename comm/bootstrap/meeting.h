@@ -11,6 +11,8 @@ struct Meeting {
   std::string address;
   int port = 0;
   size_t size = 1;
+  // Each side proves that it has this before it is told anything, and neither sends it.
+  std::string secret;
 };
 
 // The first generation. A member's id is its rank plus one. The port is free again on return.

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <memory>
 #include <string>
 
@@ -50,5 +51,8 @@ std::unique_ptr<Membership> make_membership(std::unique_ptr<Backend> backend, Id
 // Asks the supervisor to stop this rank, or with none, makes stop_requested() true. Safe in a
 // signal handler.
 void request_stop();
+
+// Set by a signal handler, to ask for a checkpoint. The rank clears it when it votes for one.
+inline std::atomic<bool> save_requested = false;
 
 }  // namespace sgang::comm

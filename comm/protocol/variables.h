@@ -19,6 +19,12 @@ inline constexpr const char* pmix_generation = "SGANG_PMIX_GENERATION";
 inline constexpr const char* role = "SGANG_ROLE";
 inline constexpr const char* role_index = "SGANG_ROLE_INDEX";
 
+// To a command's rank: a private file with the secret for the meeting at rank 0.
+inline constexpr const char* secret_file = "SGANG_MEETING_FILE";
+
+// To a command that takes no steps: restart.signal, unless that is TERM.
+inline constexpr const char* restart_signal = "SGANG_RESTART_SIGNAL";
+
 // From a rank agent to any other program: a named pipe for the reason why a restart would not help.
 inline constexpr const char* failure_pipe = "SGANG_JOB_FAILURE_PIPE";
 

@@ -3,6 +3,7 @@
 #include <dlfcn.h>
 
 #include "cuda/api/compute.h"
+#include "cuda/api/platform.h"
 
 namespace sgang::cuda {
 namespace {
@@ -33,6 +34,12 @@ std::unique_ptr<Device> open_device(const std::string& module, int index) {
 std::unique_ptr<Compute> open_compute(const std::string& module, Device& device) {
   return std::unique_ptr<Compute>(
       from_module<decltype(sgang_cuda_compute)>(module, "sgang_cuda_compute")(&device));
+}
+
+std::string describe_platform(const std::string& module) {
+  std::string text;
+  from_module<void(std::string*)>(module, "sgang_cuda_platform")(&text);
+  return text;
 }
 
 }  // namespace sgang::cuda

@@ -59,3 +59,18 @@ class GpuCompute final : public Compute {
 extern "C" sgang::cuda::Compute* sgang_cuda_compute(sgang::cuda::Device* device) {
   return new sgang::cuda::GpuCompute(*device);
 }
+
+extern "C" void sgang_cuda_platform(std::string* text) {
+  using sgang::cuda::check;
+  using std::to_string;
+  int index = 0;
+  int toolkit = 0;
+  cudaDeviceProp gpu{};
+  check(cudaGetDevice(&index), "describe a GPU");
+  check(cudaGetDeviceProperties(&gpu, index), "describe a GPU");
+  check(cudaRuntimeGetVersion(&toolkit), "tell its release");
+  *text = "a GPU of architecture " + to_string(gpu.major) + "." + to_string(gpu.minor) + " with " +
+          to_string(gpu.multiProcessorCount) + " SMs, CUDA " + to_string(toolkit / 1000) + "." +
+          to_string(toolkit % 1000 / 10) + ", cuBLASLt " + to_string(cublasLtGetVersion()) +
+          " and cuDNN " + to_string(cudnnGetVersion());
+}

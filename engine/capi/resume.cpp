@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/outage.h"
 #include "base/text.h"
 #include "engine/checkpoint/reader.h"
 
@@ -9,11 +10,15 @@ namespace sgang::capi {
 
 Resume::Result Resume::run() {
   const checkpoint::Directory directory(config_.checkpoint.dir);
+  const uint64_t generation = group_.communicator().generation().number;
+  // A job's supervisor has made it, and an earlier generation may have saved there.
+  if (generation > 1) await_directory(directory.path());
+  const auto committed = [&] { return outlast_outage([&] { return directory.committed(); }); };
   // Before the claim: a run that is refused, also by its program, must not displace another.
-  const std::vector<checkpoint::Entry> before = directory.committed();
+  const std::vector<checkpoint::Entry> before = committed();
   Result result{.loaded = load_newest(before)};
-  result.incarnation = directory.claim(config_.owner, group_.communicator().generation().number);
-  const std::vector<checkpoint::Entry> after = directory.committed();
+  result.incarnation = outlast_outage([&] { return directory.claim(config_.owner, generation); });
+  const std::vector<checkpoint::Entry> after = committed();
   if (!after.empty() && (before.empty() || after.back().id != before.back().id))
     result.loaded = load_newest(after);
   for (const checkpoint::FrozenReader& reader : readers_) reader.repair_pool();
@@ -26,7 +31,7 @@ std::optional<checkpoint::Entry> Resume::load_newest(
   State present(group_);
   program_.describe(present);
   std::optional<checkpoint::Entry> loaded;
-  checkpoint::use_newest(entries, [&](const auto& entry, const checkpoint::Manifest& manifest) {
+  const auto use = [&](const auto& entry, const checkpoint::Manifest& manifest) {
     if (!config_.accept_changes)
       checkpoint::require_same_settings(entry.path, manifest.settings, config_.settings);
     if (!program_.checks_shapes) {
@@ -34,11 +39,21 @@ std::optional<checkpoint::Entry> Resume::load_newest(
                                        present.listing().all_tensors());
     }
     into_.describe(manifest);
-    checkpoint::read_tensors(entry.path, manifest, into_.make_room());
-    read_frozen(readers_.emplace_back(entry.path), present);
+    outlast_outage([&] {
+      checkpoint::read_tensors(entry.path, manifest, into_.make_room());
+      checkpoint::FrozenReader reader(entry.path);
+      try {
+        read_frozen(reader, present);
+      } catch (const checkpoint::Damaged&) {
+        readers_.push_back(std::move(reader));
+        throw;
+      }
+      readers_.push_back(std::move(reader));
+    });
     program_.load(manifest);
     loaded = entry;
-  });
+  };
+  checkpoint::use_newest(entries, use, checkpoint::await_manifest);
   return loaded;
 }
 

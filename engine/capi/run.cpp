@@ -38,7 +38,9 @@ Run::Run(Group& group, engine::Config& config, Program program)
       settings_(config),
       program_(std::move(program)),
       metrics_(group.membership()),
-      early_(saver_, [this] { return stop_noted || membership_.stop_requested(); }) {
+      early_(saver_, [this] {
+        return stop_noted || membership_.stop_requested() || comm::save_requested;
+      }) {
   // Without a job there is no --resume to ask for.
   config = group.config().value_or(
       engine::Config{.checkpoint = {.dir = get_env("SGANG_CHECKPOINT_DIR").value_or("")},

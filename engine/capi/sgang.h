@@ -194,7 +194,8 @@ sgang_status sgang_run_complete(sgang_run* run);
 sgang_status sgang_run_report(sgang_run* run, const char* name, double value);
 /* Returns once the last checkpoint is published. After SGANG_REGROUPED, call it again. */
 sgang_status sgang_run_finish(sgang_run* run);
-/* In place of that, tells the supervisor that this rank is done, and saves only a pause's copy. */
+/* In place of that, tells the supervisor that this rank is done, and saves only a pause's copy.
+ * A job whose last step is then unsaved has failed. */
 void sgang_run_abandon(sgang_run* run);
 /* No restart would help: when this rank exits with a failure, the job fails with the first reason
  * that it gave. It needs no other rank, and may be called from a callback. Between reduce and
@@ -205,6 +206,12 @@ void sgang_run_close(sgang_run* run);
 
 /* Has the ranks agree on a step, save, and get SGANG_STOPPED. Safe in a signal handler. */
 void sgang_request_stop(void);
+/* Has the ranks agree on a step, save, and go on. Safe in a signal handler. */
+void sgang_request_save(void);
+/* For a process that serves a rank, such as a loader's worker, and must live while the rank saves.
+ * From here on it takes SIGTERM only from `parent` and itself, and SIGUSR1 does not end it. A
+ * program that it executes inherits none of this. */
+void sgang_shield(int32_t parent);
 
 /* Writes the samples at `count` positions from `first` in the engine's shuffle of an epoch. */
 sgang_status sgang_shuffle(uint64_t seed, uint64_t epoch, uint64_t size, uint64_t first,

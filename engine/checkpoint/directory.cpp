@@ -9,6 +9,7 @@
 #include "base/clock.h"
 #include "base/fault.h"
 #include "base/json.h"
+#include "base/outage.h"
 #include "base/text.h"
 #include "engine/checkpoint/frozen.h"
 
@@ -24,7 +25,7 @@ struct Claim {
   uint64_t generation = 0;
   // The checkpoints that were committed when it was made. Any other of an older incarnation is
   // late.
-  std::vector<std::string> inherits;
+  std::set<std::string> inherits;
 };
 SGANG_JSON_FIELDS(Claim, version, incarnation, owner, generation, inherits)
 
@@ -41,9 +42,11 @@ std::vector<uint64_t> claim_numbers(const fs::path& directory) {
 }
 
 // A claim is empty between its creation and its filling in, and stays so if its maker died then.
-Claim latest_claim(const fs::path& directory) {
+// Those up to number `after` are not read.
+Claim latest_claim(const fs::path& directory, uint64_t after = 0) {
   const std::vector<uint64_t> numbers = claim_numbers(directory);
   for (const uint64_t number : std::views::reverse(numbers)) {
+    if (number <= after) break;
     const std::string text = read_file(claim_path(directory, number));
     try {
       return parse_json(text).get<Claim>();
@@ -73,6 +76,13 @@ Manifest read_manifest(const fs::path& checkpoint) {
   return decode_manifest(read_file(checkpoint / manifest_name));
 }
 
+Manifest await_manifest(const fs::path& checkpoint) {
+  return outlast_outage([&] {
+    refresh_if_missing(checkpoint / manifest_name);
+    return read_manifest(checkpoint);
+  });
+}
+
 std::vector<Entry> Directory::entries() const {
   refresh_if_missing(path_);
   const Claim latest = latest_claim(path_);
@@ -81,9 +91,12 @@ std::vector<Entry> Directory::entries() const {
     const std::optional<Id> id = Id::parse(name);
     if (!id) continue;
     Entry& entry = found.emplace_back(Entry{*id, path_ / name});
-    if (!is_committed(entry.path)) continue;
-    const bool late =
-        id->incarnation < latest.incarnation && std::ranges::count(latest.inherits, name) == 0;
+    if (!is_committed(entry.path)) {
+      // In an outage a whole checkpoint would look the same, and be removed as unfinished.
+      require_reachable(path_);
+      if (!is_committed(entry.path)) continue;
+    }
+    const bool late = id->incarnation < latest.incarnation && !latest.inherits.contains(name);
     entry.standing = late ? Standing::late : Standing::committed;
   }
   std::ranges::sort(found, {}, &Entry::id);
@@ -113,13 +126,13 @@ uint64_t Directory::claim(const std::string& owner, uint64_t generation) const {
     if (errno != EEXIST) throw_errno("cannot claim the checkpoint directory {}", path_.native());
   }
   fault_point("checkpoint.claiming");
-  for (const Entry& entry : committed()) mine.inherits.push_back(entry.id.name());
+  for (const Entry& entry : committed()) mine.inherits.insert(entry.id.name());
   replace_file(claim_path(path_, mine.incarnation), dump_json(mine) + '\n', Durability::synced);
   return mine.incarnation;
 }
 
 void Directory::commit(const Id& id, const Manifest& manifest) const {
-  if (const Claim latest = latest_claim(path_); latest.incarnation > id.incarnation) {
+  if (const Claim latest = latest_claim(path_, id.incarnation); latest.incarnation != 0) {
     throw InputError("another job ({}) has taken over the checkpoint directory {}",
                      latest.owner.empty() ? "sgang engine" : latest.owner, path_.native());
   }
@@ -128,6 +141,7 @@ void Directory::commit(const Id& id, const Manifest& manifest) const {
     const fs::path shard = path_of(id) / Shard::file_name(i);
     if (std::ranges::binary_search(present, shard.filename().native()) || fs::exists(shard))
       continue;
+    require_reachable(path_);
     throw InputError(
         "{} was written but is not there; checkpoint.dir must be one directory that all "
         "nodes share",
@@ -149,17 +163,26 @@ void Directory::abandon(const Id& id) const {
   if (!is_committed(path_of(id))) remove_checkpoint(path_of(id));
 }
 
-void Directory::prune(size_t keep, uint64_t good_step) const {
+void Directory::remove(const Id& id) const { remove_checkpoint(path_of(id)); }
+
+std::vector<Id> Directory::prune(size_t keep, uint64_t good_step) const {
   const std::vector<Entry> all = committed();
   std::set<uint64_t> steps;
   std::vector<fs::path> unwanted;
+  std::vector<Id> kept;
   bool has_good = false;
   for (const Entry& entry : std::views::reverse(all)) {
     const bool replaced = !steps.insert(entry.id.step).second;
     const bool last_good = entry.id.step <= good_step && !std::exchange(has_good, true);
-    if (replaced || (steps.size() > keep && !last_good)) unwanted.push_back(entry.path);
+    if (replaced || (steps.size() > keep && !last_good)) {
+      unwanted.push_back(entry.path);
+    } else {
+      kept.push_back(entry.id);
+    }
   }
   for (const fs::path& path : std::views::reverse(unwanted)) remove_checkpoint(path);
+  std::ranges::reverse(kept);
+  return kept;
 }
 
 void Directory::prune_pool(const std::set<std::string>& in_use) const {

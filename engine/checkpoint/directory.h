@@ -44,8 +44,10 @@ class Directory {
   // Removes that one, if it is unfinished.
   void abandon(const Id& id) const;
   // Removes all but the newest `keep` committed checkpoints, and the newest whose step is at most
-  // `good_step`. Of several with one step, only the newest counts or stays.
-  void prune(size_t keep, uint64_t good_step = UINT64_MAX) const;
+  // `good_step`. Of several with one step, only the newest counts or stays. Returns those that
+  // stay, oldest first.
+  std::vector<Id> prune(size_t keep, uint64_t good_step = UINT64_MAX) const;
+  void remove(const Id& id) const;
   // Removes the files of frozen tensors that neither a checkpoint nor the caller has `in_use`.
   void prune_pool(const std::set<std::string>& in_use) const;
   // Moves every checkpoint into a new subdirectory, and returns it. Nothing, if there were none.
@@ -56,6 +58,8 @@ class Directory {
 };
 
 Manifest read_manifest(const fs::path& checkpoint);
+// The same for a job, which waits out an outage.
+Manifest await_manifest(const fs::path& checkpoint);
 bool is_committed(const fs::path& checkpoint);
 
 }  // namespace sgang::checkpoint

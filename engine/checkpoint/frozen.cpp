@@ -6,6 +6,7 @@
 
 #include <algorithm>
 
+#include "base/outage.h"
 #include "base/text.h"
 
 namespace sgang::checkpoint {
@@ -71,6 +72,11 @@ bool Pool::has(const std::string& file, uint64_t least_bytes) const {
   refresh_if_missing(path_ / file);
   std::error_code error;
   const uint64_t size = fs::file_size(path_ / file, error);
+  // Not to be had is not the same as gone.
+  if (error && error != std::errc::no_such_file_or_directory &&
+      error != std::errc::not_a_directory) {
+    throw Error("cannot read {}: {}", (path_ / file).native(), error.message());
+  }
   return !error && size >= least_bytes;
 }
 
@@ -90,7 +96,7 @@ void Pool::lend(const fs::path& checkpoint, const std::string& file) const {
 }
 
 bool Pool::adopt(const fs::path& checkpoint, const std::string& file) const {
-  make_directories(path_);
+  make_subdirectory(path_);
   // A link cannot take the place of a file, and a rename can.
   const fs::path temporary = checkpoint / (".tmp-" + random_hex(8));
   std::error_code error;
@@ -131,6 +137,8 @@ std::string_view FrozenReader::read(const Frozen& tensor) {
     throw Damaged("{} is no name for a file", quote(tensor.file));
   const auto in_pool = read_from(Pool::beside(checkpoint_).path() / tensor.file, tensor, content_);
   if (!in_pool) return content_;
+  // In an outage every file is missing.
+  require_reachable(checkpoint_);
   bad_in_pool_.insert(tensor.file);
   const auto own = read_from(checkpoint_ / tensor.file, tensor, content_);
   if (!own) return content_;

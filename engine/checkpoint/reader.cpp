@@ -81,10 +81,11 @@ void read_tensors(const fs::path& checkpoint, const Manifest& manifest,
 }
 
 bool use_newest(const std::vector<Entry>& entries,
-                const std::function<void(const Entry&, const Manifest&)>& use) {
+                const std::function<void(const Entry&, const Manifest&)>& use,
+                const std::function<Manifest(const fs::path&)>& read) {
   for (const Entry& entry : std::views::reverse(entries)) {
     try {
-      use(entry, read_manifest(entry.path));
+      use(entry, read(entry.path));
       return true;
     } catch (const Damaged& damage) {
       log_line(fmt::format("warning: passing over the damaged checkpoint {}: {}",
@@ -98,9 +99,13 @@ bool use_newest(const std::vector<Entry>& entries,
 
 // A setting that only one side knows is one that a later release added, or that another setting
 // makes irrelevant, and that other is then named.
+std::vector<std::string> changed_settings(const Settings& stored, const Settings& wanted) {
+  return differences(stored, wanted, "the default");
+}
+
 void require_same_settings(const fs::path& checkpoint, const Settings& stored,
                            const Settings& wanted) {
-  const std::vector<std::string> lines = differences(stored, wanted, "the default");
+  const std::vector<std::string> lines = changed_settings(stored, wanted);
   if (lines.empty()) return;
   throw InputError(
       "settings that affect the result differ from those of the checkpoint {}:\n  {}\n"

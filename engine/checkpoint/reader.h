@@ -13,8 +13,11 @@ void read_tensors(const fs::path& checkpoint, const Manifest& manifest,
 // Calls `use` on the last of these checkpoints, and on older ones for as long as it throws
 // Damaged, with a warning for each. False if there are none; InputError if all are damaged.
 bool use_newest(const std::vector<Entry>& entries,
-                const std::function<void(const Entry&, const Manifest&)>& use);
+                const std::function<void(const Entry&, const Manifest&)>& use,
+                const std::function<Manifest(const fs::path&)>& read = read_manifest);
 
+// A line for each setting that differs.
+std::vector<std::string> changed_settings(const Settings& stored, const Settings& wanted);
 // Throw InputError, naming each difference.
 void require_same_settings(const fs::path& checkpoint, const Settings& stored,
                            const Settings& wanted);

@@ -1,6 +1,7 @@
 #include "engine/checkpoint/shard.h"
 
 #include <fcntl.h>
+#include <fmt/format.h>
 #include <sys/stat.h>
 #include <xxhash.h>
 
@@ -9,6 +10,7 @@
 #include <memory>
 
 #include "base/json.h"
+#include "base/outage.h"
 #include "base/text.h"
 
 namespace sgang::checkpoint {
@@ -30,16 +32,19 @@ class Checksum {
                                                                   XXH3_freeState};
 };
 
+// As text, since a Json object searches all of its keys to add one.
 std::string make_header(std::span<const Stored> entries) {
-  Json header{{"__metadata__", {{"format", "pt"}}}};
+  std::string metadata = R"("format":"pt")";
+  std::string tensors;
   uint64_t at = 0;
   for (const auto& [tensor, type, bytes, first] : entries) {
-    if (first) header["__metadata__"][tensor.name] = std::to_string(*first);
-    header[tensor.name] = {
-        {"dtype", type}, {"shape", tensor.shape}, {"data_offsets", {at, at + bytes.size()}}};
+    const std::string name = dump_json(tensor.name);
+    if (first) metadata += fmt::format(R"(,{}:"{}")", name, *first);
+    tensors += fmt::format(R"(,{}:{{"dtype":{},"shape":[{}],"data_offsets":[{},{}]}})", name,
+                           dump_json(type), fmt::join(tensor.shape, ","), at, at + bytes.size());
     at += bytes.size();
   }
-  std::string text = dump_json(header);
+  std::string text = R"({"__metadata__":{)" + metadata + "}" + tensors + "}";
   text.resize((text.size() + 7) / 8 * 8, ' ');
   return text;
 }
@@ -52,15 +57,20 @@ struct Run {
 
 // The runs in the order stored. They must fill `data_bytes` exactly.
 std::vector<Run> parse_header(std::string_view text, uint64_t data_bytes) {
-  const Json header = parse_json(text);
-  const Json& metadata = header.at("__metadata__");
+  // Unlike Json, this finds a key without a search. The offsets give the order.
+  const auto header = nlohmann::json::parse(text);
+  const auto& metadata = header.at("__metadata__");
+  std::multimap<std::array<uint64_t, 2>, std::string> by_offsets;
+  for (const auto& [name, entry] : header.items()) {
+    if (name != "__metadata__")
+      by_offsets.emplace(entry.at("data_offsets").get<std::array<uint64_t, 2>>(), name);
+  }
   std::vector<Run> runs;
   uint64_t at = 0;
-  for (const auto& [name, entry] : header.items()) {
-    if (name == "__metadata__") continue;
-    const auto [begin, end] = entry.at("data_offsets").get<std::array<uint64_t, 2>>();
+  for (const auto& [offsets, name] : by_offsets) {
+    const auto [begin, end] = offsets;
     const auto first = to_number<uint64_t>(metadata.value(name, "0"));
-    if (entry.at("dtype") != "F32" || !first || begin != at || end < begin ||
+    if (header.at(name).at("dtype") != "F32" || !first || begin != at || end < begin ||
         end % sizeof(float) != 0) {
       throw Error("bad entry {}", quote(name));
     }
@@ -110,8 +120,13 @@ Shard write_safetensors(const fs::path& path, std::span<const Stored> entries) {
 
 void read_shard(const fs::path& path, const Shard& expected, const Placer& place, Reading reading) {
   const std::string name = path.filename();
-  const Fd file(::open(path.c_str(), O_RDONLY | O_CLOEXEC));
-  if (!file && errno == ENOENT) throw Damaged("{} is missing", name);
+  Fd file(::open(path.c_str(), O_RDONLY | O_CLOEXEC));
+  if (!file && errno == ENOENT) {
+    // It is missing only if its checkpoint is not.
+    require_reachable(path.parent_path());
+    file.reset(::open(path.c_str(), O_RDONLY | O_CLOEXEC));
+    if (!file && errno == ENOENT) throw Damaged("{} is missing", name);
+  }
   struct stat status{};
   if (!file || ::fstat(file.get(), &status) != 0) throw_errno("cannot open {}", path.native());
   if (!std::cmp_equal(status.st_size, expected.bytes)) {

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <map>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -29,6 +30,7 @@ struct ScheduleConfig {
   double warmup_from = 0;
   double final_lr = 0;
   uint64_t steps = 0;  // where the fall ends; 0 for the job's last step
+  bool lag = false;    // count as DeepSpeed does
 };
 
 // For fp16.
@@ -40,6 +42,22 @@ struct LossScaleConfig {
   double least = 1;
 };
 
+// A token that stands for itself wherever the text spells it out.
+struct AddedToken {
+  std::string text;
+  bool normalized = false;  // it is looked for after case and accents are folded
+  bool special = true;
+};
+
+// What a pretrained model's tokenizer has beyond `lowercase`.
+struct TokenizerConfig {
+  std::vector<std::string> tokens;    // by id; empty to read or build the vocabulary
+  size_t pieces = SIZE_MAX;           // the tokens from here on are never part of a word
+  std::vector<AddedToken> added;      // beside the five special tokens, or in their place
+  std::optional<bool> strip_accents;  // by default, as `lowercase`
+  bool split_ideographs = true;
+};
+
 struct BertConfig {
   // A Hugging Face folder. Its files then decide the sizes, the vocabulary and `lowercase`.
   std::string pretrained;
@@ -49,6 +67,7 @@ struct BertConfig {
   uint64_t feed_forward = 512;
   uint64_t sequence = 128;  // tokens in a sample, with [CLS] and [SEP]
   double dropout = 0.1;
+  bool pretrained_dropout = false;  // `pretrained` decides it
   double mask = 0.15;
   std::string vocabulary;            // a vocab.txt; empty to build one from the text
   uint64_t vocabulary_size = 30522;  // the most that is built
@@ -59,6 +78,7 @@ struct BertConfig {
   uint64_t positions = 512;  // at least `sequence`
   uint64_t kinds = 2;
   double epsilon = 1e-12;
+  TokenizerConfig tokenizer;
 };
 
 // For `strategy: ps`.
@@ -86,6 +106,9 @@ struct TrainConfig {
   std::string data;
   std::string test_data;  // empty for what `data` holds
   std::string label;      // the column of a CSV file; empty for the default
+  // The columns that are no inputs. If it is given, none is guessed.
+  std::optional<std::vector<std::string>> ignore;
+  bool literal = false;  // a table's columns, rows and classes stand as they are written
   uint64_t epochs = 1;
   uint64_t steps = 0;  // decides the length when it is not 0
   uint64_t batch = 128;

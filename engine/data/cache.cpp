@@ -17,7 +17,7 @@ namespace sgang::engine {
 namespace {
 
 // Raise it when the layout changes, or what any format makes of its input.
-constexpr uint64_t cache_version = 1;
+constexpr uint64_t cache_version = 2;
 
 // An entry is its bytes, each note after its length, and then this.
 struct Trailer {
@@ -96,7 +96,7 @@ class Turn {
  public:
   explicit Turn(const fs::path& entry)
       : path_(entry.native() + ".lock"),
-        file_(::open(path_.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666)) {
+        file_(::open(path_.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0600)) {
     using namespace std::chrono_literals;
     using Clock = std::chrono::steady_clock;
     uint64_t last_beat = 0;
@@ -134,6 +134,26 @@ class Turn {
   Fd file_;
   std::jthread heart_;
 };
+
+// The cache holds copies of data that others may not be allowed to read, so each user has a folder
+// that only they can enter. Users who share a checkpoint directory get one each.
+fs::path private_folder(const fs::path& cache) {
+  if (cache.has_parent_path()) make_directories(cache.parent_path());
+  for (const fs::path& folder :
+       {cache, fs::path(fmt::format("{}-{}", cache.native(), ::geteuid()))}) {
+    if (::mkdir(folder.c_str(), 0700) != 0 && errno != EEXIST) {
+      throw_errno("cannot create {}", folder.native());
+    }
+    struct stat status{};
+    if (::stat(folder.c_str(), &status) == 0 && (status.st_mode & 077) != 0) {
+      // An earlier release left it open. Where this fails, the files' own mode still holds.
+      ::chmod(folder.c_str(), status.st_mode & 07700);
+    }
+    if (::access(folder.c_str(), R_OK | W_OK | X_OK) == 0) return folder;
+    if (errno != EACCES) break;
+  }
+  throw_errno("cannot write in {}", cache.native());
+}
 
 // By link(), where there is one. A rename could replace the file of a faster process, and on NFS
 // that takes it away from those who are reading it.
@@ -179,16 +199,16 @@ CacheEntry cached(const fs::path& cache, const CacheKey& key,
     return read_entry(std::move(memory), name).value();
   }
   const std::string name = entry_name(key);
-  const fs::path path = cache / name;
-  if (auto entry = find_entry(path)) return *std::move(entry);
-  make_directories(cache);
+  if (auto entry = find_entry(cache / name)) return *std::move(entry);
+  const fs::path folder = private_folder(cache);
+  const fs::path path = folder / name;
   const Turn turn(path);
   if (auto entry = find_entry(path)) return *std::move(entry);
 
   const std::string parts = name + ".part-";
-  const fs::path part = cache / (parts + random_hex(8));
+  const fs::path part = folder / (parts + random_hex(8));
   try {
-    Fd file = open_file(part, O_WRONLY | O_CREAT | O_EXCL);
+    Fd file = open_file(part, O_WRONLY | O_CREAT | O_EXCL, 0600);
     EntryWriter writer(file, part);
     writer.finish(fill(writer));
     // NFS may report a failed write only at fsync or close.
@@ -207,8 +227,8 @@ CacheEntry cached(const fs::path& cache, const CacheKey& key,
     if (auto entry = find_entry(path)) return *std::move(entry);
     throw;
   }
-  for (const std::string& other : list_directory(cache)) {
-    if (other.starts_with(parts)) ::unlink((cache / other).c_str());
+  for (const std::string& other : list_directory(folder)) {
+    if (other.starts_with(parts)) ::unlink((folder / other).c_str());
   }
   if (auto entry = find_entry(path)) return *std::move(entry);
   throw Error("{} does not read back as it was written", path.native());

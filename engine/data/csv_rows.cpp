@@ -9,28 +9,53 @@ namespace {
 
 constexpr size_t most_row_bytes = size_t{16} << 20;
 
-std::string_view trim_cell(std::string_view cell) {
-  constexpr std::string_view no_break = "\xC2\xA0";
-  while (!cell.empty()) {
-    if (cell.front() == ' ' || cell.front() == '\t') {
-      cell.remove_prefix(1);
-    } else if (cell.back() == ' ' || cell.back() == '\t' || cell.back() == '\x1A') {
-      cell.remove_suffix(1);
-    } else if (cell.starts_with(no_break)) {
-      cell.remove_prefix(no_break.size());
-    } else if (cell.ends_with(no_break)) {
-      cell.remove_suffix(no_break.size());
-    } else {
-      break;
-    }
+// The bytes of the blank or invisible character at one end of `cell`, or 0. A byte order mark is
+// left in the middle where files are joined, and DOS tools end a file with Ctrl-Z.
+size_t blank_size(std::string_view cell, bool at_start) {
+  if (cell.empty()) return 0;
+  const auto edge = static_cast<uint8_t>(at_start ? cell.front() : cell.back());
+  if (edge < 0x80) return edge == ' ' || (edge >= '\t' && edge <= '\r') || edge == 0x1A ? 1 : 0;
+  for (const std::string_view blank : {"\u00A0", "\u200B", "\u202F", "\u3000", "\uFEFF"}) {
+    if (at_start ? cell.starts_with(blank) : cell.ends_with(blank)) return blank.size();
   }
+  return 0;
+}
+
+std::string_view trim_cell(std::string_view cell) {
+  while (const size_t size = blank_size(cell, true)) cell.remove_prefix(size);
+  while (const size_t size = blank_size(cell, false)) cell.remove_suffix(size);
   return cell;
+}
+
+// How well `separator` cuts a line: the more of it falls into cells that are numbers, the better.
+size_t fit_of(std::string_view line, char separator) {
+  size_t cells = 0;
+  size_t fit = 0;
+  for (size_t start = 0; start < line.size();) {
+    const size_t end = std::min(line.find(separator, start), line.size());
+    std::string_view cell = trim_cell(line.substr(start, end - start));
+    if (cell.size() > 1 && cell.front() == '"' && cell.back() == '"')
+      cell = cell.substr(1, cell.size() - 2);
+    cells += cell.empty() ? 0 : 1;
+    if (!cell.empty() && !cell.ends_with(',') &&
+        cell.find_first_not_of("0123456789.,+-eE") == std::string_view::npos) {
+      fit += cell.size();
+    }
+    start = end + 1;
+  }
+  return cells < 2 ? 0 : cells + fit;
 }
 
 }  // namespace
 
 CsvRows::CsvRows(const fs::path& path) : path_(path), reader_(path) {
   while (more_ && text_.size() < 1 << 20) more_ = reader_.append_to(text_);
+  // The first row must be whole, however long.
+  while (more_ && text_.size() <= most_row_bytes &&
+         text_.find_first_of("\r\n") == std::string::npos) {
+    const size_t wanted = 2 * text_.size();
+    while (more_ && text_.size() < wanted) more_ = reader_.append_to(text_);
+  }
   // Excel's own way to name it.
   if (text_.starts_with("sep=") && text_.find_first_of("\r\n") == 5) {
     separator_ = text_[4];
@@ -40,31 +65,19 @@ CsvRows::CsvRows(const fs::path& path) : path_(path), reader_(path) {
   }
 }
 
-// The one that the most of the first lines hold. A comma comes last, as it may be a decimal mark.
+// A comma comes last, as it may be a decimal mark.
 void CsvRows::choose_separator() {
-  size_t most = 0;
+  const size_t enough = std::min<size_t>(text_.size(), 1 << 16);
+  size_t best = 0;
   for (const char candidate : {';', '\t', '|', ','}) {
-    size_t lines = 0;
-    size_t holding = 0;
-    bool quoted = false;
-    bool started = false;
-    bool pending = false;
-    bool held = false;
-    for (size_t i = 0; i < text_.size() && lines < 20; ++i) {
-      const char c = text_[i];
-      if (c == '"') quoted = !quoted;
-      if (!quoted && (c == '\n' || c == '\r')) {
-        lines += started ? 1 : 0;
-        started = pending = held = false;
-      } else if (!quoted && c == candidate) {
-        pending = started;
-      } else if (c != ' ' && c != '\t') {
-        started = true;
-        if (pending && !std::exchange(held, true)) ++holding;
-      }
+    size_t fit = 0;
+    for (size_t at = 0; at < enough;) {
+      const size_t end = std::min(text_.find_first_of("\r\n", at), text_.size());
+      fit += fit_of(std::string_view(text_).substr(at, end - at), candidate);
+      at = end + 1;
     }
-    if (holding > most) {
-      most = holding;
+    if (fit > best) {
+      best = fit;
       separator_ = candidate;
     }
   }
@@ -100,6 +113,7 @@ bool CsvRows::find_row() {
 
 bool CsvRows::cut_row() {
   cells_.clear();
+  with_quotes_.clear();
   const std::string_view text = text_;
   const auto cell_end = [&](size_t i) {
     while (i < text.size() && text[i] != separator_ && text[i] != '\n' && text[i] != '\r') ++i;
@@ -108,10 +122,10 @@ bool CsvRows::cut_row() {
   size_t lines = 1;
   size_t at = at_;
   for (;; ++at) {
+    if (at == at_ && text.substr(at).starts_with("\uFEFF")) at += 3;
     while (at < text.size() && text[at] == ' ') ++at;
     const size_t start = at;
     if (at < text.size() && text[at] == '"') {
-      // A doubled quote is left doubled: it can only be in a name, which is merely compared.
       do {
         at = text.find('"', at + 1);
         if (at == std::string_view::npos) {
@@ -122,6 +136,8 @@ bool CsvRows::cut_row() {
       } while (at < text.size() && text[at] == '"');
       lines += std::ranges::count(text.substr(start, at - start), '\n');
       cells_.push_back(trim_cell(text.substr(start + 1, at - start - 2)));
+      if (cells_.back().find('"') != std::string_view::npos)
+        with_quotes_.push_back(cells_.size() - 1);
       const size_t closed = std::exchange(at, cell_end(at));
       if (at == text.size() && more_) return false;
       if (!trim_cell(text.substr(closed, at - closed)).empty()) {
@@ -137,7 +153,20 @@ bool CsvRows::cut_row() {
   }
   at_ = std::min(text.size(), at + (text.substr(at).starts_with("\r\n") ? 2 : 1));
   next_line_ += lines;
+  for (const size_t index : with_quotes_) undouble_quotes(cells_[index]);
   return true;
+}
+
+// In place, so only once the row is whole.
+void CsvRows::undouble_quotes(std::string_view& cell) {
+  char* const kept = &text_[cell.data() - text_.data()];
+  size_t size = 0;
+  for (size_t i = 0; i < cell.size(); ++i) {
+    const char c = cell[i];
+    kept[size++] = c;
+    if (c == '"') ++i;
+  }
+  cell = cell.substr(0, size);
 }
 
 }  // namespace sgang::engine

@@ -20,6 +20,7 @@ class CsvRows {
   const std::vector<std::string_view>& cells() const { return cells_; }
   uint64_t line() const { return line_; }
   uint64_t bytes_read() const { return dropped_ + at_; }
+  bool at_end() const { return !more_ && at_ == text_.size(); }
   char separator() const { return separator_; }
 
   [[noreturn]] void refuse(std::string_view cause) const;
@@ -30,6 +31,7 @@ class CsvRows {
   bool find_row();
   // False if the row goes on past what has been read.
   bool cut_row();
+  void undouble_quotes(std::string_view& cell);
 
   fs::path path_;
   TextReader reader_;
@@ -41,6 +43,7 @@ class CsvRows {
   uint64_t next_line_ = 1;
   char separator_ = ',';
   std::vector<std::string_view> cells_;
+  std::vector<size_t> with_quotes_;  // the cells that hold a doubled one
 };
 
 }  // namespace sgang::engine

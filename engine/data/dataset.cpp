@@ -1,6 +1,7 @@
 #include "engine/data/dataset.h"
 
 #include "base/error.h"
+#include "base/text.h"
 #include "engine/data/formats.h"
 #include "engine/data/reader.h"
 #include "engine/data/storage.h"
@@ -46,20 +47,20 @@ uint64_t unpacked_bytes(const Source& source, uint64_t limit) {
   return bytes;
 }
 
-}  // namespace
-
-Data load_data(const TrainConfig& train, const fs::path& cache) {
-  const Sources sources = find_sources(train);
-  if (sources.train.format == DataFormat::text) return load_text(sources, train.bert, cache);
-  TableNames names;
+Data load_numbers(const Sources& sources, const TrainConfig& train, const fs::path& cache,
+                  Guessing guessing) {
+  TrainingTable table{guessing};
   const auto load = [&](const Source& source, bool is_test) {
     if (source.format == DataFormat::idx) return load_idx_pair(source, train.classes, cache);
     if (source.format == DataFormat::npy) return load_npy(source, train.classes, cache);
-    return load_csv(source, train, is_test, names, cache);
+    return load_csv(source, train, is_test, table, cache);
   };
   Data data{load(sources.train, false)};
-  data.classes = names.classes;
-  data.label = names.label;
+  data.classes = table.reading.classes;
+  if (table.layout) {
+    data.label = table.layout->column_text(table.layout->label);
+    data.remark = table.layout->left_out();
+  }
   if (sources.test) {
     data.test = load(*sources.test, true);
     require_same_shape(sources, data.train->shape(), data.test->shape());
@@ -67,11 +68,10 @@ Data load_data(const TrainConfig& train, const fs::path& cache) {
   return data;
 }
 
-bool check_data(const TrainConfig& train) {
+bool check_files(const Sources& sources, const TrainConfig& train, Guessing guessing) {
   constexpr uint64_t small_numbers = uint64_t{256} << 20;
   constexpr uint64_t small_table = uint64_t{64} << 20;
   constexpr uint64_t small_text = uint64_t{16} << 20;
-  const Sources sources = find_sources(train);
   if (sources.train.format == DataFormat::text) {
     glance_at_text(sources, train.bert);
     return unpacked_bytes(sources.train, small_text) +
@@ -80,17 +80,85 @@ bool check_data(const TrainConfig& train) {
   }
   uint64_t numbers = 0;
   uint64_t tables = 0;
-  const auto shape_of = [&](const Source& source) {
-    const Glance glance = source.format == DataFormat::idx   ? glance_at_idx(source)
-                          : source.format == DataFormat::npy ? glance_at_npy(source, train.classes)
-                                                             : glance_at_csv(source, train);
+  TrainingTable table{guessing};
+  const auto shape_of = [&](const Source& source, bool is_test) {
+    const Glance glance = source.format == DataFormat::idx ? glance_at_idx(source)
+                          : source.format == DataFormat::npy
+                              ? glance_at_npy(source, train.classes)
+                              : glance_at_csv(source, train, is_test, table);
     numbers += glance.bytes;
     if (source.format == DataFormat::csv) tables += unpacked_bytes(source, small_table);
     return glance.shape;
   };
-  const SampleShape shape = shape_of(sources.train);
-  if (sources.test) require_same_shape(sources, shape, shape_of(*sources.test));
+  const SampleShape shape = shape_of(sources.train, false);
+  if (sources.test) require_same_shape(sources, shape, shape_of(*sources.test, true));
   return numbers <= small_numbers && tables <= small_table;
+}
+
+Guessing guessing_of(const TrainConfig& train) {
+  return train.literal ? Guessing::header : Guessing::all;
+}
+
+bool may_reread(const Sources& sources, const TrainConfig& train, const KnownData& known) {
+  return !known.fingerprint.empty() && !train.ignore &&
+         (sources.train.format == DataFormat::csv ||
+          (sources.test && sources.test->format == DataFormat::csv));
+}
+
+// A run keeps the samples that it began with, though they would now be guessed otherwise.
+std::optional<Data> load_as_known(const Sources& sources, const TrainConfig& train,
+                                  const fs::path& cache, const KnownData& known) {
+  for (const Guessing guessing : {Guessing::header, Guessing::none}) {
+    try {
+      Data data = load_numbers(sources, train, cache, guessing);
+      if (data.train->fingerprint() != known.fingerprint) continue;
+      data.remark = fmt::format("the table is read literally, as it was for the checkpoint{}{}",
+                                data.remark.empty() ? "" : "; ", data.remark);
+      return data;
+    } catch (const InputError&) {
+      continue;
+    }
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+Data load_data(const TrainConfig& train, const fs::path& cache, const KnownData& known) {
+  const Sources sources = find_sources(train);
+  if (sources.train.format == DataFormat::text) return load_text(sources, train.bert, cache);
+  if (!may_reread(sources, train, known))
+    return load_numbers(sources, train, cache, guessing_of(train));
+  Data data;
+  try {
+    data = load_numbers(sources, train, cache, guessing_of(train));
+  } catch (const InputError&) {
+    if (auto same = load_as_known(sources, train, cache, known)) return std::move(*same);
+    throw;
+  }
+  if (data.train->fingerprint() != known.fingerprint ||
+      !(join(data.classes, "\n") + '\n').starts_with(known.classes)) {
+    if (auto same = load_as_known(sources, train, cache, known)) return std::move(*same);
+  }
+  return data;
+}
+
+bool check_data(const TrainConfig& train, const KnownData& known) {
+  const Sources sources = find_sources(train);
+  try {
+    return check_files(sources, train, guessing_of(train));
+  } catch (const InputError&) {
+    if (!may_reread(sources, train, known)) throw;
+    // Only the whole load can tell how the checkpoint's table was read.
+    for (const Guessing guessing : {Guessing::header, Guessing::none}) {
+      try {
+        return check_files(sources, train, guessing);
+      } catch (const InputError&) {
+        continue;
+      }
+    }
+    throw;
+  }
 }
 
 Data load_idx(const fs::path& directory, size_t classes) {

@@ -2,6 +2,7 @@
 
 // Each format's two entries: a look at the start of its files, and the whole load.
 
+#include "engine/data/csv_parser.h"
 #include "engine/data/dataset.h"
 #include "engine/data/sources.h"
 
@@ -19,16 +20,17 @@ Glance glance_at_npy(const Source& source, size_t classes);
 std::unique_ptr<Dataset> load_npy(const Source& source, size_t classes, const fs::path& cache);
 
 // What the training table decides for the test table.
-struct TableNames {
-  std::vector<std::string> columns;  // of the inputs; empty without a header
-  std::vector<std::string> classes;  // sorted; empty if the labels are numbers
-  std::string label;                 // its column, in words
+struct TrainingTable {
+  Guessing guessing = Guessing::all;
+  std::optional<TableLayout> layout;  // none if the training data is no table
+  TableReading reading;               // with its classes sorted
 };
 
-Glance glance_at_csv(const Source& source, const TrainConfig& train);
-// It fills in `names` for the training data, and follows them for the test data.
+// They fill in `training` for the training data, and follow it for the test data.
+Glance glance_at_csv(const Source& source, const TrainConfig& train, bool is_test,
+                     TrainingTable& training);
 std::unique_ptr<Dataset> load_csv(const Source& source, const TrainConfig& train, bool is_test,
-                                  TableNames& names, const fs::path& cache);
+                                  TrainingTable& training, const fs::path& cache);
 
 void glance_at_text(const Sources& sources, const BertConfig& bert);
 Data load_text(const Sources& sources, const BertConfig& bert, const fs::path& cache);

@@ -27,59 +27,14 @@ size_t FileReader::read(void* into, size_t size) {
   return got;
 }
 
-TextReader::TextReader(const fs::path& path) : file_(path) {
-  using namespace std::string_view_literals;
-  refill();
-  for (const std::string_view magic : {"PK\3\4"sv, "\xD0\xCF\x11\xE0"sv, "PAR1\x15"sv, "%PDF-"sv,
-                                       "\xFF\xFE\0\0"sv, "\0\0"sv, "\x93NUMPY"sv}) {
-    if (raw_.starts_with(magic)) {
-      throw InputError("{} is not plain text; save or export it as UTF-8", path.native());
-    }
-  }
-  if (raw_.starts_with("\xEF\xBB\xBF")) raw_.erase(0, 3);
-  if (raw_.size() < 2) return;
-  // Without a byte order mark, UTF-16 shows in the zero byte of its first character.
-  const bool marked = raw_.starts_with("\xFF\xFE") || raw_.starts_with("\xFE\xFF");
-  if (!marked && raw_[0] != '\0' && raw_[1] != '\0') return;
-  const bool big = marked ? raw_[0] == '\xFE' : raw_[0] == '\0';
-  void* const converter = ::iconv_open("UTF-8", big ? "UTF-16BE" : "UTF-16LE");
-  if (reinterpret_cast<intptr_t>(converter) == -1) {
-    throw InputError("{} is UTF-16, which this system cannot read; save it as UTF-8",
-                     path.native());
-  }
-  utf16_.reset(converter);
-  if (marked) raw_.erase(0, 2);
-}
-
-bool TextReader::refill() {
+bool TextReader::append_to(std::string& text) {
   constexpr size_t piece = 64 << 10;
   const size_t held = raw_.size();
   raw_.resize(held + piece);
-  raw_.resize(held + file_.read(&raw_[held], piece));
-  return raw_.size() > held;
-}
-
-bool TextReader::append_to(std::string& text) {
-  const bool more = refill();
-  if (raw_.empty()) return false;
-  if (!utf16_) {
-    text += raw_;
-    raw_.clear();
-    return true;
-  }
-  char* from = raw_.data();
-  size_t left = raw_.size();
-  size_t room = 2 * left;
-  text.resize(text.size() + room);
-  char* to = &text[text.size() - room];
-  if (::iconv(utf16_.get(), &from, &left, &to, &room) == static_cast<size_t>(-1) &&
-      (errno != EINVAL || !more)) {
-    throw InputError("{} starts as UTF-16, but does not go on so; save it as UTF-8",
-                     file_.path().native());
-  }
-  text.resize(text.size() - room);
-  raw_.erase(0, raw_.size() - left);
-  return true;
+  const size_t got = file_.read(&raw_[held], piece);
+  raw_.resize(held + got);
+  decoder_.decode(raw_, got < piece, text);
+  return got > 0;
 }
 
 }  // namespace sgang::engine

@@ -1,11 +1,11 @@
 #pragma once
 
-#include <iconv.h>
 #include <zlib.h>
 
 #include <memory>
 #include <string>
 
+#include "base/decoder.h"
 #include "base/file.h"
 
 namespace sgang::engine {
@@ -25,20 +25,18 @@ class FileReader {
   std::unique_ptr<gzFile_s, decltype(&::gzclose)> file_{nullptr, ::gzclose};
 };
 
-// A text file without its byte order mark. UTF-16 becomes UTF-8, and the rest is left unchecked.
+// A text file as UTF-8. It refuses what is not text.
 class TextReader {
  public:
-  explicit TextReader(const fs::path& path);
+  explicit TextReader(const fs::path& path) : file_(path), decoder_(path) {}
 
-  // Appends the next piece, which may end inside a character. False at the end.
+  // Appends the next piece, in whole characters. False at the end.
   bool append_to(std::string& text);
 
  private:
-  bool refill();
-
   FileReader file_;
+  Decoder decoder_;
   std::string raw_;
-  std::unique_ptr<void, decltype(&::iconv_close)> utf16_{nullptr, ::iconv_close};
 };
 
 }  // namespace sgang::engine

@@ -9,6 +9,7 @@
 
 #include "base/error.h"
 #include "base/text.h"
+#include "engine/data/csv_rows.h"
 
 namespace sgang::engine {
 namespace {
@@ -24,6 +25,16 @@ Split split_named(std::string_view word) {
   if (among(word, {"train", "training"})) return Split::train;
   if (among(word, {"val", "valid", "validation", "dev", "eval"})) return Split::validation;
   return among(word, {"test", "testing", "t10k"}) ? Split::test : Split::unnamed;
+}
+
+// Their keys, tags and escapes would be learnt as words.
+void refuse_markup(const fs::path& path) {
+  const fs::path name = lower(path.filename().native());
+  const std::string extension = (name.extension() == ".gz" ? name.stem() : name).extension();
+  if (among(extension, {".json", ".jsonl", ".ndjson", ".htm", ".html", ".xml", ".rtf"})) {
+    throw InputError("{} is not plain text; write the text that it holds to a .txt file",
+                     path.native());
+  }
 }
 
 // What a file's name says of it.
@@ -179,8 +190,8 @@ class Finder {
       throw InputError("{} is numbers, but bert trains on text in .txt files", path.native());
     }
     throw InputError(
-        "{} is text, but {} trains on IDX, .npy or .csv files; for text, set "
-        "train.model to bert",
+        "{} is text, but {} trains on IDX, .npy or .csv files; if it is a table, end its name in "
+        ".csv or .tsv, and for prose set train.model to bert",
         path.native(), train_.model);
   }
 
@@ -250,12 +261,20 @@ class Finder {
   Source from_file(const fs::path& path) const {
     refuse_archive(path);
     NamedFile file(path);
-    if (!file.format && train_.model == "bert") file.format = DataFormat::text;
+    if (!file.format && train_.model == "bert") {
+      refuse_markup(path);
+      file.format = DataFormat::text;
+    }
     if (!file.format) {
       throw InputError(
           "{}: the name does not tell its format; it must end in .npy, .csv, .tsv, "
           ".txt or idx3-ubyte",
           path.native());
+    }
+    // As Excel saves Unicode Text.
+    if (file.format == DataFormat::text && !suits(DataFormat::text) &&
+        CsvRows(path).separator() == '\t') {
+      file.format = DataFormat::csv;
     }
     if (!suits(*file.format)) refuse_model(path);
     if (!file.paired()) return source_of({file});

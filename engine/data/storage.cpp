@@ -7,6 +7,15 @@
 #include "base/error.h"
 
 namespace sgang::engine {
+namespace {
+
+std::string version_of(const Fd& file, const fs::path& name) {
+  struct stat status{};
+  if (::fstat(file.get(), &status) != 0) throw_errno("cannot read {}", name.native());
+  return fmt::format("{} {}.{}", status.st_size, status.st_mtim.tv_sec, status.st_mtim.tv_nsec);
+}
+
+}  // namespace
 
 void Unmap::operator()(uint8_t* data) const { ::munmap(data, size); }
 
@@ -48,6 +57,7 @@ void read_at(const Fd& file, const fs::path& name, uint64_t offset, void* into, 
 
 Storage::Storage(Fd file, fs::path name, uint64_t size) : name_(std::move(name)) {
   if (size > most_held_bytes) {
+    version_ = version_of(file, name_);
     file_ = std::move(file);
     return;
   }
@@ -58,8 +68,20 @@ Storage::Storage(Fd file, fs::path name, uint64_t size) : name_(std::move(name))
 const uint8_t* Storage::read(Range range, std::vector<uint8_t>& scratch) const {
   if (in_memory()) return memory_.get() + range.offset;
   scratch.resize(range.size);
-  read_at(file_, name_, range.offset, scratch.data(), range.size);
+  try {
+    read_at(file_, name_, range.offset, scratch.data(), range.size);
+  } catch (const Error&) {
+    reopen();
+    throw;
+  }
   return scratch.data();
+}
+
+// For the next try: a handle that NFS calls stale stays so.
+void Storage::reopen() const {
+  const Fd again(::open(name_.c_str(), O_RDONLY | O_CLOEXEC));
+  // Under the same number, which the fetching thread may be using.
+  if (again && version_of(again, name_) == version_) ::dup3(again.get(), file_.get(), O_CLOEXEC);
 }
 
 void Storage::read_ahead(std::vector<Range> ranges) const {

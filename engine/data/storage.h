@@ -52,10 +52,12 @@ class Storage {
 
  private:
   void fetch(const std::stop_token& stop) const;
+  void reopen() const;
 
   Mapping memory_;
   Fd file_;
   fs::path name_;
+  std::string version_;  // the file's size and time of change
   mutable std::mutex mutex_;
   mutable std::condition_variable_any asked_;
   mutable std::vector<Range> wanted_;

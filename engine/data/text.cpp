@@ -10,6 +10,18 @@
 namespace sgang::engine {
 namespace {
 
+// All but the vocabulary that decides what tokens a text has.
+std::string cutting_rules(const BertConfig& bert) {
+  const TokenizerConfig& tokenizer = bert.tokenizer;
+  std::string rules =
+      fmt::format("{} {} {} {}", bert.lowercase, tokenizer.strip_accents.value_or(bert.lowercase),
+                  tokenizer.split_ideographs, tokenizer.pieces);
+  for (const AddedToken& token : tokenizer.added) {
+    rules += fmt::format("\n{} {}", token.normalized, token.text);
+  }
+  return rules;
+}
+
 // The files' tokens end to end, each in 16 bits where the vocabulary allows.
 class TextDataset final : public Dataset {
  public:
@@ -25,9 +37,9 @@ class TextDataset final : public Dataset {
     Checksum checksum;
     for (const std::string& token : vocabulary) checksum.add_text(token);
     const CacheKey key{
-        "tokens", source.files, {fmt::format("{} {}", checksum.value(), bert.lowercase)}};
+        "tokens", source.files, {std::to_string(checksum.value()), cutting_rules(bert)}};
     tokens_ = cached(cache, key, [&](EntryWriter& writer) {
-      write_tokens(source, bert.lowercase, WordPiece(vocabulary), writer);
+      write_tokens(source, WordReader(bert), WordPiece(vocabulary, bert.tokenizer.pieces), writer);
       return Notes{};
     });
     if (tokens_.size == 0) throw InputError("{} holds no text", source.files[0].native());
@@ -66,12 +78,16 @@ class TextDataset final : public Dataset {
   }
 
  private:
-  void write_tokens(const Source& source, bool lowercase, const WordPiece& pieces,
+  void write_tokens(const Source& source, const WordReader& reader, const WordPiece& pieces,
                     EntryWriter& writer) const {
     std::vector<int32_t> ids;
     for (const fs::path& path : source.files) {
-      for_each_word(path, lowercase, [&](std::string_view word) {
-        pieces.cut(word, ids);
+      reader.read(path, [&](std::string_view word, bool is_token) {
+        if (is_token) {
+          ids.assign(1, pieces.id_of(word));
+        } else {
+          pieces.cut(word, ids);
+        }
         for (const int32_t id : ids) {
           std::array<uint8_t, 4> bytes{};
           for (size_t i = 0; i < bytes.size(); ++i) bytes[i] = static_cast<uint8_t>(id >> 8 * i);
@@ -105,12 +121,12 @@ void check_text_settings(const BertConfig& bert) {
   }
 }
 
-void glance_at_files(const Source& source, bool lowercase) {
+void glance_at_files(const Source& source, const WordReader& reader) {
   uint64_t done = 0;
   size_t opened = 0;
   bool found = false;
   for (const fs::path& path : source.files) {
-    done += for_each_word(path, lowercase, [&](std::string_view) { found = true; }, block_bytes);
+    done += reader.read(path, [&](std::string_view, bool) { found = true; }, block_bytes);
     if (done >= block_bytes || ++opened == 1000) return;
   }
   if (!found) throw InputError("{} holds no text", source.files[0].native());
@@ -120,21 +136,23 @@ void glance_at_files(const Source& source, bool lowercase) {
 
 void glance_at_text(const Sources& sources, const BertConfig& bert) {
   check_text_settings(bert);
-  if (!bert.vocabulary.empty()) read_vocabulary(bert.vocabulary);
-  glance_at_files(sources.train, bert.lowercase);
-  if (sources.test) glance_at_files(*sources.test, bert.lowercase);
+  if (!bert.vocabulary.empty() && bert.tokenizer.tokens.empty()) read_vocabulary(bert.vocabulary);
+  const WordReader reader(bert);
+  glance_at_files(sources.train, reader);
+  if (sources.test) glance_at_files(*sources.test, reader);
 }
 
 Data load_text(const Sources& sources, const BertConfig& bert, const fs::path& cache) {
   check_text_settings(bert);
   Data data;
-  if (bert.vocabulary.empty()) {
+  if (!bert.tokenizer.tokens.empty()) {
+    data.vocabulary = bert.tokenizer.tokens;
+  } else if (bert.vocabulary.empty()) {
     const std::vector<fs::path>& files = sources.train.files;
     const CacheKey key{
         "vocabulary", files, {fmt::format("{} {}", bert.vocabulary_size, bert.lowercase)}};
-    data.vocabulary = cached(cache, key, [&](EntryWriter&) {
-                        return build_vocabulary(files, bert.lowercase, bert.vocabulary_size);
-                      }).notes;
+    data.vocabulary =
+        cached(cache, key, [&](EntryWriter&) { return build_vocabulary(files, bert); }).notes;
   } else {
     data.vocabulary = read_vocabulary(bert.vocabulary);
   }

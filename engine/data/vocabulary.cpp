@@ -25,13 +25,14 @@ Ranking commonest(Counts& counts, size_t most) {
 }
 
 // The rarest are forgotten whenever there are too many, which bounds the memory.
-Ranking count_words(const std::vector<fs::path>& files, bool lowercase) {
+Ranking count_words(const std::vector<fs::path>& files, const BertConfig& bert) {
   constexpr size_t kept = 1 << 18;
   Counts counts;
   std::string key;
+  const WordReader reader(bert);
   for (const fs::path& path : files) {
-    for_each_word(path, lowercase, [&](std::string_view word) {
-      if (word.size() > 1 && word[0] == '[') return;  // a special token
+    reader.read(path, [&](std::string_view word, bool is_token) {
+      if (is_token) return;
       ++counts[key.assign(word)];
       if (counts.size() < 3 * kept) return;
       for (auto& entry : commonest(counts, kept)) counts.insert(std::move(entry));
@@ -147,9 +148,9 @@ class PieceJoiner {
 
 }  // namespace
 
-std::vector<std::string> build_vocabulary(const std::vector<fs::path>& files, bool lowercase,
-                                          size_t size) {
-  return PieceJoiner(count_words(files, lowercase), size).finish();
+std::vector<std::string> build_vocabulary(const std::vector<fs::path>& files,
+                                          const BertConfig& bert) {
+  return PieceJoiner(count_words(files, bert), bert.vocabulary_size).finish();
 }
 
 }  // namespace sgang::engine

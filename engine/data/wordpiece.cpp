@@ -1,6 +1,7 @@
 #include "engine/data/wordpiece.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "base/error.h"
 #include "base/text.h"
@@ -20,10 +21,7 @@ std::vector<std::string> read_vocabulary(const fs::path& path) {
   constexpr std::string_view blanks = " \t\r\n";
   text.resize(text.find_last_not_of(blanks) + 1);
   std::vector<std::string> tokens = split(text, text.find('\n') == std::string::npos ? '\r' : '\n');
-  for (size_t id = 0; id < tokens.size(); ++id) {
-    tokens[id].resize(tokens[id].find_last_not_of(blanks) + 1);
-    if (!is_utf8(tokens[id])) throw InputError("{}:{}: this is not UTF-8", path.native(), id + 1);
-  }
+  for (std::string& token : tokens) token.resize(token.find_last_not_of(blanks) + 1);
   for (const std::string_view token : special_tokens) {
     if (std::ranges::find(tokens, token) == tokens.end()) {
       throw InputError("{} has no line {}; a vocabulary is BERT's vocab.txt, one token a line",
@@ -33,14 +31,23 @@ std::vector<std::string> read_vocabulary(const fs::path& path) {
   return tokens;
 }
 
-WordPiece::WordPiece(const std::vector<std::string>& vocabulary) {
+WordPiece::WordPiece(const std::vector<std::string>& vocabulary, size_t pieces) {
   starts_.reserve(2 * vocabulary.size());
   for (int32_t id = 0; const std::string_view token : vocabulary) {
+    if (std::cmp_greater_equal(id, pieces)) {
+      added_[token] = id++;
+      continue;
+    }
     starts_[token] = id;
     if (token.starts_with(continuation)) continuations_[token.substr(continuation.size())] = id;
     longest_ = std::max(longest_, token.size());
     ++id;
   }
+}
+
+int32_t WordPiece::id_of(std::string_view token) const {
+  const auto piece = starts_.find(token);
+  return piece != starts_.end() ? piece->second : added_.at(token);
 }
 
 void WordPiece::cut(std::string_view word, std::vector<int32_t>& ids) const {

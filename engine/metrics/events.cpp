@@ -9,6 +9,7 @@
 
 #include "base/clock.h"
 #include "base/error.h"
+#include "base/outage.h"
 #include "base/text.h"
 
 namespace sgang::engine {
@@ -58,10 +59,13 @@ enum EventField : uint8_t {
 
 void EventFile::open(int64_t now_ms) {
   try {
-    make_directories(directory_);
-    file_ = open_file(directory_ / fmt::format("events.out.tfevents.{}.{:03}{}", now_ms / 1000,
-                                               now_ms % 1000, random_hex(4)),
-                      O_WRONLY | O_CREAT | O_EXCL);
+    path_ = directory_ / fmt::format("events.out.tfevents.{}.{:03}{}", now_ms / 1000, now_ms % 1000,
+                                     random_hex(4));
+    size_ = 0;
+    outlast_outage([this] {
+      make_subdirectory(directory_);
+      file_ = open_file(path_, O_WRONLY | O_CREAT);
+    });
   } catch (const Error& error) {
     file_ = {};
     log_line(fmt::format("warning: no events for TensorBoard: {}", error.what()));
@@ -88,11 +92,26 @@ void EventFile::write(uint64_t step, const std::string& fields) {
   const std::string event = double_field(wall_time, static_cast<double>(unix_ms()) / 1000) +
                             whole_field(step_number, step) + fields;
   queue([this, record = checked(bytes_of<uint64_t>(event.size())) + checked(event)] {
-    if (!file_ || write_fully(file_.get(), record)) return;
-    log_line(fmt::format("warning: no more events for TensorBoard in {}: {}", directory_.native(),
-                         errno_text()));
-    file_ = {};
+    if (file_) append(record);
   });
+}
+
+void EventFile::append(std::string_view record) {
+  bool again = false;
+  try {
+    outlast_outage([&] {
+      // The handle may be stale, and part of the record written.
+      if (std::exchange(again, true)) {
+        file_ = open_file(path_, O_WRONLY);
+        ::lseek(file_.get(), size_, SEEK_SET);
+      }
+      if (!write_fully(file_.get(), record)) throw_errno("cannot write {}", path_.native());
+    });
+    size_ += std::ssize(record);
+  } catch (const Error& error) {
+    log_line(fmt::format("warning: no more events for TensorBoard: {}", error.what()));
+    file_ = {};
+  }
 }
 
 void EventFile::queue(std::function<void()> work) {

@@ -25,11 +25,15 @@ class EventFile {
  private:
   void open(int64_t now_ms);
   void write(uint64_t step, const std::string& fields);
+  void append(std::string_view record);
   void queue(std::function<void()> work);
   void work_off();
 
   fs::path directory_;
-  Fd file_;  // the writer's alone
+  // The writer's alone.
+  fs::path path_;
+  Fd file_;
+  off_t size_ = 0;
   std::mutex mutex_;
   std::deque<std::function<void()>> queued_;
   bool writing_ = false;

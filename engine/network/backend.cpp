@@ -6,6 +6,7 @@
 #include "comm/core/timeline.h"
 #include "comm/nccl/backend.h"
 #include "comm/ucx/backend.h"
+#include "comm/ucx/signals.h"
 
 namespace sgang::engine {
 namespace {
@@ -29,7 +30,12 @@ std::unique_ptr<comm::Backend> make_transport(cuda::Device* gpu, bool all_have_o
 std::unique_ptr<comm::Backend> with_any_timeline(std::unique_ptr<comm::Backend> backend,
                                                  const comm::Identity& self) {
   const auto directory = get_env("SGANG_TIMELINE");
-  if (!directory) return backend;
+  if (!directory) {
+    // Horovod's names one file, which rank 0 writes. DYNAMIC leaves it to start_timeline().
+    const auto file = get_env("HOROVOD_TIMELINE");
+    if (!file || file == "DYNAMIC" || self.id != 1) return backend;
+    return comm::with_timeline(std::move(backend), *file);
+  }
   std::error_code error;
   fs::create_directories(*directory, error);
   if (error) throw InputError("SGANG_TIMELINE: cannot create {}: {}", *directory, error.message());
@@ -41,7 +47,13 @@ std::unique_ptr<comm::Backend> with_any_timeline(std::unique_ptr<comm::Backend> 
 
 std::unique_ptr<comm::Backend> make_backend(const comm::Identity& self, cuda::Device* gpu,
                                             bool all_have_one, bool spare_thread) {
+  comm::ucx::release_hangup();
   return with_any_timeline(make_transport(gpu, all_have_one, spare_thread), self);
+}
+
+void leave_signals_to_program() {
+  comm::ucx::release_hangup();
+  comm::ucx::release_crash_signals();
 }
 
 }  // namespace sgang::engine

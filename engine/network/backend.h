@@ -10,4 +10,7 @@ namespace sgang::engine {
 std::unique_ptr<comm::Backend> make_backend(const comm::Identity& self, cuda::Device* gpu,
                                             bool all_have_one, bool spare_thread);
 
+// For a library in another program: gives back every signal that UCX took on being loaded.
+void leave_signals_to_program();
+
 }  // namespace sgang::engine

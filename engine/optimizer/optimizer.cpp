@@ -33,18 +33,24 @@ void Optimizer::apply(cuda::Compute& compute, const Update& update, const float*
 double learning_rate(const TrainConfig& config, uint64_t done, uint64_t last_step) {
   const ScheduleConfig& schedule = config.schedule;
   const double peak = config.optimizer.lr;
-  const auto t = static_cast<double>(done);
+  // DeepSpeed first steps its scheduler after the first update. Until then the cosine's rate is 0.
+  const bool cosine = schedule.type == "cosine";
+  if (schedule.lag && done == 0) return cosine ? 0 : schedule.warmup_from;
+  const auto t = static_cast<double>(schedule.lag ? done - 1 : done);
   const auto warmup = static_cast<double>(schedule.warmup);
-  if (done < schedule.warmup) {
+  if (t < warmup) {
     const bool by_log = schedule.warmup_shape == "log" && schedule.warmup > 1;
     return std::lerp(schedule.warmup_from, peak,
                      by_log ? std::log1p(t) / std::log(warmup) : t / warmup);
   }
   if (schedule.type == "constant") return peak;
   const auto end = static_cast<double>(schedule.steps != 0 ? schedule.steps : last_step);
-  const double way = std::min((t - warmup) / std::max(end - warmup, 1.0), 1.0);
+  if (schedule.lag && end <= warmup) return schedule.final_lr;
+  // DeepSpeed's cosine makes up the lag once the warm-up is over.
+  const double fallen = t - warmup + (schedule.lag && cosine ? 1 : 0);
+  const double way = std::min(fallen / std::max(end - warmup, 1.0), 1.0);
   return std::lerp(peak, schedule.final_lr,
-                   schedule.type == "cosine" ? (1 - std::cos(std::numbers::pi * way)) / 2 : way);
+                   cosine ? (1 - std::cos(std::numbers::pi * way)) / 2 : way);
 }
 
 }  // namespace sgang::engine

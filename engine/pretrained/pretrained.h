@@ -7,7 +7,7 @@
 
 namespace sgang::engine {
 
-// With the sizes, the vocabulary and the case of `config.pretrained`.
+// With the sizes, the tokenizer and perhaps the dropout of `config.pretrained`.
 BertConfig with_pretrained_settings(BertConfig config);
 // Fills those of the slices that are weights. Only the head's may be missing; they are left alone.
 void read_pretrained(const fs::path& folder, std::span<const checkpoint::Slice> slices);

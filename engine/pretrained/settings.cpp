@@ -1,20 +1,39 @@
 #include <algorithm>
 
+#include "base/error.h"
 #include "base/json.h"
 #include "base/text.h"
 #include "engine/pretrained/pretrained.h"
+#include "engine/pretrained/tokenizer.h"
 
 namespace sgang::engine {
 namespace {
 
-Json read_object(const fs::path& path) {
-  try {
-    Json json = parse_json(read_file(path, size_t{16} << 20));
-    if (!json.is_object()) throw Error("it must hold a JSON object");
-    return json;
-  } catch (const Error& error) {
-    throw InputError("{}: {}", path.native(), error.what());
+void require_plain_bert(const SettingsFile& file) {
+  const JsonNode& root = file.root();
+  file.require(root, "model_type", "bert");
+  file.require(root, "hidden_act", "gelu");
+  file.require(root, "position_embedding_type", "absolute");
+  file.require(root, "tie_word_embeddings", "true");
+  file.require(root, "is_decoder", "false");
+  file.require(root, "add_cross_attention", "false");
+  for (const std::string_view key : {"auto_map", "pruned_heads", "quantization_config"}) {
+    if (const JsonNode* const node = file.find(key); node != nullptr && !node->children.empty()) {
+      file.refuse(*node, fmt::format("{} makes another model than the engine's bert", key));
+    }
   }
+}
+
+double dropout_in(const SettingsFile& file) {
+  constexpr std::string_view hidden = "hidden_dropout_prob";
+  constexpr std::string_view attention = "attention_probs_dropout_prob";
+  const double rate = file.real(file.root(), hidden).value_or(0.1);
+  const double other = file.real(file.root(), attention).value_or(0.1);
+  if (rate == other && rate >= 0 && rate < 1) return rate;
+  file.refuse(*file.find(file.find(hidden) != nullptr ? hidden : attention),
+              fmt::format("{} is {} and {} is {}, but the engine's bert has one rate, below 1; set "
+                          "train.bert.dropout",
+                          hidden, rate, attention, other));
 }
 
 }  // namespace
@@ -29,25 +48,12 @@ BertConfig with_pretrained_settings(BertConfig config) {
         "CHECKPOINTS DIR/` makes one",
         folder.native());
   }
-  const Json json = read_object(path);
-  const std::vector<std::pair<const char*, Json>> fixed{{"model_type", "bert"},
-                                                        {"hidden_act", "gelu"},
-                                                        {"position_embedding_type", "absolute"},
-                                                        {"tie_word_embeddings", true},
-                                                        {"is_decoder", false}};
-  for (const auto& [key, value] : fixed) {
-    if (json.value(key, value) == value) continue;
-    throw InputError("{}: {} is {}, and the engine's bert has only {}", path.native(), key,
-                     dump_json(json[key]), dump_json(value));
-  }
+  const SettingsFile file(path);
+  require_plain_bert(file);
   // The defaults are Hugging Face's.
   const auto size = [&](const char* key, uint64_t otherwise) {
-    const Json value = json.value(key, Json(otherwise));
-    if (!value.is_number_unsigned() || value == 0 || value > 1 << 24) {
-      throw InputError("{}: {} must be a whole number from 1 to 16777216, not {}", path.native(),
-                       key, dump_json(value));
-    }
-    return value.get<uint64_t>();
+    const JsonNode* const value = file.find(key);
+    return value != nullptr ? file.whole(*value, 1, 1 << 24) : otherwise;
   };
   config.layers = size("num_hidden_layers", 12);
   config.heads = size("num_attention_heads", 12);
@@ -56,19 +62,15 @@ BertConfig with_pretrained_settings(BertConfig config) {
   config.embeddings = size("vocab_size", 30522);
   config.positions = size("max_position_embeddings", 512);
   config.kinds = size("type_vocab_size", 2);
-  const Json epsilon = json.value("layer_norm_eps", Json(1e-12));
-  if (!epsilon.is_number() || epsilon <= 0)
-    throw InputError("{}: layer_norm_eps must be above 0", path.native());
-  config.epsilon = epsilon.get<double>();
+  config.epsilon = file.real(file.root(), "layer_norm_eps").value_or(1e-12);
+  if (config.epsilon <= 0)
+    file.refuse(*file.find("layer_norm_eps"), "layer_norm_eps must be above 0");
+  if (config.pretrained_dropout) config.dropout = dropout_in(file);
   if (config.sequence > config.positions) {
     throw InputError("train.bert.sequence is {}, and {} has only {} positions", config.sequence,
                      path.native(), config.positions);
   }
-
-  config.vocabulary = folder / "vocab.txt";
-  const fs::path tokenizer = folder / "tokenizer_config.json";
-  config.lowercase =
-      !fs::exists(tokenizer) || read_object(tokenizer).value("do_lower_case", Json(true)) != false;
+  read_tokenizer(file, config);
   return config;
 }
 
@@ -89,11 +91,8 @@ std::map<std::string, std::string> describe_bert(const BertConfig& config,
                    {"type_vocab_size", config.kinds},
                    {"layer_norm_eps", config.epsilon},
                    {"pad_token_id", std::ranges::find(vocabulary, "[PAD]") - vocabulary.begin()}};
-  const Json tokenizer{{"tokenizer_class", "BertTokenizer"},
-                       {"do_lower_case", config.lowercase},
-                       {"model_max_length", positions}};
   return {{"config.json", dump_json(model, 2) + '\n'},
-          {"tokenizer_config.json", dump_json(tokenizer, 2) + '\n'}};
+          {"tokenizer_config.json", describe_tokenizer(config, vocabulary)}};
 }
 
 }  // namespace sgang::engine

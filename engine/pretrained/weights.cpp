@@ -2,7 +2,11 @@
 #include <fmt/format.h>
 #include <unistd.h>
 
-#include "base/json.h"
+#include <algorithm>
+#include <map>
+
+#include "base/error.h"
+#include "base/json_file.h"
 #include "base/text.h"
 #include "comm/core/buffer.h"
 #include "engine/pretrained/pretrained.h"
@@ -36,19 +40,21 @@ class Weights {
     read_at(sizeof length, text.data(), length);
     data_ = sizeof length + length;
     try {
-      header_ = parse_json(text);
+      header_ = read_json(std::move(text), "header");
     } catch (const Error& error) {
       throw InputError("{}: its header is damaged: {}", path_.native(), error.what());
     }
+    for (const JsonNode& entry : header_.children) entries_[entry.key] = &entry;
   }
 
   // Nothing for a weight of the head that is not there.
   std::optional<Stored> find(const checkpoint::Tensor& tensor) const {
     const std::string name = tensor.name.substr(checkpoint::weights_prefix.size());
     for (const std::string& spelling : spellings_of(name)) {
-      if (!header_.contains(spelling)) continue;
+      const auto entry = entries_.find(spelling);
+      if (entry == entries_.end()) continue;
       try {
-        return locate(header_[spelling], tensor);
+        return locate(*entry->second, tensor);
       } catch (const std::exception& error) {
         throw InputError("{}: {}: {}", path_.native(), spelling, error.what());
       }
@@ -82,18 +88,38 @@ class Weights {
     return names;
   }
 
-  Stored locate(const Json& entry, const checkpoint::Tensor& tensor) const {
+  static const JsonNode& member(const JsonNode& entry, std::string_view key) {
+    const JsonNode* const node = entry.find(key);
+    if (node == nullptr) throw Error("it has no {}", key);
+    return *node;
+  }
+
+  static std::vector<uint64_t> numbers_in(const JsonNode& list) {
+    std::vector<uint64_t> numbers;
+    for (const JsonNode& item : list.children) {
+      const auto number = to_number<uint64_t>(item.text);
+      if (!number) throw Error("its {} holds {}", list.key, quote(item.text));
+      numbers.push_back(*number);
+    }
+    return numbers;
+  }
+
+  Stored locate(const JsonNode& entry, const checkpoint::Tensor& tensor) const {
     using enum comm::DataType;
     static const std::map<std::string, comm::DataType> types{
         {"F64", float64}, {"F32", float32}, {"F16", float16}, {"BF16", bfloat16}};
-    const auto type = types.find(entry.at("dtype").get<std::string>());
-    if (type == types.end())
-      throw Error("its type is {}, not a floating one", dump_json(entry["dtype"]));
-    if (entry.at("shape") != Json(tensor.shape)) {
-      throw Error("its shape is {}, and the model needs [{}]", dump_json(entry["shape"]),
+    const std::string& name = member(entry, "dtype").text;
+    const auto type = types.find(name);
+    if (type == types.end()) throw Error("its type is {}, not a floating one", quote(name));
+    if (const auto shape = numbers_in(member(entry, "shape"));
+        !std::ranges::equal(shape, tensor.shape)) {
+      throw Error("its shape is [{}], and the model needs [{}]", fmt::join(shape, ","),
                   fmt::join(tensor.shape, ","));
     }
-    const auto [begin, end] = entry.at("data_offsets").get<std::array<uint64_t, 2>>();
+    const std::vector<uint64_t> offsets = numbers_in(member(entry, "data_offsets"));
+    if (offsets.size() != 2) throw Error("its data_offsets are not two");
+    const uint64_t begin = offsets[0];
+    const uint64_t end = offsets[1];
     if (end < begin || end - begin != tensor.count() * comm::size_of(type->second)) {
       throw Error("its place does not fit its shape");
     }
@@ -112,7 +138,8 @@ class Weights {
   Fd file_;
   uint64_t size_ = 0;
   uint64_t data_ = 0;
-  Json header_;
+  JsonNode header_;
+  std::map<std::string_view, const JsonNode*> entries_;
 };
 
 bool is_weight(const checkpoint::Tensor& tensor) {

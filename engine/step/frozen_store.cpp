@@ -70,7 +70,6 @@ bool has_nan(const std::string& type, std::string_view bytes) {
 std::shared_ptr<FrozenStore::File> FrozenStore::new_file() {
   auto file = std::make_shared<File>();
   const std::scoped_lock lock(mutex_);
-  std::erase_if(files_, [](const std::weak_ptr<File>& each) { return each.expired(); });
   files_.push_back(file);
   return file;
 }
@@ -117,12 +116,15 @@ void FrozenStore::forget_missing_files() {
 FrozenStore::Snapshot FrozenStore::take(std::vector<checkpoint::Frozen> tensors,
                                         const Source& source, Check check) {
   const auto needs_file = [](const auto& tensor) { return tensor.bytes > largest_inline; };
-  if (!has_looked_ && std::ranges::any_of(tensors, needs_file)) {
-    learn_from_newest_checkpoint();
-    has_looked_ = true;
-    check = Check::files_exist;
+  const bool learn = !has_looked_ && std::ranges::any_of(tensors, needs_file);
+  has_looked_ |= learn;
+  try {
+    if (learn) learn_from_newest_checkpoint();
+    if (learn || check == Check::files_exist) forget_missing_files();
+  } catch (const Error&) {
+    // Training does not wait for the directory. The write will, and it finds a file that has gone.
+    has_looked_ = has_looked_ && !learn;
   }
-  if (check == Check::files_exist) forget_missing_files();
   std::erase_if(places_, [](const auto& entry) { return entry.second.file.expired(); });
 
   Snapshot snapshot{std::move(tensors)};
@@ -157,6 +159,7 @@ FrozenStore::Snapshot FrozenStore::take(std::vector<checkpoint::Frozen> tensors,
   }
 
   const std::scoped_lock lock(mutex_);
+  std::erase_if(files_, [](const std::weak_ptr<File>& each) { return each.expired(); });
   std::set<File*> listed;
   for (size_t i = 0; i < file_of.size(); ++i) {
     const std::shared_ptr<File>& file = file_of[i];
@@ -186,12 +189,13 @@ void FrozenStore::write(const Snapshot& snapshot, const fs::path& checkpoint) {
   }
 }
 
-void FrozenStore::published(const Snapshot& snapshot) {
+void FrozenStore::published(const Snapshot& snapshot, bool sweep) {
   const std::scoped_lock disk_lock(disk_mutex_);
   std::set<std::string> in_use;
   {
     const std::scoped_lock lock(mutex_);
     published_ = snapshot.files;
+    if (!sweep) return;
     for (const std::weak_ptr<File>& each : files_) {
       if (const auto file = each.lock()) in_use.insert(file->name);
     }

@@ -35,8 +35,8 @@ class FrozenStore {
 
   // Writes the files that are new, and links the others into the checkpoint.
   void write(const Snapshot& snapshot, const fs::path& checkpoint);
-  // Removes the files that nothing needs, now that this snapshot's checkpoint is published.
-  void published(const Snapshot& snapshot);
+  // This snapshot's checkpoint is published. A `sweep` removes the files that nothing needs.
+  void published(const Snapshot& snapshot, bool sweep);
 
  private:
   struct Place {

@@ -8,8 +8,24 @@
 namespace sgang::engine {
 namespace {
 
-void warn(uint64_t step, const Error& error) {
-  log_line(fmt::format("warning: the checkpoint of step {} was not saved: {}", step, error.what()));
+void warn(uint64_t step, std::string_view cause) {
+  log_line(fmt::format("warning: the checkpoint of step {} was not saved: {}", step, cause));
+}
+
+// What cannot be removed now is only in the way, and a later sweep finds it.
+void tidy_up(const std::function<void()>& remove) {
+  try {
+    remove();
+  } catch (const InputError&) {
+    throw;
+  } catch (const Error&) {
+    return;
+  }
+}
+
+bool is_full_disk(const std::exception& error) {
+  const std::string_view text = error.what();
+  return text.ends_with(errno_text(ENOSPC)) || text.ends_with(errno_text(EDQUOT));
 }
 
 // Leaves the slices pointing at their copies.
@@ -57,9 +73,13 @@ void Saver::begin_generation(comm::Communicator& communicator, uint64_t incarnat
   manifest_.reset();
   pending_frozen_ = {};
   frozen_.begin_generation();
-  if (communicator.rank() != 0 || config_.checkpoint.dir.empty()) return;
+  if (config_.checkpoint.dir.empty()) return;
+  // A node that does not share it would take that for an outage, and delay the right message.
+  if (std::error_code ignored; communicator.generation().number == 1)
+    fs::create_directories(config_.checkpoint.dir, ignored);
+  if (communicator.rank() != 0) return;
   queue([this, first = id_at(0)] {
-    directory().abandon_before(first);
+    tidy_up([&] { directory().abandon_before(first); });
     return true;
   });
 }
@@ -75,16 +95,49 @@ checkpoint::Manifest Saver::manifest_of(const Contents& contents,
           .aliases = contents.aliases};
 }
 
-checkpoint::Shard Saver::write(const fs::path& checkpoint, int rank, const Contents& contents) {
-  require_sound(contents);
-  make_directories(checkpoint);
-  frozen_.write(contents.frozen, checkpoint);
-  return checkpoint::write_safetensors(checkpoint / checkpoint::Shard::file_name(rank),
-                                       contents.slices);
+void Saver::persist(Need need, const std::function<void()>& work) const {
+  // The next periodic save waits for this one, and training with it. That is worth while once in an
+  // outage, and not for a full disk, which seldom empties itself.
+  const bool patient = need == Need::needed || [this] {
+    const std::scoped_lock lock(failures_mutex_);
+    return failures_.count() == 0;
+  }();
+  const auto attempt = [&] {
+    try {
+      work();
+    } catch (const Error& error) {
+      if (need == Need::periodic && is_full_disk(error)) throw Unreachable("{}", error.what());
+      throw;
+    }
+  };
+  try {
+    outlast_outage(attempt, patient ? longest_outage() : 0ms);
+  } catch (const Unreachable& error) {
+    if (!std::string_view(error.what()).ends_with(errno_text(ENOENT))) throw;
+    // The directory has not come back, so someone has removed it.
+    make_directories(config_.checkpoint.dir);
+    outlast_outage(work, 0ms);
+  }
 }
 
-void Saver::start(const std::function<Contents()>& take, const checkpoint::Progress& progress) {
-  const auto began = Clock::now();
+checkpoint::Shard Saver::write(const fs::path& checkpoint, int rank, const Contents& contents,
+                               Need need) {
+  require_sound(contents);
+  checkpoint::Shard shard;
+  persist(need, [&] {
+    refresh_if_missing(config_.checkpoint.dir);
+    make_subdirectory(checkpoint);
+    frozen_.write(contents.frozen, checkpoint);
+    shard = checkpoint::write_safetensors(checkpoint / checkpoint::Shard::file_name(rank),
+                                          contents.slices);
+  });
+  return shard;
+}
+
+void Saver::start(const std::function<Contents()>& take, const checkpoint::Progress& progress,
+                  Need need) {
+  const auto began = started_ = Clock::now();
+  need_ = need;
   // An abandoned write may still be reading the snapshot.
   await_writing();
   const int rank = communicator_->rank();
@@ -94,7 +147,7 @@ void Saver::start(const std::function<Contents()>& take, const checkpoint::Progr
   layout_ = taken.layout;
   std::promise<void> copied;
   copied_ = copied.get_future();
-  auto work = [this, rank, path = directory().path_of(id_at(progress.step)),
+  auto work = [this, rank, need, path = directory().path_of(id_at(progress.step)),
                contents = std::move(taken), copied = std::move(copied)]() mutable {
     // Keeping the room spares the next copy its page faults. State is shared out to save memory.
     Floats borrowed;
@@ -103,7 +156,7 @@ void Saver::start(const std::function<Contents()>& take, const checkpoint::Progr
       const std::promise<void> guard = std::move(copied);
       if (contents.copy) copy_into(contents.sparing ? borrowed : snapshot_, contents);
     }
-    return write(path, rank, contents);
+    return write(path, rank, contents, need);
   };
   shard_ = std::async(std::launch::async, std::move(work));
   paused_ = Clock::now() - began;
@@ -128,8 +181,13 @@ Saver::Written Saver::await_own_shard() {
   try {
     return {shard_.get(), true, layout_};
   } catch (const Error& error) {
-    warn(manifest_->progress.step, error);
-    return {};
+    warn(manifest_->progress.step, error.what());
+    Written none;
+    // Its end says the most.
+    const std::string_view cause = error.what();
+    cause.copy(none.cause.data(), none.cause.size() - 1,
+               cause.size() - std::min(cause.size(), none.cause.size() - 1));
+    return none;
   }
 }
 
@@ -193,45 +251,60 @@ bool Saver::publish_pending(Keep keep) {
   checkpoint::Manifest manifest = *std::move(manifest_);
   manifest_.reset();
   for (const Written& written : written_) manifest.shards.push_back(written.shard);
-  const bool written = std::ranges::all_of(written_, &Written::ok);
-  const bool fit = std::ranges::count(written_, layout_, &Written::layout) == std::ssize(written_);
-  const bool whole = written && fit;
-  if (communicator_->rank() != 0) return whole;
-  if (written && !fit) warn(id.step, Error("the ranks' states have different tensors"));
+  std::string cause;
+  if (const auto bad = std::ranges::find(written_, false, &Written::ok); bad != written_.end()) {
+    cause = bad->cause.data();
+  } else if (std::ranges::count(written_, layout_, &Written::layout) != std::ssize(written_)) {
+    cause = "the ranks' states have different tensors";
+    if (communicator_->rank() == 0) warn(id.step, cause);
+  }
+  const bool whole = cause.empty();
+  if (!whole) failed(started_, cause);
+  if (communicator_->rank() != 0) {
+    const std::scoped_lock lock(failures_mutex_);
+    if (whole) failures_.clear();
+    return whole;
+  }
 
-  queue([this, id, whole, keep, paused = paused_, manifest = std::move(manifest),
-         frozen = std::exchange(pending_frozen_, {})] {
-    const bool saved = whole && publish(id, manifest, frozen, keep, paused);
+  queue([this, id, whole, keep, need = need_, began = started_, paused = paused_,
+         manifest = std::move(manifest), frozen = std::exchange(pending_frozen_, {})] {
+    try {
+      if (whole) return publish(id, manifest, frozen, keep, need, paused), true;
+    } catch (const InputError&) {
+      throw;
+    } catch (const Error& error) {
+      warn(id.step, error.what());
+      failed(began, error.what());
+    }
     // What a failed attempt wrote would only fill the disk further.
-    directory().abandon_before({id.incarnation, id.generation, id.step + 1});
-    return saved;
+    tidy_up([&] { directory().abandon(id); });
+    return false;
   });
   return whole;
 }
 
-bool Saver::publish(const checkpoint::Id& id, const checkpoint::Manifest& manifest,
-                    const FrozenStore::Snapshot& frozen, Keep keep, Clock::duration paused) {
-  bool saved = false;
-  try {
-    directory().commit(id, manifest);
-    saved = true;
-    log_line(
-        fmt::format("saved step {}; training paused {:.1f} ms", id.step, 1e3 * to_seconds(paused)));
-    // An early checkpoint may have overtaken this one.
-    newest_ = std::max(newest_, id);
-    if (newest_ == id) membership_.report(protocol::Saved{id.step});
-    const size_t least = keep == Keep::all ? SIZE_MAX : keep == Keep::previous ? 2 : 1;
-    // Inside a step its loss is not known yet, which is what vouches for the step before.
-    const uint64_t unproven = id.phase == checkpoint::Phase::in_step ? 2 : 0;
-    directory().prune(std::max<size_t>(config_.checkpoint.keep, least),
-                      id.step - std::min(id.step, unproven));
-    frozen_.published(frozen);
-  } catch (const InputError&) {
-    throw;
-  } catch (const Error& error) {
-    if (!saved) warn(id.step, error);
+void Saver::publish(const checkpoint::Id& id, const checkpoint::Manifest& manifest,
+                    const FrozenStore::Snapshot& frozen, Keep keep, Need need,
+                    Clock::duration paused) {
+  persist(need, [&] { directory().commit(id, manifest); });
+  log_line(
+      fmt::format("saved step {}; training paused {:.1f} ms", id.step, 1e3 * to_seconds(paused)));
+  {
+    const std::scoped_lock lock(failures_mutex_);
+    failures_.clear();
   }
-  return saved;
+  // An early checkpoint may have overtaken this one.
+  newest_ = std::max(newest_, id);
+  if (newest_ == id) membership_.report(protocol::Saved{id.step});
+  const size_t least = keep == Keep::all ? SIZE_MAX : keep == Keep::previous ? 2 : 1;
+  // Inside a step its loss is not known yet, which is what vouches for the step before.
+  const uint64_t unproven = id.phase == checkpoint::Phase::in_step ? 2 : 0;
+  tidy_up([&] {
+    const bool swept =
+        retention_.published(directory(), id, std::max<size_t>(config_.checkpoint.keep, least),
+                             id.step - std::min(id.step, unproven));
+    frozen_.published(frozen, swept);
+  });
 }
 
 bool Saver::save_alone(const checkpoint::Id& id, const checkpoint::Progress& progress,
@@ -239,13 +312,31 @@ bool Saver::save_alone(const checkpoint::Id& id, const checkpoint::Progress& pro
   const std::scoped_lock lock(directory_mutex_);
   try {
     checkpoint::Manifest manifest = manifest_of(contents, progress);
-    manifest.shards = {write(directory().path_of(id), 0, contents)};
-    if (publish(id, manifest, contents.frozen, keep, paused)) return true;
+    manifest.shards = {write(directory().path_of(id), 0, contents, Need::needed)};
+    publish(id, manifest, contents.frozen, keep, Need::needed, paused);
+    return true;
   } catch (const Error& error) {
-    warn(id.step, error);
+    warn(id.step, error.what());
   }
-  directory().abandon(id);
+  tidy_up([&] { directory().abandon(id); });
   return false;
+}
+
+void Saver::failed(Clock::time_point began, const std::string& cause) {
+  const std::scoped_lock lock(failures_mutex_);
+  failures_.add(began);
+  failure_ = cause;
+}
+
+std::string Saver::failure() const {
+  const std::scoped_lock lock(failures_mutex_);
+  return failure_;
+}
+
+std::optional<int> Saver::too_many_failures() const {
+  const std::scoped_lock lock(failures_mutex_);
+  const bool too_many = communicator_->rank() == 0 && failures_.too_many(Clock::now());
+  return too_many ? std::optional(failures_.count()) : std::nullopt;
 }
 
 bool Saver::published() { return !housekeeping_.valid() || housekeeping_.get(); }

@@ -1,12 +1,15 @@
 #pragma once
 
+#include <array>
 #include <future>
 #include <mutex>
 
 #include "comm/bootstrap/membership.h"
 #include "engine/checkpoint/directory.h"
+#include "engine/checkpoint/retention.h"
 #include "engine/checkpoint/shard.h"
 #include "engine/config/config.h"
+#include "engine/step/failed_saves.h"
 #include "engine/step/frozen_store.h"
 
 namespace sgang::engine {
@@ -34,18 +37,24 @@ class Saver {
   // Which older checkpoints stay when one is published, however few the job keeps.
   enum class Keep : uint8_t { as_configured, previous, all };
 
+  // The run goes on without a `periodic` checkpoint, and loses its steps without a `needed` one.
+  enum class Need : uint8_t { periodic, needed };
+
   Saver(const Config& config, comm::Membership& membership);
 
   // Gives up a checkpoint that the last generation left unfinished.
   void begin_generation(comm::Communicator& communicator, uint64_t incarnation);
 
   // Needs no other rank. No checkpoint may be pending.
-  void start(const std::function<Contents()>& take, const checkpoint::Progress& progress);
+  void start(const std::function<Contents()>& take, const checkpoint::Progress& progress,
+             Need need);
   // Before the state is changed. The copy is made during the next forward and backward pass, which
   // only read it, so this seldom has to wait.
   void await_copy();
   // The step of the checkpoint that has been started and not yet finished.
   std::optional<uint64_t> pending() const;
+  // The run has come to depend on that one.
+  void need_pending() { need_ = Need::needed; }
   // Whether finish() would have to wait for this rank.
   bool writing() const;
   void await_writing() const {
@@ -60,6 +69,10 @@ class Saver {
   void discard();
   // Waits until rank 0 has published. False if it could not.
   bool published();
+  // Why the last checkpoint that failed did so.
+  std::string failure() const;
+  // On rank 0: how many have failed in a row, if that is too many to train on.
+  std::optional<int> too_many_failures() const;
 
   FrozenStore& frozen() { return frozen_; }
   checkpoint::Id id_at(uint64_t step, checkpoint::Phase phase = checkpoint::Phase::regular) const;
@@ -73,6 +86,7 @@ class Saver {
     checkpoint::Shard shard;
     bool ok = false;
     uint64_t layout = 0;
+    std::array<char, 512> cause{};  // if it is not ok
   };
 
   checkpoint::Directory directory() const { return checkpoint::Directory(config_.checkpoint.dir); }
@@ -80,20 +94,30 @@ class Saver {
   void queue(std::function<bool()> job);
   checkpoint::Manifest manifest_of(const Contents& contents,
                                    const checkpoint::Progress& progress) const;
-  checkpoint::Shard write(const fs::path& checkpoint, int rank, const Contents& contents);
+  checkpoint::Shard write(const fs::path& checkpoint, int rank, const Contents& contents,
+                          Need need);
+  // Runs `work`, which writes in the directory, and waits out an outage.
+  void persist(Need need, const std::function<void()>& work) const;
+  void failed(Clock::time_point began, const std::string& cause);
   Written await_own_shard();
   // Whether `written_` makes a checkpoint, which rank 0 then publishes in the background.
   bool publish_pending(Keep keep);
-  // False after a warning. Throws InputError if no later checkpoint could be published either.
-  bool publish(const checkpoint::Id& id, const checkpoint::Manifest& manifest,
-               const FrozenStore::Snapshot& frozen, Keep keep, Clock::duration paused);
+  // Throws InputError if no later checkpoint could be published either.
+  void publish(const checkpoint::Id& id, const checkpoint::Manifest& manifest,
+               const FrozenStore::Snapshot& frozen, Keep keep, Need need, Clock::duration paused);
 
   const Config& config_;
   comm::Membership& membership_;
   comm::Communicator* communicator_ = nullptr;
   uint64_t incarnation_ = 0;
 
+  mutable std::mutex failures_mutex_;  // guards the next two
+  FailedSaves failures_;
+  std::string failure_;
+
   FrozenStore frozen_;
+  Need need_ = Need::periodic;
+  Clock::time_point started_;
   std::optional<checkpoint::Manifest> manifest_;
   FrozenStore::Snapshot pending_frozen_;
   uint64_t layout_ = 0;
@@ -103,8 +127,9 @@ class Saver {
   std::future<void> copied_;
   std::future<checkpoint::Shard> shard_;
 
-  std::mutex directory_mutex_;  // held by whichever thread publishes or removes checkpoints
-  checkpoint::Id newest_;       // that this rank has published; under that mutex
+  std::mutex directory_mutex_;       // held by whichever thread publishes or removes checkpoints
+  checkpoint::Id newest_;            // that this rank has published; under that mutex
+  checkpoint::Retention retention_;  // the same
   std::future<bool> housekeeping_;
 };
 

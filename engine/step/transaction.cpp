@@ -55,7 +55,8 @@ comm::Ticket Transaction::start_voting(double loss, double correct, bool keeps_t
   vote(Vote::correct) = correct;
   vote(Vote::stop) = membership_.stop_requested() ? 1 : 0;
   vote(Vote::regroup) = membership_.regroup_requested() ? 1 : 0;
-  vote(Vote::save) = standing().owes_checkpoint || (keeps_time && time_to_save()) ? 1 : 0;
+  const bool asked = comm::save_requested.exchange(false);
+  vote(Vote::save) = asked || standing().owes_checkpoint || (keeps_time && time_to_save()) ? 1 : 0;
   vote(Vote::still_writing) = saver_.writing() ? 1 : 0;
   vote(Vote::unsettled) = settled ? 0 : 1;
   return communicator_->start({comm::Verb::allreduce, comm::Buffer::of(std::span(votes_))});
@@ -80,23 +81,48 @@ bool Transaction::saving_due() const {
 void Transaction::keep_saving(bool may_start) {
   if (!saving_due()) return;
   saver_.finish();
+  if (const auto failures = saver_.too_many_failures()) {
+    give_up(fmt::format("{} checkpoints in a row could not be saved in {}: {}", *failures,
+                        config_.checkpoint.dir, saver_.failure()));
+  }
   if (!standing().owes_checkpoint || !may_start) return;
-  saver_.start([this] { return contents(); }, progress());
+  saver_.start([this] { return contents(); }, progress(), Saver::Need::periodic);
   standing().owes_checkpoint = false;
   last_save_ = Clock::now();
+}
+
+// A restart would only take the same steps again, and lose them again.
+void Transaction::give_up(const std::string& reason) {
+  membership_.report(protocol::Failed{reason});
+  throw Error("{}", reason);
 }
 
 void Transaction::save(Occasion occasion) {
   using Keep = Saver::Keep;
   const Keep keep = occasion == Occasion::bad_loss ? Keep::all : Keep::as_configured;
-  if (saver_.pending() != progress().step) {
+  const Keep keep_now = occasion == Occasion::pause ? Keep::previous : keep;
+  // A periodic checkpoint of this step will do, unless it has failed.
+  bool saved = standing().saved_step == progress().step;
+  if (saver_.pending() == progress().step) {
+    saver_.need_pending();
+    saved = saver_.finish(keep_now);
+    if (!saved) {
+      // Rank 0 removes what it wrote, under the name that the next try has.
+      saver_.published();
+      communicator_->run({.verb = comm::Verb::barrier});
+    }
+  } else {
     saver_.finish(keep);
-    if (standing().saved_step != progress().step)
-      saver_.start([this] { return contents(); }, progress());
   }
-  if (!saver_.finish(occasion == Occasion::pause ? Keep::previous : keep) || !saver_.published()) {
-    throw Error("cannot write the checkpoint of step {} in {}", progress().step,
-                config_.checkpoint.dir);
+  if (!saved) saver_.start([this] { return contents(); }, progress(), Saver::Need::needed);
+  const bool whole = saver_.finish(keep_now);
+  if (!saver_.published() || !whole) {
+    const std::string reason =
+        fmt::format("cannot write the checkpoint of step {} in {}: {}", progress().step,
+                    config_.checkpoint.dir, saver_.failure());
+    // A job that is pausing can still go on from its last checkpoint.
+    if (occasion == Occasion::end) give_up(reason);
+    throw Error("{}", reason);
   }
   communicator_->run({.verb = comm::Verb::barrier});
   standing().saved_step = progress().step;

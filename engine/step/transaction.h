@@ -71,6 +71,8 @@ class Transaction {
   Saver saver_;
 
  private:
+  [[noreturn]] void give_up(const std::string& reason);
+
   comm::Communicator* communicator_ = nullptr;
   bool went_back_ = false;
   Clock::time_point last_save_ = Clock::now();

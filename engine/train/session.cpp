@@ -38,7 +38,7 @@ bool Session::agree(int leader, bool settled) {
 bool Session::wants_agreement(Clock::time_point last_one) const {
   const bool to_publish = saver_.pending() && !saver_.writing() && Clock::now() - last_one > 200ms;
   return membership_.stop_requested() || membership_.regroup_requested() || time_to_save() ||
-         to_publish;
+         to_publish || comm::save_requested;
 }
 
 Session::Decision Session::decide(Position next, double lr, double loss_scale) {

@@ -3,37 +3,39 @@
 #include <algorithm>
 
 #include "base/fault.h"
+#include "base/outage.h"
 #include "base/text.h"
 #include "engine/checkpoint/reader.h"
 #include "engine/pretrained/pretrained.h"
+#include "engine/train/continuation.h"
 
 namespace sgang::engine {
 namespace {
 
-void require_match(const Config& config, const Strategy& strategy, const fs::path& checkpoint,
+void require_match(const Config& config, const Strategy* strategy, const fs::path& checkpoint,
                    const checkpoint::Manifest& manifest) {
-  // With other numbers for the same words or classes, the weights would mean nothing.
-  for (const auto& [name, now] : config.files) {
-    const auto stored = manifest.files.find(name);
-    const bool words = name == vocabulary_file;
-    if ((words || name == classes_file) && stored != manifest.files.end() &&
-        !now.starts_with(stored->second)) {
-      throw InputError(
-          "the data numbers its {} otherwise than the checkpoint {}. `sgang checkpoint export "
-          "CHECKPOINTS DIR/` writes its {}: {}; or pass --fresh to start again",
-          words ? "tokens" : "classes", checkpoint.native(), name,
-          words ? "give that as train.bert.vocabulary" : "label the data by its lines, from 0");
-    }
-  }
-  if (!config.accept_changes) {
-    checkpoint::require_same_settings(checkpoint, manifest.settings, config.settings);
-  }
-  checkpoint::require_same_weights(checkpoint, manifest.tensors, strategy.portion().tensors());
+  require_continuable(config, checkpoint, manifest);
+  if (strategy == nullptr) return;
+  checkpoint::require_same_weights(checkpoint, manifest.tensors, strategy->portion().tensors());
+}
+
+std::vector<checkpoint::Entry> await_committed(const Config& config) {
+  return outlast_outage([&] {
+    std::vector<checkpoint::Entry> found = checkpoint::Directory(config.checkpoint.dir).committed();
+    // It has been claimed, so it is there.
+    require_reachable(config.checkpoint.dir);
+    return found;
+  });
+}
+
+std::string setting_of(const checkpoint::Settings& settings, const std::string& key) {
+  const auto found = settings.find(key);
+  return found != settings.end() ? found->second : "";
 }
 
 }  // namespace
 
-void require_resumable(const Config& config, const Strategy& strategy) {
+void require_resumable(const Config& config, const Strategy* strategy) {
   if (checkpoint::is_committed(config.checkpoint.dir)) {
     throw InputError(
         "checkpoint.dir {} is one checkpoint; to continue from it, copy it under its own "
@@ -123,18 +125,20 @@ uint64_t State::claim() const {
   const uint64_t known = std::ranges::max(reports_, {}, &Report::incarnation).incarnation;
   if (known != 0) return known;
   // Before the claim as well as after: a run that will be refused must not displace another.
-  require_resumable(config_, strategy_);
-  return checkpoint::Directory(config_.checkpoint.dir)
-      .claim(config_.owner, communicator_->generation().number);
+  return outlast_outage([this] {
+    require_resumable(config_, &strategy_);
+    return checkpoint::Directory(config_.checkpoint.dir)
+        .claim(config_.owner, communicator_->generation().number);
+  });
 }
 
 void State::load_alone() {
   const uint64_t incarnation = claim();
   const auto resume = [&](const checkpoint::Entry& entry, const checkpoint::Manifest& manifest) {
     read(entry.path, manifest, checkpoint::Reading::everything);
-    announce(entry.path);
+    announce(entry.path, manifest);
   };
-  if (!checkpoint::use_newest(checkpoint::Directory(config_.checkpoint.dir).committed(), resume))
+  if (!checkpoint::use_newest(await_committed(config_), resume, checkpoint::await_manifest))
     start_afresh();
   own.incarnation = incarnation;
   own.whole = true;
@@ -152,8 +156,7 @@ void State::load_together() {
     std::string damage = "another rank has found damage";
     const fs::path path = directory.path_of(offer_.id);
     try {
-      for (const fs::path& each : {path, path / "manifest.json"}) refresh_if_missing(each);
-      read(path, checkpoint::read_manifest(path), checkpoint::Reading::what_is_wanted);
+      read(path, checkpoint::await_manifest(path), checkpoint::Reading::what_is_wanted);
     } catch (const checkpoint::Damaged& error) {
       damage = error.what();
       offer_.damaged = 1;
@@ -165,13 +168,13 @@ void State::load_together() {
 
   if (communicator_->rank() == 0) {
     const uint64_t incarnation = claim();
-    const auto propose = [&](const checkpoint::Entry& entry, const checkpoint::Manifest&) {
+    const auto propose = [&](const checkpoint::Entry& entry, const checkpoint::Manifest& manifest) {
       offer_ = {incarnation, entry.id, true};
       offer();
       if (const auto damage = read_offered()) throw checkpoint::Damaged("{}", *damage);
-      announce(entry.path);
+      announce(entry.path, manifest);
     };
-    if (!checkpoint::use_newest(directory.committed(), propose)) {
+    if (!checkpoint::use_newest(await_committed(config_), propose, checkpoint::await_manifest)) {
       offer_ = {incarnation};
       offer();
     }
@@ -185,25 +188,31 @@ void State::load_together() {
 
 void State::read(const fs::path& path, const checkpoint::Manifest& manifest,
                  checkpoint::Reading reading) {
-  require_match(config_, strategy_, path, manifest);
+  require_match(config_, &strategy_, path, manifest);
   strategy_.portion().load(config_.train.seed, [&](std::span<const checkpoint::Slice> slices) {
-    checkpoint::read_tensors(path, manifest, slices, reading);
+    outlast_outage([&] { checkpoint::read_tensors(path, manifest, slices, reading); });
   });
   own.progress = manifest.progress;
   own.saved_step = own.progress.step;
   // Another kind of optimizer finds none of its slots there, and starts from nothing.
   if (manifest.tensors != strategy_.portion().tensors()) own.progress.updates = 0;
-  const auto precision = manifest.settings.find("train.precision");
-  const bool was_scaled = precision != manifest.settings.end() && precision->second == "fp16";
-  if (!was_scaled || config_.train.precision != "fp16" || !config_.train.loss_scale.dynamic) {
-    own.progress.loss_scale = config_.train.first_loss_scale();
+  const auto changed = [&](const char* key) {
+    return setting_of(manifest.settings, key) != setting_of(config_.settings, key);
+  };
+  const TrainConfig& train = config_.train;
+  const bool was_scaled = setting_of(manifest.settings, "train.precision") == "fp16";
+  if (!was_scaled || train.precision != "fp16" || !train.loss_scale.dynamic ||
+      changed("train.loss_scale.initial")) {
+    own.progress.loss_scale = train.first_loss_scale();
+  } else if (changed("train.loss_scale.least")) {
+    own.progress.loss_scale = std::max(own.progress.loss_scale, train.loss_scale.least);
   }
 }
 
 void State::start_afresh() {
   strategy_.portion().load(config_.train.seed, [&](std::span<const checkpoint::Slice> slices) {
-    if (!config_.train.bert.pretrained.empty())
-      read_pretrained(config_.train.bert.pretrained, slices);
+    const std::string& folder = config_.train.bert.pretrained;
+    if (!folder.empty()) read_inputs({folder}, [&] { read_pretrained(folder, slices); });
   });
   if (own.progress.step > 0 && communicator_->rank() == 0) {
     log_line("there is no checkpoint yet, so training starts again");
@@ -212,8 +221,9 @@ void State::start_afresh() {
   own.saved_step = 0;
 }
 
-void State::announce(const fs::path& path) {
+void State::announce(const fs::path& path, const checkpoint::Manifest& manifest) {
   log_line(fmt::format("resumed from step {} ({})", own.progress.step, path.native()));
+  for (const std::string& line : changes_since(config_, manifest)) log_line(line);
   membership_.report(protocol::Resumed{own.progress.step});
 }
 

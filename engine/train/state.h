@@ -45,7 +45,7 @@ class State {
   void read(const fs::path& path, const checkpoint::Manifest& manifest,
             checkpoint::Reading reading);
   void start_afresh();
-  void announce(const fs::path& path);
+  void announce(const fs::path& path, const checkpoint::Manifest& manifest);
 
   const Config& config_;
   Strategy& strategy_;
@@ -57,6 +57,7 @@ class State {
 };
 
 // Throws InputError if a run with this configuration could not continue from its newest checkpoint.
-void require_resumable(const Config& config, const Strategy& strategy);
+// Without a strategy, the model's tensors are not compared.
+void require_resumable(const Config& config, const Strategy* strategy);
 
 }  // namespace sgang::engine

@@ -5,10 +5,19 @@
 #include <algorithm>
 #include <numeric>
 
+#include "base/outage.h"
 #include "base/text.h"
 #include "engine/data/order.h"
 
 namespace sgang::engine {
+namespace {
+
+class DataUnreachable : public Error {
+ public:
+  using Error::Error;
+};
+
+}  // namespace
 
 Trainer::Trainer(const Config& config, const Data& data, Model& model, Strategy& strategy,
                  comm::Membership& membership)
@@ -41,6 +50,10 @@ Outcome Trainer::run() {
       if (!membership_.supervised()) throw;
       cause = broken.what();
       log_line(fmt::format("interrupted after step {}: {}", progress().step, cause));
+    } catch (const DataUnreachable&) {
+      // A rank that is alone has no peer to keep its steps.
+      if (session_.communicator().size() == 1) session_.save(Session::Occasion::pause);
+      throw;
     }
   }
 }
@@ -50,6 +63,7 @@ std::optional<Outcome> Trainer::run_generation() {
   if (leads() && !data_.label.empty())
     log_line(fmt::format("the labels of the {} are in {}", counted(course_.size, "sample"),
                          data_.label));
+  if (leads() && !data_.remark.empty()) log_line(data_.remark);
   if (serving_) {
     serving_->begin_generation(session_);
     const bool settled = serving_->run(0);
@@ -141,7 +155,11 @@ Score Trainer::compute(Position at, size_t samples, size_t first, const std::vec
 Batch Trainer::read_batch(const Dataset& dataset, uint64_t epoch, bool training) {
   inputs_.reserve(ids_.size() * dataset.shape().size());
   labels_.resize(ids_.size() * dataset.shape().labels());
-  dataset.read(ids_, inputs_.data(), labels_.data());
+  try {
+    outlast_outage([&] { dataset.read(ids_, inputs_.data(), labels_.data()); });
+  } catch (const Unreachable& error) {
+    throw DataUnreachable("{}", error.what());
+  }
   return {ids_, epoch, inputs_.data(), labels_.data(), config_.seed, training};
 }
 

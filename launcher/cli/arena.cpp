@@ -69,7 +69,9 @@ void hide_password(char* word) {
     if (start < end && end <= text.size()) std::fill(word + start + before.size(), word + end, 'x');
   };
   hide("_PASSWORD=", text.size());
-  hide("GIT_SYNC_USERNAME=", text.size());
+  for (const char* name : {"SYNC_USERNAME=", "GITSYNC_CREDENTIAL=", "APP_PRIVATE_KEY="}) {
+    hide(name, text.size());
+  }
   hide(".value=", text.size());
   hide("value:", text.size());
   hide("://", text.rfind('@'));

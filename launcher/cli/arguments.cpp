@@ -67,7 +67,7 @@ class Parser {
         ->allow_extra_args(false);
     if (starts) {
       auto* const resume = command.add_flag(
-          "--resume", job_.resume, "Continue from the checkpoint although settings changed");
+          "--resume", job_.resume, "Continue from the checkpoint although the job changed");
       command.add_flag("--fresh", job_.fresh, "Move old checkpoints aside and start again")
           ->excludes(resume);
     }
@@ -89,7 +89,7 @@ class Parser {
     auto& rendering = add(app_, "render", "Print the batch script; needs no Slurm",
                           [this] { return render(job_, json_); });
     rendering.add_flag("--json", json_, "Also give the job, with its defaults filled in");
-    with_job(rendering, false);
+    with_job(rendering, true);
 
     with_job(add(app_, "convert", "Print Kubeflow's manifests or Arena's flags as a job file",
                  [this] { return convert(job_); }),
@@ -193,14 +193,23 @@ class Parser {
     deleting.add_flag("--checkpoints", delete_.checkpoints, "Remove their checkpoints too");
     deleting.add_flag("--force", delete_.force, "Even with data that is not back in its bucket");
     auto& pruning = with_json(add(app_, "prune", "Remove the records and logs of old jobs",
-                                  [this] { return prune(text_, flag_, json_); }),
+                                  [this] { return prune(prune_, json_); }),
                               "  sgang prune --older-than 30d --dry-run");
-    pruning.add_option("-s,--older-than,--since", text_, "Those that ended longer ago, as in 30d")
+    pruning
+        .add_option("-s,--older-than,--since", prune_.age, "Those that ended longer ago, as in 30d")
         ->required();
-    pruning.add_flag("--dry-run", flag_, "Only say which");
+    pruning.add_flag("--dry-run", prune_.dry_run, "Only say which");
+    pruning.add_flag("--all", prune_.all,
+                     "Those of every project and cluster, not only this one's");
+    add(app_, "adopt", "Make a moved or renamed project's jobs those of this folder",
+        [this] { return adopt(name_); })
+        .add_option("OLD", name_, "Where this folder was")
+        ->required();
     with_name(
         add(app_, "suspend", "Save a job and free its nodes", [this] { return suspend(name_); }));
-    with_name(add(app_, "resume", "Queue a suspended job again", [this] { return resume(name_); }));
+    with_name(add(app_, "resume", "Queue a suspended job again", [this] {
+      return resume(name_, flag_);
+    })).add_flag("--this-environment", flag_, "With this shell's variables in place of its own");
     auto& scaling = with_name(add(app_, "scale", "Change an elastic job's number of replicas",
                                   [this] { return scale(name_, count_, text_); }));
     scaling.add_option("N", count_, "Between the job's min and max")->required();
@@ -311,7 +320,7 @@ class Parser {
     for (const auto& [action, node] : node_orders_) sandbox::control(action, node);
     if (!node_orders_.empty()) return 0;
     if (!store::site().policy.sandbox) throw InputError("this site's policy forbids the sandbox");
-    make_directories(store::home());
+    store::secure_home();
     sandbox_.shared.assign(shared_.begin(), shared_.end());
     sandbox_.shared.push_back(store::home());
     sandbox_.command = {after_dashes_, plan::outside_any_job(process::current_environment())};
@@ -375,6 +384,7 @@ class Parser {
   int count_ = 0;
   bool json_ = false;
   DeleteArguments delete_;
+  PruneArguments prune_;
   bool flag_ = false;
 };
 

@@ -5,9 +5,9 @@
 #include "launcher/cli/commands.h"
 #include "launcher/cli/ranks.h"
 #include "launcher/cli/run.h"
+#include "launcher/cli/steer.h"
 #include "launcher/plan/task.h"
 #include "launcher/rank/visit.h"
-#include "launcher/store/array.h"
 #include "launcher/store/queue.h"
 
 namespace sgang::cli {
@@ -53,7 +53,7 @@ slurm::JobInfo slurm_job_on(const std::string& node, const store::Record& record
 
 int attach(const std::string& name, const std::string& rank_name,
            const std::vector<std::string>& command, bool json) {
-  const store::Record record = store::one_record_named(name);
+  const store::Record record = record_to_steer(name);
   const store::Status status = store::observe(record);
   const store::RankStatus& rank = running_rank(record, status, rank_name);
   const slurm::JobInfo job = slurm_job_on(rank.node, record, status);

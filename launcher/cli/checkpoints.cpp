@@ -1,3 +1,5 @@
+#include <sys/stat.h>
+
 #include <algorithm>
 
 #include "base/json.h"
@@ -40,6 +42,20 @@ uint64_t frozen_bytes(const checkpoint::Manifest& manifest) {
   uint64_t total = 0;
   for (const auto& [fingerprint, bytes] : sizes) total += bytes;
   return total;
+}
+
+// So that what is written from now on is closed to whoever cannot read the checkpoint.
+void mask_as_private_as(const fs::path& checkpoint) {
+  const fs::path real = fs::canonical(checkpoint);
+  const auto mode = [](const fs::path& path) {
+    return static_cast<mode_t>(fs::status(path).permissions());
+  };
+  const mode_t enter = mode(real) & mode(real.parent_path());
+  const mode_t read = mode(real / checkpoint::Shard::file_name(0));
+  mode_t mask = ::umask(0);
+  if ((enter & S_IXGRP) == 0 || (read & S_IRGRP) == 0) mask |= S_IRWXG;
+  if ((enter & S_IXOTH) == 0 || (read & S_IROTH) == 0) mask |= S_IRWXO;
+  ::umask(mask);
 }
 
 std::string megabytes(uint64_t bytes) {
@@ -105,10 +121,15 @@ int verify_checkpoints(const std::string& directory) {
 int export_checkpoint(const std::string& directory, const std::string& out,
                       std::optional<uint64_t> step) {
   std::vector<Entry> entries = committed_in(directory);
+  std::vector<std::string> steps;
+  for (const Entry& entry : entries) steps.push_back(std::to_string(entry.id.step));
   if (step) std::erase_if(entries, [&](const Entry& entry) { return entry.id.step != *step; });
-  if (entries.empty())
-    throw InputError("{} has no checkpoint of step {}", directory, step.value_or(0));
+  if (entries.empty()) {
+    throw InputError("{} has no checkpoint of step {}, only of {}", directory, step.value_or(0),
+                     join(steps, ", "));
+  }
   checkpoint::use_newest(entries, [&](const Entry& entry, const checkpoint::Manifest& manifest) {
+    mask_as_private_as(entry.path);
     const bool folder = out.ends_with('/') || fs::is_directory(out);
     (folder ? checkpoint::export_folder : checkpoint::export_weights)(entry.path, manifest, out);
     fmt::print("exported the weights of step {} to {}\n", entry.id.step, out);

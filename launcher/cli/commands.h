@@ -16,6 +16,7 @@ struct JobArguments {
   std::vector<std::string> overrides;
   bool resume = false;
   bool fresh = false;
+  bool other_command = false;  // an override stands in for the file's own, for this once
   std::vector<spec::Flag> flags;
   std::optional<yaml::Node> translated;  // a job from Arena's flags
 };
@@ -114,12 +115,20 @@ struct DeleteArguments {
   bool force = false;
 };
 int delete_jobs(const std::vector<std::string>& names, const DeleteArguments& arguments, bool json);
-int prune(const std::string& age_text, bool dry_run, bool json);
+struct PruneArguments {
+  std::string age;
+  bool dry_run = false;
+  bool all = false;
+};
+int prune(const PruneArguments& arguments, bool json);
+
+// adopt.cpp
+int adopt(const std::string& old_folder);
 
 // steer.cpp
 int cancel(const std::vector<std::string>& names, bool json);
 int suspend(const std::string& name);
-int resume(const std::string& name);
+int resume(const std::string& name, bool new_environment);
 int scale(const std::string& name, int replicas, const std::string& partition);
 
 // checkpoints.cpp

@@ -1,15 +1,20 @@
 // `sgang data`, and the two steps that a supervisor has done for it.
 
+#include <algorithm>
+
 #include "base/text.h"
 #include "launcher/cli/commands.h"
 #include "launcher/cli/resources.h"
+#include "launcher/cli/rivals.h"
 #include "launcher/cli/table.h"
 #include "launcher/host/buckets.h"
 #include "launcher/host/image.h"
 #include "launcher/host/stage.h"
 #include "launcher/host/volumes.h"
 #include "launcher/import/documents.h"
+#include "launcher/report/belongings.h"
 #include "launcher/spec/volume_keys.h"
+#include "launcher/store/lookup.h"
 #include "launcher/store/queue.h"
 
 namespace sgang::cli {
@@ -52,6 +57,34 @@ std::vector<spec::Volume> volumes_with(const std::vector<std::string>& manifests
   return volumes;
 }
 
+// The home may have moved.
+spec::JobSpec job_in(const store::Record& record) {
+  spec::JobSpec job = record.submission().job;
+  job.stage = record.path();
+  return job;
+}
+
+fs::path push_lock() { return store::home() / ".push-lock"; }
+
+// Of the same job, oldest first.
+std::vector<store::Record> earlier_records(const store::Record& record) {
+  std::vector<store::Record> records = store::Record::all(record.name(), record.owner());
+  std::erase_if(records, [&](const store::Record& other) { return other.id() == record.id(); });
+  return records;
+}
+
+// A run that was suspended, killed or cut off from its bucket has its checkpoint only in its copy.
+void send_what_earlier_runs_left(const store::Record& record, const spec::JobSpec& job) {
+  if (!host::has_buckets(job)) return;
+  std::vector<store::Record> records = earlier_records(record);
+  // Newest first, so that where two have changed a file, the bucket gets the later one's.
+  std::ranges::reverse(records);
+  for (const store::Record& earlier : records) {
+    if (report::unsent_data(earlier).empty() || is_active(earlier)) continue;
+    host::send_earlier_copies(job, job_in(earlier), push_lock(), process::current_environment());
+  }
+}
+
 }  // namespace
 
 int data_list(const std::vector<std::string>& manifests, bool json) {
@@ -83,30 +116,31 @@ int data_list(const std::vector<std::string>& manifests, bool json) {
 }
 
 int data_push(const std::string& name) {
-  // An earlier job of that name is known by its record.
-  const store::Record record =
-      name.find('/') == std::string::npos ? store::Record::require(name) : store::Record(name);
-  const store::State state = store::observe(record).state;
-  const auto latest = store::Record::latest(record.name());
-  // A suspended job that has been submitted again can never be resumed.
-  const bool replaced = latest && !fs::equivalent(latest->path(), record.path());
-  if (!store::has_ended(state) && (state != store::State::Suspended || !replaced)) {
+  const store::Record record = store::find_job(name, store::Purpose::steer).only_record();
+  // A suspended job that is resumed takes a new copy.
+  if (is_active(record) && store::observe(record).state != store::State::Suspended) {
     throw InputError("{} has not ended; it copies its data back when it does", name);
   }
-  spec::JobSpec job = record.submission().job;
-  job.stage = record.path();
+  const spec::JobSpec job = job_in(record);
   const bool any = !host::unsent_copies(job).empty();
-  host::stage_out(job, process::current_environment());
   host::remove_fetched_images(job);
+  host::stage_out(job, push_lock(), process::current_environment());
   fmt::print("{} {}\n", name, any ? "has been copied back" : "has nothing to copy back");
-  warn_of_unsent_data(record.name());
+  warn_of_unsent_data(record.name(), record.owner());
   return 0;
 }
 
 int stage(const std::string& record, bool out) {
   const spec::JobSpec job = store::Record(record).submission().job;
-  if (out) host::remove_fetched_images(job);
-  (out ? host::stage_out : host::stage)(job, process::current_environment());
+  const process::Environment environment = process::current_environment();
+  if (out) {
+    host::remove_fetched_images(job);
+    host::stage_out(job, push_lock(), environment);
+  } else {
+    host::stage(job, environment);
+    send_what_earlier_runs_left(store::Record(record), job);
+    host::stage_in(job, environment);
+  }
   return 0;
 }
 

@@ -6,6 +6,7 @@
 #include "launcher/plan/task.h"
 #include "launcher/slurm/client.h"
 #include "launcher/spec/srun_options.h"
+#include "launcher/store/record.h"
 #include "launcher/store/site_files.h"
 
 namespace sgang::cli {
@@ -63,7 +64,7 @@ doctor::Cluster probe(const std::vector<std::string>& srun_options, const fs::pa
 
 int run_doctor(const std::vector<std::string>& srun_options, const std::string& directory,
                bool json) {
-  if (directory.empty()) make_directories(store::home());
+  if (directory.empty()) store::secure_home();
   if (!directory.empty() && !fs::is_directory(directory))
     throw InputError("--directory: there is no directory {}", directory);
   require_plain_options(srun_options);

@@ -1,11 +1,12 @@
 #include "base/text.h"
 #include "launcher/cli/commands.h"
 #include "launcher/cli/table.h"
+#include "launcher/provenance/folder.h"
 #include "launcher/report/belongings.h"
 #include "launcher/report/failure.h"
 #include "launcher/report/figures.h"
 #include "launcher/report/job.h"
-#include "launcher/store/array.h"
+#include "launcher/store/lookup.h"
 
 namespace sgang::cli {
 namespace {
@@ -96,9 +97,7 @@ void add_places(Table& rows, const store::Observed& job) {
   const auto& [record, status] = job;
   const std::string checkpoints = report::checkpoints_of(record, status);
   // A program's own checkpoints are known only by their files.
-  std::error_code error;
-  if (!checkpoints.empty() &&
-      (status.saved_step || (!fs::is_empty(checkpoints, error) && !error))) {
+  if (!checkpoints.empty() && (status.saved_step || !provenance::is_empty(checkpoints))) {
     rows.push_back({"Checkpoints:", checkpoints});
   }
   if (const std::string code = record.submission().job.snapshot; !code.empty()) {
@@ -152,7 +151,7 @@ void print_details(const store::Status& status) {
 void print_job(const store::Observed& job) {
   const auto& [record, status] = job;
   const auto failure = report::failure_of(job);
-  Table rows{{"Name:", record.name()}};
+  Table rows{{"Name:", record.name()}, {"Project:", record.owner().text()}};
   add_state(rows, status, failure);
   add_course(rows, record, status);
   add_progress(rows, status);
@@ -187,11 +186,12 @@ void print_array(const std::string& name, const std::vector<store::Record>& reco
 }  // namespace
 
 int get(const std::string& name, bool json) {
-  if (const auto tasks = store::latest_array(name); !tasks.empty()) {
-    print_array(name, tasks, json);
+  const store::Job named = store::require_job(name, store::Purpose::read);
+  if (named.is_array) {
+    print_array(named.name, named.records, json);
     return 0;
   }
-  const store::Observed job = store::Observer().observe({store::Record::require(name)}).front();
+  const store::Observed job = store::Observer().observe(named.records).front();
   if (json) {
     fmt::print("{}\n", dump_json(report::describe(job), 2));
   } else {

@@ -6,7 +6,6 @@
 #include "launcher/import/documents.h"
 #include "launcher/plan/plan.h"
 #include "launcher/spec/reference.h"
-#include "launcher/spec/slips.h"
 #include "launcher/store/record.h"
 
 namespace sgang::cli {
@@ -34,7 +33,7 @@ ReadJobs read_jobs(const JobArguments& arguments) {
       read.files.push_back(spec::job_from_tree(draft.tree, draft.directory, options));
       read.files.back().translated = draft.translated;
       read.trees.push_back(draft.tree);
-      for (const std::string& warning : spec::find_slips(read.files.back())) log_line(warning);
+      for (const std::string& warning : read.files.back().warnings) log_line(warning);
     } catch (const InputError& error) {
       errors.emplace_back(error.what());
     }
@@ -100,7 +99,9 @@ int convert(const JobArguments& arguments) {
 int render(const JobArguments& arguments, bool json) {
   for (const spec::JobFile& file : read_job_files(arguments)) {
     warn_of_resources(file);
-    const std::string script = plan::batch_script({file.job}, process::sgang_program());
+    const std::string script =
+        plan::batch_script({.job = file.job, .resume = arguments.resume, .fresh = arguments.fresh},
+                           process::sgang_program());
     if (json) {
       const Json both{{"job", parse_json(spec::canonical_job(file.job))}, {"script", script}};
       fmt::print("{}\n", dump_json(both, 2));

@@ -21,6 +21,9 @@ void require_within_limits(const spec::JobFile& file);
 // Makes every check on a job that is about to be started, for each task if it is an array.
 spec::Submission prepare(const spec::JobFile& file, const JobArguments& arguments);
 
+// Takes the snapshot of a job that has been prepared, and with that settles its checkpoints.
+void take_code_and_checkpoints(const spec::JobFile& file, spec::Submission& submission);
+
 // Checks them all, and then queues them. Returns the exit status.
 int submit_jobs(const std::vector<spec::JobFile>& files, const JobArguments& arguments, bool wait);
 

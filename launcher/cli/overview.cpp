@@ -1,12 +1,14 @@
 // The commands that show all jobs at once: list, top job and top node.
 
+#include <set>
+
 #include "base/text.h"
 #include "launcher/cli/commands.h"
 #include "launcher/cli/table.h"
 #include "launcher/report/figures.h"
 #include "launcher/report/listing.h"
 #include "launcher/report/usage.h"
-#include "launcher/store/array.h"
+#include "launcher/store/lookup.h"
 
 namespace sgang::cli {
 namespace {
@@ -76,6 +78,22 @@ void print_devices(const Json& rows) {
   print_table(table);
 }
 
+// Before the last column, and only where the rows differ in them.
+void show_owners(const std::vector<report::Summary>& jobs, Table& table) {
+  for (const auto& [title, field] : {std::pair("PROJECT", &report::Summary::project),
+                                     std::pair("CLUSTER", &report::Summary::cluster)}) {
+    std::set<std::string_view> values;
+    for (const report::Summary& job : jobs) values.insert(job.*field);
+    values.erase("");
+    if (values.size() < 2) continue;
+    table[0].insert(table[0].end() - 1, title);
+    for (size_t i = 0; i < jobs.size(); ++i) {
+      const std::string& value = jobs[i].*field;
+      table[i + 1].insert(table[i + 1].end() - 1, value.empty() ? "-" : value);
+    }
+  }
+}
+
 int sum_of_gpus(const Json& rows, const char* key) {
   int sum = 0;
   for (const Json& row : rows) sum += row["gpus"][key].get<int>();
@@ -112,14 +130,16 @@ int list(const std::vector<std::string>& state_names, bool json) {
          job.slurm_job == 0 ? "-" : std::to_string(job.slurm_job),
          job.reason == lower(state) ? "" : job.reason});
   }
+  show_owners(jobs, table);
   print_table(std::move(table));
   return 0;
 }
 
 int top_job(const std::string& name, bool json) {
-  const Json rows =
-      report::usage_by_job(name.empty() ? list_with_warnings().unfinished
-                                        : store::Observer().observe(store::records_named(name)));
+  const Json rows = report::usage_by_job(
+      name.empty()
+          ? list_with_warnings().unfinished
+          : store::Observer().observe(store::require_job(name, store::Purpose::read).records));
   if (json) {
     fmt::print("{}\n", dump_json(rows, 2));
     return 0;

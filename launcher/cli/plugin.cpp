@@ -2,8 +2,9 @@
 
 #include "base/text.h"
 #include "comm/protocol/variables.h"
+#include "launcher/cli/continuing.h"
 #include "launcher/cli/job_files.h"
-#include "launcher/cli/resources.h"
+#include "launcher/cli/unsupervised.h"
 #include "launcher/plan/request.h"
 #include "launcher/plan/task.h"
 #include "launcher/rank/task.h"
@@ -32,15 +33,15 @@ std::optional<std::string> read_script(const std::string& path) {
 
 int plugin_check(const std::string& file, bool allocates, const std::vector<std::string>& command) {
   const spec::JobFile read = read_one_job({.files = {file}});
-  require_unsupervised(read, "--sgang-job", false);
+  if (const auto unmet = unmet_in_step(read, plan::read_request(command, read_script))) {
+    read.where(unmet->key)
+        .refuse("--sgang-job cannot give a job {}; use sgang run or sgang submit", unmet->what);
+  }
   const plan::Shape shape = plan::requested_shape(command, read_script);
   allocates ? plan::require_room(read.job, shape) : plan::require_fit(read.job, shape);
-  const std::string text = spec::encode_submission({read.job});
+  const std::string text = spec::encode_submission({job_for_steps(read)});
   if (text.size() > largest_job) {
     read.root.location.refuse("--sgang-job takes a job of up to {} KiB", largest_job >> 10);
-  }
-  if (!read.job.teardown.empty()) {
-    log_line(read.where("teardown").text() + ": warning: teardown does not run under --sgang-job");
   }
   fmt::print("{}", text);
   return 0;

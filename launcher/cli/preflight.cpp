@@ -108,14 +108,7 @@ void preflight(const spec::JobFile& file, const spec::Submission& submission) {
           .refuse("there is no directory {} for slurm.{}", parent.native(), name);
     }
   }
-  if (!job.takes_steps()) {
-    if (submission.fresh || submission.resume) {
-      throw InputError(
-          "--fresh and --resume are for train, and a command that sets checkpoint.every; any other "
-          "looks after its own checkpoints");
-    }
-    return;
-  }
+  if (!job.takes_steps()) return;
   const auto checkpoints = local_path(job, job.roles.front(), job.checkpoint.dir);
   if (checkpoints) require_writable(file, *checkpoints);
   if (job.train)

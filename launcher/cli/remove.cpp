@@ -12,8 +12,11 @@
 #include "launcher/cli/snapshots.h"
 #include "launcher/cli/steer.h"
 #include "launcher/host/tool.h"
+#include "launcher/provenance/default_folder.h"
+#include "launcher/provenance/history.h"
 #include "launcher/report/belongings.h"
 #include "launcher/store/array.h"
+#include "launcher/store/lookup.h"
 #include "launcher/store/observer.h"
 
 namespace sgang::cli {
@@ -30,15 +33,18 @@ std::optional<fs::path> checkpoints_of(const store::Record& record) {
   return place.empty() || error ? std::nullopt : std::optional(std::move(path));
 }
 
-// checkpoints/NAME in the home, or an array's checkpoints/NAME/INDEX.
-bool is_default_place(const fs::path& directory) {
-  const fs::path above = directory.parent_path();
-  const auto is_root = [](const fs::path& path) {
-    std::error_code ignored;
-    return fs::equivalent(path, store::home() / "checkpoints", ignored);
-  };
-  return is_root(above) ||
-         (is_root(above.parent_path()) && to_number<uint32_t>(directory.filename().native()));
+using provenance::is_default_place;
+
+// Whose they are, if that is known to be another project or cluster. Its records may be gone.
+std::optional<store::Owner> other_owner(const store::Record& record, const fs::path& directory) {
+  std::optional<store::Owner> owner = provenance::owner_of_default_place(directory);
+  if (!owner) {
+    const spec::JobSpec job = record.submission().job;
+    const provenance::Folder folder(job, directory);
+    const auto makers = provenance::makers_of(provenance::load_history(folder), folder.contents());
+    if (!makers.empty() && makers.back().directory == directory) owner = makers.back().owner();
+  }
+  return owner && !owner->same_as(record.owner()) ? owner : std::nullopt;
 }
 
 // Refuses whatever might take with it more than these jobs' own checkpoints.
@@ -62,6 +68,10 @@ void require_removable(const std::vector<store::Record>& records,
           "yourself, and delete the job without --checkpoints",
           directory->native(), record.name());
     }
+    if (const auto owner = other_owner(record, *directory)) {
+      throw InputError("the checkpoints in {} are now those of {}; delete {} without --checkpoints",
+                       directory->native(), owner->text(), record.name());
+    }
     directories[*directory] = record.name();
   }
   for (const store::Record& other : store::Record::latest_of_each()) {
@@ -69,7 +79,7 @@ void require_removable(const std::vector<store::Record>& records,
     try {
       if (directories.empty() || doomed.contains(other.path())) continue;
       theirs = checkpoints_of(other);
-      if (!theirs) theirs = checkpoint_directory(other.submission().job);
+      if (!theirs) theirs = provenance::checkpoint_directory(other.submission().job);
     } catch (const Error&) {
       continue;  // One unreadable record must not stop every deletion.
     }
@@ -78,7 +88,8 @@ void require_removable(const std::vector<store::Record>& records,
       if (!directories.contains(at) || (at != theirs && !is_default_place(at))) continue;
       throw InputError(
           "the checkpoints of {} in {} are also those of {}; delete both, or keep them",
-          directories[at], at.native(), other.name());
+          directories[at], at.native(),
+          other.name() == directories[at] ? other.id() : other.name());
     }
   }
 }
@@ -99,17 +110,15 @@ void require_nothing_lost(const store::Record& record) {
   }
 }
 
-void remove_if_empty(const fs::path& directory) {
-  if (is_default_place(directory) && ::rmdir(directory.c_str()) == 0 &&
-      is_default_place(directory.parent_path())) {
-    ::rmdir(directory.parent_path().c_str());
-  }
-}
-
 void remove_checkpoints(const fs::path& directory) {
+  provenance::forget_history(directory);
   if (is_default_place(directory)) {
     for (const std::string& name : list_directory(directory)) fs::remove_all(directory / name);
-    return remove_if_empty(directory);
+    for (const fs::path& aside : provenance::moved_aside_from(directory)) {
+      provenance::forget_history(aside);
+      fs::remove_all(aside);
+    }
+    return provenance::remove_default_place_if_empty(directory);
   }
   // Only what the engine has written: the directory may be the user's whole project.
   std::error_code ignored;
@@ -122,6 +131,7 @@ void remove_checkpoints(const fs::path& directory) {
   for (const std::string& name : list_directory(directory)) {
     if (!name.starts_with("replaced-") || !fs::is_directory(directory / name)) continue;
     clear(directory / name);
+    provenance::forget_history(directory / name);
     fs::remove(directory / name, ignored);
   }
   clear(directory);
@@ -163,6 +173,17 @@ std::vector<store::Observed> observe_readable(const std::vector<store::Record>& 
   return store::Observer().observe(records, &unreadable);
 }
 
+Json deletion(const std::string& name, bool cancelled, size_t records,
+              const std::vector<std::string>& checkpoints, bool removed,
+              const std::set<fs::path>& code_kept) {
+  return {{"name", name},
+          {"cancelled", cancelled},
+          {"records", records},
+          {"checkpoints", checkpoints},
+          {"checkpoints_removed", removed},
+          {"code_kept", std::vector<std::string>(code_kept.begin(), code_kept.end())}};
+}
+
 Json delete_job(const std::string& name, const std::vector<store::Record>& records,
                 const std::vector<store::Record>& all_to_delete, const DeleteArguments& arguments) {
   const bool active = end_jobs(observe_readable(records));
@@ -181,8 +202,8 @@ Json delete_job(const std::string& name, const std::vector<store::Record>& recor
 
   std::vector<std::string> checkpoints;
   for (const fs::path& directory : directories) {
-    if (std::error_code gone; !is_bucket(directory) && (fs::is_empty(directory, gone) || gone)) {
-      remove_if_empty(directory);
+    if (!is_bucket(directory) && provenance::is_empty(directory)) {
+      provenance::remove_default_place_if_empty(directory);
       continue;
     }
     if (arguments.checkpoints) remove_checkpoints(directory);
@@ -194,13 +215,24 @@ Json delete_job(const std::string& name, const std::vector<store::Record>& recor
   std::erase_if(checkpoints, [&](const std::string& place) {
     return !arguments.checkpoints && !is_bucket(place) && !fs::exists(place);
   });
-  const std::set<fs::path> changed = release_snapshots(snapshots);
-  return {{"name", name},
-          {"cancelled", active},
-          {"records", records.size()},
-          {"checkpoints", checkpoints},
-          {"checkpoints_removed", arguments.checkpoints},
-          {"code_kept", std::vector<std::string>(changed.begin(), changed.end())}};
+  return deletion(name, active, records.size(), checkpoints, arguments.checkpoints,
+                  release_snapshots(snapshots));
+}
+
+// This project's default folder for a name, if no record of that job is left.
+std::optional<fs::path> kept_from_deleted_job(const std::string& name) {
+  const store::Owner owner = store::Owner::here(store::this_folder());
+  auto folder = provenance::default_folder_of(name, owner);
+  if (!folder || store::Record::latest(name, owner)) return std::nullopt;
+  for (const store::Record& record : store::Record::latest_of_each()) {
+    try {
+      const auto used = provenance::checkpoint_directory(record.submission().job);
+      if (used && host::lies_in(*used, provenance::without_links(*folder))) return std::nullopt;
+    } catch (const Error&) {
+      continue;  // One unreadable record must not stop every deletion.
+    }
+  }
+  return folder;
 }
 
 }  // namespace
@@ -210,12 +242,20 @@ int delete_jobs(const std::vector<std::string>& names, const DeleteArguments& ar
   // Everything is checked before anything goes.
   std::vector<std::pair<std::string, std::vector<store::Record>>> doomed;
   std::vector<store::Record> all;
+  std::vector<std::pair<std::string, fs::path>> left_over;
   for (const std::string& name : names) {
-    const auto& records = doomed.emplace_back(name, store::every_record_named(name)).second;
+    if (const auto folder = arguments.checkpoints ? kept_from_deleted_job(name) : std::nullopt) {
+      left_over.emplace_back(name, *folder);
+      continue;
+    }
+    store::Job job = store::find_job(name, store::Purpose::destroy);
+    auto& records = doomed.emplace_back(job.name, std::move(job.earlier)).second;
+    records.insert(records.end(), job.records.begin(), job.records.end());
     all.insert(all.end(), records.begin(), records.end());
   }
   if (arguments.checkpoints) require_removable(all, all);
   for (const auto& [record, status] : observe_readable(all)) {
+    require_this_cluster(record, status);
     if (!status.heard.error.empty()) {
       throw Error("{} may still be in the queue, and Slurm cannot be asked: {}", record.name(),
                   status.heard.error);
@@ -223,14 +263,19 @@ int delete_jobs(const std::vector<std::string>& names, const DeleteArguments& ar
     if (store::has_ended(status.state) && !arguments.force) require_nothing_lost(record);
   }
   Json results = Json::array();
+  for (const auto& [name, folder] : left_over) {
+    remove_checkpoints(folder);
+    results.push_back(deletion(name, false, 0, {folder}, true, {}));
+  }
   for (auto& [name, records] : doomed) {
     // It may have been named twice, or as a task and with its array.
     std::erase_if(records, [](const store::Record& record) { return !fs::exists(record.path()); });
     if (records.empty()) continue;
-    const Json result = delete_job(name, records, all, arguments);
-    results.push_back(result);
-    if (json) continue;
-    fmt::print("{} {}deleted\n", name, result["cancelled"] == true ? "cancelled and " : "");
+    results.push_back(delete_job(name, records, all, arguments));
+  }
+  for (const Json& result : json ? Json::array() : results) {
+    fmt::print("{} {}deleted\n", result["name"].get<std::string>(),
+               result["cancelled"] == true ? "cancelled and " : "");
     for (const Json& directory : result["checkpoints"]) {
       fmt::print("  {} its checkpoints in {}\n", arguments.checkpoints ? "removed" : "kept",
                  directory.get<std::string>());
@@ -245,15 +290,22 @@ int delete_jobs(const std::vector<std::string>& names, const DeleteArguments& ar
   return 0;
 }
 
-int prune(const std::string& age_text, bool dry_run, bool json) {
+int prune(const PruneArguments& arguments, bool json) {
+  const auto& [age_text, dry_run, all] = arguments;
   const auto age = age_text == "0" ? spec::Seconds(0) : spec::parse_duration(age_text);
   if (!age)
     throw InputError("--older-than takes a duration such as 30d or 12h, not {}", quote(age_text));
   const int64_t limit = unix_ms() - Duration(*age).count();
   std::vector<store::Record> candidates;
+  size_t elsewhere = 0;
   for (const std::string& name : list_directory(store::jobs())) {
     for (store::Record& record : store::Record::all(name)) {
-      if (record.submitted_ms() <= limit) candidates.push_back(std::move(record));
+      if (record.submitted_ms() > limit) continue;
+      if (all || store::is_from_here(record)) {
+        candidates.push_back(std::move(record));
+      } else {
+        ++elsewhere;
+      }
     }
   }
   std::vector<std::string> warnings;
@@ -262,8 +314,7 @@ int prune(const std::string& age_text, bool dry_run, bool json) {
   for (const auto& [record, status] : store::Observer().observe(candidates, &warnings)) {
     // A suspended job that has been submitted again can never be resumed.
     const bool over = store::has_ended(status.state) ||
-                      (status.state == store::State::Suspended &&
-                       store::Record::latest(record.name()).value().path() != record.path());
+                      (status.state == store::State::Suspended && !record.is_latest());
     if (!status.heard.error.empty()) {
       warnings.push_back(fmt::format("{} is kept, for Slurm cannot be asked", record.id()));
     }
@@ -289,7 +340,11 @@ int prune(const std::string& age_text, bool dry_run, bool json) {
   if (!dry_run) store::forget_empty_arrays();
   if (json) fmt::print("{}\n", dump_json(results, 2));
   if (!json && results.empty() && warnings.empty())
-    fmt::print("no job ended more than {} ago\n", age_text);
+    fmt::print("no job {}ended more than {} ago\n", all ? "" : "of this project ", age_text);
+  if (!json && elsewhere > 0) {
+    fmt::print("left alone: {} of other projects or clusters, which --all includes\n",
+               counted(elsewhere, "record"));
+  }
   return 0;
 }
 

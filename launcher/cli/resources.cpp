@@ -50,8 +50,7 @@ class Survey {
   // `certain` is whether the nodes cannot differ from this host in it.
   void report(const std::string& key, bool certain, const std::string& text) {
     if (certain && submits_) file_.where(key).refuse("{}", text);
-    if (std::ranges::count(reported_, text) > 0) return;
-    reported_.push_back(text);
+    if (!reported_.insert(text).second) return;
     log_line(fmt::format("{}: warning: {}", file_.where(key).text(), text));
   }
 
@@ -66,11 +65,19 @@ class Survey {
     if (!problem.empty()) report(key, certain, problem);
   }
 
+  // Each search goes through all the site's names, so only the first few mistakes get one.
+  std::optional<std::string> volume_meant_by(const std::string& name) {
+    constexpr size_t most_searches = 10;
+    if (const auto known = meant_.find(name); known != meant_.end()) return known->second;
+    if (meant_.size() == most_searches) return std::nullopt;
+    std::vector<std::string> names;
+    for (const spec::Volume& known : store::site().volumes) names.push_back(known.name);
+    return meant_[name] = nearest(name, names);
+  }
+
   void look_at(const std::string& key, const spec::Volume& volume) {
     if (volume.source == spec::Volume::Source::unresolved) {
-      std::vector<std::string> names;
-      for (const spec::Volume& known : store::site().volumes) names.push_back(known.name);
-      const auto near = nearest(volume.name, names);
+      const auto near = volume_meant_by(volume.name);
       return report(
           key, true,
           fmt::format("no site file or manifest defines the volume {}; {}", quote(volume.name),
@@ -84,9 +91,12 @@ class Survey {
 
   // A cluster with pyxis often has enroot on its nodes alone.
   bool nodes_have_enroot(const spec::Image& image) const {
-    return host::may_use_enroot(image) &&
-           process::find_program("srun", spec::value_of(environment_, "PATH")) &&
-           std::ranges::count(slurm::srun_options_with_values(), "container-image") > 0;
+    if (!host::may_use_enroot(image)) return false;
+    // Asked once, since srun may take seconds to answer.
+    static const bool has_pyxis =
+        process::find_program("srun", spec::value_of(environment_, "PATH")) &&
+        std::ranges::count(slurm::srun_options_with_values(), "container-image") > 0;
+    return has_pyxis;
   }
 
   void look_at_image(const spec::Role& role) {
@@ -127,17 +137,30 @@ class Survey {
   const spec::JobSpec& job_;
   bool submits_;
   process::Environment environment_ = process::current_environment();
-  std::vector<std::string> reported_;
+  std::set<std::string> reported_;
+  std::map<std::string, std::optional<std::string>> meant_;
 };
+
+bool sends_it(const spec::JobSpec& next, const store::Record& earlier) {
+  try {
+    spec::JobSpec job = earlier.submission().job;
+    job.stage = earlier.path();
+    return host::takes_over_copies(next, job);
+  } catch (const Error&) {
+    return false;
+  }
+}
 
 }  // namespace
 
 void warn_of_resources(const spec::JobFile& file) { const Survey survey(file, false); }
 void require_resources(const spec::JobFile& file) { const Survey survey(file, true); }
 
-void warn_of_unsent_data(const std::string& name) {
-  for (const store::Record& record : store::Record::all(name)) {
-    if (report::unsent_data(record).empty() || is_active(record)) continue;
+void warn_of_unsent_data(const std::string& name, const store::Owner& owner,
+                         const spec::JobSpec& next) {
+  for (const store::Record& record : store::Record::all(name, owner)) {
+    if (report::unsent_data(record).empty() || is_active(record) || sends_it(next, record))
+      continue;
     log_line(
         fmt::format("warning: an earlier {} has data that is not in its bucket; "
                     "`sgang data push {}` copies it back",
@@ -145,20 +168,18 @@ void warn_of_unsent_data(const std::string& name) {
   }
 }
 
-void require_unsupervised(const spec::JobFile& file, const std::string& way, bool mounts) {
+void require_unsupervised(const spec::JobFile& file, const std::string& way) {
   const spec::JobSpec& job = file.job;
   const auto refuse = [&](const char* key, const char* what) {
     file.where(key).refuse("{} cannot give a job {}; use sgang run or sgang submit", way, what);
   };
   if (job.code) refuse("code", "its code");
   if (host::has_buckets(job)) refuse("volumes", "a bucket");
-  if (!mounts && !spec::all_volumes(job).empty()) refuse("volumes", "volumes");
   for (const spec::Image* image : spec::all_images(job)) {
-    if (image->runtime != "host" && (!mounts || !image->is_path())) refuse("image", "that image");
+    if (image->runtime != "host" && !image->is_path()) refuse("image", "that image");
   }
-  for (const spec::Secret* secret : spec::secrets_for_nodes(job)) {
-    if (secret->value && !mounts) refuse("secrets", "a secret that is given by value");
-  }
+  if (!job.teardown.empty()) refuse("teardown", "a teardown");
+  if (job.deadline) refuse("deadline", "a deadline");
 }
 
 void carry_secrets(const spec::JobSpec& job) {

@@ -3,6 +3,7 @@
 // What is done at submission about a job's secrets, volumes, code and images.
 
 #include "launcher/spec/job_file.h"
+#include "launcher/store/owner.h"
 
 namespace sgang::cli {
 
@@ -10,10 +11,11 @@ namespace sgang::cli {
 void warn_of_resources(const spec::JobFile& file);
 // Refuses what the nodes will not find either, and warns of the rest.
 void require_resources(const spec::JobFile& file);
-// A job that is submitted again would start without what the last one wrote.
-void warn_of_unsent_data(const std::string& name);
+// Of the job's earlier runs, except what its `next` run will send by itself.
+void warn_of_unsent_data(const std::string& name, const store::Owner& owner,
+                         const spec::JobSpec& next = {});
 // For a launch with no supervisor, which `way` names.
-void require_unsupervised(const spec::JobFile& file, const std::string& way, bool mounts);
+void require_unsupervised(const spec::JobFile& file, const std::string& way);
 
 // Puts the values of the job's secrets, and no other's, where what this process starts finds them.
 void carry_secrets(const spec::JobSpec& job);

@@ -1,26 +1,10 @@
 #include "launcher/cli/rivals.h"
 
-#include "launcher/host/volumes.h"
-#include "launcher/plan/task.h"
+#include "launcher/provenance/code.h"
+#include "launcher/provenance/folder.h"
 #include "launcher/store/queue.h"
 
 namespace sgang::cli {
-
-std::optional<fs::path> checkpoint_directory(const spec::JobSpec& job) {
-  try {
-    std::error_code ignored;
-    const process::Environment environment = process::current_environment();
-    spec::JobSpec unstaged = job;
-    // So that two jobs' copies of one bucket count as the same.
-    unstaged.stage = "/";
-    const fs::path real =
-        host::host_path(unstaged, job.roles.front(),
-                        plan::resolve_path(job, job.checkpoint.dir, environment), environment);
-    return real.empty() ? std::nullopt : std::optional(fs::weakly_canonical(real, ignored));
-  } catch (const InputError&) {
-    return std::nullopt;
-  }
-}
 
 bool is_active(const store::Record& record) {
   const store::Status status = store::observe(record);
@@ -29,19 +13,39 @@ bool is_active(const store::Record& record) {
   return job && job->state == "PENDING";
 }
 
-std::optional<std::string> checkpoint_rival(const spec::JobSpec& job) {
-  const auto directory = checkpoint_directory(job);
-  if (!job.takes_steps() || !directory) return std::nullopt;
+bool can_share_checkpoints(const spec::JobSpec& one, const spec::JobSpec& other, bool resume) {
+  if (one.takes_steps() && other.takes_steps()) return false;
+  const auto program = [](const spec::JobSpec& job) {
+    return provenance::find_code(job, process::current_environment(), job.checkpoint.dir).program;
+  };
+  return resume || program(one) != program(other);
+}
+
+Rivals::Rivals(store::Owner owner) : owner_(std::move(owner)) {
   for (const store::Record& record : store::Record::latest_of_each()) {
     try {
-      if (record.name() == job.name || store::has_ended(record.status().state)) continue;
-      const spec::JobSpec other = record.submission().job;
-      if (!other.takes_steps() || checkpoint_directory(other) != directory) continue;
+      if (store::has_ended(record.status().state)) continue;
+      const spec::JobSpec job = record.submission().job;
+      if (const auto directory = provenance::checkpoint_directory(job)) {
+        by_directory_.emplace(*directory, Candidate{record, job});
+      }
     } catch (const Error&) {
       continue;  // One unreadable record must not stop every submission.
     }
-    if (is_active(record))
-      return fmt::format("the job {} is using {}", record.name(), directory->native());
+  }
+}
+
+std::optional<std::string> Rivals::of(const spec::JobSpec& job, bool resume) const {
+  const auto directory = provenance::checkpoint_directory(job);
+  if (!directory) return std::nullopt;
+  for (auto [at, end] = by_directory_.equal_range(*directory); at != end; ++at) {
+    const auto& [record, other] = at->second;
+    const store::Owner theirs = record.owner();
+    const bool ours = theirs.same_as(owner_);
+    if (ours && (record.name() == job.name || can_share_checkpoints(job, other, resume))) continue;
+    if (!is_active(record)) continue;
+    return fmt::format("the job {}{} is using {}", record.name(),
+                       ours ? "" : " of " + theirs.text(), directory->native());
   }
   return std::nullopt;
 }

@@ -1,19 +1,34 @@
 #pragma once
 
-// Keeps two live jobs from sharing a name or a checkpoint directory.
+// Keeps two live jobs from sharing a checkpoint directory.
 
 #include "launcher/store/record.h"
 
 namespace sgang::cli {
 
-// On the host. Nothing if it is known only on the nodes, where the claim on the directory settles
-// the matter.
-std::optional<fs::path> checkpoint_directory(const spec::JobSpec& job);
-
 // Also a suspended job that Slurm still holds.
 bool is_active(const store::Record& record);
 
-// Says which active job of another name trains in this one's checkpoint directory, if one does.
-std::optional<std::string> checkpoint_rival(const spec::JobSpec& job);
+// Whether two jobs of one project can be live in one directory. Two programs can, such as training
+// and its evaluation, and with --resume any plain commands. Otherwise one would continue the other.
+bool can_share_checkpoints(const spec::JobSpec& one, const spec::JobSpec& other, bool resume);
+
+// The jobs that have not ended, read once for any number of questions.
+class Rivals {
+ public:
+  explicit Rivals(store::Owner owner);
+
+  // Says which other active job uses the checkpoint directory of this one of the owner's, if one
+  // does.
+  std::optional<std::string> of(const spec::JobSpec& job, bool resume) const;
+
+ private:
+  struct Candidate {
+    store::Record record;
+    spec::JobSpec job;
+  };
+  store::Owner owner_;
+  std::multimap<fs::path, Candidate> by_directory_;
+};
 
 }  // namespace sgang::cli

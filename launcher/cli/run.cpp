@@ -36,7 +36,7 @@ int run(const std::vector<std::string>& words) {
   if (arguments.job.resume || arguments.job.fresh || !arguments.job.overrides.empty()) {
     throw InputError("--set, --resume and --fresh are for a job file");
   }
-  run_step(std::move(arguments));
+  return run_step(std::move(arguments));
 }
 
 }  // namespace sgang::cli

@@ -8,7 +8,8 @@ namespace sgang::cli {
 int run_job(RunArguments run);
 
 // `sgang run COMMAND`: becomes srun, with `sgang task` before the command.
-[[noreturn]] void run_step(RunArguments run);
+// With a --sgang-job that needs a supervisor, it is run_job().
+int run_step(RunArguments run);
 
 // srun would take a word that is only a colon for the start of another component.
 std::string escape_colon(const std::string& word);

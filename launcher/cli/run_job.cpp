@@ -7,6 +7,7 @@
 #include "launcher/plan/plan.h"
 #include "launcher/slurm/client.h"
 #include "launcher/spec/expand.h"
+#include "launcher/spec/shell_habits.h"
 #include "launcher/spec/slurm_options.h"
 #include "launcher/spec/srun_options.h"
 
@@ -49,13 +50,22 @@ void share_gpus(const spec::SlurmOption& option, spec::JobSpec& job) {
   if (option.name != "gpus") job.gpu_request = option.name;
 }
 
+bool has_command(const std::string& path) {
+  // A pipe can be read only once.
+  if (!fs::is_regular_file(path)) return false;
+  try {
+    return yaml::parse(spec::read_source(path).text, path).find("command") != nullptr;
+  } catch (const InputError&) {
+    return false;  // Its reader will say why.
+  }
+}
+
 spec::JobFile read_with_options(RunArguments& run, bool allocates) {
   JobArguments& arguments = run.job;
   const auto& [options, command] = run.components.front();
   if (!command.empty()) {
-    Json words = Json::array();
-    for (const std::string& word : command) words.push_back(spec::escape_variables(word));
-    arguments.overrides.push_back("command=" + dump_json(words));
+    arguments.other_command = has_command(arguments.files.front());
+    arguments.overrides.push_back("command=" + dump_json(spec::literal_words(command)));
   }
   if (!run.framework.empty() && run.framework != "none")
     arguments.flags.push_back({"--framework", {"framework"}, run.framework});
@@ -104,14 +114,14 @@ int run_job(RunArguments run) {
       plan::require_room(submission.job,
                          {.tasks = number("SLURM_NTASKS"), .nodes = number("SLURM_JOB_NUM_NODES")});
     }
-    freeze_code(submission.job, file.where("code"));
+    take_code_and_checkpoints(file, submission);
     return keep_in_foreground(
         store::Record::create(submission, {.sandbox = store::sandbox_id(), .foreground = true}));
   }
   // The record is made inside the allocation, so a refusal or a Ctrl-C while waiting leaves none.
   slurm::require_command("salloc");
   require_within_limits(file);
-  freeze_code(submission.job, file.where("code"));
+  take_code_and_checkpoints(file, submission);
   process::Command salloc{plan::as_arguments(plan::salloc_options(submission.job))};
   salloc.arguments.insert(salloc.arguments.begin(), {"salloc", "--kill-command=TERM"});
   constexpr int job_fd = 9;

@@ -2,8 +2,10 @@
 
 #include "base/text.h"
 #include "comm/protocol/variables.h"
+#include "launcher/cli/continuing.h"
 #include "launcher/cli/job_files.h"
 #include "launcher/cli/run.h"
+#include "launcher/cli/unsupervised.h"
 #include "launcher/plan/frameworks.h"
 #include "launcher/plan/plan.h"
 #include "launcher/plan/task.h"
@@ -62,12 +64,33 @@ void size_by_launcher(const spec::Launcher& launcher, Component& component) {
   add("nodes", launcher.nodes);
 }
 
-// The job of --sgang-job, or of the allocation around us.
-std::optional<spec::JobSpec> job_for_step(const std::string& file) {
-  if (file == "none") return std::nullopt;
-  if (!file.empty()) return read_one_job({.files = {file}}).job;
+// The job of the allocation around us, which the plugin has checked.
+std::optional<spec::JobSpec> inherited_job() {
   const auto text = get_env(protocol::variables::job);
   return text ? std::optional(spec::decode_submission(*text).job) : std::nullopt;
+}
+
+// Makes `run` that of `sgang run FILE -- COMMAND`, if the file needs more than a step can give.
+bool needs_supervisor(const spec::JobFile& file, RunArguments& run) {
+  plan::Request request{"srun"};
+  for (const Component& component : run.components) {
+    for (const auto& [name, value] : component.options) request.options[name] = value.value_or("");
+  }
+  const auto unmet = unmet_in_step(file, request);
+  if (!unmet) return false;
+  Component& only = run.components.front();
+  if (run.components.size() > 1 || has_option(only, {"multi-prog", "bcast"})) {
+    file.where(unmet->key)
+        .refuse(
+            "a step of several programs cannot give a job {}; give each role its command, and "
+            "use `sgang run FILE`",
+            unmet->what);
+  }
+  const std::vector<std::string>& command = only.command;
+  if (command.size() == 2 && fs::path(command[0]).filename() == "sgang" && command[1] == "engine")
+    only.command.clear();
+  run.job.files = {run.plugin_job};
+  return true;
 }
 
 }  // namespace
@@ -80,9 +103,16 @@ std::string unescape_colon(const std::string& word) {
   return !word.empty() && word.find_first_not_of(':') == std::string::npos ? word.substr(1) : word;
 }
 
-void run_step(RunArguments run) {
+int run_step(RunArguments run) {
   slurm::require_command("srun");
-  const std::optional<spec::JobSpec> job = job_for_step(run.plugin_job);
+  std::optional<spec::JobSpec> job;
+  if (run.plugin_job.empty()) {
+    job = inherited_job();
+  } else if (run.plugin_job != "none") {
+    const spec::JobFile file = read_one_job({.files = {run.plugin_job}});
+    if (needs_supervisor(file, run)) return run_job(std::move(run));
+    job = job_for_steps(file);
+  }
   spec::JobSpec shared = job.value_or(spec::JobSpec{});
   if (run.framework.empty())
     run.framework = lower(get_env(protocol::variables::framework).value_or(""));

@@ -2,7 +2,7 @@
 
 #include "base/text.h"
 #include "comm/protocol/variables.h"
-#include "engine/checkpoint/directory.h"
+#include "launcher/cli/continuing.h"
 #include "launcher/cli/follow.h"
 #include "launcher/cli/job_files.h"
 #include "launcher/cli/progress.h"
@@ -10,7 +10,7 @@
 #include "launcher/cli/rivals.h"
 #include "launcher/cli/table.h"
 #include "launcher/host/buckets.h"
-#include "launcher/host/volumes.h"
+#include "launcher/provenance/default_folder.h"
 #include "launcher/rank/program.h"
 #include "launcher/store/array.h"
 #include "launcher/store/observer.h"
@@ -22,14 +22,39 @@ namespace {
 
 using store::Record;
 
-void require_alone(const spec::JobFile& file, const spec::JobSpec& job) {
-  if (const auto last = Record::latest(job.name); last && is_active(*last)) {
+void require_alone(const spec::JobFile& file, const spec::Submission& submission,
+                   const store::Owner& owner, const Rivals& rivals) {
+  const spec::JobSpec& job = submission.job;
+  if (const auto last = Record::latest(job.name, owner); last && is_active(*last)) {
     file.where("name").refuse(
         "a job named {0} has not ended; see `sgang get {0}`, or end it with `sgang cancel {0}`",
         job.name);
   }
-  if (const auto rival = checkpoint_rival(job)) file.where("checkpoint.dir").refuse("{}", *rival);
+  if (const auto rival = rivals.of(job, submission.resume))
+    file.where("checkpoint.dir").refuse("{}", *rival);
 }
+
+// Refuses two jobs of one command line that could not both be live.
+class Batch {
+ public:
+  void add(const spec::JobFile& file, const spec::Submission& submission) {
+    const spec::JobSpec& job = submission.job;
+    if (!names_.emplace(job.directory, job.name).second) {
+      file.where("name").refuse("two files have this name");
+    }
+    if (has_default_directory(file)) return;
+    const auto [other, is_new] = directories_.try_emplace(job.checkpoint.dir, job);
+    if (is_new || job.checkpoint.dir.find("${SGANG_JOB_NAME}") != std::string::npos) return;
+    if (other->second.directory != job.directory ||
+        !can_share_checkpoints(job, other->second, submission.resume)) {
+      file.where("checkpoint.dir").refuse("two files have this checkpoint directory");
+    }
+  }
+
+ private:
+  std::set<std::pair<std::string, std::string>> names_;  // with their projects
+  std::map<std::string, spec::JobSpec> directories_;
+};
 
 std::optional<int> number_in(const char* variable) {
   return to_number<int>(get_env(variable).value_or(""));
@@ -62,18 +87,34 @@ int await(const std::vector<Record>& records) {
 }  // namespace
 
 spec::Submission prepare(const spec::JobFile& file, const JobArguments& arguments) {
-  spec::Submission submission{
-      .job = file.job, .resume = arguments.resume, .fresh = arguments.fresh};
+  spec::Submission submission{.job = file.job,
+                              .resume = arguments.resume,
+                              .fresh = arguments.fresh,
+                              .other_command = arguments.other_command};
   require_resources(file);
+  submission.keeps_group = slurm::limits_memory_by_process_group();
+  const store::Owner owner = store::Owner::here(file.job.directory);
+  choose_checkpoints(file, submission, owner);
+  const Rivals rivals(owner);
   bool first = true;
   for (const spec::Submission& task : store::tasks_of(submission)) {
     // The check reads the data, which is worth doing again only against a checkpoint.
     const std::string& directory = task.job.checkpoint.dir;
     if (std::exchange(first, false) || fs::exists(directory)) preflight(file, task);
-    require_alone(file, task.job);
-    if (host::has_buckets(task.job)) warn_of_unsent_data(task.job.name);
+    require_alone(file, task, owner, rivals);
+    if (host::has_buckets(task.job)) warn_of_unsent_data(task.job.name, owner, task.job);
   }
   return submission;
+}
+
+void take_code_and_checkpoints(const spec::JobFile& file, spec::Submission& submission) {
+  freeze_code(submission.job, file.where("code"));
+  try {
+    claim_checkpoints(file, submission);
+  } catch (const Error&) {
+    discard_snapshot(submission.job);
+    throw;
+  }
 }
 
 int submit(const JobArguments& arguments, bool wait) {
@@ -82,20 +123,16 @@ int submit(const JobArguments& arguments, bool wait) {
 
 int submit_jobs(const std::vector<spec::JobFile>& files, const JobArguments& arguments, bool wait) {
   std::vector<spec::Submission> submissions;
-  std::set<std::string> taken;
+  Batch together;
   for (const spec::JobFile& file : files) {
-    if (!taken.insert(file.job.name).second) file.where("name").refuse("two files have this name");
-    if (file.job.takes_steps() && !taken.insert(file.job.checkpoint.dir).second) {
-      file.where("checkpoint.dir").refuse("two files have this checkpoint directory");
-    }
     submissions.push_back(prepare(file, arguments));
+    together.add(file, submissions.back());
     require_within_limits(file);
   }
   std::vector<Record> records;
   size_t queued = 0;
   try {
-    for (size_t i = 0; i < files.size(); ++i)
-      freeze_code(submissions[i].job, files[i].where("code"));
+    for (size_t i = 0; i < files.size(); ++i) take_code_and_checkpoints(files[i], submissions[i]);
     for (; queued < submissions.size(); ++queued) {
       carry_secrets(submissions[queued].job);
       const std::vector<Record> made = store::submit(submissions[queued]);
@@ -121,9 +158,14 @@ int batch(const std::string& record, const std::string& foreground_job) {
       spec::decode_submission(read_file(foreground ? foreground_job : "/dev/stdin"));
   submission.job = slurm::as_current_task(submission.job);
   // The output of `sgang render`, handed to sbatch by the user, finds its record again by its id.
-  const auto last = Record::latest(submission.job.name);
+  const store::Owner owner = store::Owner::here(submission.job.directory);
+  const auto last = Record::latest(submission.job.name, owner);
   if (last && number_in("SLURM_RESTART_COUNT") > 0 && store::batch_job(last->origin()) == id) {
     return supervisor::keep(*last);
+  }
+  if (!foreground) {
+    provenance::take_default_folder(submission, owner);
+    submission.keeps_group = slurm::limits_memory_by_process_group();
   }
   freeze_code(submission.job, {});
   const Record made =
@@ -134,11 +176,11 @@ int batch(const std::string& record, const std::string& foreground_job) {
 
 int engine(const JobArguments& arguments) {
   spec::Submission submission;
+  std::optional<spec::JobFile> file;
   if (!arguments.files.empty()) {
-    const spec::JobFile file = read_one_job(arguments);
-    require_alone(file, file.job);
-    require_unsupervised(file, "sgang engine", true);
-    submission.job = file.job;
+    file = read_one_job(arguments);
+    require_unsupervised(*file, "sgang engine");
+    submission.job = file->job;
   } else if (const auto text = get_env(protocol::variables::job)) {
     submission = spec::decode_submission(*text);
   } else {
@@ -147,7 +189,7 @@ int engine(const JobArguments& arguments) {
   if (!submission.job.train)
     throw InputError("the job {} has no train section", submission.job.name);
   submission.resume = arguments.resume;
-  submission.job = slurm::as_current_task(submission.job);
+  submission.fresh = arguments.fresh;
 
   plan::Place place = plan::place_from_slurm(process::current_environment());
   const auto pmix_rank = number_in("PMIX_RANK");
@@ -166,15 +208,16 @@ int engine(const JobArguments& arguments) {
     throw InputError("the job has {}, so it needs at least {} ranks, not {}; use mpirun or srun",
                      counted(servers, "parameter server"), servers + 1, place.size);
   }
+  if (file) {
+    const store::Owner owner = unsupervised_owner(*file);
+    choose_checkpoints(*file, submission, owner);
+    require_alone(*file, submission, owner, Rivals(owner));
+  }
+  start_unsupervised(file ? &*file : nullptr, submission, place.rank == 0);
+  submission.job = slurm::as_current_task(submission.job);
   submission.job.roles.front().max_replicas = servers == 0 ? place.rank + 1 : place.size - servers;
   const process::Command command =
       rank::rank_command(submission, place, host::Scratch(submission.job.name, ::getpid()));
-  if (arguments.fresh && place.rank == 0) {
-    const spec::JobSpec& job = submission.job;
-    const std::string& directory = command.environment.at("SGANG_CHECKPOINT_DIR");
-    checkpoint::Directory(host::host_path(job, job.roles.front(), directory, command.environment))
-        .move_aside();
-  }
   process::replace_with(command);
 }
 

@@ -15,7 +15,7 @@
 #include "launcher/host/buckets.h"
 #include "launcher/host/image.h"
 #include "launcher/spec/secrets.h"
-#include "launcher/store/array.h"
+#include "launcher/store/lookup.h"
 #include "launcher/store/observer.h"
 #include "launcher/store/queue.h"
 
@@ -94,7 +94,39 @@ void cancel_waiting_tasks(const std::vector<store::Observed>& tasks) {
   for (const Record& task : waiting) settle(task, State::Cancelled, "cancelled", 128 + SIGTERM);
 }
 
+// Gives a few words on the environment that the job will have, unless that is simply its own.
+std::string check_environment(const Record& record, bool held, bool new_environment) {
+  const auto own = record.environment();
+  // Slurm keeps the environment of a job that it holds, and of no other.
+  const bool kept = held && !new_environment;
+  if (!own)
+    return kept ? "" : "its record does not say what environment it had, and it gets this one";
+  const std::vector<std::string> differences =
+      own->differences(store::EnvironmentDigests::of(process::current_environment()));
+  if (differences.empty()) return "";
+  if (kept) return "it has its own environment, and not this shell's";
+  if (new_environment) return "in its new environment " + join(differences, "; ");
+  throw InputError(
+      "Slurm no longer has the environment of {}, and this one is not the same:\n  {}\n"
+      "Put these right, or pass --this-environment to go on in this one.",
+      record.name(), join(differences, "\n  "));
+}
+
 }  // namespace
+
+void require_this_cluster(const Record& record, const store::Status& status) {
+  if (store::has_ended(status.state)) return;
+  if (const auto cluster = store::other_cluster_of(record)) {
+    throw InputError("{} is on the cluster {}, and has not ended; run this there", record.name(),
+                     *cluster);
+  }
+}
+
+Record record_to_steer(const std::string& name) {
+  Record record = store::find_job(name, store::Purpose::steer).only_record();
+  require_this_cluster(record, record.status());
+  return record;
+}
 
 bool end_jobs(std::vector<store::Observed> jobs) {
   std::erase_if(jobs,
@@ -108,17 +140,22 @@ bool end_jobs(std::vector<store::Observed> jobs) {
 
 int cancel(const std::vector<std::string>& names, bool json) {
   // A mistyped name stops it before anything has ended.
-  for (const std::string& name : names) store::records_named(name);
-  Json results = Json::array();
+  std::vector<store::Job> named;
   for (const std::string& name : names) {
-    const bool active = end_jobs(store::Observer().observe(store::records_named(name)));
-    const std::vector<store::Observed> jobs = store::Observer().observe(store::records_named(name));
+    named.push_back(store::require_job(name, store::Purpose::cancel));
+    for (const Record& record : named.back().records) require_this_cluster(record, record.status());
+  }
+  Json results = Json::array();
+  for (const store::Job& job : named) {
+    const std::string& name = job.name;
+    const bool active = end_jobs(store::Observer().observe(job.records));
+    const std::vector<store::Observed> jobs = store::Observer().observe(job.records);
     for (const auto& [record, status] : jobs) {
       results.push_back({{"name", record.name()}, {"state", store::name_of(status.state)}});
     }
     if (json) continue;
     const std::string_view state = store::name_of(jobs.front().status.state);
-    if (jobs.front().record.name() != name) {
+    if (job.is_array) {
       fmt::print("every task of {} has ended\n", name);
     } else if (active) {
       fmt::print("{} {}\n", name, lower(state));
@@ -131,7 +168,7 @@ int cancel(const std::vector<std::string>& names, bool json) {
 }
 
 int suspend(const std::string& name) {
-  const Record record = store::one_record_named(name);
+  const Record record = record_to_steer(name);
   require_not_ended(record, store::observe(record));
   request(record, [](store::Request& wanted) { wanted.suspend = true; });
   const store::Status status = await_supervisor(record);
@@ -144,23 +181,38 @@ int suspend(const std::string& name) {
   return 0;
 }
 
-int resume(const std::string& name) {
-  const Record record = store::one_record_named(name);
+int resume(const std::string& name, bool new_environment) {
+  const Record record = record_to_steer(name);
   if (const State state = store::observe(record).state; state != State::Suspended) {
     throw InputError("{} is not suspended: it is {}", name, store::name_of(state));
   }
-  if (const auto rival = checkpoint_rival(record.submission().job)) throw InputError("{}", *rival);
+  if (!record.is_latest()) throw InputError("{} has been submitted again since", name);
+  store::Owner owner = record.owner();
+  if (!fs::exists(owner.project)) {
+    throw InputError("the project of {0} is gone; if it has moved, run `sgang adopt {1}` there",
+                     name, owner.project);
+  }
+  if (!owner.on(slurm::cluster_name())) {
+    throw InputError("{} belongs to the cluster {}; resume it there", name, owner.cluster);
+  }
+  if (const auto rival = Rivals(owner).of(record.submission().job, true))
+    throw InputError("{}", *rival);
   // The supervisor records the suspension before it has Slurm hold the job.
   for (const auto deadline = Clock::now() + 30s;
        record.supervised(record.status()) && Clock::now() < deadline;) {
     std::this_thread::sleep_for(20ms);
   }
-  request(record, [](store::Request& wanted) { wanted.suspend = false; });
   const auto job = store::queued_job(record);
+  const bool held = job && !job->ended() && job->reason.find("eld") != std::string::npos;
+  const std::string environment = check_environment(record, held, new_environment);
+  if (!environment.empty()) log_line(environment);
+  request(record, [](store::Request& wanted) { wanted.suspend = false; });
   const store::Status before = record.status();
-  settle(record, State::Restarting, "resumed", std::nullopt);
+  settle(record, State::Restarting,
+         new_environment && !environment.empty() ? "resumed; " + environment : "resumed",
+         std::nullopt);
   try {
-    if (job && !job->ended() && job->reason.find("eld") != std::string::npos) {
+    if (held && !new_environment) {
       slurm::control({"release", store::batch_job(record.origin()).value().text()});
     } else {
       // Slurm no longer holds their values.
@@ -170,7 +222,12 @@ int resume(const std::string& name) {
           spec::secret_bytes(*secret, process::current_environment());
         }
       }
+      const auto old = store::batch_job(record.origin());
       store::enqueue(record);
+      if (held) slurm::cancel(old.value());
+      owner.cluster = slurm::cluster_name();
+      record.save(owner);
+      record.save(store::EnvironmentDigests::of(process::current_environment()));
     }
   } catch (const Error&) {
     record.save(before);
@@ -181,7 +238,7 @@ int resume(const std::string& name) {
 }
 
 int scale(const std::string& name, int replicas, const std::string& partition) {
-  const Record record = store::one_record_named(name);
+  const Record record = record_to_steer(name);
   require_not_ended(record, store::observe(record));
   const spec::JobSpec job = record.submission().job;
   if (!job.elastic()) {

@@ -6,7 +6,7 @@
 #include "launcher/cli/job_files.h"
 #include "launcher/cli/table.h"
 #include "launcher/spec/elasticdl.h"
-#include "launcher/spec/slips.h"
+#include "launcher/spec/shell_habits.h"
 
 namespace sgang::cli {
 namespace {
@@ -31,7 +31,9 @@ void print_train_help() {
     }
   }
   print_table(table);
-  fmt::print("\nElasticDL's other flags are accepted, each with a warning.\n");
+  fmt::print(
+      "\nFlags for Keras code are refused. ElasticDL's others change nothing, and get a "
+      "warning.\n");
 }
 
 struct TrainArguments {
@@ -111,11 +113,12 @@ int train(const std::vector<std::string>& words) {
   yaml::Node root{.kind = yaml::Node::Kind::map,
                   .location = {std::make_shared<const std::string>("sgang train")}};
   spec::apply_flags(root, job.keys);
+  spec::keep_literal(root, fs::current_path());
   spec::apply_overrides(root, arguments.overrides);
   const std::string text = yaml::write(root);
   const spec::JobFile file =
       spec::job_from_tree(std::move(root), fs::current_path(), read_options(options));
-  for (const std::string& warning : spec::find_slips(file)) log_line(warning);
+  for (const std::string& warning : file.warnings) log_line(warning);
 
   if (arguments.has("--dry-run")) {
     fmt::print("{}", text);

@@ -1,176 +1,141 @@
 #include "launcher/host/buckets.h"
 
+#include <fcntl.h>
+#include <sys/file.h>
+
 #include <algorithm>
+#include <climits>
 
 #include "base/error.h"
 #include "base/text.h"
-#include "engine/checkpoint/frozen.h"
-#include "launcher/host/inventory.h"
+#include "launcher/host/push.h"
 #include "launcher/host/scratch.h"
 #include "launcher/host/tool.h"
 #include "launcher/host/volumes.h"
+#include "launcher/plan/task.h"
 #include "launcher/spec/secrets.h"
 
 namespace sgang::host {
 namespace {
 
-// One for all the volumes on the same bucket, so that they see each other's files.
-struct Copy {
-  const spec::Bucket* bucket = nullptr;
-  fs::path directory;
-  bool writable = false;
-  std::vector<std::string> sub_paths;  // an empty one for all
-
-  // Written once the copy is whole.
-  fs::path inventory() const { return directory.native() + ".json"; }
-  std::string url() const { return "s3://" + bucket->path; }
-};
-
 std::vector<Copy> copies_of(const spec::JobSpec& job) {
   std::vector<Copy> copies;
+  std::map<fs::path, size_t> places;
   for (const spec::Volume* volume : spec::all_volumes(job)) {
     if (volume->source != spec::Volume::Source::bucket) continue;
-    const fs::path directory = staged_copy(job, volume->bucket);
-    auto copy = std::ranges::find(copies, directory, &Copy::directory);
-    if (copy == copies.end()) copy = copies.insert(copy, Copy{&volume->bucket, directory});
+    const auto [place, is_new] = places.emplace(staged_copy(job, volume->bucket), copies.size());
+    Copy& copy =
+        is_new ? copies.emplace_back(Copy{volume->bucket, place->first}) : copies[place->second];
     // The login that may write is the one to use.
-    if (!volume->read_only) copy->bucket = &volume->bucket;
-    copy->writable |= !volume->read_only;
-    copy->sub_paths.push_back(spec::uses_variables(volume->sub_path) ? "" : volume->sub_path);
+    if (!volume->read_only) copy.bucket = volume->bucket;
+    copy.writable |= !volume->read_only;
+    copy.parts.push_back(
+        spec::uses_variables(volume->sub_path) ? "" : spec::expand(volume->sub_path, {}));
+  }
+  for (Copy& copy : copies) {
+    const std::set<std::string> parts(copy.parts.begin(), copy.parts.end());
+    copy.parts.clear();
+    if (!parts.contains("")) copy.parts.assign(parts.begin(), parts.end());
   }
   return copies;
 }
 
-// Such as `latest`, beside a program's checkpoints.
-void warn_of_links(const Copy& copy) {
-  for (const auto& entry : fs::recursive_directory_iterator(copy.directory)) {
-    if (std::error_code ignored; !entry.is_symlink(ignored) || entry.is_regular_file(ignored))
-      continue;
-    log_line(fmt::format("warning: {} cannot hold the link {}, which leads to {}", copy.url(),
-                         quote(entry.path().lexically_relative(copy.directory).native()),
-                         quote(fs::read_symlink(entry.path()).native())));
+bool is_unsent(const Copy& copy) { return copy.writable && fs::exists(copy.inventory()); }
+
+// Only once all has come, so that nothing is written through a link. A name that is taken stays so.
+void restore_links(const fs::path& directory) {
+  for (const std::string& name : contents_of(directory).files) {
+    if (!name.ends_with(link_suffix)) continue;
+    const fs::path link = directory / name.substr(0, name.size() - link_suffix.size());
+    if (!link.has_filename()) continue;
+    std::error_code error;
+    // The supervisor makes the directory for checkpoints before it is known to be a link.
+    if (!fs::is_regular_file(fs::symlink_status(link, error))) fs::remove(link, error);
+    fs::create_symlink(read_file(directory / name, PATH_MAX), link, error);
+    if (!error) fs::remove(directory / name);
   }
 }
 
-std::string literal_pattern(const std::string& path) {
-  std::string pattern = "/";
-  for (const char c : spec::expand(path, {})) {
-    if (std::string_view("*?[]{}\\").find(c) != std::string::npos) pattern += '\\';
-    pattern += c;
-  }
-  return pattern;
-}
-
-// A manifest's keys are not kept, and their variables have names that sgang made up.
-void require_keys(const Copy& copy, const process::Environment& environment) {
-  std::vector<std::string> missing;
-  for (const auto& [secret, meaning] : {std::pair(&copy.bucket->access_key, "access key ID"),
-                                        std::pair(&copy.bucket->secret_key, "secret key")}) {
-    if (secret->variable.empty()) continue;
-    try {
-      spec::secret_bytes(*secret, environment);
-    } catch (const InputError&) {
-      missing.push_back(fmt::format("its {} as {}", meaning, secret->variable));
+// What such a sub_path leads to has been left out.
+bool has_part_behind_link(const Copy& copy) {
+  return std::ranges::any_of(copy.parts, [&](const std::string& part) {
+    for (fs::path name = part; !name.empty(); name = name.parent_path()) {
+      if (fs::exists(copy.directory / (name.native() + std::string(link_suffix)))) return true;
     }
-  }
-  if (missing.empty()) return;
-  throw InputError(
-      "{} needs its keys, which sgang does not keep; export {} (a manifest has them in the "
-      "volume's Secret or options)",
-      copy.url(), join(missing, " and "));
-}
-
-// The remote is defined by variables alone, so no file and no argument holds a key.
-void run_rclone(const Copy& copy, std::vector<std::string> words,
-                const process::Environment& environment, const std::string& what,
-                process::Environment defaults = {}) {
-  require_keys(copy, environment);
-  const spec::Bucket& bucket = *copy.bucket;
-  words.insert(words.begin(), {require_tool("rclone", environment, copy.url()), "copy"});
-  process::Command command{std::move(words), environment};
-  process::Environment& variables = command.environment;
-  variables.erase(spec::secrets_variable);
-  const auto set = [&](const std::string& name, const std::string& value) {
-    if (!value.empty()) variables["RCLONE_S3_" + name] = value;
-  };
-  const std::string id = spec::secret_text(bucket.access_key, environment);
-  const std::string key = spec::secret_text(bucket.secret_key, environment);
-  set("ACCESS_KEY_ID", id);
-  set("SECRET_ACCESS_KEY", key);
-  set("ENDPOINT", bucket.endpoint);
-  set("REGION", bucket.region);
-  set("PROVIDER", bucket.provider);
-  if (const auto usual = environment.find("AWS_ENDPOINT_URL"); usual != environment.end()) {
-    variables.try_emplace("RCLONE_S3_ENDPOINT", usual->second);
-  }
-  const std::string endpoint = spec::value_of(variables, "RCLONE_S3_ENDPOINT");
-  const auto mentions = [&](const char* text) { return endpoint.find(text) != std::string::npos; };
-  variables.try_emplace("RCLONE_S3_PROVIDER", endpoint.empty() || mentions(".amazonaws.com") ? "AWS"
-                                              : mentions(".aliyuncs.com") ? "Alibaba"
-                                                                          : "Other");
-  if (id.empty() &&
-      (variables.contains("AWS_ACCESS_KEY_ID") || variables.contains("AWS_PROFILE"))) {
-    variables.try_emplace("RCLONE_S3_ENV_AUTH", "true");
-  }
-  // rclone 1.60 fails to start with this one, and has its own for the same purpose.
-  if (const auto bundle = variables.extract("AWS_CA_BUNDLE"); bundle && !bundle.mapped().empty()) {
-    variables.try_emplace("RCLONE_CA_CERT", bundle.mapped());
-  }
-  variables.try_emplace("RCLONE_S3_NO_CHECK_BUCKET", "true");
-  variables.try_emplace("RCLONE_TRANSFERS", "16");
-  variables.try_emplace("RCLONE_LOG_LEVEL", "ERROR");
-  variables.try_emplace("RCLONE_CONTIMEOUT", "10s");
-  variables.merge(defaults);
-  run_tool_aloud(command, what, {key, id, spec::value_of(environment, "AWS_SECRET_ACCESS_KEY")});
-}
-
-void copy_in(const Copy& copy, const process::Environment& environment) {
-  std::vector<std::string> words{":s3:" + copy.bucket->path, copy.directory};
-  for (const std::string& inside : copy.sub_paths) {
-    if (std::ranges::count(copy.sub_paths, "") > 0) break;
-    const std::string pattern = literal_pattern(inside);
-    words.insert(words.end(), {"--include", pattern, "--include", pattern + "/**"});
-  }
-  const std::string what = "copy from " + copy.url();
-  try {
-    run_rclone(copy, words, environment, what,
-               {{"RCLONE_RETRIES", "1"}, {"RCLONE_LOW_LEVEL_RETRIES", "3"}});
-  } catch (const Error&) {
-    // rclone's own patience lasts minutes, which only a server that has answered deserves.
-    if (fs::is_empty(copy.directory)) throw;
-    log_line("trying again for the rest of " + copy.url());
-    run_rclone(copy, words, environment, what);
-  }
-}
-
-void copy_out(const Copy& copy, const process::Environment& environment) {
-  // Only the job's own changes, or its old copy of a file would undo what others have done since.
-  std::vector<std::string> changed = changed_files(copy.inventory(), copy.directory);
-  // A bucket has no links, and would hold a model's frozen weights again for each checkpoint.
-  std::erase_if(changed, [&](const std::string& name) {
-    return checkpoint::is_link_to_pool(copy.directory / name);
+    return false;
   });
-  warn_of_links(copy);
-  if (changed.empty()) return;
-  log_line(fmt::format("copying {} from {} to {}", counted(changed.size(), "file"),
-                       copy.directory.native(), copy.url()));
-  std::string list;
-  for (const std::string& name : changed) {
-    // rclone would pass over it in silence.
-    if (!is_utf8(name) || std::ranges::any_of(name, [](unsigned char c) { return c < ' '; })) {
-      throw Error("cannot copy {} to {}: rename it", quote(name), copy.url());
-    }
-    list += name + '\n';
+}
+
+void copy_in(Copy copy, const process::Environment& environment) {
+  const Remote remote(copy.bucket, environment);
+  log_line(fmt::format("copying {} to {}", copy.url(), copy.directory.native()));
+  make_private_directory(copy.directory.parent_path());
+  make_directories(copy.directory);
+  // From an attempt that was killed, and rclone would write through them.
+  for (const auto& [name, target] : contents_of(copy.directory).links) {
+    fs::remove(copy.directory / name);
   }
-  const fs::path names = copy.directory.native() + ".changed";
-  replace_file(names, list, Durability::cached);
-  // rclone would pass over a file with the size and time of the bucket's. It says nothing during
-  // its low-level retries, so it waits between whole attempts instead.
-  run_rclone(copy,
-             {"--files-from-raw", names, "--no-traverse", "--no-check-dest", "--copy-links",
-              copy.directory, ":s3:" + copy.bucket->path},
-             environment, "copy to " + copy.url(),
-             {{"RCLONE_LOW_LEVEL_RETRIES", "5"}, {"RCLONE_RETRIES_SLEEP", "20s"}});
+  Objects objects;
+  const auto download = [&] {
+    // First, so that what changes in between counts as newer than the copy.
+    if (copy.writable) objects = remote.list_to_download(copy.parts);
+    remote.download(copy.parts, copy.directory);
+  };
+  download();
+  if (has_part_behind_link(copy)) {
+    copy.parts.clear();
+    download();
+  }
+  restore_links(copy.directory);
+  const Contents contents = contents_of(copy.directory);
+  const size_t count = contents.files.size() + contents.links.size();
+  log_line(fmt::format("copied {} from {}{}", counted(count, "file"), copy.url(),
+                       count == 0 ? "; if you expected some, check the prefix" : ""));
+  Inventory::write(copy.inventory(), copy.directory, copy.writable ? contents : Contents(),
+                   objects);
+}
+
+PushOptions push_options(const spec::JobSpec& job, const fs::path& lock_file,
+                         const process::Environment& environment) {
+  PushOptions options{.aside = fmt::format("sgang-conflicts/{}-{}", job.name,
+                                           fs::path(job.stage).filename().native()),
+                      .lock_file = lock_file};
+  try {
+    const process::Environment variables = plan::job_environment(job, environment);
+    options.checkpoints = host_path(
+        job, job.roles.front(), plan::resolve_path(job, job.checkpoint.dir, variables), variables);
+  } catch (const InputError&) {
+    options.checkpoints.clear();  // It needs a variable that only the job had.
+  }
+  return options;
+}
+
+// `sgang data push` and a job that starts may both be at it.
+Fd lock_of(const Copy& copy) {
+  Fd lock(::open(copy.inventory().c_str(), O_RDWR | O_CLOEXEC));
+  ::flock(lock.get(), LOCK_EX);
+  return lock;
+}
+
+// Gives a message if some changes were in conflict.
+std::optional<std::string> send_and_remove(const Copy& copy, const PushOptions& options,
+                                           const process::Environment& environment) {
+  const Fd lock = lock_of(copy);
+  auto conflict = is_unsent(copy) ? push(copy, options, environment) : std::nullopt;
+  std::error_code ignored;
+  fs::remove(copy.inventory(), ignored);
+  remove_tree(copy.directory);
+  return conflict;
+}
+
+// The one of a job's copies through which the same files can be written.
+const Copy* successor_of(const Copy& earlier, const std::vector<Copy>& copies) {
+  const auto found = std::ranges::find_if(copies, [&](const Copy& copy) {
+    return copy.writable && copy.bucket.endpoint == earlier.bucket.endpoint &&
+           (lies_in(copy.bucket.path, earlier.bucket.path) ||
+            lies_in(earlier.bucket.path, copy.bucket.path));
+  });
+  return found == copies.end() ? nullptr : &*found;
 }
 
 }  // namespace
@@ -179,39 +144,61 @@ bool has_buckets(const spec::JobSpec& job) { return !copies_of(job).empty(); }
 
 void stage_in(const spec::JobSpec& job, const process::Environment& environment) {
   for (const Copy& copy : copies_of(job)) {
-    if (fs::exists(copy.inventory())) continue;
-    log_line(fmt::format("copying {} to {}", copy.url(), copy.directory.native()));
-    make_directories(copy.directory);
-    copy_in(copy, environment);
-    std::vector<std::string> files = files_below(copy.directory);
-    log_line(fmt::format("copied {} from {}{}", counted(files.size(), "file"), copy.url(),
-                         files.empty() ? "; if you expected some, check the prefix" : ""));
-    if (!copy.writable) files.clear();
-    write_inventory(copy.inventory(), copy.directory, files);
+    const Fd lock = lock_of(copy);
+    if (!fs::exists(copy.inventory())) copy_in(copy, environment);
   }
 }
 
-void stage_out(const spec::JobSpec& job, const process::Environment& environment) {
+void stage_out(const spec::JobSpec& job, const fs::path& lock_file,
+               const process::Environment& environment) {
+  const PushOptions options = push_options(job, lock_file, environment);
   std::vector<std::string> failures;
   for (const Copy& copy : copies_of(job)) {
     try {
-      if (copy.writable && fs::exists(copy.inventory())) copy_out(copy, environment);
+      if (auto conflict = send_and_remove(copy, options, environment)) {
+        failures.push_back(*std::move(conflict));
+      }
     } catch (const std::exception& error) {
       failures.emplace_back(error.what());
-      continue;
     }
-    std::error_code ignored;
-    fs::remove(copy.inventory(), ignored);
-    fs::remove(copy.directory.native() + ".changed", ignored);
-    remove_tree(copy.directory);
   }
   if (!failures.empty()) throw Error("{}", join(failures, "\n"));
+}
+
+void send_earlier_copies(const spec::JobSpec& job, const spec::JobSpec& earlier,
+                         const fs::path& lock_file, const process::Environment& environment) {
+  std::vector<Copy> wanted = copies_of(job);
+  std::erase_if(wanted, [](const Copy& copy) { return fs::exists(copy.inventory()); });
+  const PushOptions options = push_options(earlier, lock_file, environment);
+  for (Copy& copy : copies_of(earlier)) {
+    const Copy* const successor = is_unsent(copy) ? successor_of(copy, wanted) : nullptr;
+    if (successor == nullptr) continue;
+    const std::string path = copy.bucket.path;
+    copy.bucket = successor->bucket;
+    copy.bucket.path = path;
+    log_line("an earlier run has not copied its data back to " + copy.url());
+    try {
+      if (const auto conflict = send_and_remove(copy, options, environment)) log_line(*conflict);
+    } catch (const std::exception& error) {
+      throw Error(
+          "{}\nthis job would start without the earlier run's data, which is in {}; mend the "
+          "cause, or discard it with `sgang delete --force {}`",
+          error.what(), copy.directory.native(), job.name);
+    }
+  }
+}
+
+bool takes_over_copies(const spec::JobSpec& job, const spec::JobSpec& earlier) {
+  const std::vector<Copy> copies = copies_of(job);
+  return std::ranges::all_of(copies_of(earlier), [&](const Copy& copy) {
+    return !is_unsent(copy) || successor_of(copy, copies) != nullptr;
+  });
 }
 
 std::vector<std::string> unsent_copies(const spec::JobSpec& job) {
   std::vector<std::string> directories;
   for (const Copy& copy : copies_of(job)) {
-    if (copy.writable && fs::exists(copy.inventory())) directories.push_back(copy.directory);
+    if (is_unsent(copy)) directories.push_back(copy.directory);
   }
   return directories;
 }

@@ -6,29 +6,54 @@
 
 #include "base/error.h"
 #include "base/text.h"
+#include "launcher/host/scratch.h"
 #include "launcher/host/tool.h"
+#include "launcher/spec/secret_keys.h"
 #include "launcher/spec/secrets.h"
 
 namespace sgang::host {
 namespace {
 
 constexpr size_t most_files = 100'000;
+constexpr int rsync_partial_transfer = 23;  // its exit status
 
 // The shell's printf is built in, so the values are on no command line.
 constexpr std::string_view git_helper =
     R"(!f() { test "$1" != get || printf 'username=%s\npassword=%s\n' )"
     R"("$SGANG_GIT_USERNAME" "$SGANG_GIT_PASSWORD"; }; f)";
 
+// The checkout and its submodules, outer ones first.
+std::vector<fs::path> repositories_in(const fs::path& checkout) {
+  std::set<fs::path> found;
+  for (fs::recursive_directory_iterator it(checkout), end; it != end; ++it) {
+    if (it->path().filename() != ".git") continue;
+    found.insert(it->path().parent_path());
+    it.disable_recursion_pending();
+  }
+  return {found.begin(), found.end()};
+}
+
+// Nothing for a file that is no pointer of Git LFS.
+std::optional<uint64_t> size_behind_pointer(const fs::path& file) {
+  if (!fs::is_regular_file(fs::symlink_status(file))) return std::nullopt;
+  const std::string text = read_file(file, 1024);
+  if (!text.starts_with("version https://git-lfs.github.com/spec/")) return std::nullopt;
+  for (const std::string& line : split(text, '\n')) {
+    if (line.starts_with("size ")) return to_number<uint64_t>(trim(line).substr(5));
+  }
+  return std::nullopt;
+}
+
 class Snapshot {
  public:
-  Snapshot(const spec::Code& code, fs::path target, std::vector<fs::path> skipped)
+  Snapshot(const spec::Code& code, fs::path target, std::set<fs::path> skipped)
       : code_(code),
-        local_(code.from.starts_with('/') || code.from.starts_with('$')),
-        from_(local_ ? spec::expand(code.from, environment_) : code.from),
+        from_(code.from),
         target_(std::move(target)),
         skipped_(std::move(skipped)),
         username_(spec::secret_text(code.login.username, environment_)),
         password_(spec::secret_text(code.login.password, environment_)) {
+    if (from_.starts_with('/') || from_.starts_with('$')) expand_source();
     // A git hook that submits a job has these set, for its own repository.
     for (const char* name : {"GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE"})
       environment_.erase(name);
@@ -50,6 +75,18 @@ class Snapshot {
   }
 
  private:
+  // A variable may hold a URL with a login, which must reach no command line and no log.
+  void expand_source() {
+    const yaml::Node url{.kind = yaml::Node::Kind::scalar,
+                         .text = spec::expand(from_, environment_)};
+    spec::Login login;
+    from_ = url.text.find("://") == std::string::npos
+                ? url.text
+                : spec::without_login(spec::Field(url, "code"), "CODE", login);
+    if (username_.empty()) username_ = login.username.value.value_or("");
+    if (password_.empty()) password_ = login.password.value.value_or("");
+  }
+
   uint64_t limit() const { return static_cast<uint64_t>(code_.limit) << 20; }
 
   [[noreturn]] void refuse_size(const std::string& detail) const {
@@ -85,9 +122,8 @@ class Snapshot {
   }
 
   bool is_skipped(const fs::path& path) const {
-    return std::ranges::any_of(skipped_, [&](const fs::path& other) {
-      return lies_in(path, other) && !lies_in(from_, other);
-    });
+    const auto holder = deepest_holder(normal_form(path), skipped_);
+    return holder && !lies_in(from_, *holder);
   }
 
   // Git lists only files, and a program may expect its empty logs/. A level at a time, so that what
@@ -189,32 +225,92 @@ class Snapshot {
       git_options_ = {"-c", "credential.helper=", "-c",
                       fmt::format("credential.{}.helper={}", host, git_helper)};
     }
-    std::vector<std::string> shallow{"clone", "--quiet", "--depth=1", "--", from_, "."};
-    if (!code_.ref.empty()) shallow.insert(shallow.begin() + 1, "--branch=" + code_.ref);
-    // A commit is no branch, and not every server gives shallow clones.
-    if (!process::capture(git(target_, shallow)).exit.ok()) {
-      run(git(target_, {"clone", "--quiet", "--", from_, "."}));
-      if (!code_.ref.empty()) run(git(target_, {"checkout", "--quiet", code_.ref, "--"}));
-    }
+    const bool wants_large_files = spec::value_of(environment_, "GIT_LFS_SKIP_SMUDGE") != "1";
+    // They come later, once their size is known.
+    environment_["GIT_LFS_SKIP_SMUDGE"] = "1";
+    check_out();
     if (fs::exists(target_ / ".gitmodules")) {
       run(git(target_, {"submodule", "--quiet", "update", "--init", "--recursive"}));
     }
+    environment_.erase("GIT_LFS_SKIP_SMUDGE");
     std::string commit(trim(run(git(target_, {"rev-parse", "--short=12", "HEAD"}))));
-    fs::remove_all(target_ / ".git");
+    const std::vector<fs::path> checkouts = repositories_in(target_);
+    for (const fs::path& checkout : checkouts) {
+      if (wants_large_files) fetch_large_files(checkout);
+    }
+    // A submodule's leads to what is gone, and would make any git command there fail.
+    for (const fs::path& checkout : checkouts) fs::remove_all(checkout / ".git");
     return commit;
+  }
+
+  void check_out() const {
+    std::vector<std::string> shallow{"clone", "--quiet", "--depth=1", "--", from_, "."};
+    if (!code_.ref.empty()) shallow.insert(shallow.begin() + 1, "--branch=" + code_.ref);
+    // A commit is no branch, and not every server gives shallow clones.
+    if (process::capture(git(target_, shallow)).exit.ok()) return;
+    run(git(target_, {"clone", "--quiet", "--", from_, "."}));
+    if (code_.ref.empty() ||
+        process::capture(git(target_, {"checkout", "--quiet", code_.ref, "--"})).exit.ok()) {
+      return;
+    }
+    // A clone has only branches and tags, and so neither a pull request's ref nor its commits.
+    run(git(target_, {"fetch", "--quiet", "origin", code_.ref}));
+    run(git(target_, {"checkout", "--quiet", "FETCH_HEAD", "--"}));
+  }
+
+  // A checkout has only a pointer for each file in Git LFS.
+  void fetch_large_files(const fs::path& checkout) {
+    std::string example;
+    for (const std::string& name :
+         split(run(git(checkout, {"ls-files", "-z", ":(attr:filter=lfs)"})), '\0')) {
+      if (const auto size = size_behind_pointer(checkout / name)) {
+        example = (checkout / name).lexically_relative(target_);
+        large_bytes_ += *size;
+      }
+    }
+    if (example.empty()) return;
+    if (!process::capture(git(checkout, {"lfs", "version"})).exit.ok()) {
+      throw InputError(
+          "{} keeps {} in Git LFS, and git-lfs is not installed on {}; install it, or export "
+          "GIT_LFS_SKIP_SMUDGE=1 if the job can do without such files",
+          from_, quote(example), process::host_name());
+    }
+    // The repository's own settings may leave some out.
+    if (large_bytes_ > limit() && !fs::exists(checkout / ".lfsconfig")) {
+      throw InputError(
+          "{} is over the limit of {} for code with its files in Git LFS, such as {}; raise "
+          "code.max_size, or export GIT_LFS_SKIP_SMUDGE=1 if the job can do without them",
+          from_, spec::format_memory(code_.limit), quote(example));
+    }
+    run(git(checkout, {"lfs", "install", "--local", "--skip-repo"}));
+    run(git(checkout, {"lfs", "pull"}));
   }
 
   void synchronize() {
     process::Command rsync{{require_tool("rsync", environment_, "code.rsync"), "-rlpt",
-                            "--chmod=u+w", "--exclude=.git", "--", from_ + "/", target_},
+                            "--chmod=u+w", "--exclude=.git", "--", from_ + "/", target_ / ""},
                            environment_};
     if (!username_.empty()) rsync.environment["USER"] = username_;
     // Set even if empty, or it would ask the terminal.
     rsync.environment.try_emplace("RSYNC_PASSWORD");
     if (!password_.empty()) rsync.environment["RSYNC_PASSWORD"] = password_;
-    process::Command trial = rsync;
-    trial.arguments.insert(trial.arguments.begin() + 1, {"--dry-run", "--stats"});
-    for (std::string& line : split(run(trial), '\n')) {
+    const auto try_it = [&] {
+      process::Command trial = rsync;
+      trial.arguments.insert(trial.arguments.begin() + 1, {"--dry-run", "--stats"});
+      return run(trial);
+    };
+    std::string& source = rsync.arguments[rsync.arguments.size() - 2];
+    if (code_.keep_name) source = from_;
+    std::string report;
+    try {
+      report = try_it();
+    } catch (const ToolError& error) {
+      // A file has no contents to copy in its place.
+      if (code_.keep_name || error.exit.code != rsync_partial_transfer) throw;
+      source = from_;
+      report = try_it();
+    }
+    for (std::string& line : split(report, '\n')) {
       if (!line.starts_with("Total file size")) continue;
       std::erase_if(line, [](char c) { return c < '0' || c > '9'; });
       if (to_number<uint64_t>(line) > limit()) refuse_size("");
@@ -224,10 +320,9 @@ class Snapshot {
 
   const spec::Code& code_;
   process::Environment environment_ = process::current_environment();
-  bool local_;
   std::string from_;
   fs::path target_;
-  std::vector<fs::path> skipped_;
+  std::set<fs::path> skipped_;
   std::string username_;
   std::string password_;
   std::vector<std::string> git_options_;
@@ -236,10 +331,11 @@ class Snapshot {
   std::vector<fs::path> directories_;
   std::map<fs::path, uint64_t> by_top_;
   uint64_t bytes_ = 0;
+  uint64_t large_bytes_ = 0;
 };
 
 // What is in the folder and is not code: checkpoints, volumes, images and secrets.
-std::vector<fs::path> not_code(const spec::JobSpec& job, const fs::path& skipped) {
+std::set<fs::path> not_code(const spec::JobSpec& job, const fs::path& skipped) {
   std::vector<std::string> paths{job.checkpoint.dir, spec::escape_variables(skipped.native())};
   for (const spec::Volume* volume : spec::all_volumes(job)) paths.push_back(volume->path);
   for (const spec::Image* image : spec::all_images(job)) paths.push_back(image->uri);
@@ -251,12 +347,12 @@ std::vector<fs::path> not_code(const spec::JobSpec& job, const fs::path& skipped
     if (secret->origin.empty()) continue;
     paths.push_back(spec::escape_variables(fs::absolute(secret->origin).native()));
   }
-  std::vector<fs::path> found;
+  std::set<fs::path> found;
   for (const std::string& path : paths) {
     try {
       std::error_code ignored;
       const fs::path local = spec::expand(path, process::current_environment());
-      if (local.is_absolute() && fs::exists(local, ignored)) found.push_back(fs::canonical(local));
+      if (local.is_absolute() && fs::exists(local, ignored)) found.insert(fs::canonical(local));
     } catch (const InputError&) {
       continue;  // It is known only on the nodes.
     }
@@ -274,8 +370,10 @@ std::string take_snapshot(spec::JobSpec& job, const fs::path& target, const fs::
     fs::remove(target.parent_path(), ignored);
   };
   try {
-    fs::permissions(target.parent_path(), fs::perms::owner_all);
+    make_private_directory(target.parent_path());
     std::string taken = Snapshot(job.code.value(), target, not_code(job, skipped)).take();
+    // Also itself, which rsync has given the mode of its source.
+    make_private_directory(target);
     job.snapshot = target;
     if (job.train && lies_in(job.train->model, job.code->from)) {
       const fs::path model = rebased(job.train->model, job.code->from, target);

@@ -13,6 +13,7 @@ namespace sgang::host {
 namespace {
 
 constexpr std::string_view docker = "docker://";
+constexpr std::string_view docker_hub = "registry-1.docker.io";
 
 fs::path fetched_images(const spec::JobSpec& job) { return fs::path(job.stage) / "images"; }
 
@@ -35,21 +36,62 @@ std::string registry_of(const std::string& uri) {
   return parts.size() > 1 && named ? parts[0] : "";
 }
 
-// enroot writes REGISTRY#IMAGE, and takes a login only from a file, which may name a variable.
-process::Command enroot_import(const spec::Image& image, const fs::path& output,
+// With a digest, the tag says nothing, and neither runtime takes both in every release.
+std::string without_needless_tag(std::string uri) {
+  const size_t at = uri.find("@sha256:");
+  if (at == std::string::npos) return uri;
+  const size_t tag = uri.find(':', uri.find_last_of("/#", at));
+  return tag < at ? uri.erase(tag, at - tag) : uri;
+}
+
+// The host that gives out the registry's tokens, as its answer to a stranger names it.
+std::string token_host(const std::string& registry, const process::Environment& environment) {
+  if (registry == docker_hub) return "auth.docker.io";
+  const std::string curl = require_tool("curl", environment, "enroot's import");
+  // Whether enroot may use plain HTTP is in the site's settings for it.
+  for (const char* scheme : {"https", "http"}) {
+    const process::Captured answer =
+        process::capture({{curl, "--silent", "--head", "--location", "--max-time", "30",
+                           fmt::format("{}://{}/v2/", scheme, registry)},
+                          environment});
+    if (!answer.exit.ok()) continue;
+    const std::string headers = lower(answer.out);
+    const size_t realm = headers.find("realm=\"http");
+    if (realm == std::string::npos) return "";
+    const size_t start = headers.find("//", realm) + 2;
+    return headers.substr(start, headers.find_first_of(":/\" \r\n", start) - start);
+  }
+  return "";
+}
+
+// enroot takes a login only from a file, which may name a variable. It looks there for the
+// registry, and its curl for the host that it asks for a token.
+void write_credentials(const fs::path& directory, const std::string& registry,
+                       const std::string& username, const process::Environment& environment) {
+  std::string lines;
+  for (const std::string& host :
+       {split(registry, ':').front(), token_host(registry, environment)}) {
+    if (host.empty()) continue;
+    lines += fmt::format("machine {} login {} password $SGANG_REGISTRY_PASSWORD\n", host, username);
+  }
+  make_private_directory(directory);
+  replace_file(directory / ".credentials", lines, Durability::cached);
+}
+
+// enroot writes REGISTRY#IMAGE, and before release 4 takes what is before an "@" for a user.
+process::Command enroot_import(std::string uri, const fs::path& output, const fs::path& settings,
                                const std::string& username, process::Environment environment) {
-  std::string uri = image.uri;
-  std::string registry = uri.starts_with(docker) ? registry_of(uri) : "";
-  if (!registry.empty()) uri[docker.size() + registry.size()] = '#';
-  if (registry == "docker.io") uri.erase(docker.size(), std::exchange(registry, "").size() + 1);
-  if (!username.empty()) {
-    if (registry.empty()) uri.insert(docker.size(), (registry = "registry-1.docker.io") + "#");
-    const fs::path settings = fs::path(environment.at("SGANG_TMPDIR")).parent_path();
-    environment["ENROOT_CONFIG_PATH"] = settings;
-    replace_file(settings / ".credentials",
-                 fmt::format("machine {} login {} password $SGANG_REGISTRY_PASSWORD\n",
-                             split(registry, ':').front(), username),
-                 Durability::cached);
+  if (uri.starts_with(docker)) {
+    std::string registry = registry_of(uri);
+    std::string name = uri.substr(docker.size() + (registry.empty() ? 0 : registry.size() + 1));
+    if (const size_t at = name.find("@sha256:"); at != std::string::npos) name[at] = ':';
+    if (registry == "docker.io" || registry == "index.docker.io") registry.clear();
+    if (!username.empty()) {
+      if (registry.empty()) registry = docker_hub;
+      environment["ENROOT_CONFIG_PATH"] = settings;
+      write_credentials(settings, registry, username, environment);
+    }
+    uri = fmt::format("{}{}{}{}", docker, registry, registry.empty() ? "" : "#", name);
   }
   return {{"import", "--output", output, uri}, std::move(environment)};
 }
@@ -91,15 +133,19 @@ void fetch_image(const spec::JobSpec& job, const spec::Image& image, const Runti
   log_line("fetching " + image.uri);
   const fs::path draft = path.parent_path() / "draft" / path.filename();
   fs::remove_all(draft.parent_path());
+  make_private_directory(path.parent_path());
   make_directories(draft.parent_path());
 
   const std::string username = spec::secret_text(image.login.username, environment);
   const std::string password = spec::secret_text(image.login.password, environment);
-  std::string uri = image.uri;
+  const std::string pinned = without_needless_tag(image.uri);
+  std::string uri = pinned;
   if (uri.starts_with(docker)) std::ranges::replace(uri, '#', '/');
   process::Command command{{"pull", draft, uri}, environment};
   if (runtime.kind == Runtime::Kind::enroot) {
-    command = enroot_import(image, draft, username, environment);
+    // On the node, since a user name may be a token.
+    const fs::path settings = fs::path(environment.at("SGANG_TMPDIR")).parent_path() / "registry";
+    command = enroot_import(pinned, draft, settings, username, environment);
     command.environment["SGANG_REGISTRY_PASSWORD"] = password;
   } else if (!password.empty()) {
     for (const std::string prefix : {"APPTAINER", "SINGULARITY"}) {

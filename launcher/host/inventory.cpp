@@ -1,6 +1,7 @@
 #include "launcher/host/inventory.h"
 
 #include <fcntl.h>
+#include <fmt/chrono.h>
 #include <sys/stat.h>
 #include <xxhash.h>
 
@@ -10,12 +11,15 @@
 
 #include "base/error.h"
 #include "base/json.h"
+#include "base/text.h"
+#include "launcher/host/tool.h"
 
 namespace sgang::host {
 namespace {
 
-// An entry is [name, stamp, identity, content]. In version 1 it ends with the stamp.
-constexpr int inventory_version = 2;
+// A file is [name, stamp, identity, content]. In version 1 it ends with the stamp. Version 3 adds
+// links as [name, target], and the bucket's objects as [key, size, time, md5].
+constexpr int inventory_version = 3;
 
 struct Attributes {
   std::string stamp;     // size and time, which a program can keep as they were
@@ -46,56 +50,135 @@ std::string content_hash(const fs::path& path) {
   return fmt::format("{:016x}", hash);
 }
 
-bool is_as_listed(const fs::path& path, const Json& entry) {
-  const Attributes now = attributes_of(path);
-  if (entry.at(1) != now.stamp) return false;
-  // chmod, a hard link or a move of the whole directory changes the identity alone.
-  return entry.size() == 2 || entry.at(2) == now.identity || entry.at(3) == content_hash(path);
+// rclone gives a file its object's size and time of modification.
+Object object_with(const std::string& stamp) {
+  const std::vector<std::string> parts = split(stamp, ' ');
+  const fs::file_time_type modified(
+      fs::file_time_type::duration(to_number<int64_t>(parts.back()).value_or(0)));
+  const std::time_t seconds = std::chrono::system_clock::to_time_t(
+      std::chrono::floor<std::chrono::seconds>(fs::file_time_type::clock::to_sys(modified)));
+  return {to_number<uint64_t>(parts.front()).value_or(0),
+          fmt::format("{:%Y-%m-%d %H:%M:%S}", fmt::gmtime(seconds)), ""};
 }
 
 }  // namespace
 
-std::vector<std::string> files_below(const fs::path& directory) {
-  std::vector<std::string> files;
+Contents contents_of(const fs::path& directory) {
+  Contents contents;
   for (const auto& entry : fs::recursive_directory_iterator(directory)) {
-    if (std::error_code ignored; !entry.is_regular_file(ignored)) continue;
-    files.push_back(entry.path().lexically_relative(directory));
+    if (std::error_code ignored; entry.is_symlink(ignored)) {
+      contents.links[entry.path().lexically_relative(directory)] = fs::read_symlink(entry.path());
+    } else if (entry.is_regular_file(ignored)) {
+      contents.files.push_back(entry.path().lexically_relative(directory));
+    }
   }
-  std::ranges::sort(files);
-  return files;
+  std::ranges::sort(contents.files);
+  return contents;
 }
 
-void write_inventory(const fs::path& inventory, const fs::path& directory,
-                     const std::vector<std::string>& files) {
+void Inventory::write(const fs::path& path, const fs::path& directory, const Contents& contents,
+                      const Objects& objects) {
   std::vector<Attributes> all;
   std::chrono::nanoseconds latest{};
-  for (const std::string& name : files) {
+  for (const std::string& name : contents.files) {
     latest = std::max(latest, all.emplace_back(attributes_of(directory / name)).changed);
   }
-  Json entries = Json::array();
-  for (size_t i = 0; i < files.size(); ++i) {
+  Json json{{"version", inventory_version},
+            {"files", Json::array()},
+            {"links", Json::array()},
+            {"objects", Json::array()}};
+  for (size_t i = 0; i < all.size(); ++i) {
+    const std::string& name = contents.files[i];
     // Where the clock is coarse, the next write may come within the latest one's tick.
     const std::string identity = all[i].changed < latest ? all[i].identity : "";
-    entries.push_back(
-        Json::array({files[i], all[i].stamp, identity, content_hash(directory / files[i])}));
+    json["files"].push_back(
+        Json::array({name, all[i].stamp, identity, content_hash(directory / name)}));
   }
-  replace_file(inventory, dump_json({{"version", inventory_version}, {"files", entries}}),
-               Durability::synced);
+  for (const auto& [name, target] : contents.links) {
+    json["links"].push_back(Json::array({name, target}));
+  }
+  for (const auto& [key, object] : objects) {
+    json["objects"].push_back(Json::array({key, object.size, object.time, object.md5}));
+  }
+  replace_file(path, dump_json(json), Durability::synced);
 }
 
-std::vector<std::string> changed_files(const fs::path& inventory, const fs::path& directory) {
-  const Json stored = parse_json(read_file(inventory, SIZE_MAX));
-  if (stored.at("version").get<int>() > inventory_version) {
-    throw Error("{} is from a later sgang", inventory.native());
+Inventory::Inventory(const fs::path& path, fs::path directory) : directory_(std::move(directory)) {
+  const Json stored = parse_json(read_file(path, SIZE_MAX));
+  const int version = stored.at("version").get<int>();
+  if (version > inventory_version) throw Error("{} is from a later sgang", path.native());
+  const auto text = [](const Json& entry, size_t i) {
+    return i < entry.size() ? entry[i].get<std::string>() : "";
+  };
+  for (const Json& entry : stored.at("files")) {
+    files_[text(entry, 0)] = {text(entry, 1), text(entry, 2), text(entry, 3)};
   }
-  std::map<std::string, const Json*> before;
-  for (const Json& entry : stored.at("files")) before[entry.at(0).get<std::string>()] = &entry;
-  std::vector<std::string> files = files_below(directory);
-  std::erase_if(files, [&](const std::string& name) {
-    const auto old = before.find(name);
-    return old != before.end() && is_as_listed(directory / name, *old->second);
+  if (version < 3) {
+    time_ = Remote::Time::modified;
+    for (const auto& [name, file] : files_) objects_[name] = object_with(file.stamp);
+    return;
+  }
+  for (const Json& entry : stored.at("links")) links_[text(entry, 0)] = text(entry, 1);
+  for (const Json& entry : stored.at("objects")) {
+    objects_[text(entry, 0)] = {entry.at(1).get<uint64_t>(), text(entry, 2), text(entry, 3)};
+  }
+}
+
+bool Inventory::is_as_listed(const std::string& name) const {
+  const auto listed = files_.find(name);
+  if (listed == files_.end()) return false;
+  const File& file = listed->second;
+  const Attributes now = attributes_of(directory_ / name);
+  if (file.stamp != now.stamp) return false;
+  // chmod, a hard link or a move of the whole directory changes the identity alone.
+  return file.content.empty() || file.identity == now.identity ||
+         file.content == content_hash(directory_ / name);
+}
+
+bool Inventory::has_same_content(const std::string& name) const {
+  const auto listed = files_.find(name);
+  return listed != files_.end() && listed->second.content == content_hash(directory_ / name);
+}
+
+Contents Inventory::changes() const {
+  Contents now = contents_of(directory_);
+  std::erase_if(now.files, [&](const std::string& name) { return is_as_listed(name); });
+  std::erase_if(now.links, [&](const auto& link) {
+    const auto listed = links_.find(link.first);
+    return listed != links_.end() && listed->second == link.second;
   });
-  return files;
+  return now;
+}
+
+std::vector<std::string> Inventory::moved(const fs::path& part,
+                                          const std::vector<std::string>& changed) const {
+  // A move keeps the size and the time, so only files that have the same are read.
+  const auto mark = [](const std::string& name, const std::string& stamp) {
+    return stamp + " " + fs::path(name).filename().native();
+  };
+  std::set<std::string> marks;
+  std::vector<std::string> gone;
+  for (const auto& [name, file] : files_) {
+    if (!lies_in(directory_ / name, part) || fs::exists(fs::symlink_status(directory_ / name)))
+      continue;
+    marks.insert(mark(name, file.stamp));
+    gone.push_back(name);
+  }
+  if (gone.empty()) return gone;
+  std::set<std::string> kept;
+  for (const std::string& name : changed) {
+    if (marks.contains(mark(name, attributes_of(directory_ / name).stamp))) {
+      kept.insert(content_hash(directory_ / name));
+    }
+  }
+  std::erase_if(gone,
+                [&](const std::string& name) { return !kept.contains(files_.at(name).content); });
+  return gone;
+}
+
+bool Inventory::had(const std::string& key, const Object& object) const {
+  const auto listed = objects_.find(key);
+  return listed != objects_.end() && listed->second.is_same_as(object);
 }
 
 }  // namespace sgang::host

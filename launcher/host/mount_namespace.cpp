@@ -55,6 +55,22 @@ bool create_mount_namespace() {
          ::mount(nullptr, "/", nullptr, MS_REC | MS_SLAVE, nullptr) == 0;
 }
 
+// 0 if this host gives the user one. It is tried once, in a child.
+int namespace_error() {
+  static const int error = [] {
+    const pid_t child = ::fork();
+    if (child < 0) throw_errno("cannot try a mount namespace");
+    if (child == 0) {
+      const bool works =
+          create_mount_namespace() || (create_user_namespace() && create_mount_namespace());
+      ::_exit(works ? 0 : errno);
+    }
+    const process::Exit exit = process::wait_for(child);
+    return exit.signal != 0 ? EPERM : exit.code;
+  }();
+  return error;
+}
+
 [[noreturn]] void refuse_without_namespace(const std::vector<Mount>& mounts, int cause) {
   std::string paths;
   for (const Mount& mount : mounts) {
@@ -170,18 +186,11 @@ bool needs_namespace(const std::vector<Mount>& mounts) {
       mounts, [](const Mount& mount) { return mount.read_only || mount.source != mount.target; });
 }
 
+bool namespaces_work() { return namespace_error() == 0; }
+
 void require_namespace(const std::vector<Mount>& mounts) {
-  if (!needs_namespace(mounts)) return;
-  const pid_t child = ::fork();
-  if (child < 0) throw_errno("cannot try a mount namespace");
-  if (child == 0) {
-    const bool works =
-        create_mount_namespace() || (create_user_namespace() && create_mount_namespace());
-    ::_exit(works ? 0 : errno);
-  }
-  if (const process::Exit exit = process::wait_for(child); !exit.ok()) {
-    refuse_without_namespace(mounts, exit.code != 0 ? exit.code : EPERM);
-  }
+  if (needs_namespace(mounts) && !namespaces_work())
+    refuse_without_namespace(mounts, namespace_error());
 }
 
 void enter_mounts(const std::vector<Mount>& mounts, const fs::path& meeting,

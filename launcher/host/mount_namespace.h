@@ -6,6 +6,7 @@ namespace sgang::host {
 
 // Whether they make a rank see anything that another process does not.
 bool needs_namespace(const std::vector<Mount>& mounts);
+bool namespaces_work();
 // Throws InputError, with the real paths, unless this host gives the user a mount namespace.
 void require_namespace(const std::vector<Mount>& mounts);
 

@@ -30,6 +30,7 @@ fs::path users_directory() {
   if (!S_ISDIR(status.st_mode) || status.st_uid != ::geteuid()) {
     throw Error("{} is someone else's; set TMPDIR to another directory on the node", own.native());
   }
+  if ((status.st_mode & 077) != 0) ::chmod(own.c_str(), 0700);
   return own;
 }
 
@@ -80,6 +81,14 @@ Scratch::Scratch(const std::string& job, pid_t user)
 void Scratch::leave(bool last) const {
   ::unlink(mark_.c_str());
   if (last && !in_use(path_)) discard(path_);
+}
+
+void make_private_directory(const fs::path& path) {
+  make_directories(path);
+  // Some file systems have no modes to set. A group that is passed on stays, for its quota.
+  std::error_code ignored;
+  fs::permissions(path, fs::perms::group_all | fs::perms::others_all, fs::perm_options::remove,
+                  ignored);
 }
 
 void remove_tree(const fs::path& path) {

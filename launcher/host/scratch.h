@@ -26,6 +26,9 @@ fs::path cache_directory();
 // The node's name in Slurm.
 std::string node_name();
 
+// Closed to other users, and with it whatever is put inside. Those above it are made as usual.
+void make_private_directory(const fs::path& path);
+
 // As much of it as can be, also where its directories are read-only, as some of an image's are.
 void remove_tree(const fs::path& path);
 

@@ -39,7 +39,6 @@ void stage(const spec::JobSpec& job, const process::Environment& environment) {
     require_command_for_host(job, role);
     require_namespace_for(job, role, environment);
   }
-  stage_in(job, environment);
 }
 
 void require_command_for_host(const spec::JobSpec& job, const spec::Role& role) {
@@ -50,12 +49,13 @@ void require_command_for_host(const spec::JobSpec& job, const spec::Role& role) 
 
 void require_namespace_for(const spec::JobSpec& job, const spec::Role& role,
                            const process::Environment& environment) {
+  if ((job.volumes.empty() && role.volumes.empty() && !job.code) || namespaces_work()) return;
   std::vector<Mount> mounts;
   for (const spec::Volume& volume : job.volumes_of(role)) {
     if (volume.source == spec::Volume::Source::scratch && volume.mount == "/dev/shm") continue;
     std::string source;
     try {
-      source = host_path(job, role, volume.mount, environment);
+      source = volume_source(job, volume, environment);
     } catch (const InputError&) {
       source.clear();  // It is known only to a rank.
     }

@@ -8,7 +8,7 @@
 namespace sgang::host {
 
 bool needs_staging(const spec::JobSpec& job);
-// Fetches its images and buckets, and checks what would otherwise fail in each rank. Throws Error.
+// Fetches its images, and checks what would otherwise fail in each rank. Throws Error.
 void stage(const spec::JobSpec& job, const process::Environment& environment);
 
 // For a role that runs on the host. These throw InputError.

@@ -2,16 +2,27 @@
 
 // Runs git, rsync, rclone and the container runtimes.
 
+#include <set>
+
+#include "base/error.h"
 #include "launcher/process/process.h"
 
 namespace sgang::host {
+
+struct ToolError : Error {
+  ToolError(const std::string& message, process::Exit ending, std::string output)
+      : Error("{}", message), exit(ending), last_output(std::move(output)) {}
+
+  process::Exit exit;
+  std::string last_output;
+};
 
 // The program's path. Throws InputError, saying that `purpose` needs it.
 std::string require_tool(const std::string& name, const process::Environment& environment,
                          const std::string& purpose);
 
-// Gives its standard output. If it fails, throws "cannot WHAT: its last lines", with each of
-// `hidden` blanked out.
+// Gives its standard output. If it fails, throws ToolError, "cannot WHAT: its last lines", with
+// each of `hidden` blanked out.
 std::string run_tool(const process::Command& command, const std::string& what,
                      const std::vector<std::string>& hidden = {});
 
@@ -23,6 +34,10 @@ void run_tool_aloud(process::Command command, const std::string& what,
 std::string digest(std::string_view key);
 
 bool lies_in(const fs::path& path, const fs::path& directory);
+// The deepest of `directories` that `path` is or lies in, or nothing. All must be in normal form.
+std::optional<fs::path> deepest_holder(fs::path path, const std::set<fs::path>& directories);
+// Without ".", ".." and a last slash.
+fs::path normal_form(const fs::path& path);
 // The part of `path` below `directory`, put below `other`.
 fs::path rebased(const fs::path& path, const fs::path& directory, const fs::path& other);
 

@@ -60,7 +60,8 @@ void write_files(const spec::Volume& volume, const fs::path& directory,
     make_directories(path.parent_path());
     replace_file(path, secret.empty() ? content : spec::secret_bytes(secret, environment),
                  Durability::cached);
-    ::chmod(path.c_str(), volume.mode);
+    // Only the user's own ranks read it.
+    ::chmod(path.c_str(), secret.empty() ? volume.mode : volume.mode & S_IRWXU);
   }
 }
 
@@ -77,6 +78,12 @@ fs::path volume_root(const spec::JobSpec& job, const spec::Volume& volume,
   if (volume.source == Source::nfs) return mounted_export(volume);
   if (volume.source == Source::bucket) return staged_copy(job, volume.bucket);
   throw InputError("no site file or manifest defines the volume {}", quote(volume.name));
+}
+
+fs::path volume_source(const spec::JobSpec& job, const spec::Volume& volume,
+                       const process::Environment& environment) {
+  if (is_ranks_own(volume)) return {};
+  return with_sub_path(volume_root(job, volume, environment), volume, environment);
 }
 
 void require_source(const spec::JobSpec& job, const spec::Volume& volume,
@@ -128,8 +135,7 @@ fs::path host_path(const spec::JobSpec& job, const spec::Role& role, const fs::p
   }
   if (deepest == nullptr) return path;
   if (is_ranks_own(*deepest)) return {};
-  return rebased(path, at,
-                 with_sub_path(volume_root(job, *deepest, environment), *deepest, environment));
+  return rebased(path, at, volume_source(job, *deepest, environment));
 }
 
 std::vector<Mount> rank_mounts(const spec::JobSpec& job, const spec::Role& role,

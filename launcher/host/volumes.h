@@ -20,6 +20,9 @@ fs::path staged_copy(const spec::JobSpec& job, const spec::Bucket& bucket);
 // defines, and for an export that this host has not mounted.
 fs::path volume_root(const spec::JobSpec& job, const spec::Volume& volume,
                      const process::Environment& environment);
+// With its sub_path. Empty for one that only a rank has.
+fs::path volume_source(const spec::JobSpec& job, const spec::Volume& volume,
+                       const process::Environment& environment);
 // Throws InputError if it does not exist, unless it is one that the job makes: a writable directory
 // below the job file's. With `create`, that and a sub_path are made.
 void require_source(const spec::JobSpec& job, const spec::Volume& volume,

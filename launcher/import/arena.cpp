@@ -93,14 +93,17 @@ class LineTranslator {
   }
 
   void variables() {
+    std::vector<Variable> own;
     for (const Field& flag : line_.take_all("env")) {
       const auto [name, value] = read_pair(flag);
-      if (name.starts_with("GIT_SYNC_") || name == "RSYNC_PASSWORD") {
+      if (name.starts_with("GIT_SYNC_") || name.starts_with("GITSYNC_") ||
+          name == "RSYNC_PASSWORD") {
         sync_[name] = scalar(place_of(flag), value);
       } else {
-        common_.set_variable(name, literal(place_of(flag), value));
+        own.push_back({name, literal(place_of(flag), value)});
       }
     }
+    common_.set_variables(std::move(own));
     common_.set_variable("workers", scalar(where_, std::to_string(common_.count)));
     common_.set_variable("gpus", scalar(where_, std::to_string(common_.resources.gpus.count)));
   }
@@ -112,7 +115,9 @@ class LineTranslator {
       flag.expected(wanted);
     }
     std::string source = parts[0];
-    if (is_path && source.starts_with("~/")) source.replace(0, 1, get_env("HOME").value_or("~"));
+    if (is_path && (source + "/").starts_with("~/"))
+      source.replace(0, 1, get_env("HOME").value_or("~"));
+    if (is_path && source.starts_with('~')) place_of(flag).refuse("write this home's whole path");
     if (is_path) source = (directory_ / source).lexically_normal();
     Node volume = map_at(place_of(flag));
     put(volume, "mount", literal(place_of(flag), parts.size() == 2 ? parts[1] : source));
@@ -212,7 +217,7 @@ class LineTranslator {
     master.count = 1;
     --common_.count;
     const auto processes = line_.take("nproc-per-node");
-    add_pytorch(job_, {master, common_}, processes ? processes->node() : Node(), warnings_);
+    add_pytorch(job_, {master, common_}, processes ? processes->node() : Node());
   }
 
   void launched() {

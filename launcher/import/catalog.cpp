@@ -102,7 +102,11 @@ Metadata read_metadata(Object& manifest) {
     manifest.warnings().add(prefix->node().key_location,
                             "generateName adds nothing here: the name is " + result.name.text);
   } else {
-    const Field name = metadata.require("name");
+    // Or a missing name would be taken for a misspelt "namespace".
+    Object known = metadata;
+    known.take("namespace");
+    const Field name = known.require("name");
+    metadata.take("name");
     result.name = scalar(place_of(name), name.text());
   }
   // These are read from a copy, so that they are still warned about.

@@ -1,10 +1,12 @@
 #include "launcher/import/documents.h"
 
 #include <algorithm>
+#include <set>
 
 #include "base/text.h"
 #include "launcher/import/kubeflow.h"
 #include "launcher/spec/job_file.h"
+#include "launcher/spec/shell_habits.h"
 
 namespace sgang::import {
 namespace {
@@ -47,7 +49,7 @@ void pass_over(const Node& manifest, Warnings& warnings) {
 void collect_secret_values(Node& node, bool of_names, Words& variables) {
   if (!of_names && node.find("env") != nullptr && node.find("value") != nullptr) {
     const std::string name = node.find("env")->text;
-    if (std::ranges::count(variables, name) == 0) variables.push_back(name);
+    variables.push_back(name);
     remove_entry(node, "value");
   }
   for (Node& child : node.children) {
@@ -114,6 +116,7 @@ std::vector<Draft> Documents::jobs(const Words& overrides, Warnings& warnings) c
         }
         draft = {translate_kubeflow(draft.tree, catalog, warnings), draft.directory, true};
       }
+      if (draft.translated) spec::keep_literal(draft.tree, draft.directory);
       spec::apply_overrides(draft.tree, overrides);
       catalog.resolve_claims(draft.tree);
       drafts.push_back(std::move(draft));
@@ -128,6 +131,8 @@ std::vector<Draft> Documents::jobs(const Words& overrides, Warnings& warnings) c
 Words remove_secret_values(Node& tree) {
   Words variables;
   collect_secret_values(tree, false, variables);
+  std::set<std::string> seen;
+  std::erase_if(variables, [&](const std::string& name) { return !seen.insert(name).second; });
   return variables;
 }
 

@@ -17,6 +17,7 @@ class EnvironmentReader {
   Scope read(Object& container) {
     for (Object& source : container.objects("envFrom")) take_all(source);
     for (Object& variable : container.objects("env")) take_one(variable);
+    pods_.set_variables(std::move(variables_));
     for (const auto& [name, value] : around_.operators) scope_[name] = value;
     return std::move(scope_);
   }
@@ -28,23 +29,27 @@ class EnvironmentReader {
     return true;
   }
 
+  void count(const Node& name, size_t value_size) {
+    if (size_ += name.text.size() + value_size; size_ <= yaml::most_text) return;
+    name.location.refuse("more than the limit of {} KiB of variables", yaml::most_text >> 10);
+  }
+
   void set(const Node& name, const Phrase& value) {
     if (is_operators(name)) return;
-    if (size_ += value.size(); size_ > yaml::most_text) {
-      name.location.refuse("more than the limit of {} KiB of variables", yaml::most_text >> 10);
-    }
+    count(name, value.size());
     const std::string text = value.for_job();
     if (!is_utf8(text) || text.find('\0') != std::string::npos) {
       name.location.refuse("the value of {} is not text", name.text);
     }
     scope_[name.text] = value;
-    pods_.set_variable(name.text, scalar(name.location, text));
+    variables_.push_back({name.text, scalar(name.location, text)});
   }
 
   void set_secret(const Node& name, const Node& secret, const std::string& key) {
     if (is_operators(name)) return;
+    count(name, key.size());
     scope_[name.text] = Phrase::variable(name.text);
-    pods_.set_variable(name.text, around_.catalog.secret_key(secret, key, warnings_), true);
+    variables_.push_back({name.text, around_.catalog.secret_key(secret, key, warnings_), true});
   }
 
   // Null if there is none, and that is allowed.
@@ -75,11 +80,12 @@ class EnvironmentReader {
     for (const auto& [key, value] : *data) {
       const Node name = scalar(value.location, prefix + key);
       if (!spec::is_variable_name(name.text)) {
-        warnings_.add(value.location,
-                      quote(name.text) + " is not set: no variable can have that name");
-      } else {
-        secret ? set_secret(name, from.node(), key) : set(name, Phrase(value.text));
+        value.location.refuse(
+            "envFrom would set {}, and a job's variables have only letters, digits and _ in their "
+            "names; rename the key, or take the others one by one under env",
+            quote(name.text));
       }
+      secret ? set_secret(name, from.node(), key) : set(name, Phrase(value.text));
     }
   }
 
@@ -132,9 +138,8 @@ class EnvironmentReader {
       name.add(index);
       return name;
     }
-    if (path == "status.podIP" || path == "status.hostIP") {
-      warnings_.add(place_of(field), path + " gives the node's name here, not its address");
-      return Phrase::variable("SLURMD_NODENAME");
+    if (among("status.podIP status.hostIP status.podIPs status.hostIPs", path)) {
+      return Phrase::variable("SGANG_NODE_ADDR");
     }
     const Words parts = split(path, '\'');
     if (parts.size() != 3 || !among("metadata.labels[ metadata.annotations[", parts[0])) {
@@ -167,6 +172,7 @@ class EnvironmentReader {
   Pods& pods_;
   Warnings& warnings_;
   Scope scope_;
+  std::vector<Variable> variables_;
   size_t size_ = 0;
 };
 

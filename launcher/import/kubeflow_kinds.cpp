@@ -79,7 +79,7 @@ void JobReader::pytorch() {
     for (Pods& pods : roles) put(pods.keys, "restart", place_of(*restarts), "on-failure");
   }
   read_elastic_policy(elastic, count);
-  add_pytorch(job_, std::move(roles), processes ? processes->node() : Node(), warnings_);
+  add_pytorch(job_, std::move(roles), processes ? processes->node() : Node());
 }
 
 void JobReader::read_elastic_policy(Object& policy, int64_t pods) {

@@ -46,17 +46,24 @@ std::optional<std::string> launching_line(const std::vector<Phrase>& words) {
 }
 
 // With each $VAR and ${VAR} that is a number replaced, so that `-np $RANKS` can size the job.
-std::string with_counts(std::string line, const Node* env) {
-  for (size_t at = 0; env != nullptr && (at = line.find('$', at)) != std::string::npos; ++at) {
+std::string with_counts(const std::string& line, const Node* env) {
+  if (env == nullptr) return line;
+  std::map<std::string, std::string> counts;
+  for (const Node& one : env->children) {
+    if (to_number<int>(one.text)) counts[one.key] = one.text;
+  }
+  std::string result;
+  size_t copied = 0;
+  for (size_t at = 0; (at = line.find('$', at)) != std::string::npos; ++at) {
     const size_t braces = line.compare(at, 2, "${") == 0 ? 1 : 0;
     size_t end = at + 1 + braces;
     while (std::isalnum(static_cast<unsigned char>(line[end])) != 0 || line[end] == '_') ++end;
-    const Node* const value = env->find(line.substr(at + 1 + braces, end - at - 1 - braces));
-    if (value != nullptr && to_number<int>(value->text) && (braces == 0 || line[end] == '}')) {
-      line.replace(at, end + braces - at, value->text);
-    }
+    const auto count = counts.find(line.substr(at + 1 + braces, end - at - 1 - braces));
+    if (count == counts.end() || (braces == 1 && line[end] != '}')) continue;
+    result.append(line, copied, at - copied).append(count->second);
+    copied = end + braces;
   }
-  return line;
+  return result.append(line, copied);
 }
 
 void read_command(Object& container, const Scope& scope, Pods& pods) {
@@ -161,12 +168,22 @@ const Location& Pods::command_location() const {
   return command != nullptr ? command->location : where;
 }
 
-void Pods::set_variable(const std::string& name, Node value, bool is_secret) {
+void Pods::set_variables(std::vector<Variable> variables) {
+  std::map<std::string, const Variable*> last;
+  for (const Variable& variable : variables) last[variable.name] = &variable;
   for (Node& section : keys.children) {
-    if (section.key == "env" || section.key == "secrets") remove_entry(section, name);
+    if (section.key != "env" && section.key != "secrets") continue;
+    std::erase_if(section.children, [&](const Node& old) { return last.contains(old.key); });
   }
-  Node& section = spec::entry(keys, is_secret ? "secrets" : "env", value.location);
-  put_entry(section, name, std::move(value));
+  for (Variable& variable : variables) {
+    if (last.at(variable.name) != &variable) continue;
+    Node& value = variable.value;
+    value.key = variable.name;
+    value.key_location = value.location;
+    Node& section = spec::entry(keys, variable.is_secret ? "secrets" : "env", value.location);
+    section.kind = Node::Kind::map;
+    section.children.push_back(std::move(value));
+  }
 }
 
 void Pods::default_variable(const std::string& name, const std::string& value) {

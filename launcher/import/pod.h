@@ -9,6 +9,12 @@ namespace sgang::import {
 
 inline constexpr int most_pods = 100'000;
 
+struct Variable {
+  std::string name;
+  Node value;  // a job file's
+  bool is_secret = false;
+};
+
 // The pods of one role, whether a manifest or Arena's flags describe them.
 struct Pods {
   std::string role;
@@ -22,8 +28,11 @@ struct Pods {
   // The first in its command, or else at the start of its args.
   std::optional<spec::Launcher> launcher() const;
   const Location& command_location() const;
-  // A later one replaces an earlier, whether that is a secret or not. `value` is a job file's.
-  void set_variable(const std::string& name, Node value, bool is_secret = false);
+  // A later one replaces an earlier, whether that is a secret or not.
+  void set_variables(std::vector<Variable> variables);
+  void set_variable(const std::string& name, Node value, bool is_secret = false) {
+    set_variables({{name, std::move(value), is_secret}});
+  }
   // Unless it has one.
   void default_variable(const std::string& name, const std::string& value);
 };

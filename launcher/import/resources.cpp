@@ -30,6 +30,12 @@ std::optional<double> parse_quantity(std::string_view text) {
 
 double quantity_in(const Field& field) {
   const auto value = parse_quantity(field.text());
+  // Kubernetes has decimals such as cpu: 1.500 and 1.234Gi, but nobody means a fraction of an m or
+  // M.
+  if (value && spec::may_mark_thousands(field.text()) &&
+      field.text().find_first_of("mkKM") != std::string::npos) {
+    field.expected("a quantity that has one meaning");
+  }
   if (!value) field.expected("a quantity as Kubernetes writes it, such as 2, 500m, 4G or 4Gi");
   return *value;
 }

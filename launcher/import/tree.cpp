@@ -70,7 +70,7 @@ bool among(std::string_view list, std::string_view word) {
 void Warnings::add(const Location& where, std::string_view text) {
   std::string line = fmt::format("{}: warning: {}", where.text(), text);
   // Roles that share an anchor, or a claim, would each give it.
-  if (std::ranges::count(lines_, line) == 0) lines_.push_back(std::move(line));
+  if (seen_.insert(line).second) lines_.push_back(std::move(line));
 }
 
 }  // namespace sgang::import

@@ -3,6 +3,8 @@
 // Builds a job file's tree. Each value keeps the place that it was translated from, so that the
 // job's own checks still name a line of the manifest, or a flag.
 
+#include <set>
+
 #include "launcher/spec/overrides.h"
 #include "launcher/yaml/node.h"
 
@@ -39,10 +41,14 @@ bool among(std::string_view list, std::string_view word);
 class Warnings {
  public:
   void add(const Location& where, std::string_view text);
-  Words take() { return std::exchange(lines_, {}); }
+  Words take() {
+    seen_.clear();
+    return std::exchange(lines_, {});
+  }
 
  private:
   Words lines_;
+  std::set<std::string> seen_;
 };
 
 }  // namespace sgang::import

@@ -36,8 +36,7 @@ std::string Phrase::for_job() const {
     }
     // A $ just before would escape the variable, so each becomes the default of one that is unset.
     const size_t end = result.find_last_not_of('$') + 1;
-    if (end < result.size())
-      result = result.substr(0, end) + "${SGANG_UNSET:-" + result.substr(end) + "}";
+    if (end < result.size()) result.insert(end, "${SGANG_UNSET:-").append("}");
     result += "${" + text + "}";
   }
   return result;
@@ -52,8 +51,11 @@ std::string Phrase::for_bash() const {
 Phrase substitute(std::string_view text, const Scope& scope) {
   Phrase result;
   size_t added = 0;
+  // Past the last ")" nothing refers to a variable.
+  const size_t unclosed = text.size() - (text.rfind(')') + 1);
   while (!text.empty()) {
-    const size_t close = text.starts_with("$(") ? text.find(')') : std::string::npos;
+    const bool opens = text.starts_with("$(") && text.size() > unclosed;
+    const size_t close = opens ? text.find(')') : std::string::npos;
     const bool refers = close != std::string::npos;
     size_t length = refers ? close + 1 : std::min(text.find('$', 1), text.size());
     const auto known = refers ? scope.find(std::string(text.substr(2, close - 2))) : scope.end();

@@ -1,11 +1,14 @@
 #include "launcher/import/workload.h"
 
 #include <algorithm>
+#include <cctype>
+#include <set>
 
 #include "base/memory.h"
 #include "base/text.h"
+#include "launcher/import/pod_names.h"
 #include "launcher/spec/expand.h"
-#include "launcher/spec/shell_words.h"
+#include "launcher/spec/shell_script.h"
 
 namespace sgang::import {
 namespace {
@@ -79,21 +82,6 @@ int processes_in(const Pods& pods, const Node& setting) {
   return std::max(by_cpus ? pods.resources.cpus : gpus, 1);
 }
 
-// The operator's Service gives each pod such a name.
-void warn_of_pod_names(const Node& job, const std::vector<Pods>& roles, const Node& node,
-                       Warnings& warnings) {
-  for (const Pods& pods : roles) {
-    const std::string name = fmt::format("{}-{}-0", job.find("name")->text, pods.role);
-    if (node.text.find(name) == std::string::npos) continue;
-    warnings.add(node.location, name + " is no host's name here; use $(MASTER_ADDR)");
-  }
-  for (const Node& child : node.children) {
-    if (child.key != "secrets" && child.key != "volumes") {
-      warn_of_pod_names(job, roles, child, warnings);
-    }
-  }
-}
-
 // The entry point would start the launcher in every rank, so it gets the launcher's program.
 void unwrap_args(Pods& pods) {
   const auto launcher = pods.launcher();
@@ -112,30 +100,80 @@ void unwrap_args(Pods& pods) {
   }
 }
 
-// These only prepare the shell, or print, so it does no harm that every rank runs them.
-bool is_harmless(const Words& words) {
-  return among(
-             ". : [ [[ } alias case cd date declare done echo elif esac exit export false fi for "
-             "hostname local ls module popd printenv printf pushd pwd readonly set shift shopt "
-             "sleep source test trap true ulimit umask unset until wait which while",
-             words[0]) ||
-         (words.size() > 1 && words[1] == "activate");
+// What a Worker runs only so that the Launcher can log in to it.
+bool only_waits(const Words& words) {
+  if (const auto call = spec::find_shell_call(words)) {
+    return std::ranges::all_of(
+        spec::simple_commands(words[call->script]),
+        [](const spec::SimpleCommand& one) { return only_waits(one.words); });
+  }
+  if (words.empty() || words[0].starts_with('-')) return true;
+  const std::string_view program = spec::program_name(words[0]);
+  const auto is_for_ssh = [](const std::string& word) {
+    return word.starts_with("ssh") || word.starts_with("openssh") ||
+           word.find("/ssh") != word.npos || word.find("/.ssh") != word.npos;
+  };
+  const Words rest(words.begin() + 1, words.end());
+  if (among("dumb-init sudo tini", program)) return only_waits(rest);
+  if (among("apk apt apt-get dnf yum", program)) {
+    return std::ranges::all_of(rest, [&](const std::string& word) {
+      return word.starts_with('-') || among("add install update", word) || is_for_ssh(word);
+    });
+  }
+  if (among("cat chmod chown cp ln mkdir printf sed service touch", program)) {
+    return std::ranges::any_of(rest, is_for_ssh);
+  }
+  return among(": date echo hostname set sleep ssh ssh-keygen sshd tail trap true wait", program);
 }
 
-// The launcher's pod would have run the rest of its line once.
-void warn_of_other_commands(const Pods& pods, const std::string& launcher, Warnings& warnings) {
-  const Node* const command = pods.keys.find("command");
-  if (command == nullptr) return;
-  Words others;
-  for (const auto& [offset, words] : spec::simple_commands(command->text)) {
-    if (is_harmless(words) || spec::find_launcher(words)) continue;
-    if (std::ranges::count(others, quote(words[0])) == 0) others.push_back(quote(words[0]));
+// The line now runs in the Worker's image, where these would find other files than it was meant to.
+void require_no_files_of_launcher(const Pods& launcher, const Location& image) {
+  const Node* const command = launcher.keys.find("command");
+  for (const auto& [offset, words] : spec::simple_commands(command ? command->text : "")) {
+    if (!among(". conda micromamba ml module source spack", words[0])) continue;
+    image.refuse(
+        "the Launcher's line runs in the Worker's image, so its {} would not see this one's files; "
+        "give both the same image",
+        quote(words[0]));
   }
-  if (others.empty()) return;
-  warnings.add(command->location,
-               fmt::format("every rank runs the whole line, and so {}; move what must run once "
-                           "before {} to `setup`, and after it to `teardown`",
-                           join(others, ", "), launcher));
+}
+
+void drop_workers_command(const Pods& workers, Warnings& warnings) {
+  const Node* const command = workers.keys.find(workers.keys.find("command") ? "command" : "args");
+  if (command == nullptr) return;
+  if (command->kind != Node::Kind::list || !only_waits(words_of(*command))) {
+    command->location.refuse(
+        "the Worker's command would not run, since each rank runs the Launcher's; leave it out, "
+        "and "
+        "do what it prepares with --set node_setup=...");
+  }
+  warnings.add(command->location, "the Worker's command is ignored: each rank runs the Launcher's");
+}
+
+// A rank has its Worker's variables, and over them those that the Launcher's line passes on.
+std::vector<Variable> launchers_variables(const Pods& launcher, const Pods& workers) {
+  std::set<std::string> own;
+  std::set<std::string> named;
+  for (const Node& entry : workers.keys.children) {
+    if (!among("env secrets", entry.key)) continue;
+    for (const Node& one : entry.children) own.insert(one.key);
+  }
+  for (const Node& entry : launcher.keys.children) {
+    if (!among("command args", entry.key)) continue;
+    std::string line = entry.text + join(words_of(entry), " ");
+    std::ranges::replace_if(
+        line, [](unsigned char c) { return std::isalnum(c) == 0 && c != '_'; }, ' ');
+    for (std::string& word : split(line, ' ')) named.insert(std::move(word));
+  }
+  std::vector<Variable> variables;
+  for (const Node& entry : launcher.keys.children) {
+    if (!among("env secrets", entry.key)) continue;
+    for (const Node& one : entry.children) {
+      if (own.contains(one.key) && !named.contains(one.key)) continue;
+      variables.push_back({one.key, one, entry.key == "secrets"});
+    }
+  }
+  return variables;
 }
 
 }  // namespace
@@ -148,10 +186,12 @@ void add_plain(Node& job, const Pods& pods) {
 
 void add_tensorflow(Node& job, std::vector<Pods> roles, bool all_workers) {
   arrange(job, roles);
+  replace_pod_names(job.find("name")->text, roles, "");
   put(job, "framework", job.location, "tensorflow");
   Node section = map_at(roles[0].where);
   for (const Pods& pods : roles) put_entry(section, pods.role, role_of(pods, 1, false));
-  if (all_workers && section.find("worker") != nullptr) put(job, "success", job.location, "worker");
+  if (section.find("worker") != nullptr && !among("chief master", roles[0].role))
+    put(job, "success", job.location, all_workers ? "worker" : "worker-0");
   add_roles(job, std::move(section));
 }
 
@@ -165,8 +205,9 @@ Scope pytorch_variables() {
   return scope;
 }
 
-void add_pytorch(Node& job, std::vector<Pods> roles, const Node& processes, Warnings& warnings) {
+void add_pytorch(Node& job, std::vector<Pods> roles, const Node& processes) {
   arrange(job, roles);
+  replace_pod_names(job.find("name")->text, roles, "${MASTER_ADDR}");
   // With one process in a pod, sgang starts it in the launcher's place, and pods can share a node.
   const bool per_node = std::ranges::any_of(roles, [&](const Pods& pods) {
     const auto launcher = pods.launcher();
@@ -179,7 +220,6 @@ void add_pytorch(Node& job, std::vector<Pods> roles, const Node& processes, Warn
   if (per_node) put(job, "launch", job.location, "per-node");
   Node section = map_at(roles[0].where);
   for (Pods& pods : roles) {
-    warn_of_pod_names(job, roles, pods.keys, warnings);
     const int each = processes_in(pods, processes);
     const bool by_gpus = !per_node && !pods.launcher() && pods.resources.gpus.count > 1;
     const auto set = [&](const char* name, const std::string& value) {
@@ -203,7 +243,13 @@ void add_pytorch(Node& job, std::vector<Pods> roles, const Node& processes, Warn
     if (!divides) set("PET_NPROC_PER_NODE", std::to_string(each));
     put_entry(section, pods.role, role_of(pods, divides ? each : 1, per_node));
   }
-  if (roles[0].role == "master" && roles.size() > 1) {
+  // The operator goes by the master, and by default leaves the workers running, so the job waits
+  // for them too. But a role that restarts always has no end to wait for.
+  const bool endless = std::ranges::any_of(roles, [](const Pods& pods) {
+    const Node* const policy = pods.keys.find("restart");
+    return policy != nullptr && policy->text == "always";
+  });
+  if (roles[0].role == "master" && roles.size() > 1 && endless) {
     put(job, "success", roles[0].where, "master");
     put(job, "linger", roles[0].where, "30s");
   }
@@ -222,31 +268,27 @@ Pods merge_launcher(Pods launcher, Pods workers, bool joins, Warnings& warnings)
                  joins ? "the Launcher's resources are ignored: it gets a Worker's"
                        : "the Launcher's resources are ignored: it takes no allocation");
   }
-  if (workers.keys.find("command") != nullptr || workers.keys.find("args") != nullptr) {
-    warnings.add(workers.command_location(),
-                 "the Worker's command is ignored: each rank runs the Launcher's");
-  }
+  drop_workers_command(workers, warnings);
+  workers.set_variables(launchers_variables(launcher, workers));
   Node& own = workers.keys;
   if (const Node* const policy = own.find("restart");
       policy->text != "never" && policy->text != launcher.keys.find("restart")->text) {
     warnings.add(policy->location, "the Worker's restartPolicy is ignored: the Launcher's counts");
   }
   for (const char* key : {"command", "args", "restart"}) remove_entry(own, key);
-  // The launcher's variables, which it would pass on, win. Of the rest the workers' own do.
   for (const Node& entry : launcher.keys.children) {
     const Node* const theirs = own.find(entry.key);
-    if (entry.key == "env" || entry.key == "secrets") {
-      for (const Node& one : entry.children) workers.set_variable(one.key, one, entry.key != "env");
-    } else if (theirs == nullptr || entry.key == "workdir") {
+    if (among("env secrets", entry.key)) continue;
+    if (theirs == nullptr || entry.key == "workdir") {
       put_entry(own, entry.key, entry);
     } else if (entry.key == "volumes") {
+      std::set<std::string> taken;
+      for (const Node& volume : theirs->children) taken.insert(volume.find("mount")->text);
       for (const Node& volume : entry.children) {
-        const auto same_place = [&](const Node& other) {
-          return other.find("mount")->text == volume.find("mount")->text;
-        };
-        if (std::ranges::none_of(theirs->children, same_place)) append(own, "volumes", volume);
+        if (!taken.contains(volume.find("mount")->text)) append(own, "volumes", volume);
       }
     } else if (theirs->find("uri")->text != entry.find("uri")->text) {
+      require_no_files_of_launcher(launcher, entry.location);
       warnings.add(entry.location,
                    "the Launcher's image is ignored: the ranks run in the Worker's");
     }
@@ -263,13 +305,11 @@ void add_launched(Node& job, Pods workers, int slots, std::string framework, War
   if (workers.count == 0) workers.where.refuse("the job has no workers");
   if (launcher) {
     framework = launcher->framework;
-    warn_of_other_commands(workers, launcher->name, warnings);
-  } else {
-    warnings.add(
-        command,
-        fmt::format("{} runs in every rank, since sgang sees no launcher to replace; if it "
-                    "starts one such as mpirun, give that line as the command",
-                    workers.keys.find("command") ? "the command" : "the image's entry point"));
+  } else if (workers.count > 1 || slots > 1) {
+    command.refuse(
+        "sgang sees no launcher to replace, so {} would run in every rank, and not once; give the "
+        "line with mpirun, horovodrun or deepspeed as the command",
+        workers.keys.find("command") ? "the command" : "the image's entry point");
   }
   if (launcher && launcher->per_node != 0) slots = launcher->per_node;
   const int64_t room = int64_t{workers.count} * slots;

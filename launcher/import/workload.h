@@ -14,7 +14,7 @@ void add_plain(Node& job, const Pods& pods);
 void add_tensorflow(Node& job, std::vector<Pods> roles, bool all_workers);
 
 // `processes` is nprocPerNode, or null.
-void add_pytorch(Node& job, std::vector<Pods> roles, const Node& processes, Warnings& warnings);
+void add_pytorch(Node& job, std::vector<Pods> roles, const Node& processes);
 // What the operator would tell each of a PyTorchJob's pods.
 Scope pytorch_variables();
 

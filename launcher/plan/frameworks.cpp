@@ -62,8 +62,18 @@ class Variables {
       own_devices_.push_back(devices[i]);
     }
     set("SGANG_GPUS", join(indexes, ","));
+    // Before driver R570 a process can use only the first MIG instance that it is shown.
+    if (visible.find("MIG-") != std::string::npos) show_only_own_gpus();
     // CUDA would otherwise put the fastest first, and Slurm numbers them by bus.
     environment_.try_emplace("CUDA_DEVICE_ORDER", "PCI_BUS_ID");
+  }
+
+  void show_only_own_gpus() {
+    set("CUDA_VISIBLE_DEVICES", join(own_devices_, ","));
+    std::vector<std::string> indexes;
+    for (size_t i = 0; i < own_devices_.size(); ++i) indexes.push_back(std::to_string(i));
+    set("SGANG_GPUS", join(indexes, ","));
+    device_rank_ = 0;
   }
 
   void meeting_point() {
@@ -128,12 +138,7 @@ class Variables {
 
   void tensorflow() {
     // It takes the memory of every GPU that it sees.
-    if (!own_devices_.empty()) {
-      set("CUDA_VISIBLE_DEVICES", join(own_devices_, ","));
-      std::vector<std::string> indexes;
-      for (size_t i = 0; i < own_devices_.size(); ++i) indexes.push_back(std::to_string(i));
-      set("SGANG_GPUS", join(indexes, ","));
-    }
+    if (!own_devices_.empty()) show_only_own_gpus();
     environment_.erase("TF_CONFIG");
     if (place_.size == 1) return;
     Json cluster = Json::object();

@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include "base/text.h"
+#include "launcher/plan/exit_status.h"
 #include "launcher/plan/task.h"
 #include "launcher/spec/shell_words.h"
 
@@ -47,7 +48,7 @@ std::string module_commands(const spec::JobSpec& job, const Environment& environ
 
 // What is added stays on the user's first line, so that bash's messages number the lines rightly.
 std::string hook_script(const std::string& name, const std::string& lines) {
-  return fmt::format(stop_at_failure, name) + lines + "\n";
+  return fmt::format(stop_at_failure, name) + with_status_checks(lines, true) + "\n";
 }
 
 std::string setup_script(const spec::JobSpec& job, const Environment& environment,
@@ -57,10 +58,10 @@ std::string setup_script(const spec::JobSpec& job, const Environment& environmen
   return fmt::format(restore_path, kept_path_variable) +
          fmt::format(define_on_first_use, "conda", R"("${CONDA_EXE:-conda}" shell.bash hook)") +
          fmt::format(define_on_first_use, "micromamba", "micromamba shell hook --shell bash") +
-         fmt::format("trap '{}' EXIT; ", dump) +
-         hook_script("setup", fmt::format("cd {}; {}{}\n\nsgang_status=$?; {}; exit $sgang_status",
-                                          spec::quote_for_bash(directory),
-                                          module_commands(job, environment), job.setup, dump));
+         fmt::format("trap '{}' EXIT; ", dump) + fmt::format(stop_at_failure, "setup") +
+         fmt::format("cd {}; {}{}\n\nsgang_status=$?; {}; exit $sgang_status\n",
+                     spec::quote_for_bash(directory), module_commands(job, environment),
+                     with_status_checks(job.setup, true), dump);
 }
 
 }  // namespace sgang::plan

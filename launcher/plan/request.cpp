@@ -7,6 +7,7 @@
 #include "base/file.h"
 #include "base/text.h"
 #include "launcher/spec/slurm_options.h"
+#include "launcher/spec/srun_options.h"
 
 namespace sgang::plan {
 namespace {
@@ -15,18 +16,21 @@ using Given = std::map<std::string, std::string>;
 
 // Reads options up to the first word that is not one, and returns that word's position.
 size_t read_options(const std::vector<std::string>& words, size_t at, Given& given) {
-  const std::map<char, std::string> letters{{'n', "ntasks"},        {'N', "nodes"},
-                                            {'c', "cpus-per-task"}, {'G', "gpus"},
-                                            {'w', "nodelist"},      {'F', "nodefile"}};
+  static const std::map<char, std::string> letters{
+      {'a', "array"},         {'A', "account"},    {'b', "begin"},        {'B', "extra-node-info"},
+      {'c', "cpus-per-task"}, {'C', "constraint"}, {'d', "dependency"},   {'D', "chdir"},
+      {'e', "error"},         {'F', "nodefile"},   {'G', "gpus"},         {'i', "input"},
+      {'J', "job-name"},      {'L', "licenses"},   {'m', "distribution"}, {'M', "clusters"},
+      {'n', "ntasks"},        {'N', "nodes"},      {'o', "output"},       {'p', "partition"},
+      {'q', "qos"},           {'S', "core-spec"},  {'t', "time"},         {'w', "nodelist"},
+      {'x', "exclude"}};
   for (; at < words.size() && words[at].size() > 1 && words[at][0] == '-' && words[at] != "--";
        ++at) {
     const std::string& word = words[at];
     const auto next = [&] { return at + 1 < words.size() ? words[++at] : ""; };
     if (word[1] != '-') {
-      if (std::string_view("aAbBcCdDeFGiJLmMnNopqStwx").find(word[1]) == std::string::npos)
-        continue;
-      const std::string value = word.size() > 2 ? word.substr(2) : next();
-      if (letters.contains(word[1])) given[letters.at(word[1])] = value;
+      if (!letters.contains(word[1])) continue;
+      given[letters.at(word[1])] = word.size() > 2 ? word.substr(2) : next();
     } else if (const size_t equals = word.find('='); equals != std::string::npos) {
       given[word.substr(2, equals - 2)] = word.substr(equals + 1);
     } else {
@@ -54,6 +58,24 @@ Given read_directives(const std::string& script) {
 }
 
 }  // namespace
+
+Request read_request(const std::vector<std::string>& command, const ScriptReader& read_script) {
+  Request request{command.empty() ? "" : fs::path(command[0]).filename().native()};
+  const size_t end = read_options(command, 1, request.options);
+  if (request.program == "srun") {
+    size_t at = 1;
+    for (const auto& [name, value] :
+         spec::read_srun_arguments(command, at, {"sgang-job", "sgang-framework"})) {
+      request.options[name] = value.value_or("");
+    }
+  } else if (request.program == "sbatch" && !request.options.contains("wrap")) {
+    const auto script = end < command.size() ? read_script(command[end]) : std::nullopt;
+    if (script) request.options.merge(read_directives(*script));
+    request.complete = script.has_value();
+  }
+  if (std::ranges::count(command, ":") > 0) request.complete = false;
+  return request;
+}
 
 Shape requested_shape(const std::vector<std::string>& command, const ScriptReader& read_script) {
   const std::string program = command.empty() ? "" : fs::path(command[0]).filename().native();

@@ -1,12 +1,12 @@
 #include "launcher/plan/task.h"
 
 #include <algorithm>
-#include <ranges>
 
 #include "base/error.h"
 #include "base/file.h"
 #include "base/text.h"
 #include "comm/protocol/variables.h"
+#include "launcher/plan/exit_status.h"
 #include "launcher/plan/frameworks.h"
 #include "launcher/spec/launchers.h"
 #include "launcher/spec/secrets.h"
@@ -24,6 +24,17 @@ void apply_variable(const std::string& name, const std::optional<std::string>& v
   } else {
     environment.erase(name);
   }
+}
+
+// A launcher's arguments are known only once bash has expanded them.
+std::string with_unwrapping(const std::string& script, const std::string& sgang) {
+  std::string result;
+  size_t copied = 0;
+  for (const auto& [offset, launcher] : spec::find_launchers(script)) {
+    result.append(script, copied, offset - copied).append(spec::quote_for_bash(sgang) + " unwrap ");
+    copied = offset;
+  }
+  return result.append(script, copied);
 }
 
 }  // namespace
@@ -74,6 +85,7 @@ Environment task_environment(const spec::JobSpec& job, const Place& place, Envir
   set("SGANG_NODE_RANK", place.node_rank);
   set("SGANG_NODES", place.nodes);
   set("SGANG_RESTART_COUNT", place.restarts);
+  if (!place.address.empty()) set("SGANG_NODE_ADDR", place.address);
   if (place.master.port != 0) {
     set("SGANG_MASTER_ADDR", place.master.address);
     set("SGANG_MASTER_PORT", place.master.port);
@@ -107,17 +119,14 @@ std::string resolve_path(const spec::JobSpec& job, const std::string& path,
 std::vector<std::string> command_line(const spec::JobSpec& job, const spec::Role& role,
                                       const Environment& environment, const std::string& sgang) {
   const spec::Command& command = job.command_of(role);
-  if (std::string script = command.script; !script.empty()) {
-    // A launcher's arguments are known only once bash has expanded them.
-    const std::vector<spec::ScriptLauncher> found = spec::find_launchers(script);
-    for (const spec::ScriptLauncher& launcher : std::views::reverse(found)) {
-      if (!job.per_node) script.insert(launcher.offset, spec::quote_for_bash(sgang) + " unwrap ");
-    }
+  const bool in_image = !job.image_of(role).empty();
+  if (!command.script.empty()) {
+    std::string script = job.per_node ? command.script : with_unwrapping(command.script, sgang);
     // Slurm's SIGTERM would end it, and the program would break its pipe while saving.
     if (script.find("tee") != std::string::npos) {
       script.insert(0, R"(tee() (trap '' TERM; exec tee "$@"); )");
     }
-    return {"bash", "-c", "--", script};
+    return checked_shell_call({"bash", "-c", "--", script}, in_image);
   }
   std::vector<std::string> arguments;
   arguments.reserve(command.arguments.size());
@@ -127,7 +136,7 @@ std::vector<std::string> command_line(const spec::JobSpec& job, const spec::Role
   for (const std::string& argument : job.args_of(role)) {
     arguments.push_back(spec::expand(argument, environment));
   }
-  return arguments;
+  return checked_shell_call(std::move(arguments), in_image);
 }
 
 engine::Config engine_config(const spec::Submission& submission, const Environment& environment) {

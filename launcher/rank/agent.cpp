@@ -17,6 +17,8 @@ namespace sgang::rank {
 namespace {
 
 constexpr Duration tick_interval = 100ms;
+// For a program's handler of SIGTSTP.
+constexpr Duration time_to_suspend = 500ms;
 
 std::string take_variable(const char* name) {
   const auto value = get_env(name);
@@ -49,14 +51,14 @@ class Agent {
  private:
   void turn() {
     if (!supervisor_.open() && !leaving_ && now_ >= next_call_) call();
-    constexpr pollfd nothing{-1, 0, 0};
-    std::array<pollfd, 4> fds{signals_.interest(), supervisor_.interest(),
-                              program_ ? program_->channel().interest() : nothing,
-                              program_ ? program_->failure_interest() : nothing};
+    std::vector<pollfd> fds = program_ ? program_->interests() : std::vector<pollfd>{};
+    fds.push_back(signals_.interest());
+    fds.push_back(supervisor_.interest());
     ::poll(fds.data(), fds.size(), static_cast<int>(tick_interval.count()));
     now_ = stopwatch_.now();
 
-    pass_on_warning();
+    take_signals();
+    if (suspend_at_ && now_ >= *suspend_at_) suspend();
     for (const protocol::Message& message : supervisor_.pump()) {
       heard_ = now_;
       obey(message);
@@ -75,11 +77,26 @@ class Agent {
     }
   }
 
-  void pass_on_warning() {
-    for (const auto& signal : signals_.take()) {
-      if (signal.number != SIGTERM || std::exchange(warned_, true)) continue;
-      supervisor_.send(protocol::Warned{});
+  void take_signals() {
+    for (const auto& [number, from_terminal] : signals_.take()) {
+      // Under --pty the program has had the terminal's too.
+      if (number == SIGCHLD || from_terminal) continue;
+      if (number == SIGTSTP || number == SIGCONT) {
+        suspend_at_ = number == SIGTSTP ? std::optional(now_ + time_to_suspend) : std::nullopt;
+        if (program_) program_->signal_group(number);
+      } else if (number == SIGTERM || (program_ && !program_->pass_on(number))) {
+        // The supervisor first, so that it knows why the program's peers fail.
+        if (!std::exchange(warned_, true)) supervisor_.send(protocol::Warned{});
+        if (program_) program_->warn(program_->warning_signal());
+      }
     }
+  }
+
+  // Slurm follows its SIGTSTP with a SIGSTOP, which could not be passed on.
+  void suspend() {
+    suspend_at_.reset();
+    if (program_) program_->signal_group(SIGSTOP);
+    ::raise(SIGSTOP);
   }
 
   // Also calls a supervisor that has taken over, which must be told what it missed.
@@ -136,7 +153,7 @@ class Agent {
       program_.reset();
       port_.reset();
       if (!scratch_) scratch_.emplace(record_->path().filename(), ::getpid());
-      program_ = std::make_unique<Program>(order, submission_, *scratch_);
+      program_ = std::make_unique<Program>(order, submission_, *scratch_, contact_.secret);
       tell(protocol::Started{order.member, program_->pid()});
     } catch (const Error& error) {
       const bool bad_input = dynamic_cast<const InputError*>(&error) != nullptr;
@@ -153,7 +170,7 @@ class Agent {
     relay();
     standing_.erase(protocol::Message(protocol::Ready{}).index());
     // A program that has left on Slurm's signal must not be taken for one that has finished.
-    pass_on_warning();
+    take_signals();
     tell(*exit);
     program_.reset();
   }
@@ -172,8 +189,8 @@ class Agent {
     }
   }
 
-  // What `scancel --signal` sends is for the program, which gets it from Slurm too.
-  process::Signals signals_{SIGCHLD, SIGTERM, SIGINT, SIGHUP, SIGUSR1, SIGUSR2};
+  process::Signals signals_{SIGCHLD, SIGTERM, SIGINT,  SIGHUP,   SIGQUIT, SIGUSR1, SIGUSR2,
+                            SIGALRM, SIGURG,  SIGXCPU, SIGWINCH, SIGTSTP, SIGCONT};
   store::Contact contact_;
   Fd port_ = protocol::listen_anywhere();  // kept for the program until it starts
   protocol::Hello hello_;
@@ -190,6 +207,7 @@ class Agent {
   Clock::time_point heard_ = now_;
   Clock::time_point next_beat_;
   Clock::time_point next_call_;
+  std::optional<Clock::time_point> suspend_at_;
   bool warned_ = false;
   bool leaving_ = false;
   bool last_ = true;

@@ -4,16 +4,28 @@
 
 namespace sgang::rank {
 
+// Where a container has sgang's Python package.
+inline constexpr const char* guest_python = "/.sgang/share/sgang/python";
+
 // sgang's own programs run in any image, on the host's libraries, which are mounted for them.
 class Guest {
  public:
-  explicit Guest(bool engine);
+  explicit Guest(const Entry& entry);
 
   const std::vector<host::Mount>& mounts() const { return mounts_; }
   std::vector<std::string> sgang() const;
   std::vector<std::string> engine() const;
+  // The host's directories of libraries, as the container has them.
+  const std::string& library_path() const { return library_path_; }
+
+  // The loader reads no LD_LIBRARY_PATH beside its own list, and the GPU driver may be found by it.
+  static void add_images_libraries(process::Command& engine);
 
  private:
+  void add_if_present(const fs::path& source, const std::string& target);
+  void add_libraries_in(const fs::path& directory);
+  void add_libraries(const std::string& listing);
+
   std::vector<host::Mount> mounts_;
   std::string library_path_;
 };

@@ -6,6 +6,8 @@
 #include <sched.h>
 #include <sys/file.h>
 
+#include <algorithm>
+
 #include "base/error.h"
 #include "base/text.h"
 #include "launcher/host/tool.h"
@@ -14,6 +16,16 @@
 
 namespace sgang::rank {
 namespace {
+
+// enroot's hook brings libcuda only with the capability `compute`, which is not its default. It
+// reads its own environment first, and then the last of what the image and the site have set.
+constexpr const char* ask_for_cuda = R"(
+  local name=NVIDIA_DRIVER_CAPABILITIES given
+  given=${!name:-$(sed -n "s/^$name=//p" "${ENROOT_ENVIRON:-/dev/null}" | tail -n1 | tr -d "\"'")}
+  [[ $given =~ all|compute ]] || given=compute,${given:-utility}
+  export "$name=$given"
+  echo "$name=$given"
+)";
 
 std::string fstab_field(const std::string& path) {
   std::string field;
@@ -33,9 +45,11 @@ class Enroot final : public Container {
         name_(host::digest(entry.image)),
         data_(fs::path(entry.scratch) / "enroot") {
     environment_["ENROOT_DATA_PATH"] = data_;
+    // enroot's hook would take it from a login that is itself in a container.
+    if (std::ranges::count(entry.forced, "NVIDIA_VISIBLE_DEVICES") == 0)
+      environment_.erase("NVIDIA_VISIBLE_DEVICES");
     make_directories(data_);
-    const Fd lock = open_file(data_ / (name_ + ".lock"), O_RDWR | O_CREAT);
-    if (::flock(lock.get(), LOCK_EX) != 0) throw_errno("cannot lock {}", data_.native());
+    const Fd lock = lock_image();
     const fs::path ready = data_ / (name_ + ".ready");
     if (fs::exists(ready)) return;
     host::run_tool(
@@ -72,9 +86,12 @@ class Enroot final : public Container {
     start.arguments.insert(start.arguments.end(),
                            {name_, "sh", "-c", "echo; echo sgang-ready $$; read -r line"});
     start.descriptors = {{STDIN_FILENO, hold.read.get()}, {STDOUT_FILENO, ready.write.get()}};
+    // enroot runs its hooks for one rank at a time, and gives up after waiting 30 s for its turn.
+    Fd lock = lock_image();
     const pid_t holder = process::spawn(start);
     ready.write.reset();
     const fs::path theirs = fs::path("/proc") / await_holder(ready.read, holder);
+    lock.reset();
 
     const process::Environment image = plan::with_changes({}, read_file(theirs / "environ"));
     const Fd users = open_file(theirs / "ns/user", O_RDONLY);
@@ -94,6 +111,12 @@ class Enroot final : public Container {
   }
 
  private:
+  Fd lock_image() const {
+    Fd lock = open_file(data_ / (name_ + ".lock"), O_RDWR | O_CREAT);
+    if (::flock(lock.get(), LOCK_EX) != 0) throw_errno("cannot lock {}", data_.native());
+    return lock;
+  }
+
   std::string start_script() const {
     const fs::path path = data_ / name_ / "etc/rc";
     return fs::exists(path) ? read_file(path) : "";
@@ -109,9 +132,9 @@ class Enroot final : public Container {
     const bool nvidia = entry_.gpus && fs::exists("/dev/nvidiactl");
     return fmt::format(
         "mounts() {{ printf %s {}; }}\n"
-        "environ() {{ echo NVIDIA_VISIBLE_DEVICES={}; }}\n"
+        "environ() {{ echo NVIDIA_VISIBLE_DEVICES={}; {} }}\n"
         "rc() {{ exec \"$@\"; }}\n",
-        spec::quote_for_bash(table), nvidia ? "all" : "void");
+        spec::quote_for_bash(table), nvidia ? "all" : "void", entry_.gpus ? ask_for_cuda : "");
   }
 
   // Its process id, past whatever the image's profile prints.

@@ -1,13 +1,13 @@
 #include <fcntl.h>
 
 #include <algorithm>
-#include <csignal>
 
 #include "base/error.h"
 #include "base/text.h"
 #include "launcher/host/mount_namespace.h"
 #include "launcher/host/tool.h"
 #include "launcher/rank/container.h"
+#include "launcher/rank/image_variables.h"
 #include "launcher/rank/unwrap.h"
 #include "launcher/spec/shell_words.h"
 
@@ -30,14 +30,17 @@ void put_in_order(std::vector<host::Mount>& mounts, const Entry& entry) {
   for (const host::Mount& mount : mounts) by_length.emplace(mount.target.size(), mount);
   mounts.clear();
   for (const auto& [length, mount] : by_length) mounts.push_back(mount);
-  for (auto inner = mounts.begin(); inner != mounts.end(); ++inner) {
-    const auto outer = std::find_if(std::reverse_iterator(inner), mounts.rend(), [&](auto& other) {
-      return host::lies_in(inner->target, other.target);
-    });
-    if (outer == mounts.rend()) continue;
-    if (outer->read_only && !host::lies_in(outer->source, entry.scratch)) continue;
-    host::make_mount_point(inner->source,
-                           host::rebased(inner->target, outer->target, outer->source));
+  std::set<fs::path> targets;
+  std::map<fs::path, const host::Mount*> at;
+  for (const host::Mount& inner : mounts) {
+    const fs::path target = host::normal_form(inner.target);
+    if (const auto above = host::deepest_holder(target, targets)) {
+      const host::Mount& outer = *at.at(*above);
+      if (!outer.read_only || host::lies_in(outer.source, entry.scratch))
+        host::make_mount_point(inner.source, host::rebased(target, outer.target, outer.source));
+    }
+    targets.insert(target);
+    at[target] = &inner;
   }
 }
 
@@ -72,43 +75,6 @@ void keep_scratch(const Entry& entry, std::vector<host::Mount>& mounts) {
   if (std::ranges::any_of(mounts, hides)) mounts.push_back({entry.scratch, entry.scratch});
 }
 
-// Each rank's container is a user namespace of its own, in which it cannot reach into the others.
-void avoid_peeking(process::Environment& environment) {
-  environment.merge(process::Environment{{"UCX_POSIX_USE_PROC_LINK", "n"},
-                                         {"OMPI_MCA_btl_vader_single_copy_mechanism", "none"},
-                                         {"OMPI_MCA_smsc", "^cma"},
-                                         {"PMIX_MCA_psec", "native"},
-                                         {"PMIX_MCA_gds", "hash"}});
-  std::string& transports = environment["UCX_TLS"];
-  if (transports.empty())
-    transports = "^cma";
-  else if (transports.starts_with('^'))
-    transports += ",cma";
-}
-
-// `environment` has the image's variables, and `ranks` what the rank would have had on the host.
-void force_variables(const Entry& entry, const process::Environment& ranks,
-                     process::Environment& environment) {
-  const process::Environment image = environment;
-  // What the runtime has not passed on, as with --cleanenv.
-  for (const auto& [name, value] : ranks) {
-    if (name.starts_with("SGANG_")) environment[name] = value;
-  }
-  for (const std::string& name : entry.forced) {
-    if (!ranks.contains(name)) {
-      environment.erase(name);
-      continue;
-    }
-    std::string value = ranks.at(name);
-    // In PATH: "/more:${PATH}", the image's is meant.
-    const std::string hosts = spec::value_of(entry.host_values, name);
-    if (const size_t at = value.find(hosts); !hosts.empty() && at != std::string::npos) {
-      value.replace(at, hosts.size(), spec::value_of(image, name));
-    }
-    environment[name] = value;
-  }
-}
-
 [[noreturn]] void start_program(const Entry& entry, process::Command command) {
   // As Docker does.
   if (std::error_code ignored; !entry.layer.empty())
@@ -126,8 +92,8 @@ void force_variables(const Entry& entry, const process::Environment& ranks,
   if (entry.entry_point && !fs::exists(program)) {
     throw InputError("{} has no entry point; give the job a command", entry.image);
   }
+  if (entry.engine && !entry.image.empty()) Guest::add_images_libraries(command);
   if (entry.unwraps) unwrap(command);
-  if (entry.ignores_term) command.ignored_signal = SIGTERM;
   process::replace_with(command);
 }
 
@@ -146,7 +112,7 @@ void call_guest(const Guest& guest, std::vector<std::string>& arguments) {
 
 void enter(process::Command command) {
   Entry entry = take_entry(command.environment);
-  const process::Environment ranks = command.environment;
+  process::Environment ranks = command.environment;
   std::unique_ptr<Container> container;
   if (entry.runtime.kind != host::Runtime::Kind::host) {
     for (const auto& [name, value] : entry.host_values) {
@@ -154,6 +120,8 @@ void enter(process::Command command) {
                     : void(command.environment[name] = value);
     }
     refresh_if_missing(entry.image);
+    // Already here, or enroot's hook for Slurm would set PMIx's variables its own way.
+    if (entry.runtime.kind == host::Runtime::Kind::enroot) avoid_peeking(command.environment);
     container = (entry.runtime.kind == host::Runtime::Kind::enroot ? open_enroot : open_apptainer)(
         entry, command.environment);
     if (const std::string own = entry.own_workdir ? container->working_directory() : "";
@@ -173,7 +141,9 @@ void enter(process::Command command) {
     start_program(entry, std::move(command));
   }
 
-  const Guest guest(entry.engine);
+  const Guest guest(entry);
+  // The package takes from there what its library needs and the image lacks.
+  if (!entry.python_package.empty()) ranks["SGANG_HOST_LIBRARIES"] = guest.library_path();
   add_shared(entry, mounts);
   mounts.insert(mounts.end(), guest.mounts().begin(), guest.mounts().end());
   put_in_order(mounts, entry);

@@ -5,6 +5,7 @@
 #include "launcher/host/hook.h"
 #include "launcher/host/scratch.h"
 #include "launcher/host/stage.h"
+#include "launcher/rank/image_variables.h"
 #include "launcher/spec/secrets.h"
 
 namespace sgang::host {
@@ -15,10 +16,13 @@ SGANG_JSON_FIELDS(Runtime, kind, program)
 namespace sgang::rank {
 
 SGANG_JSON_FIELDS(Entry, runtime, image, runtime_args, layer, mounts, code, shared, directory,
-                  own_workdir, entry_point, engine, gpus, unwraps, ignores_term, scratch, forced,
+                  own_workdir, entry_point, engine, gpus, unwraps, scratch, python_package, forced,
                   host_values)
 
 namespace {
+
+constexpr std::array gpu_lists{"CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES",
+                               "HIP_VISIBLE_DEVICES"};
 
 std::vector<std::string> shared_with_container(const spec::JobSpec& job, const Entry& entry,
                                                const process::Environment& environment) {
@@ -29,11 +33,6 @@ std::vector<std::string> shared_with_container(const spec::JobSpec& job, const E
   if (!job.framework.empty()) {
     make_directories(host::cache_directory());
     paths.push_back(host::cache_directory());
-  }
-  if (job.stepping) {
-    for (const char* part : {"share/sgang/python", "lib/sgang"}) {
-      paths.push_back(process::prefix() / part);
-    }
   }
   if (job.train) {
     engine::TrainConfig train = *job.train;
@@ -64,11 +63,15 @@ void describe_container(const spec::JobSpec& job, const spec::Role& role,
   }
   for (const auto& [name, value] : job.env_of(role)) entry.forced.push_back(name);
   for (const auto& [name, secret] : job.secrets_of(role)) entry.forced.push_back(name);
-  if (environment.contains("CUDA_VISIBLE_DEVICES"))
-    entry.forced.emplace_back("CUDA_VISIBLE_DEVICES");
-  for (const char* name : {"PATH", "LD_LIBRARY_PATH", "LD_PRELOAD", "PYTHONPATH"}) {
-    entry.host_values[name] = spec::value_of(inherited, name);
+  for (const char* name : gpu_lists) {
+    if (!environment.contains(name)) continue;
+    entry.forced.emplace_back(name);
+    // Slurm also gives GPUs that no role has asked for, as by a partition's default.
+    const std::string& devices = environment.at(name);
+    entry.gpus |= !devices.empty() && devices != "-1" && devices != "NoDevFiles";
   }
+  for (const char* name : search_paths) entry.host_values[name] = spec::value_of(inherited, name);
+  if (!job.train) entry.python_package = process::prefix() / "share/sgang/python";
 }
 
 }  // namespace
@@ -86,7 +89,6 @@ bool enter_first(const spec::JobSpec& job, const plan::Replica& replica,
               .engine = job.train.has_value(),
               .gpus = role.gpus.count > 0,
               .unwraps = !job.train && !job.per_node,
-              .ignores_term = job.stepping || (!job.train && job.restart.signal != "TERM"),
               .scratch = fs::path(spec::value_of(inherited, "SGANG_TMPDIR")).parent_path()};
   process::Environment with_secrets = environment;
   with_secrets[spec::secrets_variable] = spec::value_of(inherited, spec::secrets_variable);

@@ -26,8 +26,8 @@ struct Entry {
   bool engine = false;
   bool gpus = false;
   bool unwraps = false;
-  bool ignores_term = false;
   std::string scratch;
+  std::string python_package;  // the host's directory for PYTHONPATH; empty for the engine
   // The variables that win over the image's, and the host's own values of PATH and its like.
   std::vector<std::string> forced;
   std::map<std::string, std::string> host_values;

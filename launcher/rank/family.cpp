@@ -1,9 +1,6 @@
 #include "launcher/rank/family.h"
 
-#include <algorithm>
 #include <csignal>
-#include <map>
-#include <set>
 
 #include "base/error.h"
 #include "base/file.h"
@@ -12,13 +9,6 @@
 namespace sgang::rank {
 namespace {
 
-struct Process {
-  pid_t pid = 0;
-  uint64_t caught = 0;  // bit n - 1 for signal n
-  bool scaffold = false;
-};
-using ByParent = std::multimap<pid_t, Process>;
-
 std::string_view field(std::string_view status, std::string_view name) {
   const size_t start = status.find(name);
   if (start == std::string::npos) return {};
@@ -26,72 +16,58 @@ std::string_view field(std::string_view status, std::string_view name) {
   return trim(status.substr(0, status.find('\n')));
 }
 
-// Apptainer's own. One would pass a signal on to a shell that does not, and the others serve the
-// image's files, and would stop.
-bool is_scaffold(std::string_view name) {
-  const auto names = {"starter",       "starter-suid",   "squashfuse",
-                      "squashfuse_ll", "fuse-overlayfs", "fuse2fs"};
-  return std::ranges::count(names, name) > 0;
+uint64_t signal_mask(std::string_view status, std::string_view name) {
+  const std::string_view digits = field(status, name);
+  uint64_t mask = 0;
+  std::from_chars(digits.begin(), digits.end(), mask, 16);
+  return mask;
 }
 
-ByParent scan() {
-  ByParent all;
+}  // namespace
+
+Family::Family() {
   for (const std::string& name : list_directory("/proc")) {
     const auto pid = to_number<pid_t>(name);
     if (!pid) continue;
     try {
       const std::string status = read_file(fs::path("/proc") / name / "status");
-      const std::string_view mask = field(status, "\nSigCgt:");
-      Process process{.pid = *pid, .scaffold = is_scaffold(field(status, "Name:"))};
-      std::from_chars(mask.begin(), mask.end(), process.caught, 16);
-      all.emplace(to_number<pid_t>(field(status, "\nPPid:")).value_or(0), process);
+      const pid_t parent = to_number<pid_t>(field(status, "\nPPid:")).value_or(0);
+      by_parent_.emplace(parent, Relative{.pid = *pid,
+                                          .parent = parent,
+                                          .name = std::string(field(status, "Name:")),
+                                          .caught = signal_mask(status, "\nSigCgt:"),
+                                          .blocked = signal_mask(status, "\nSigBlk:"),
+                                          .ignored = signal_mask(status, "\nSigIgn:")});
     } catch (const Error&) {
       continue;  // It has just ended.
     }
   }
-  return all;
 }
 
-// Calls `visit` on each child of `parent`, and on theirs wherever it returns true.
-template <typename Visit>
-void walk(const ByParent& all, pid_t parent, const Visit& visit) {
-  for (auto [it, end] = all.equal_range(parent); it != end; ++it) {
-    if (visit(it->second)) walk(all, it->second.pid, visit);
+std::vector<Relative> Family::children_of(pid_t parent) const {
+  std::vector<Relative> children;
+  for (auto [it, end] = by_parent_.equal_range(parent); it != end; ++it)
+    children.push_back(it->second);
+  return children;
+}
+
+std::vector<Relative> Family::below(pid_t ancestor) const {
+  std::vector<Relative> found = children_of(ancestor);
+  for (size_t next = 0; next < found.size(); ++next) {
+    const std::vector<Relative> children = children_of(found[next].pid);
+    found.insert(found.end(), children.begin(), children.end());
   }
-}
-
-}  // namespace
-
-void warn_family(int signal) {
-  const ByParent all = scan();
-  bool handled = false;
-  walk(all, ::getpid(), [&](const Process& process) {
-    const bool handles = !process.scaffold && (process.caught >> (signal - 1) & 1) != 0;
-    if (handles) ::kill(process.pid, signal);
-    handled |= handles;
-    return !handles;
-  });
-  if (handled) return;
-  std::set<pid_t> told;
-  const auto tell = [&](const Process& process) {
-    if (!process.scaffold && told.insert(process.pid).second) ::kill(process.pid, signal);
-    return true;
-  };
-  walk(all, ::getpid(), tell);
-  // What a shell started during the first scan would outlive it.
-  walk(scan(), ::getpid(), tell);
-}
-
-void kill_family() {
-  walk(scan(), ::getpid(),
-       [](const Process& process) { return ::kill(process.pid, SIGKILL), true; });
+  return found;
 }
 
 std::vector<pid_t> descendants_of(pid_t ancestor) {
   std::vector<pid_t> found;
-  walk(scan(), ancestor,
-       [&](const Process& process) { return found.push_back(process.pid), true; });
+  for (const Relative& process : Family().below(ancestor)) found.push_back(process.pid);
   return found;
+}
+
+void kill_family() {
+  for (const pid_t pid : descendants_of(::getpid())) ::kill(pid, SIGKILL);
 }
 
 }  // namespace sgang::rank

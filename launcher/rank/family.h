@@ -1,19 +1,45 @@
 #pragma once
 
-// The processes below this one. An agent is their subreaper, so none can leave the family.
+// The processes below an agent. It is their subreaper, so none can leave the family.
 
 #include <sys/types.h>
 
+#include <cstdint>
+#include <map>
+#include <string>
 #include <vector>
 
 namespace sgang::rank {
 
-// Each before its own.
-std::vector<pid_t> descendants_of(pid_t ancestor);
+struct Relative {
+  pid_t pid = 0;
+  pid_t parent = 0;
+  std::string name;
+  // Bit n - 1 is for signal n.
+  uint64_t caught = 0;
+  uint64_t blocked = 0;
+  uint64_t ignored = 0;
 
-// Gives a signal to the processes that will act on it. A wrapper script that does not handle it
-// would only die of it, so it is passed over for the nearest processes below that do.
-void warn_family(int signal);
+  bool catches(int signal) const { return (caught >> (signal - 1) & 1) != 0; }
+  bool blocks(int signal) const { return (blocked >> (signal - 1) & 1) != 0; }
+  bool ignores(int signal) const { return (ignored >> (signal - 1) & 1) != 0; }
+};
+
+// The node's processes at one moment.
+class Family {
+ public:
+  Family();
+
+  std::vector<Relative> children_of(pid_t parent) const;
+  // Parents come before their children.
+  std::vector<Relative> below(pid_t ancestor) const;
+
+ private:
+  std::multimap<pid_t, Relative> by_parent_;
+};
+
+// Parents come before their children.
+std::vector<pid_t> descendants_of(pid_t ancestor);
 void kill_family();
 
 }  // namespace sgang::rank

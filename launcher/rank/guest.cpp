@@ -14,6 +14,7 @@ namespace {
 constexpr const char* guest_loader = "/.sgang/libexec/sgang/ld.so";
 constexpr const char* guest_engine = "/.sgang/libexec/sgang/sgang-engine";
 constexpr const char* guest_sgang = "/.sgang/bin/sgang";
+constexpr const char* guest_libraries = "/.sgang/host/";
 
 std::string own_loader() {
   std::string path;
@@ -27,43 +28,84 @@ std::string own_loader() {
   return fs::canonical(path);
 }
 
+// As ldd lists them, which goes on past one that is missing. `opened` are loaded by name.
+std::string libraries_of(const std::string& loader, const fs::path& object,
+                         const std::string& opened = "") {
+  process::Command trace{{loader, object}};
+  trace.environment["LD_TRACE_LOADED_OBJECTS"] = "1";
+  trace.environment["LD_PRELOAD"] = opened;
+  return host::run_tool(trace, "find the libraries of " + object.native());
+}
+
 }  // namespace
 
-Guest::Guest(bool engine) {
+Guest::Guest(const Entry& entry) {
   const std::string loader = own_loader();
+  const fs::path libraries = process::prefix() / "lib";
   mounts_ = {{loader, guest_loader, true}, {process::sgang_program(), guest_sgang, true}};
-  std::string listing =
-      host::run_tool({{loader, "--list", process::sgang_program()}}, "find sgang's libraries");
-  if (engine) {
-    mounts_.push_back({process::engine_program(), guest_engine, true});
-    listing += host::run_tool({{loader, "--list", process::engine_program()}},
-                              "find the engine's libraries");
-    for (const host::Mount& mount :
-         {host::Mount{process::prefix() / "lib/sgang", "/.sgang/lib/sgang", true},
-          host::Mount{"/etc/libibverbs.d", "/etc/libibverbs.d", true}}) {
-      if (fs::exists(mount.source)) mounts_.push_back(mount);
+  add_libraries(libraries_of(loader, process::sgang_program()));
+  if (entry.engine) {
+    add_if_present(process::engine_program(), guest_engine);
+    add_if_present(libraries / "sgang", "/.sgang/lib/sgang");
+    add_if_present("/etc/libibverbs.d", "/etc/libibverbs.d");
+    // Libraries open further ones by name, as cuDNN does its parts, and so does a model's.
+    for (const fs::path directory : split(get_env("LD_LIBRARY_PATH").value_or(""), ':')) {
+      if (directory.is_absolute()) add_libraries_in(directory);
     }
+    add_libraries(libraries_of(loader, process::engine_program()));
+    const fs::path compute = libraries / "sgang/libsgang_cuda_compute.so";
+    if (entry.gpus && fs::exists(compute))
+      add_libraries(libraries_of(loader, compute, "libnccl.so.2"));
+  } else if (const fs::path library = libraries / "libsgang.so.1";
+             !entry.python_package.empty() && fs::exists(library)) {
+    // One by one, since in a build tree they are links.
+    for (const std::string& name : list_directory(entry.python_package)) {
+      add_if_present(fs::path(entry.python_package) / name, fs::path(guest_python) / name);
+    }
+    add_if_present(library, "/.sgang/lib/libsgang.so.1");
+    add_if_present(libraries / "sgang", "/.sgang/lib/sgang");
+    add_libraries(libraries_of(loader, library));
   }
-  std::vector<std::string> inside;
+}
+
+void Guest::add_if_present(const fs::path& source, const std::string& target) {
+  if (fs::exists(source)) mounts_.push_back({fs::canonical(source), target, true});
+}
+
+void Guest::add_libraries_in(const fs::path& directory) {
+  std::error_code error;
+  const std::string real = fs::canonical(directory, error);
+  const auto has_it = [&](const host::Mount& mount) {
+    return mount.source == real && mount.target.starts_with(guest_libraries);
+  };
+  if (error || !fs::is_directory(real, error) || std::ranges::any_of(mounts_, has_it)) return;
+  const std::string inside = fmt::format("{}{}", guest_libraries, mounts_.size());
+  mounts_.push_back({real, inside, true});
+  library_path_ += (library_path_.empty() ? "" : ":") + inside;
+}
+
+void Guest::add_libraries(const std::string& listing) {
   for (const std::string& line : split(listing, '\n')) {
     const size_t arrow = line.find("=> /");
     if (arrow == std::string::npos) continue;
     const fs::path library = line.substr(arrow + 3, line.rfind(" (") - arrow - 3);
-    const std::string directory = fs::canonical(library.parent_path());
-    if (std::ranges::count(mounts_, directory, &host::Mount::source) > 0) continue;
-    inside.push_back(fmt::format("/.sgang/host/{}", inside.size()));
-    mounts_.push_back({directory, inside.back(), true});
+    add_libraries_in(library.parent_path());
+    // A link that leaves its directory leads nowhere in the container.
+    add_libraries_in(fs::canonical(library).parent_path());
   }
-  library_path_ = join(inside, ":");
 }
 
 std::vector<std::string> Guest::sgang() const {
   return {guest_loader, "--library-path", library_path_, guest_sgang};
 }
 
-// Apptainer puts the GPU driver's libraries in the last.
 std::vector<std::string> Guest::engine() const {
-  return {guest_loader, "--library-path", library_path_ + ":/.singularity.d/libs", guest_engine};
+  return {guest_loader, "--library-path", library_path_, guest_engine};
+}
+
+void Guest::add_images_libraries(process::Command& engine) {
+  const std::string images = spec::value_of(engine.environment, "LD_LIBRARY_PATH");
+  if (!images.empty()) engine.arguments.at(2) += ":" + images;
 }
 
 }  // namespace sgang::rank

@@ -14,6 +14,8 @@
 #include "launcher/host/variables.h"
 #include "launcher/rank/entry.h"
 #include "launcher/rank/family.h"
+#include "launcher/rank/image_variables.h"
+#include "launcher/rank/secret_file.h"
 #include "launcher/rank/unwrap.h"
 #include "launcher/spec/secrets.h"
 #include "launcher/store/logs.h"
@@ -24,6 +26,16 @@ namespace {
 constexpr int channel_fd = 3;
 constexpr Duration time_to_terminate = 3s;
 
+// For what a program's libraries would do with its warning.
+void add_signal_variables(const spec::Restart& restart, process::Environment& environment) {
+  // torchrun kills its workers this long after a signal has reached it, by default 30 s.
+  if (const auto grace = std::chrono::ceil<std::chrono::seconds>(restart.grace); grace > 30s)
+    environment.try_emplace("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", std::to_string(grace.count()));
+  if (restart.signal != "TERM") environment[protocol::variables::restart_signal] = restart.signal;
+  // An MPI library loads UCX, which takes SIGHUP.
+  if (restart.signal == "HUP") environment.try_emplace("UCX_DEBUG_SIGNO", "0");
+}
+
 }  // namespace
 
 process::Command rank_command(const spec::Submission& submission, const plan::Place& place,
@@ -32,8 +44,12 @@ process::Command rank_command(const spec::Submission& submission, const plan::Pl
   process::Command command{.environment =
                                plan::with_changes(process::current_environment(), exports)};
   host::add_directories(job, scratch, command.environment);
-  const process::Environment inherited = command.environment;
   const plan::Replica replica = plan::replica_at(job, place.rank);
+  // `env` may use the image's, which the host need not have.
+  if (!job.image_of(*replica.role).empty()) {
+    for (const char* name : search_paths) command.environment.try_emplace(name);
+  }
+  const process::Environment inherited = command.environment;
   spec::apply_secrets(job.secrets_of(*replica.role), inherited, command.environment);
   command.environment = plan::task_environment(job, place, std::move(command.environment));
   // This thread is bound, for the program to inherit that.
@@ -43,6 +59,8 @@ process::Command rank_command(const spec::Submission& submission, const plan::Pl
   if (job.takes_steps()) {
     command.environment[engine::config_variable] =
         engine::encode_config(plan::engine_config(submission, command.environment));
+  } else {
+    add_signal_variables(job.restart, command.environment);
   }
   if (job.stepping) {
     // So that the Python package needs no installing, and is this release's.
@@ -66,10 +84,11 @@ process::Command rank_command(const spec::Submission& submission, const plan::Pl
 }
 
 Program::Program(const protocol::Start& start, const spec::Submission& submission,
-                 const host::Scratch& scratch)
+                 const host::Scratch& scratch, const std::string& secret)
     : member_(start.member),
       engine_(submission.job.takes_steps()),
       silence_(submission.job.restart.silence),
+      warning_signal_(spec::warning_signals().at(submission.job.restart.signal)),
       output_(
           store::log_path(store::Record(start.record),
                           plan::replica_at(submission.job, start.place.rank).name(), start.member),
@@ -90,9 +109,8 @@ Program::Program(const protocol::Start& start, const spec::Submission& submissio
       spec::find_option(submission.job.srun, "pty") != nullptr && ::isatty(STDOUT_FILENO) != 0;
   if (!terminal) command.descriptors = output_.descriptors();
   command.death_signal = SIGKILL;
-  // Slurm sends its own to every process, and would end a program that waits for another signal.
-  if (engine_ ? !submission.job.train : submission.job.restart.signal != "TERM")
-    command.ignored_signal = SIGTERM;
+  // Only the terminal's own group may read it.
+  command.own_group = !terminal && !submission.keeps_group;
 
   Fd theirs;
   if (engine_) {
@@ -113,8 +131,11 @@ Program::Program(const protocol::Start& start, const spec::Submission& submissio
     if (::mkfifo(failure_path_.c_str(), 0600) == 0)
       failure_pipe_.reset(::open(failure_path_.c_str(), O_RDWR | O_NONBLOCK | O_CLOEXEC));
     if (failure_pipe_) command.environment[protocol::variables::failure_pipe] = failure_path_;
+    secret_path_ = write_secret_file(secret, scratch, command.environment);
   }
   pid_ = process::spawn(command);
+  // A Slurm that tracks tasks by their process group would kill only the agent.
+  if (command.own_group) group_.emplace(pid_);
   output_.handed_over();
   gpu_meter_.emplace(command.environment["CUDA_VISIBLE_DEVICES"]);
 }
@@ -122,6 +143,7 @@ Program::Program(const protocol::Start& start, const spec::Submission& submissio
 Program::~Program() {
   if (!exit_) kill_family();
   if (!failure_path_.empty()) ::unlink(failure_path_.c_str());
+  if (!secret_path_.empty()) ::unlink(secret_path_.c_str());
 }
 
 std::optional<std::string> Program::take_failure() {
@@ -137,15 +159,50 @@ void Program::conclude() {
   heard_.reset();
 }
 
+std::vector<pollfd> Program::interests() const {
+  std::vector<pollfd> fds = warning_ ? warning_->interests() : std::vector<pollfd>{};
+  fds.push_back(channel_.interest());
+  fds.push_back({failure_pipe_.get(), POLLIN, 0});
+  return fds;
+}
+
 void Program::warn(int signal) {
-  warned_ = true;
-  warn_family(signal);
+  if (engine_) {
+    // The supervisor's Stop makes it save. This is for any handler of the script's own.
+    if (!std::exchange(told_to_stop_, true)) signal_handlers(SIGTERM);
+  } else if (!warning_) {
+    warning_.emplace(signal);
+  }
+}
+
+bool Program::pass_on(int signal) const {
+  // It will save and exit, which must not be taken for the end of its work.
+  if (signal == warning_signal_) return false;
+  if (signal_handlers(signal)) return true;
+  if (signal == SIGUSR1) {
+    // That asks for a save. A rank that takes steps has nothing to save until it handles it.
+    if (engine_) return true;
+    const Family family;
+    for (const int other : {warning_signal_, SIGTERM}) {
+      if (!find_recipients(family, ::getpid(), other).handlers.empty()) return false;
+    }
+    log_line(
+        "sgang: the program handles neither SIGUSR1 nor a warning, so it cannot save; it goes on");
+    return true;
+  }
+  if (engine_ && (signal == SIGUSR2 || signal == SIGHUP)) return false;
+  signal_everyone(signal);
+  return true;
+}
+
+void Program::signal_group(int signal) const {
+  if (group_) ::kill(-pid_, signal);
 }
 
 void Program::terminate(Clock::time_point now) {
   if (kill_at_) return;
   kill_at_ = engine_ ? now : now + time_to_terminate;
-  if (!engine_) warn(SIGTERM);
+  if (!engine_) warning_.emplace(SIGTERM);
 }
 
 bool Program::reap(Clock::time_point now) {
@@ -161,13 +218,16 @@ bool Program::reap(Clock::time_point now) {
 }
 
 std::optional<protocol::Exited> Program::check(Clock::time_point now) {
+  if (warning_) warning_->follow();
   const bool family_left = reap(now);
+  if (warning_ && warning_->holds(pid_)) stopped_.reset();
   // The engine beats from a thread of its own, so a rank that is only slow is not taken for frozen.
   const auto too_long = [&](const auto& since) { return since && now - *since > silence_; };
   if (!exit_ && (too_long(stopped_) || too_long(heard_))) frozen_ = true;
-  // A wrapper dies of Slurm's SIGTERM a moment before the warning comes for what it started.
+  // Where Slurm signals every process, a wrapper dies of that, perhaps before the agent has heard.
+  const bool terminated = exit_ && exit_->signal == SIGTERM;
   const bool may_be_saving =
-      warned_ || (exit_ && exit_->signal == SIGTERM && now - exited_at_ < time_to_terminate);
+      warning_ || (terminated && (told_to_stop_ || now - exited_at_ < time_to_terminate));
   if (family_left && (frozen_ || (kill_at_ && now >= kill_at_) || (exit_ && !may_be_saving)))
     kill_family();
   if (!exit_ && frozen_) {

@@ -9,6 +9,7 @@
 #include "launcher/host/hook.h"
 #include "launcher/host/variables.h"
 #include "launcher/plan/plan.h"
+#include "launcher/rank/secret_file.h"
 #include "launcher/rank/unwrap.h"
 #include "launcher/slurm/client.h"
 #include "launcher/spec/consistency.h"
@@ -60,6 +61,12 @@ void require_jobs_shape(const spec::JobSpec& job, const plan::Place& place) {
   } catch (const InputError& error) {
     throw InputError("{}, or exempt this step with --sgang-job=none", error.what());
   }
+  const auto signs = {"SLURM_STEP_GPUS", "SLURM_GPUS_ON_NODE", "CUDA_VISIBLE_DEVICES",
+                      "ROCR_VISIBLE_DEVICES"};
+  if (plan::replica_at(job, place.rank).role->gpus.count > 0 &&
+      std::ranges::none_of(signs, [](const char* name) { return get_env(name).has_value(); })) {
+    throw InputError("the job {} needs GPUs, and this step has none; ask Slurm for them", job.name);
+  }
 }
 
 // One task on each node, and a launcher that has more to start there, is how most scripts are
@@ -101,7 +108,8 @@ process::Command prepare_task(const Task& task) {
   if (!task.framework.empty()) job.framework = task.framework;
   if (job.framework.empty() && launcher) job.framework = launcher->framework;
   if (text) require_jobs_shape(job, place);
-  if (const auto invitation = get_env(variables::meeting)) {
+  const auto invitation = get_env(variables::meeting);
+  if (invitation) {
     const protocol::Start start = meet(*invitation, place);
     const int restarts = std::exchange(place, start.place).restarts;
     place.restarts = restarts;
@@ -121,7 +129,9 @@ process::Command prepare_task(const Task& task) {
                      launcher->name, counted(launcher->per_node, "rank"), place.local_size);
   }
 
-  host::add_directories(job, host::Scratch(text ? job.name : "steps", task.pid), environment);
+  const host::Scratch scratch(text ? job.name : "steps", task.pid);
+  host::add_directories(job, scratch, environment);
+  if (invitation) write_secret_file(split(*invitation, ':').back(), scratch, environment);
   spec::apply_secrets(job.secrets_of(*plan::replica_at(job, place.rank).role),
                       plan::Environment(environment), environment);
   environment = plan::task_environment(job, place, std::move(environment));

@@ -5,7 +5,7 @@
 #include "launcher/host/tool.h"
 #include "launcher/host/volumes.h"
 #include "launcher/spec/secrets.h"
-#include "launcher/spec/shell_words.h"
+#include "launcher/store/lookup.h"
 
 namespace sgang::report {
 
@@ -38,10 +38,8 @@ std::vector<std::string> unsent_data(const store::Record& record) {
 }
 
 std::string push_command(const store::Record& record) {
-  const auto latest = store::Record::latest(record.name());
-  return "sgang data push " + (latest && latest->path() == record.path()
-                                   ? record.name()
-                                   : spec::quote_for_bash(record.path().native()));
+  const bool by_name = record.is_latest() && store::is_from_here(record);
+  return "sgang data push " + (by_name ? record.name() : record.id());
 }
 
 }  // namespace sgang::report

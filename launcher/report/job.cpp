@@ -98,7 +98,11 @@ Json describe(const store::Observed& job) {
                {"last_lines", found->last_lines}};
   }
   const bool running = status.state == store::State::Running;
+  const store::Owner owner = record.owner();
   return {{"name", record.name()},
+          {"full_name", record.id()},
+          {"project", owner.project},
+          {"cluster", text_or_null(owner.cluster)},
           {"kind", kind_of(spec)},
           {"state", store::name_of(status.state)},
           {"reason", status.reason},

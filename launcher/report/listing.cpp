@@ -1,14 +1,13 @@
 #include "launcher/report/listing.h"
 
-#include <dirent.h>
 #include <fcntl.h>
 #include <sys/stat.h>
-#include <sys/syscall.h>
 
 #include <algorithm>
 #include <array>
 #include <future>
 #include <set>
+#include <span>
 
 #include "base/text.h"
 #include "launcher/report/figures.h"
@@ -19,16 +18,30 @@
 namespace sgang::report {
 namespace {
 
-constexpr std::string_view index_header = "sgang index 1\n";
+constexpr std::string_view index_header = "sgang index 2\n";
 
-// One name in the home, on its way to a summary.
+// A job's latest submission, on its way to a summary.
 struct Entry {
   std::string stamp;
-  std::string key;   // which writing of the name's directory, the stamp, which of its status
-  std::string line;  // for the index; empty unless the job has ended
-  bool indexed = false;
+  std::string version;  // which writing of its status
+  std::string line;     // for the index; empty unless the job has ended
   std::optional<Shape> shape;
   std::optional<Summary> summary;
+};
+
+// The jobs of one name.
+struct Name {
+  std::string version;  // which writing of its directory
+  std::vector<Entry> entries;
+};
+
+// A line of the index, which has one for each Entry.
+struct Indexed {
+  std::string_view name;
+  std::string_view name_version;
+  std::string_view stamp;
+  std::string_view version;
+  std::string_view line;
 };
 
 std::string one_line(std::string_view text) {
@@ -37,14 +50,17 @@ std::string one_line(std::string_view text) {
   return line;
 }
 
-Summary summarize(const std::string& name, const std::string& stamp, const store::Status& status,
-                  const Shape& shape) {
-  return {.name = name,
+Summary summarize(const store::Record& record, const store::Status& status, const Shape& shape) {
+  const store::Owner owner = record.owner();
+  return {.name = record.name(),
+          .stamp = record.path().filename(),
+          .project = one_line(owner.project),
+          .cluster = one_line(owner.cluster),
           .state = status.state,
           .kind = one_line(shape.kind),
           .reason = one_line(status.reason),
           .slurm_job = status.slurm_jobs.empty() ? 0 : status.slurm_jobs.back(),
-          .submitted_ms = store::Record::time_of(stamp),
+          .submitted_ms = record.submitted_ms(),
           .started_ms = started_ms(status).value_or(0),
           .ended_ms = ended_ms(status).value_or(0),
           .total_steps = status.total_steps.value_or(0),
@@ -55,9 +71,10 @@ Summary summarize(const std::string& name, const std::string& stamp, const store
 }
 
 std::string to_line(const Summary& job) {
-  return fmt::format("{}\t{}\t{}\t{}\t{}\t{}\t{}\t{}\t{}\t{}\t{}\t{}", static_cast<int>(job.state),
-                     job.slurm_job, job.submitted_ms, job.started_ms, job.ended_ms, job.total_steps,
-                     job.step, job.restarts, job.ranks, job.gpus, job.kind, job.reason);
+  return fmt::format("{}\t{}\t{}\t{}\t{}\t{}\t{}\t{}\t{}\t{}\t{}\t{}\t{}\t{}",
+                     static_cast<int>(job.state), job.slurm_job, job.submitted_ms, job.started_ms,
+                     job.ended_ms, job.total_steps, job.step, job.restarts, job.ranks, job.gpus,
+                     job.kind, job.project, job.cluster, job.reason);
 }
 
 std::string_view take_field(std::string_view& text, char end) {
@@ -66,8 +83,9 @@ std::string_view take_field(std::string_view& text, char end) {
   return field;
 }
 
-std::optional<Summary> from_line(const std::string& name, std::string_view line) {
-  Summary job{.name = name};
+std::optional<Summary> from_line(const Indexed& indexed) {
+  std::string_view line = indexed.line;
+  Summary job{.name = std::string(indexed.name), .stamp = std::string(indexed.stamp)};
   uint8_t state = 0;
   const auto read = [&]<typename Number>(Number& field) {
     const auto value = to_number<Number>(take_field(line, '\t'));
@@ -82,6 +100,8 @@ std::optional<Summary> from_line(const std::string& name, std::string_view line)
   }
   job.state = static_cast<store::State>(state);
   job.kind = take_field(line, '\t');
+  job.project = take_field(line, '\t');
+  job.cluster = take_field(line, '\t');
   job.reason = line;
   return job;
 }
@@ -106,17 +126,17 @@ class Submissions {
   Submissions(int jobs, const std::string& name)
       : directory_(::openat(jobs, name.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC)) {}
 
-  // Record::latest() and a stat. `known` is the key that the name had.
-  void identify(std::string_view known, Entry& entry) const {
+  // Empty if it has only just changed, since it may change again within the same tick of its clock.
+  std::string version() const {
     struct stat about{};
     ::fstat(directory_.get(), &about);
-    // One that has only just changed may change again within the same tick of its clock.
-    const bool settled = about.st_mtime + 2 < unix_ms() / 1000;
-    const std::string version = settled ? version_of(about) : "new";
-    const bool same = take_field(known, ' ') == version && settled;
-    entry.stamp = same ? std::string(take_field(known, ' ')) : latest(about.st_nlink);
-    ::fstatat(directory_.get(), (entry.stamp + "/status.json").c_str(), &(about = {}), 0);
-    entry.key = version + ' ' + entry.stamp + ' ' + version_of(about);
+    return about.st_mtime + 2 < unix_ms() / 1000 ? version_of(about) : "";
+  }
+
+  std::string status_version(const std::string& stamp) const {
+    struct stat about{};
+    ::fstatat(directory_.get(), (stamp + "/status.json").c_str(), &about, 0);
+    return version_of(about);
   }
 
   // Empty if it cannot be read. After a short read it is whole, or else is not valid JSON.
@@ -132,103 +152,92 @@ class Submissions {
   }
 
  private:
-  std::string latest(nlink_t links) const {
-    std::string newest;
-    nlink_t directories = 0;
-    alignas(dirent64) std::array<char, 4096> block{};
-    for (long got = 0;
-         (got = ::syscall(SYS_getdents64, directory_.get(), block.data(), block.size())) > 0;) {
-      for (long at = 0; at < got;) {
-        const auto* const entry = reinterpret_cast<const dirent64*>(block.data() + at);
-        if (entry->d_name[0] != '.' && newest < entry->d_name) newest = entry->d_name;
-        directories += entry->d_type == DT_DIR ? 1 : 0;
-        at += entry->d_reclen;
-      }
-      // Where a file system counts them, that is all.
-      if (links > 2 && directories == links) break;
-    }
-    return newest;
-  }
-
   Fd directory_;
 };
 
-void write_index(const fs::path& path, const std::vector<std::string>& names,
-                 const std::vector<Entry>& entries) {
-  std::string text(index_header);
-  for (size_t i = 0; i < names.size(); ++i) {
-    const Entry& entry = entries[i];
-    if (entry.line.empty()) continue;
-    text.append(names[i]).append("\t").append(entry.key).append("\t").append(entry.line) += '\n';
+std::vector<Indexed> lines_of(std::string_view index) {
+  std::vector<Indexed> lines;
+  while (index.find('\n') != std::string_view::npos) {
+    std::string_view line = take_field(index, '\n');
+    lines.push_back({take_field(line, '\t'), take_field(line, '\t'), take_field(line, '\t'),
+                     take_field(line, '\t'), line});
   }
+  if (!std::ranges::is_sorted(lines, {}, &Indexed::name)) lines.clear();
+  return lines;
+}
+
+void update_index(const fs::path& path, const std::string& old,
+                  const std::vector<std::string>& names, const std::vector<Name>& found) {
+  std::string text;
+  for (size_t i = 0; i < names.size(); ++i) {
+    for (const Entry& entry : found[i].entries) {
+      text.append(names[i]).append("\t").append(found[i].version).append("\t").append(entry.stamp);
+      text.append("\t").append(entry.line.empty() ? "" : entry.version);
+      text.append("\t").append(entry.line) += '\n';
+    }
+  }
+  if (text == old) return;
   try {
     // It has a part of what only a record's owner may read.
     const fs::path directory = path.parent_path();
     ::mkdir(directory.c_str(), 0700);
-    replace_file(path, text, Durability::cached);
+    replace_file(path, std::string(index_header) + text, Durability::cached);
   } catch (const Error&) {
     return;  // Without it the next listing is only slower.
   }
 }
 
-}  // namespace
-
-Listing list_jobs(store::Observer& observer) {
-  const fs::path jobs = store::jobs();
-  const fs::path index_path = store::home() / "index/jobs";
-  auto listed = std::async(std::launch::async, list_directory, jobs);
-  const std::string index_text = read_index(index_path);
-  // Sorted, as it was written.
-  std::vector<std::pair<std::string_view, std::string_view>> index;
-  for (std::string_view rest = index_text; rest.find('\n') != std::string_view::npos;) {
-    std::string_view line = take_field(rest, '\n');
-    const std::string_view name = take_field(line, '\t');
-    index.emplace_back(name, line);
+// Gives a summary to each job that the index has, or whose record says plainly that it has ended.
+Name read_name(int jobs, const std::string& name, std::span<const Indexed> known, Shapes& shapes) {
+  const Submissions submissions(jobs, name);
+  Name found{submissions.version()};
+  if (!known.empty() && !found.version.empty() && known[0].name_version == found.version) {
+    for (const Indexed& indexed : known) found.entries.push_back({std::string(indexed.stamp)});
+  } else {
+    for (const store::Record& record : store::latest_by_owner(store::Record::all(name))) {
+      found.entries.push_back({record.path().filename()});
+    }
   }
-  if (!std::ranges::is_sorted(index)) index.clear();
-
-  std::vector<std::string> names = listed.get();
-  std::erase_if(names, [](const std::string& name) { return !spec::is_name(name); });
-  const Fd directory(::open(jobs.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
-  std::vector<Entry> entries(names.size());
-  Shapes shapes;
-  store::for_each_in_parallel(names.size(), [&](size_t i) {
-    Entry& entry = entries[i];
-    const auto found =
-        std::ranges::lower_bound(index, names[i], {}, [](const auto& pair) { return pair.first; });
-    std::string_view line = found != index.end() && found->first == names[i] ? found->second : "";
-    const std::string_view key = take_field(line, '\t');
+  for (Entry& entry : found.entries) {
+    entry.version = submissions.status_version(entry.stamp);
+    const auto indexed = std::ranges::find(known, entry.stamp, &Indexed::stamp);
+    if (indexed != known.end() && indexed->version == entry.version) {
+      entry.summary = from_line(*indexed);
+    }
+    if (entry.summary) {
+      entry.line = indexed->line;
+      continue;
+    }
     try {
-      const Submissions submissions(directory.get(), names[i]);
-      submissions.identify(key, entry);
-      if (key == entry.key) entry.summary = from_line(names[i], line);
-      entry.indexed = entry.summary.has_value();
-      if (entry.indexed) entry.line = line;
-      if (entry.indexed || entry.stamp.empty()) return;
       entry.shape = shapes.of(submissions.read(entry.stamp + "/job.json"));
-      const auto status = skim_status(submissions.read(entry.stamp + "/status.json"));
-      // One that never started has its Slurm job in another file, which the observer reads.
-      if (!status || !store::has_ended(status->state) || status->slurm_jobs.empty()) return;
-      entry.line =
-          to_line(entry.summary.emplace(summarize(names[i], entry.stamp, *status, *entry.shape)));
     } catch (const Error&) {
-      return;  // Reported below.
+      continue;  // The observer reports it.
     }
-  });
+    const auto status = skim_status(submissions.read(entry.stamp + "/status.json"));
+    // One that never started has its Slurm job in another file, which the observer reads.
+    if (!status || !store::has_ended(status->state) || status->slurm_jobs.empty()) continue;
+    const store::Record record(store::jobs() / name / entry.stamp);
+    entry.line = to_line(entry.summary.emplace(summarize(record, *status, *entry.shape)));
+  }
+  return found;
+}
 
+void observe_the_rest(store::Observer& observer, const std::vector<std::string>& names,
+                      std::vector<Name>& found, Listing& listing) {
   std::vector<store::Record> rest;
-  for (size_t i = 0; i < entries.size(); ++i) {
-    if (!entries[i].summary && !entries[i].stamp.empty()) {
-      rest.emplace_back(jobs / names[i] / entries[i].stamp);
+  std::map<std::string, Entry*> entries;
+  for (size_t i = 0; i < names.size(); ++i) {
+    for (Entry& entry : found[i].entries) {
+      if (entry.summary) continue;
+      entries[rest.emplace_back(store::jobs() / names[i] / entry.stamp).id()] = &entry;
     }
   }
-  Listing listing;
   std::set<std::string> slurm_errors;
   for (store::Observed& job : observer.observe(rest, &listing.warnings)) {
-    Entry& entry = entries[std::ranges::lower_bound(names, job.record.name()) - names.begin()];
+    Entry& entry = *entries.at(job.record.id());
     try {
       if (!entry.shape) entry.shape = shape_of(job.record.submission().job);
-      entry.summary = summarize(job.record.name(), entry.stamp, job.status, *entry.shape);
+      entry.summary = summarize(job.record, job.status, *entry.shape);
       if (!job.status.heard.error.empty()) {
         slurm_errors.insert(job.status.heard.error);
         entry.summary->reason = "as last stored";
@@ -247,22 +256,51 @@ Listing list_jobs(store::Observer& observer) {
     listing.warnings.push_back("Slurm cannot be asked, so waiting jobs are as last stored: " +
                                error);
   }
+}
 
-  const auto kept = static_cast<size_t>(std::ranges::count(entries, true, &Entry::indexed));
-  if (kept != index.size() || std::ranges::any_of(entries, [](const Entry& entry) {
-        return !entry.indexed && !entry.line.empty();
-      })) {
-    write_index(index_path, names, entries);
+}  // namespace
+
+Listing list_jobs(store::Observer& observer) {
+  const fs::path jobs = store::jobs();
+  const fs::path index_path = index_file();
+  auto listed = std::async(std::launch::async, list_directory, jobs);
+  const std::string index_text = read_index(index_path);
+  const std::vector<Indexed> index = lines_of(index_text);
+
+  std::vector<std::string> names = listed.get();
+  std::erase_if(names, [](const std::string& name) { return !spec::is_name(name); });
+  const Fd directory(::open(jobs.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
+  std::vector<Name> found(names.size());
+  Shapes shapes;
+  store::for_each_in_parallel(names.size(), [&](size_t i) {
+    const auto known =
+        std::ranges::equal_range(index, std::string_view(names[i]), {}, &Indexed::name);
+    try {
+      found[i] = read_name(directory.get(), names[i], known, shapes);
+    } catch (const Error&) {
+      return;  // It is no directory.
+    }
+  });
+  Listing listing;
+  observe_the_rest(observer, names, found, listing);
+  update_index(index_path, index_text, names, found);
+
+  std::vector<Summary*> order;
+  for (Name& name : found) {
+    for (Entry& entry : name.entries) {
+      if (!entry.summary) continue;
+      entry.summary->shares_name = name.entries.size() > 1;
+      order.push_back(&*entry.summary);
+    }
   }
-  std::vector<std::pair<int64_t, size_t>> order;
-  for (size_t i = 0; i < entries.size(); ++i) {
-    if (entries[i].summary) order.emplace_back(entries[i].summary->submitted_ms, i);
-  }
-  std::ranges::sort(order);
+  std::ranges::sort(order, {},
+                    [](const Summary* job) { return std::tie(job->submitted_ms, job->name); });
   listing.jobs.reserve(order.size());
-  for (const auto& [time, i] : order) listing.jobs.push_back(*std::move(entries[i].summary));
+  for (Summary* job : order) listing.jobs.push_back(std::move(*job));
   return listing;
 }
+
+fs::path index_file() { return store::home() / "index/jobs"; }
 
 // Not by way of a Json, which would take longer than all the rest of a listing.
 std::string as_json(const Summary& job) {
@@ -271,13 +309,15 @@ std::string as_json(const Summary& job) {
   const auto text = [](const std::string& value) {
     return value.empty() || spec::is_name(value) ? '"' + value + '"' : dump_json(value);
   };
-  return fmt::format(R"({{"name":{},"kind":{},"state":"{}","reason":{},"slurm_job":{},)"
+  return fmt::format(R"({{"name":{},"full_name":"{}/{}","project":{},"cluster":{},)"
+                     R"("kind":{},"state":"{}","reason":{},"slurm_job":{},)"
                      R"("submitted":{},"started":{},"ended":{},"step":{},"total_steps":{},)"
                      R"("restarts":{},"ranks":{},"gpus":{}}})",
-                     text(job.name), text(job.kind), store::name_of(job.state), text(job.reason),
-                     number(job.slurm_job), time(job.submitted_ms), time(job.started_ms),
-                     time(job.ended_ms), job.step, number(job.total_steps), job.restarts, job.ranks,
-                     job.gpus);
+                     text(job.name), job.name, job.stamp, text(job.project),
+                     job.cluster.empty() ? "null" : text(job.cluster), text(job.kind),
+                     store::name_of(job.state), text(job.reason), number(job.slurm_job),
+                     time(job.submitted_ms), time(job.started_ms), time(job.ended_ms), job.step,
+                     number(job.total_steps), job.restarts, job.ranks, job.gpus);
 }
 
 }  // namespace sgang::report

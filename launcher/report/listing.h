@@ -7,6 +7,9 @@ namespace sgang::report {
 
 struct Summary {
   std::string name;
+  std::string stamp;
+  std::string project;
+  std::string cluster;
   store::State state = store::State::Pending;
   std::string kind;
   std::string reason;  // its first line
@@ -21,10 +24,11 @@ struct Summary {
   int restarts = 0;
   int ranks = 0;
   int gpus = 0;
+  bool shares_name = false;  // with a job of another project or cluster
 };
 
 struct Listing {
-  std::vector<Summary> jobs;                // the latest of each name, oldest first
+  std::vector<Summary> jobs;                // the latest submission of each, oldest first
   std::vector<store::Observed> unfinished;  // those of them that have not ended
   std::vector<std::string> warnings;
 };
@@ -32,6 +36,9 @@ struct Listing {
 // The summaries of jobs that have ended are kept in an index in the home, so that their records
 // need not be read again. It is only a cache: each line is checked against its record's file.
 Listing list_jobs(store::Observer& observer);
+
+// To be removed by whoever changes a record in another way than through its status.
+fs::path index_file();
 
 // On one line.
 std::string as_json(const Summary& job);

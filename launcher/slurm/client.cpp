@@ -70,6 +70,17 @@ std::vector<JobInfo> squeue(std::vector<std::string> arguments) {
   return jobs;
 }
 
+// Of slurm.conf, which is asked for once. Empty where Slurm is not installed.
+std::string setting(const std::string& name) {
+  static const std::string all = process::find_program("scontrol", get_env("PATH").value_or(""))
+                                     ? run({{"scontrol", "show", "config"}})
+                                     : "";
+  for (const std::string& line : split(all, '\n')) {
+    if (line.starts_with(name + " ")) return std::string(trim(line.substr(line.find('=') + 1)));
+  }
+  return "";
+}
+
 }  // namespace
 
 std::string JobId::text() const {
@@ -167,6 +178,20 @@ int count_waiting(const std::vector<uint64_t>& arrays) {
 
 std::string describe_partitions() {
   return run({{"scontrol", "--all", "--oneliner", "show", "partition"}});
+}
+
+std::string cluster_name() {
+  const auto told = get_env("SLURM_CLUSTER_NAME");
+  return told && current_job() ? *told : setting("ClusterName");
+}
+
+bool limits_memory_by_process_group() {
+  try {
+    return setting("ProctrackType") == "proctrack/pgid" &&
+           lower(setting("JobAcctGatherParams")).find("overmemorykill") != std::string::npos;
+  } catch (const Refusal&) {
+    return false;  // The submission will say why.
+  }
 }
 
 std::optional<JobId> current_job() {

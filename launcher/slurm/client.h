@@ -76,6 +76,12 @@ int count_waiting(const std::vector<uint64_t>& arrays);
 // One line for each partition, of NAME=VALUE words.
 std::string describe_partitions();
 
+// These two make one request between them, at most.
+// Empty where Slurm is not installed.
+std::string cluster_name();
+// Whether it holds a task to its memory by polling the task's own process group, and no other.
+bool limits_memory_by_process_group();
+
 // These make no request.
 std::optional<JobId> current_job();
 // Inside a task of an array, the job as that task.

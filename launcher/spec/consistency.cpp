@@ -57,11 +57,14 @@ void complete_placement(const JobSpec& job, Role& role) {
 void check_roles(JobFile& file) {
   JobSpec& job = file.job;
   int64_t ranks = 0;
+  const std::vector<Launcher> common = launchers_in(job.command);
   for (Role& role : job.roles) {
     const std::string path = "roles." + role.name;
     const yaml::Location where = file.where(path);
     if (!is_name(role.name)) where.refuse("{} cannot name a role: {}", quote(role.name), name_rule);
-    const bool counted_by_launcher = take_from_launcher(file, role);
+    const bool counted_by_launcher =
+        role.command.empty() ? take_from_launcher(file, role, common)
+                             : take_from_launcher(file, role, launchers_in(role.command));
     complete_shape(file, role, counted_by_launcher || file.given({"roles", role.name, "replicas"}));
     complete_placement(job, role);
     ranks += role.max_replicas;

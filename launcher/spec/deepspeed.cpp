@@ -6,6 +6,7 @@
 #include "base/memory.h"
 #include "base/text.h"
 #include "launcher/spec/deepspeed_file.h"
+#include "launcher/spec/deepspeed_keys.h"
 #include "launcher/spec/train_checks.h"
 #include "launcher/spec/train_keys.h"
 
@@ -25,38 +26,46 @@ class Merger {
     batch();
     optimizer();
     scheduler();
-    copy("gradient_clipping", "clip");
+    clipping();
     precision();
     zero();
     communication();
-    config_.warn_of_the_rest(file_);
+    // DeepSpeed leaves this key to the program, which here is the engine.
+    if (const auto seed = config_.value("seed")) set("seed", seed->whole(0, UINT64_MAX), *seed);
+    config_.check_the_rest(file_);
   }
 
  private:
   bool given(const std::string& key) const { return train_entry(file_, key) != nullptr; }
 
-  void not_honoured(const Field& field, std::string_view cause) {
-    file_.warn(field.node().key_location,
-               fmt::format("{} is not honoured: {}", quote(field.path()), cause));
+  // Whether --set or another option gives the key, so that it wins over the file.
+  bool fixed(const std::string& key) const {
+    const yaml::Node* const node = train_entry(file_, key);
+    return node != nullptr && node->location.line == 0;
   }
 
-  // Only the job's own keys, and not those that an earlier key of the file has put there.
-  void warn_if_overridden(const std::string& key, const Field& by) {
-    const yaml::Node* const old = train_entry(file_, key);
-    if (old == nullptr || old->location.source == by.node().location.source) return;
-    file_.warn(old->key_location, fmt::format("train.{} gives way to {} at {}", key, by.path(),
-                                              by.node().key_location.text()));
+  // Only for what leaves the result as DeepSpeed's would be.
+  void not_used(const Field& field, std::string_view cause) {
+    file_.warn(field.node().key_location,
+               fmt::format("{} is not used: {}", quote(field.path()), cause));
+  }
+
+  static bool says(const yaml::Node& node, const std::string& text) {
+    const Field field(node, "");
+    if (field.looks_boolean()) return text == (field.boolean() ? "true" : "false");
+    return lower(trim(node.text)) == text ||
+           (parse_real(text) && parse_real(node.text) == parse_real(text));
   }
 
   // A later refusal of the key then names the place of `from`.
   void set(const std::string& key, const auto& value, const Field& from) {
     const std::string text = fmt::format("{}", value);
     const yaml::Node* const old = train_entry(file_, key);
-    if (old != nullptr && (lower(old->text) == text ||
-                           (parse_real(text) && parse_real(old->text) == parse_real(text)))) {
-      return;
+    if (fixed(key) || (old != nullptr && says(*old, text))) return;
+    if (old != nullptr && old->location.source != from.node().location.source) {
+      old->key_location.refuse("train.{} is {}, but {} at {} makes it {}; remove one of them", key,
+                               old->text, from.path(), from.node().key_location.text(), text);
     }
-    warn_if_overridden(key, from);
     yaml::Node* node = &file_.root;
     for (const std::string& name : split("train." + key, '.')) {
       node = &entry(*node, name, from.node().location);
@@ -66,21 +75,16 @@ class Merger {
     node->location = node->key_location = from.node().location;
   }
 
-  void drop(std::string_view keys, const Field& by) {
-    for (const std::string& key : split(keys, ' ')) {
-      if (!given(key)) continue;
-      warn_if_overridden(key, by);
-      yaml::Node* node = &file_.root;
-      for (const std::string& name : split("train." + key, '.')) node = &entry(*node, name, {});
-      node->kind = yaml::Node::Kind::null;
-    }
+  // Sets the key, and `held` with it unless an option has decided that.
+  template <typename Value>
+  void choose(const std::string& key, Value& held, const std::type_identity_t<Value>& value,
+              const Field& from) {
+    set(key, value, from);
+    if (!fixed(key)) held = value;
   }
 
-  std::optional<double> copy(const std::string& theirs, const std::string& ours) {
-    const auto field = config_.value(theirs);
-    if (!field) return std::nullopt;
-    set(ours, field->real(), *field);
-    return field->real();
+  void copy(const std::optional<Field>& field, const std::string& ours) {
+    if (field) set(ours, field->real(), *field);
   }
 
   // Whether DeepSpeed's own default is due: neither file has the key.
@@ -115,32 +119,34 @@ class Merger {
       }
     } else if (!whole) {
       const bool job_decides = given("batch") && !(micro && passes);
-      if (!micro && !job_decides) each = train_.micro_batch;
+      if ((!micro && !job_decides) || fixed("micro_batch")) each = train_.micro_batch;
       size = job_decides || each == 0 ? train_.batch : each * parts;
     }
-    if (each == 0 && passes) each = divide_up(size, parts);
-    set("batch", size, source);
+    choose("batch", train_.batch, size, source);
+    if (each == 0 && passes) each = divide_up(train_.batch, parts);
     if (each == 0) return;
     const Field& cut = micro ? *micro : passes.value();
-    if (train_.reproducible) return not_honoured(cut, "train.shards cuts a reproducible batch");
+    if (train_.reproducible) return not_used(cut, "train.shards cuts a reproducible batch");
     set("micro_batch", each, cut);
   }
 
+  // Each kind asks only for its own parameters, so that the others are refused, as by DeepSpeed.
   void optimizer() {
     const auto section = config_.value("optimizer");
     if (!section) return;
     const auto type = config_.value("optimizer.type");
-    const std::string name = type ? type->choice({"adam", "adamw", "sgd"}) : train_.optimizer.type;
     const Field& source = type ? *type : *section;
     engine::OptimizerConfig& own = train_.optimizer;
+    const std::string name = type ? type->choice({"adam", "adamw", "sgd"}) : own.type;
+    // An option may choose another kind than the one that these parameters are for.
+    const bool applies = !fixed("optimizer.type") || (own.type == "sgd") == (name == "sgd");
 
-    own.lr = copy("optimizer.params.lr", "optimizer.lr").value_or(own.lr);
-    if (unsaid("optimizer.params.lr", "optimizer.lr")) set("optimizer.lr", own.lr = 1e-3, source);
-    const auto decay = copy("optimizer.params.weight_decay", "optimizer.weight_decay");
+    const auto decay = config_.value("optimizer.params.weight_decay");
+    if (decay) choose("optimizer.weight_decay", own.weight_decay, decay->real(), *decay);
     if (name == "sgd") {
       set("optimizer.type", name, source);
-      drop("optimizer.beta1 optimizer.beta2 optimizer.eps", source);
-      copy("optimizer.params.momentum", "optimizer.momentum");
+      const auto momentum = config_.value("optimizer.params.momentum");
+      if (applies) copy(momentum, "optimizer.momentum");
       return;
     }
 
@@ -148,40 +154,43 @@ class Merger {
     const auto torch = config_.value("optimizer.params.torch_adam");
     const auto mode = config_.value("optimizer.params.adam_w_mode");
     const bool decoupled = name == "adamw" || (mode ? mode->boolean() : type.has_value());
-    double weight_decay = decay.value_or(own.weight_decay);
-    if (unsaid("optimizer.params.weight_decay", "optimizer.weight_decay")) {
-      weight_decay = decoupled && torch && torch->boolean() ? 0.01 : 0;
-      set("optimizer.weight_decay", weight_decay, source);
+    if (applies && unsaid("optimizer.params.weight_decay", "optimizer.weight_decay")) {
+      own.weight_decay = decoupled && torch && torch->boolean() ? 0.01 : 0;
+      set("optimizer.weight_decay", own.weight_decay, source);
     }
     // Without decay the two are the same.
-    const bool adamw = name == "adamw" || (decoupled && weight_decay != 0);
-    set("optimizer.type", adamw ? "adamw" : "adam", source);
-    drop("optimizer.momentum", source);
-    copy("optimizer.params.eps", "optimizer.eps");
-    if (const auto betas = config_.value("optimizer.params.betas")) {
-      const std::vector<Field> pair = betas->items();
-      if (pair.size() != 2) betas->expected("two numbers, such as [0.9, 0.999]");
-      for (size_t i = 0; i < 2; ++i) {
-        if (DeepSpeedFile::is_auto(pair[i])) continue;
-        set(fmt::format("optimizer.beta{}", i + 1), pair[i].real(), *betas);
-      }
+    if (own.weight_decay != 0) {
+      set("optimizer.type", decoupled ? "adamw" : "adam", source);
+    } else if (!given("optimizer.type") || own.type == "sgd" || !given("optimizer.weight_decay")) {
+      set("optimizer.type", name, source);
+    }
+    const auto eps = config_.value("optimizer.params.eps");
+    const auto betas = config_.value("optimizer.params.betas");
+    if (!applies) return;
+    copy(eps, "optimizer.eps");
+    if (!betas) return;
+    const std::vector<Field> pair = betas->items();
+    if (pair.size() != 2) betas->expected("two numbers, such as [0.9, 0.999]");
+    for (size_t i = 0; i < 2; ++i) {
+      if (DeepSpeedFile::is_auto(pair[i])) continue;
+      set(fmt::format("optimizer.beta{}", i + 1), pair[i].real(), *betas);
     }
   }
 
   void scheduler() {
-    if (!config_.value("scheduler")) return;
+    const auto section = config_.value("scheduler");
     const auto type = config_.value("scheduler.type");
-    if (!type) return;
-    const std::string name = type->choice({"warmuplr", "warmupdecaylr", "warmupcosinelr"});
+    if (section && !section->node().children.empty() && !config_.find("scheduler.type")) {
+      section->node().key_location.refuse("scheduler needs a type");
+    }
+    const std::string name =
+        type ? type->choice({"warmuplr", "warmupdecaylr", "warmupcosinelr"}) : "";
     const bool cosine = name == "warmupcosinelr";
     const bool decays = name == "warmupdecaylr";
-    set("schedule.type", cosine ? "cosine" : decays ? "linear" : "constant", *type);
-    if (cosine || decays) {
-      copy("scheduler.params.total_num_steps", "schedule.steps");
-    } else {
-      drop("schedule.final_lr schedule.steps", *type);
-    }
-    if (!cosine) peak_rate(*type, decays);
+    peak_rate(cosine ? std::nullopt : type, decays);
+    if (!type) return;
+    const std::string shape = cosine ? "cosine" : decays ? "linear" : "constant";
+    choose("schedule.type", train_.schedule.type, shape, *type);
 
     const double lr = train_.optimizer.lr;
     const auto start = config_.value(cosine ? "scheduler.params.warmup_min_ratio"
@@ -189,26 +198,35 @@ class Merger {
     if (warm_up(*type) && start) {
       set("schedule.warmup_from", start->real() * (cosine ? lr : 1), *start);
     }
-    if (decays && start) set("schedule.final_lr", start->real(), *start);
-    if (!cosine) return;
+    if (!cosine && !decays) return;
     const std::string ratio = "scheduler.params.cos_min_ratio";
-    if (const auto end = config_.value(ratio)) set("schedule.final_lr", end->real() * lr, *end);
-    if (unsaid(ratio, "schedule.final_lr")) set("schedule.final_lr", 1e-4 * lr, *type);
+    const auto total = config_.value("scheduler.params.total_num_steps");
+    const auto end = cosine ? config_.value(ratio) : start;
+    if (train_.schedule.type == "constant") return;
+    if (total) set("schedule.steps", total->whole(1, most_steps), *total);
+    if (end) set("schedule.final_lr", end->real() * (cosine ? lr : 1), *end);
+    if (cosine && unsaid(ratio, "schedule.final_lr")) set("schedule.final_lr", 1e-4 * lr, *type);
   }
 
   // WarmupLR and WarmupDecayLR have a rate of their own, which replaces the optimizer's.
-  void peak_rate(const Field& type, bool decays) {
+  void peak_rate(const std::optional<Field>& scheduler, bool decays) {
     const std::string key = "scheduler.params.warmup_max_lr";
-    const auto peak = config_.value(key);
+    const auto peak = scheduler ? config_.value(key) : std::nullopt;
     const auto lr = config_.value("optimizer.params.lr");
-    const bool by_default = decays && !config_.find(key) && (lr || !has_own_rate_);
-    if (!peak && !by_default) return;
-    const double rate = peak ? peak->real() : 1e-3;
-    if (lr && lr->real() != rate) {
-      not_honoured(*lr, fmt::format("as in DeepSpeed, the scheduler's warmup_max_lr, {}{}, wins",
-                                    peak ? "" : "by default ", rate));
+    double& held = train_.optimizer.lr;
+    if (peak || (decays && !config_.find(key) && (lr || !given("optimizer.lr")))) {
+      const double rate = peak ? peak->real() : 1e-3;
+      if (lr && lr->real() != rate && !fixed("optimizer.lr")) {
+        not_used(*lr, fmt::format("as in DeepSpeed, the scheduler's warmup_max_lr, {}{}, wins",
+                                  peak ? "" : "by default ", rate));
+      }
+      choose("optimizer.lr", held, rate, peak ? *peak : scheduler.value());
+    } else if (lr) {
+      choose("optimizer.lr", held, lr->real(), *lr);
+    } else if (const auto section = config_.value("optimizer");
+               section && unsaid("optimizer.params.lr", "optimizer.lr")) {
+      choose("optimizer.lr", held, 1e-3, *section);
     }
-    set("optimizer.lr", rate, peak ? *peak : type);
   }
 
   // False if there is none.
@@ -217,17 +235,32 @@ class Merger {
     const std::string shape = "scheduler.params.warmup_type";
     const auto steps = config_.value(length);
     const auto named = config_.value(shape);
-    uint64_t warmup = steps ? steps->whole(0, most_steps) : train_.schedule.warmup;
-    if (unsaid(length, "schedule.warmup")) warmup = 1000;
-    // DeepSpeed's shortest is 2.
-    set("schedule.warmup", warmup == 1 ? 2 : warmup, steps ? *steps : type);
-    if (warmup == 0) {
-      drop("schedule.warmup_shape schedule.warmup_from", steps ? *steps : type);
-      return false;
+    uint64_t& warmup = train_.schedule.warmup;
+    if (steps) {
+      // DeepSpeed's shortest is 2.
+      const uint64_t count = steps->whole(0, most_steps);
+      choose("schedule.warmup", warmup, count == 1 ? 2 : count, *steps);
+    } else if (unsaid(length, "schedule.warmup")) {
+      choose("schedule.warmup", warmup, 1000, type);
     }
+    if (warmup == 0) return false;
+    set("schedule.lag", true, type);
     if (named) set("schedule.warmup_shape", named->choice({"linear", "log"}), *named);
-    if (unsaid(shape, "schedule.warmup_shape")) set("schedule.warmup_shape", "log", type);
+    if (warmup > 1 && unsaid(shape, "schedule.warmup_shape")) {
+      set("schedule.warmup_shape", "log", type);
+    }
     return true;
+  }
+
+  void clipping() {
+    const std::string key = "gradient_clipping";
+    const auto& entries = config_.root().children;
+    if (const auto stated = std::ranges::find(entries, key, &yaml::Node::key);
+        stated != entries.end() && stated->kind == yaml::Node::Kind::null) {
+      Field(*stated, key).expected("a number, or 0 for no clipping");
+    }
+    copy(config_.value(key), "clip");
+    if (unsaid(key, "clip")) set("clip", 1, Field(config_.root(), key));
   }
 
   void precision() {
@@ -236,37 +269,36 @@ class Merger {
     if (fp16 && bf16 && fp16->boolean() && bf16->boolean()) {
       bf16->node().location.refuse("fp16 and bf16 are both enabled; keep one");
     }
-    const auto choose = [&](const std::string& name, const Field& from) {
-      set("precision", train_.precision = name, from);
-      if (name != "fp16") drop("loss_scale", from);
-    };
-    if (fp16 && fp16->boolean()) choose("fp16", *fp16);
-    if (bf16 && bf16->boolean()) choose("bf16", *bf16);
-    if (fp16 && !fp16->boolean() && train_.precision == "fp16") choose("fp32", *fp16);
-    if (bf16 && !bf16->boolean() && train_.precision == "bf16") choose("fp32", *bf16);
+    std::string& held = train_.precision;
+    if (fp16 && fp16->boolean()) choose("precision", held, "fp16", *fp16);
+    if (bf16 && bf16->boolean()) choose("precision", held, "bf16", *bf16);
+    if (fp16 && !fp16->boolean() && held == "fp16") choose("precision", held, "fp32", *fp16);
+    if (bf16 && !bf16->boolean() && held == "bf16") choose("precision", held, "fp32", *bf16);
     loss_scale();
+    // The engine sums in fp32, so this may name that, or else DeepSpeed's default.
+    if (const auto sums = config_.value("data_types.grad_accum_dtype");
+        sums && sums->choice({"fp32", "fp16", "bf16"}) != held) {
+      require_neutral(*sums);
+    }
   }
 
   // As in DeepSpeed, these mean nothing unless fp16 is on, and most only for a dynamic scale.
   void loss_scale() {
     const auto section = config_.value("fp16");
-    const auto fixed = config_.value("fp16.loss_scale");
+    const auto scale = config_.value("fp16.loss_scale");
     const auto power = config_.value("fp16.initial_scale_power");
     const auto window = config_.value("fp16.loss_scale_window");
     const auto hysteresis = config_.value("fp16.hysteresis");
     const auto least = config_.value("fp16.min_loss_scale");
     if (!section || train_.precision != "fp16") return;
-    const bool dynamic = fixed ? fixed->real() == 0 : train_.loss_scale.dynamic;
-    if (fixed) set("loss_scale.dynamic", dynamic, *fixed);
-    if (fixed && !dynamic) {
-      set("loss_scale.initial", fixed->real(), *fixed);
-      drop("loss_scale.window loss_scale.hysteresis loss_scale.least", *fixed);
-    }
+    bool& dynamic = train_.loss_scale.dynamic;
+    if (scale) choose("loss_scale.dynamic", dynamic, scale->real() == 0, *scale);
+    if (scale && scale->real() != 0) set("loss_scale.initial", scale->text(), *scale);
     if (!dynamic) return;
     if (power) set("loss_scale.initial", std::ldexp(1.0, power->count(0, 99)), *power);
-    if (window) set("loss_scale.window", window->real(), *window);
-    if (least) set("loss_scale.least", least->real(), *least);
-    if (hysteresis) set("loss_scale.hysteresis", hysteresis->real(), *hysteresis);
+    if (window) set("loss_scale.window", window->whole(1, most_steps), *window);
+    copy(least, "loss_scale.least");
+    if (hysteresis) set("loss_scale.hysteresis", hysteresis->whole(1, 1'000'000), *hysteresis);
     if (unsaid("fp16.hysteresis", "loss_scale.hysteresis")) {
       set("loss_scale.hysteresis", 2, *section);
     }
@@ -285,12 +317,12 @@ class Merger {
     }
     if (const auto device = config_.value("zero_optimization.offload_optimizer.device")) {
       const std::string name = device->choice({"none", "cpu", "nvme"});
-      if (name == "nvme") not_honoured(*device, "the optimizer goes to the host's memory instead");
+      if (name == "nvme") not_used(*device, "the optimizer goes to the host's memory instead");
       offload(name != "none", *device);
     }
     if (const auto device = config_.value("zero_optimization.offload_param.device");
         device && device->choice({"none", "cpu", "nvme"}) != "none") {
-      not_honoured(*device, "the weights stay on the GPUs");
+      not_used(*device, "the weights stay on the GPUs");
     }
   }
 
@@ -298,31 +330,34 @@ class Merger {
 
   void stage(int number, const Field& from) {
     if (number == 0 && !sharded()) return;
-    train_.strategy = number == 0 ? "allreduce" : fmt::format("zero{}", number);
-    set("strategy", train_.strategy, from);
-    if (number == 0 && train_.offload) drop("offload", from);
+    choose("strategy", train_.strategy, number == 0 ? "allreduce" : fmt::format("zero{}", number),
+           from);
   }
 
   void offload(bool wanted, const Field& from) {
     if (sharded()) return set("offload", wanted, from);
-    if (wanted) not_honoured(from, "it needs a ZeRO stage above 0");
+    if (wanted) not_used(from, "it needs a ZeRO stage above 0");
   }
 
   void communication() {
     const auto field = config_.value("communication_data_type");
-    if (!field) return;
+    if (!field || fixed("compression")) return;
     const std::string type = field->choice({"fp32", "fp16", "bf16"});
     if (type == "fp32") return set("compression", "none", *field);
-    if (train_.strategy != "allreduce") return not_honoured(*field, "only allreduce compresses");
-    if (train_.reproducible) return not_honoured(*field, "a reproducible job does not compress");
-    set("compression", type, *field);
+    if (train_.strategy == "allreduce" && !train_.reproducible) {
+      return set("compression", type, *field);
+    }
+    // That is DeepSpeed's default, so the file means the same without the key.
+    if (type == train_.precision) return;
+    field->node().key_location.refuse(
+        "communication_data_type rounds the gradients, which {}; remove it",
+        train_.reproducible ? "a reproducible job cannot" : "only the strategy allreduce does");
   }
 
   JobFile& file_;
   DeepSpeedFile& config_;
   // The job's own values, and those of the file that later keys depend on.
   engine::TrainConfig train_;
-  bool has_own_rate_ = given("optimizer.lr");
 };
 
 }  // namespace

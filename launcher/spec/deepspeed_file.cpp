@@ -3,38 +3,10 @@
 #include <algorithm>
 
 #include "base/text.h"
-#include "launcher/yaml/source_text.h"
+#include "launcher/spec/deepspeed_keys.h"
+#include "launcher/yaml/json.h"
 
 namespace sgang::spec {
-namespace {
-
-// DeepSpeed's parser allows comments. They become spaces, so that lines and columns stay.
-std::string without_comments(std::string text) {
-  for (size_t at = 0; at < text.size(); ++at) {
-    if (text[at] == '"') {
-      for (++at; at < text.size() && text[at] != '"' && text[at] != '\n'; ++at) {
-        if (text[at] == '\\') ++at;
-      }
-      continue;
-    }
-    size_t end = at;
-    if (text[at] == '#' || text.compare(at, 2, "//") == 0) {
-      end = std::min(text.find('\n', at), text.size());
-    } else if (text.compare(at, 2, "/*") == 0) {
-      end = text.find("*/", at + 2);
-      if (end == std::string::npos) break;
-      end += 2;
-    }
-    if (end == at) continue;
-    for (; at < end; ++at) {
-      if (text[at] != '\n') text[at] = ' ';
-    }
-    --at;
-  }
-  return text;
-}
-
-}  // namespace
 
 DeepSpeedFile::DeepSpeedFile(const std::string& path, const yaml::Location& named_at) {
   std::string text;
@@ -43,10 +15,10 @@ DeepSpeedFile::DeepSpeedFile(const std::string& path, const yaml::Location& name
   } catch (const Error& error) {
     named_at.refuse("{}", error.what());
   }
-  const yaml::Location start{std::make_shared<const std::string>(path), 1, 1};
-  if (text.size() <= yaml::largest_file) text = without_comments(yaml::normalize(text, start));
-  root_ = yaml::parse(text, path);
-  if (root_.kind != yaml::Node::Kind::map) start.refuse("a DeepSpeed config must be a JSON object");
+  root_ = yaml::parse_json_file(text, path);
+  if (root_.kind != yaml::Node::Kind::map) {
+    root_.location.refuse("a DeepSpeed config must be a JSON object");
+  }
 }
 
 bool DeepSpeedFile::is_auto(const Field& field) {
@@ -72,26 +44,47 @@ std::optional<Field> DeepSpeedFile::value(const std::string& key) {
   return field && is_auto(*field) ? std::nullopt : field;
 }
 
-void DeepSpeedFile::warn_of_the_rest(JobFile& file) const { warn_inside(Field(root_, ""), file); }
+void DeepSpeedFile::check_the_rest(JobFile& file) const { check_inside(Field(root_, ""), file); }
 
-void DeepSpeedFile::warn_inside(const Field& section, JobFile& file) const {
+void DeepSpeedFile::check_inside(const Field& section, JobFile& file) const {
   const std::string prefix = section.path().empty() ? "" : section.path() + ".";
-  std::vector<std::string> missing;
-  for (const std::string& path : asked_) {
-    if (!path.starts_with(prefix) || path.find('.', prefix.size()) != std::string::npos) continue;
-    const std::string name = path.substr(prefix.size());
-    if (section.node().find(name) == nullptr) missing.push_back(name);
-  }
   for (const Field& field : section.entries()) {
-    const yaml::Node& node = field.node();
-    if (asked_.contains(field.path()) && node.key.find('.') == std::string::npos) {
-      if (field.is(yaml::Node::Kind::map)) warn_inside(field, file);
-      continue;
+    const std::string& key = field.node().key;
+    // People put comments in keys that no program reads.
+    if (key.find_first_of("_#/$") == 0 || key == "comment") continue;
+    if (key.find('.') != std::string::npos) refuse_unknown(field, prefix);
+    if (asked_.contains(field.path())) {
+      if (field.is(yaml::Node::Kind::map)) check_inside(field, file);
+    } else if (only_tunes(field.path())) {
+      file.warn(field.node().key_location,
+                fmt::format("{} is not used; it tunes only speed, memory or logging",
+                            quote(field.path())));
+    } else if (!require_neutral(field)) {
+      if (!field.is(yaml::Node::Kind::map) || unread_keys_in(field.path() + ".").empty()) {
+        refuse_unknown(field, prefix);
+      }
+      check_inside(field, file);
     }
-    const auto meant = nearest(node.key, missing);
-    file.warn(node.key_location, fmt::format("{} is not honoured{}", quote(field.path()),
-                                             meant ? "; did you mean " + quote(*meant) + "?" : ""));
   }
+}
+
+void DeepSpeedFile::refuse_unknown(const Field& field, const std::string& prefix) const {
+  const std::string& key = field.node().key;
+  std::vector<std::string> names;
+  for (const std::string& path : asked_) {
+    const size_t start = path.rfind('.') + 1;
+    if (path.substr(0, start) == prefix) {
+      names.push_back(path.substr(start));
+    } else if (path == key || (path.substr(start) == key && prefix.empty())) {
+      field.node().key_location.refuse(
+          "unknown key {} here; {} belongs {}", quote(key), path.substr(start),
+          start == 0 ? "at the top" : "inside " + path.substr(0, start - 1));
+    }
+  }
+  for (std::string& name : unread_keys_in(prefix)) {
+    if (std::ranges::count(names, name) == 0) names.push_back(std::move(name));
+  }
+  field.unknown(names);
 }
 
 }  // namespace sgang::spec

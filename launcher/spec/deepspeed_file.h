@@ -17,14 +17,16 @@ class DeepSpeedFile {
   std::optional<Field> find(const std::string& key);
   // The same, unless it is "auto".
   std::optional<Field> value(const std::string& key);
+  const yaml::Node& root() const { return root_; }
 
-  // Names each key that was never asked for.
-  void warn_of_the_rest(JobFile& file) const;
+  // Refuses each key that was never asked for, unless leaving it out changes no result.
+  void check_the_rest(JobFile& file) const;
 
   static bool is_auto(const Field& field);
 
  private:
-  void warn_inside(const Field& section, JobFile& file) const;
+  void check_inside(const Field& section, JobFile& file) const;
+  [[noreturn]] void refuse_unknown(const Field& field, const std::string& prefix) const;
 
   yaml::Node root_;
   std::set<std::string> asked_;

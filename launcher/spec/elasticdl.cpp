@@ -34,6 +34,7 @@ class Translator {
     role("worker", "--num_workers", workers_);
     if (servers != 0) role("ps", "--num_ps_pods", servers);
     model();
+    refuse_what_changes_training();
     data();
     servers != 0 ? parameter_servers() : allreduce();
     checkpoints();
@@ -100,7 +101,7 @@ class Translator {
 
   // The shell leaves a ~ after "=" alone, and the job's reader knows what it means.
   std::string path(const std::string& text) const {
-    return escape_variables(text.starts_with("~/") ? text : (directory_ / text).native());
+    return escape_variables(text.starts_with('~') ? text : (directory_ / text).native());
   }
 
   uint64_t choose_servers() {
@@ -145,13 +146,20 @@ class Translator {
                                  suggest(kind, {"cpu", "memory", "gpu", "disk"})));
       }
     }
+    // Kubernetes gives a pod the GPUs of its limit.
+    const auto limit = given_.find("--" + name + "_resource_limit");
+    if (limit != given_.end() && std::ranges::count(seen, "gpu") == 0 &&
+        lower(limit->second).find("gpu=") != std::string::npos &&
+        lower(limit->second).find("gpu=0") == std::string::npos) {
+      refuse(limit->first, "a replica gets only what it requests, so ask for the GPU in " + flag);
+    }
   }
 
   // Slurm has no fractions of one.
   static double whole_cpus(const std::string& flag, std::string_view amount) {
     const bool thousandths = amount.ends_with('m');
     const auto cpus = parse_real(amount.substr(0, amount.size() - (thousandths ? 1 : 0)));
-    if (!cpus || *cpus <= 0)
+    if (!cpus || *cpus <= 0 || (thousandths && may_mark_thousands(amount)))
       refuse(flag, "cpu must be such as 2, 0.5 or 250m, not " + quote(amount));
     return std::ceil(*cpus / (thousandths ? 1000 : 1));
   }
@@ -161,21 +169,56 @@ class Translator {
     const std::string name = required(flag);
     if (is_built_in(lower(name))) return set(flag, "train.model", lower(name));
     if (names_a_library(name)) return library(name);
-    const std::string module = name.starts_with("mnist.") ? name.substr(6) : name;
-    if (!module.starts_with("mnist_functional_api.") && !module.starts_with("mnist_subclass.")) {
-      refuse(flag, fmt::format("sgang runs no Keras code, and has nothing like {}. Name {} or a "
-                               ".so; for another model, {}",
-                               quote(name), join(built_in_models(), ", "), other_models));
+    const bool digits = name.find("mnist") != std::string::npos;
+    refuse(flag,
+           fmt::format("sgang runs no Keras code, so it cannot train {}. Name {} or a .so{}; for "
+                       "another model, {}",
+                       quote(name), join(built_in_models(), ", "),
+                       digits ? " (cnn is the nearest to ElasticDL's MNIST model, with --set "
+                                "train.optimizer.type=sgd --set train.optimizer.lr=0.01)"
+                              : "",
+                       other_models));
+  }
+
+  // Each of these is taken only with ElasticDL's default.
+  void refuse_what_changes_training() {
+    const auto differs = [&](const std::string& flag, const std::string& usual) {
+      const auto given = given_.find(flag);
+      return given != given_.end() && !given->second.empty() && lower(given->second) != usual;
+    };
+    for (const std::string name : {"loss", "optimizer", "feed", "dataset_fn", "eval_metrics_fn",
+                                   "callbacks", "custom_data_reader"}) {
+      if (!differs("--" + name, name)) continue;
+      refuse("--" + name,
+             fmt::format("it names a function of a Keras model's, and sgang runs no Keras code; {}",
+                         name == "optimizer"
+                             ? "use --set train.optimizer.type=... and train.optimizer.lr=..."
+                             : "for a model with its own, " + std::string(other_models)));
     }
-    warn(flag,
-         "names a Keras model, which is not run: sgang's own cnn stands in for it, with that "
-         "model's optimizer, SGD at 0.01");
-    set(flag, "train.model", "cnn");
-    set(flag, "train.optimizer.type", "sgd");
-    set(flag, "train.optimizer.lr", 0.01);
+    struct Rule {
+      const char* flag;
+      const char* usual;
+      const char* cause;
+    };
+    for (const auto& [flag, usual, cause] : std::initializer_list<Rule>{
+             {"--custom_training_loop", "false", "run your own loop from a job file"},
+             {"--data_reader_params", "",
+              "the engine reads the data itself; see --set train.label=..."},
+             {"--model_params", "",
+              "it is for a .so; a built-in model takes --set train.KEY=VALUE"},
+             {"--get_model_steps", "1",
+              "a worker here takes the servers' weights for every gradient"},
+             {"--sync_version_tolerance", "0",
+              "synchronous servers here take no stale gradient; see --use_async"},
+             {"--output", "",
+              "no model would be written there; use --checkpoint_dir, and then `sgang checkpoint "
+              "export`"}}) {
+      if (differs(flag, usual)) refuse(flag, cause);
+    }
   }
 
   void library(const std::string& name) {
+    has_library_ = true;
     const auto zoo = given_.find("--model_zoo");
     std::error_code ignored;
     const bool in_zoo = zoo != given_.end() && fs::exists(directory_ / zoo->second / name, ignored);
@@ -199,6 +242,11 @@ class Translator {
       set("--validation_data", "train.test_data", path(*test));
     }
     if (const uint64_t steps = number("--max_step", 0, most_steps).value_or(0); steps != 0) {
+      if (take("--num_epochs")) {
+        refuse("--max_step",
+               "with --num_epochs the job would end at the earlier of the two, and sgang takes one "
+               "of them");
+      }
       set("--max_step", "train.steps", steps);
     } else if (const auto epochs = take("--num_epochs")) {
       set("--num_epochs", "train.epochs", *epochs);
@@ -272,6 +320,11 @@ class Translator {
     if (std::error_code ignored; fs::exists(directory_ / *name, ignored)) {
       set(flag, "image.uri", path(*name));
     } else if (never) {
+      if (has_library_) {
+        refuse(flag,
+               "it is no file, and is never to be pulled, so the model's library would run "
+               "without it; give an image's file, or leave out the flag to run on the host");
+      }
       return warn(flag, "is no file, and is never to be pulled, so the job runs on the host");
     } else {
       set(flag, "image.uri", *name);
@@ -325,10 +378,7 @@ class Translator {
     if (has("master_")) return "there is no master to place";
     if (has("_limit")) return "a replica is limited to what it requests";
     if (flag == "--model_zoo") return "the model does not come from there";
-    if (flag == "--model_params") return "it is for a .so";
     if (flag == "--num_minibatches_per_task") return "a task is one minibatch";
-    if (flag == "--num_epochs") return "--max_step decides the length";
-    if (flag == "--output") return "`sgang checkpoint export` writes the trained weights";
     if (flag == "--lr_staleness_modulation") return "it is for --use_async, with servers";
     if (std::ranges::count(elasticdl_flags(), flag, &ElasticFlag::name) > 0) {
       return "the job has no parameter servers";
@@ -339,6 +389,7 @@ class Translator {
   std::map<std::string, std::string> given_;
   fs::path directory_;
   uint64_t workers_ = 0;
+  bool has_library_ = false;
   bool has_image_ = false;
   Json volumes_ = Json::array();
   ElasticJob job_;
@@ -349,7 +400,7 @@ class Translator {
 const std::vector<ElasticFlag>& elasticdl_flags() {
   static const std::vector<ElasticFlag> flags{
       {"--job_name", "Required"},
-      {"--model_def", "mlp, cnn, bert, a .so, or ElasticDL's Keras MNIST model. Required"},
+      {"--model_def", "mlp, cnn, bert or a .so. Required"},
       {"--model_zoo", "A directory in which to look for the .so"},
       {"--model_params", "Options for the .so, as \"a=1; b=2\""},
       {"--training_data", "A file or a directory. Required"},

@@ -15,7 +15,7 @@ struct ElasticFlag {
   bool is_switch = false;  // its value may be left out
 };
 const std::vector<ElasticFlag>& elasticdl_flags();
-// Those that are accepted only to be warned about.
+// Those that have no effect: each is warned about, or refused if it would change the training.
 const std::vector<std::string>& idle_elasticdl_flags();
 
 struct ElasticJob {

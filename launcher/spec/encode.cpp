@@ -80,6 +80,9 @@ std::string encode_submission(const Submission& submission) {
              {"joining_jobs", job.policy.joining_jobs},
              {"poll", job.policy.poll.count()},
              {"job", to_json(job)}});
+  if (submission.other_command) json["other_command"] = true;
+  if (submission.continues) json["continues"] = true;
+  if (submission.keeps_group) json["keeps_group"] = true;
   if (!job.snapshot.empty()) json["snapshot"] = job.snapshot;
   if (!job.stage.empty()) json["stage"] = job.stage;
   return dump_json(json);
@@ -99,8 +102,13 @@ Submission decode_submission(std::string_view text) {
     job.snapshot = json.value("snapshot", "");
     job.stage = json.value("stage", "");
     job.policy.poll = Seconds(json.value("poll", job.policy.poll.count()));
-    return {std::move(job), json.at("id").get<std::string>(), json.at("resume").get<bool>(),
-            json.at("fresh").get<bool>()};
+    return {std::move(job),
+            json.at("id").get<std::string>(),
+            json.at("resume").get<bool>(),
+            json.at("fresh").get<bool>(),
+            json.value("other_command", false),
+            json.value("continues", false),
+            json.value("keeps_group", false)};
   } catch (const Json::exception& error) {
     throw Error("the stored job is malformed: {}", error.what());
   }

@@ -17,6 +17,8 @@ std::string substitute(std::string_view text, const Lookup& lookup) {
     if (text.starts_with("$${")) {
       result += "${";
       text.remove_prefix(3);
+    } else if (text.starts_with(literal_mark)) {
+      text.remove_prefix(literal_mark.size());
     } else if (text.starts_with("${")) {
       const size_t end = text.find('}');
       if (end == std::string::npos)
@@ -64,13 +66,15 @@ std::string expand(std::string_view text, const Environment& environment) {
   });
 }
 
-bool uses_variables(std::string_view text) {
-  bool used = false;
-  substitute(text, [&](const auto&, const auto&) {
-    used = true;
+bool uses_variables(std::string_view text) { return !variables_in(text).empty(); }
+
+std::vector<std::string> variables_in(std::string_view text) {
+  std::vector<std::string> names;
+  substitute(text, [&](const std::string& name, const auto&) {
+    names.push_back(name);
     return "";
   });
-  return used;
+  return names;
 }
 
 std::string escape_variables(std::string_view text) {

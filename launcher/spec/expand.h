@@ -3,6 +3,7 @@
 #include <map>
 #include <string>
 #include <string_view>
+#include <vector>
 
 namespace sgang::spec {
 
@@ -13,11 +14,16 @@ std::string value_of(const Environment& environment, const std::string& name);
 
 bool is_variable_name(std::string_view name);
 
+// It expands to nothing, and text that starts with it is not taken for a shell's.
+inline constexpr std::string_view literal_mark = "${}";
+
 // Replaces ${VAR} and ${VAR:-default}, and turns $${ into ${. Nothing else is special, and what a
 // variable holds is not looked into. Throws InputError for bad syntax or an unset variable.
 std::string expand(std::string_view text, const Environment& environment);
 // Checks the syntax alone, and says whether the result depends on the environment.
 bool uses_variables(std::string_view text);
+// The names in its ${VAR}, as often as they occur.
+std::vector<std::string> variables_in(std::string_view text);
 // What expands to `text`.
 std::string escape_variables(std::string_view text);
 

@@ -24,6 +24,18 @@ std::string hidden_cause(std::string_view text) {
   return "";
 }
 
+// Names a point or a comma in a number that may have been meant either way.
+std::string_view mark_cause(std::string_view text) {
+  if (may_mark_thousands(text)) {
+    return "; its point may mark decimals or thousands, so write it another way";
+  }
+  const size_t mark = text.find_first_not_of("0123456789");
+  const bool grouped = mark > 0 && mark < text.size() - 1 &&
+                       std::string_view(",' ").find(text[mark]) != std::string_view::npos &&
+                       text[mark + 1] >= '0' && text[mark + 1] <= '9';
+  return grouped ? "; a number has a decimal point, and no mark for thousands" : "";
+}
+
 std::string join_path(const std::string& parent, const std::string& key) {
   return parent.empty() ? key : parent + "." + key;
 }
@@ -34,7 +46,8 @@ void Field::expected(std::string_view wanted) const {
   const std::string found = is(Kind::null)   ? "empty"
                             : is(Kind::list) ? "a list"
                             : is(Kind::map)  ? "a map"
-                                             : quote(node_->text) + hidden_cause(node_->text);
+                                             : quote(node_->text) + hidden_cause(node_->text) +
+                                                   std::string(mark_cause(node_->text));
   const bool at_key = node_->key_location.source && !is(Kind::scalar);
   (at_key ? node_->key_location : node_->location)
       .refuse("{} must be {}, not {}", path_.empty() ? "a job file" : path_, wanted, found);

@@ -7,7 +7,11 @@
 #include "launcher/spec/deepspeed.h"
 #include "launcher/spec/expand.h"
 #include "launcher/spec/keys.h"
+#include "launcher/spec/launcher_checks.h"
 #include "launcher/spec/overrides.h"
+#include "launcher/spec/secret_uses.h"
+#include "launcher/spec/shell_habits.h"
+#include "launcher/spec/sizes.h"
 #include "launcher/spec/slurm_options.h"
 #include "launcher/spec/train_keys.h"
 
@@ -131,7 +135,7 @@ JobFile read_job(yaml::Node root, const fs::path& directory, const fs::path& che
   }
   JobSpec& job = file.job;
   job.directory = directory;
-  if (!is_utf8(job.directory) || job.directory.find('\n') != std::string::npos) {
+  if (!is_utf8(job.directory) || job.directory.find_first_of("\r\n") != std::string::npos) {
     file.root.location.refuse("the name of its directory must be one line of UTF-8");
   }
   Role none;
@@ -166,9 +170,13 @@ JobFile job_from_tree(yaml::Node root, const fs::path& directory, const ReadOpti
   apply_overrides(root, options.overrides);
   apply_flags(root, options.flags);
   options.site.fill_in(root);
+  apply_shell_habits(root, directory, options.environment);
   JobFile file = read_job(std::move(root), directory, options.checkpoint_root, options.environment);
   enforce(options.site.policy, file);
   options.site.resolve(file.job);
+  check_launchers(file, options.environment);
+  require_hidden_secrets(file);
+  require_startable_sizes(file);
   return file;
 }
 

@@ -17,7 +17,7 @@ struct JobFile {
 
   int spread_over = 0;  // the nodes that a launcher asks for, where no role can say it
   std::vector<std::string> warnings;
-  bool translated = false;  // from another tool's words, in which variables are written otherwise
+  bool translated = false;  // from another tool's words
 
   void warn(const yaml::Location& where, std::string_view text) {
     warnings.push_back(fmt::format("{}: warning: {}", where.text(), text));
@@ -45,7 +45,8 @@ SourceFile read_source(const fs::path& path);
 JobFile parse_job(std::string_view text, const std::string& source, const fs::path& directory,
                   const ReadOptions& options);
 JobFile job_from_tree(yaml::Node root, const fs::path& directory, const ReadOptions& options);
-// The tree as it is: with no overrides, and nothing from the site.
+// The tree as it is: with no overrides, nothing from the site, and none of the checks that only a
+// new job has to pass.
 JobFile read_job(yaml::Node root, const fs::path& directory, const fs::path& checkpoint_root,
                  const Environment& environment = {});
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <csignal>
+#include <set>
 
 namespace sgang::spec {
 
@@ -70,8 +71,10 @@ SecretVariables JobSpec::secrets_of(const Role& role) const {
 
 std::vector<Volume> JobSpec::volumes_of(const Role& role) const {
   std::vector<Volume> all = role.volumes;
+  std::set<std::string_view> taken;
+  for (const Volume& volume : role.volumes) taken.insert(volume.mount);
   for (const Volume& volume : volumes) {
-    if (std::ranges::count(all, volume.mount, &Volume::mount) == 0) all.push_back(volume);
+    if (taken.insert(volume.mount).second) all.push_back(volume);
   }
   return all;
 }

@@ -118,9 +118,12 @@ Variables read_env(const Field& field) {
   return env;
 }
 Json write_env(const Variables& env) {
-  Json json;
-  for (const auto& [name, value] : env) json[name] = value;
-  return json;
+  if (env.empty()) return {};
+  // The names differ, and `json[name]` would search them all for each.
+  Json::object_t entries;
+  entries.reserve(env.size());
+  for (const auto& [name, value] : env) entries.emplace_back(name, Json(value));
+  return entries;
 }
 
 Json write_options(const SlurmOptions& options, bool (*known)(std::string_view)) {
@@ -225,7 +228,7 @@ std::vector<Key> general_keys() {
      [](F f, Target t) { t.role.workdir = f.file_path(t.job.directory); },
      [](Target t) { return given_text(t.role.workdir); }},
 
-    {"checkpoint.dir", "Where checkpoints go. By default `checkpoints/NAME` in `$SGANG_HOME`.",
+    {"checkpoint.dir", "Where checkpoints go. By default the job's own folder in `$SGANG_HOME/checkpoints`.",
      [](F f, Target t) { t.job.checkpoint.dir = f.file_path(t.job.directory); },
      [](Target t) { return when(!t.job.checkpoint.dir.empty(), t.job.checkpoint.dir); }},
     {"checkpoint.every", "A number of steps, or a time.", read_every, write_every},

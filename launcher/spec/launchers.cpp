@@ -5,7 +5,6 @@
 #include "base/error.h"
 #include "base/file.h"
 #include "base/text.h"
-#include "launcher/spec/shell_words.h"
 
 namespace sgang::spec {
 namespace {
@@ -17,7 +16,8 @@ struct Dialect {
   std::string_view ranks;
   std::string_view nodes;
   std::string_view per_node;
-  // About placement, meeting, logging and restarts, all of which sgang sees to.
+  std::string_view host_file;
+  // About placement, meeting and logging, all of which sgang sees to.
   std::string_view ignored_values;
   std::string_view ignored_flags;
   // OPTION=VARIABLE, and OPTION=VARIABLE=VALUE for a flag.
@@ -30,7 +30,7 @@ constexpr Dialect torchrun{
     .nodes = "nnodes",
     .per_node = "nproc-per-node nproc",
     .ignored_values =
-        "rdzv-backend rdzv-endpoint rdzv-id rdzv-conf max-restarts monitor-interval start-method "
+        "rdzv-backend rdzv-endpoint rdzv-id rdzv-conf monitor-interval start-method "
         "role log-dir redirects r tee t local-ranks-filter node-rank master-addr master-port "
         "local-addr",
     .ignored_flags = "standalone run-path"};
@@ -41,7 +41,7 @@ constexpr Dialect accelerate{
     .ranks = "num-processes",
     .nodes = "num-machines",
     .ignored_values =
-        "machine-rank main-process-ip main-process-port rdzv-backend rdzv-conf max-restarts "
+        "machine-rank main-process-ip main-process-port rdzv-backend rdzv-conf "
         "monitor-interval role tee t log-dir",
     .ignored_flags = "multi-gpu same-network quiet q",
     .variables =
@@ -54,16 +54,17 @@ constexpr Dialect deepspeed{
     .framework = "deepspeed",
     .nodes = "num-nodes",
     .per_node = "num-gpus num-accelerators",
-    .ignored_values =
-        "hostfile H master-addr master-port node-rank launcher launcher-args ssh-port",
+    .host_file = "hostfile H",
+    .ignored_values = "master-addr master-port node-rank launcher launcher-args ssh-port",
     .ignored_flags = "no-ssh no-ssh-check force-multi"};
 
 constexpr Dialect horovodrun{
     .name = "horovodrun",
     .framework = "horovod",
     .ranks = "np num-proc",
+    .host_file = "hostfile",
     .ignored_values =
-        "hostfile ssh-port p ssh-identity-file i start-timeout network-interface "
+        "ssh-port p ssh-identity-file i start-timeout network-interface "
         "network-interfaces binding-args",
     .ignored_flags = "verbose mpi gloo disable-cache",
     .variables =
@@ -77,14 +78,11 @@ constexpr Dialect mpirun{
     .framework = "mpi",
     .ranks = "np n c",
     .per_node = "N npernode ppn",
-    .ignored_values = "hostfile machinefile f bind-to rank-by",
+    .host_file = "hostfile machinefile f",
+    .ignored_values = "bind-to rank-by",
     .ignored_flags =
         "allow-run-as-root oversubscribe tag-output use-hwthread-cpus report-bindings display-map "
         "display-allocation q quiet v verbose"};
-
-bool listed(std::string_view names, const std::string& name) {
-  return !name.empty() && std::ranges::count(split(names, ' '), name) > 0;
-}
 
 int count_in(const std::string& text) {
   return std::clamp(to_number<int>(text).value_or(0), 0, 1'000'000);
@@ -106,9 +104,10 @@ class OptionReader {
       std::string name = word.substr(0, equals);
       name.erase(0, name.find_first_not_of('-'));
       std::ranges::replace(name, '_', '-');
+      option_ = word.substr(0, equals);
       if (equals != std::string::npos) attached_ = word.substr(equals + 1);
       if (!take_common(name) && !take_variable(name) && !take_special(name)) {
-        launcher_.unsupported = word.substr(0, equals);
+        launcher_.unsupported = option_;
         return launcher_;
       }
       attached_.reset();
@@ -131,20 +130,35 @@ class OptionReader {
     return at_ < command_.size() ? command_[at_++] : "";
   }
 
+  std::string count_value() {
+    std::string text = value();
+    launcher_.counts_by_variable |= text.find_first_of("$`") != std::string::npos;
+    return text;
+  }
+
   bool take_common(const std::string& name) {
-    if (listed(dialect_.ranks, name)) {
-      launcher_.ranks = count_in(value());
+    if (is_one_of(dialect_.ranks, name)) {
+      launcher_.ranks = count_in(count_value());
       launcher_.per_gpu = false;
-    } else if (listed(dialect_.nodes, name)) {
-      launcher_.nodes = count_in(value());
-    } else if (listed(dialect_.per_node, name)) {
-      const std::string count = value();
+    } else if (is_one_of(dialect_.nodes, name)) {
+      const std::vector<std::string> range = split(count_value(), ':');
+      const int least = count_in(range.front());
+      const int most = count_in(range.back());
+      if (least == most) launcher_.nodes = least;
+      if (least != 0 && least < most)
+        std::tie(launcher_.least_nodes, launcher_.most_nodes) = std::pair(least, most);
+    } else if (is_one_of(dialect_.per_node, name)) {
+      const std::string count = count_value();
       launcher_.per_node = count_in(count);
       launcher_.per_gpu = count == "gpu" || count == "auto" || count == "-1";
-    } else if (listed(dialect_.ignored_values, name)) {
+    } else if (is_one_of(dialect_.host_file, name)) {
+      launcher_.host_file = value();
+    } else if (name == "max-restarts" && launcher_.runs_per_node()) {
+      launcher_.restarts = count_in(value());
+    } else if (is_one_of(dialect_.ignored_values, name)) {
       value();
     } else {
-      return listed(dialect_.ignored_flags, name);
+      return is_one_of(dialect_.ignored_flags, name);
     }
     return true;
   }
@@ -174,12 +188,12 @@ class OptionReader {
   }
 
   bool take_mpi_style(const std::string& name) {
-    if (listed("H host hosts", name)) {
+    if (is_one_of("H host hosts", name)) {
       hosts_ = value();
-    } else if (is(horovodrun) && listed("min-np max-np min-num-proc max-num-proc reset-limit "
-                                        "host-discovery-script elastic-timeout",
-                                        name)) {
-      launcher_.elastic = true;
+    } else if (is(horovodrun) && is_one_of("min-np max-np min-num-proc max-num-proc reset-limit "
+                                           "host-discovery-script elastic-timeout slots-per-host",
+                                           name)) {
+      if (launcher_.elastic_option.empty()) launcher_.elastic_option = option_;
       value();
     } else if (name == "fusion-threshold-mb") {
       launcher_.environment["HOROVOD_FUSION_THRESHOLD"] =
@@ -195,7 +209,7 @@ class OptionReader {
       if (const size_t equals = entry.find('='); equals != std::string::npos) {
         launcher_.environment[entry.substr(0, equals)] = entry.substr(equals + 1);
       }
-    } else if (listed("mca gmca env genv", name)) {
+    } else if (is_one_of("mca gmca env genv", name)) {
       const std::string variable = (name.ends_with("mca") ? "OMPI_MCA_" : "") + value();
       launcher_.environment[variable] = value();
     } else {
@@ -235,6 +249,7 @@ class OptionReader {
   Launcher launcher_;
   size_t at_;
   std::optional<std::string> attached_;
+  std::string option_;  // as it was typed
   std::string hosts_;
 };
 
@@ -261,7 +276,7 @@ std::optional<Launcher> find_launcher(const std::vector<std::string>& command) {
     return read(deepspeed, {.per_gpu = true, .local_rank_option = "--local_rank"});
   }
   if (program == "horovodrun") return read(horovodrun, {.starts = Launcher::Starts::program});
-  if (listed("mpirun mpiexec orterun", program.substr(0, program.find('.')))) {
+  if (is_one_of("mpirun mpiexec orterun", program.substr(0, program.find('.')))) {
     return read(mpirun, {.name = program, .starts = Launcher::Starts::program});
   }
   if (!program.starts_with("python")) return std::nullopt;

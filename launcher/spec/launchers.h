@@ -8,6 +8,8 @@
 #include <string>
 #include <vector>
 
+#include "launcher/spec/shell_script.h"
+
 namespace sgang::spec {
 
 struct Launcher {
@@ -21,8 +23,14 @@ struct Launcher {
   int ranks = 0;
   int nodes = 0;
   int per_node = 0;
-  bool elastic = false;  // it would change the number of ranks
   bool per_gpu = false;  // as many on a node as it finds GPUs
+  bool counts_by_variable = false;
+  std::string host_file;
+  std::string elastic_option;  // the first by which it would go on without a rank
+  // A range of nodes, in place of `nodes`.
+  int least_nodes = 0;
+  int most_nodes = 0;
+  int restarts = 0;
 
   // What it would run for each rank.
   Starts starts = Starts::script;

@@ -12,7 +12,10 @@ using yaml::Node;
 using Kind = Node::Kind;
 
 void relocate(Node& node, const yaml::Location& where) {
+  // The column, which no message shows without a line, still tells how a list was spaced.
+  const int column = node.location.column;
   node.location = node.key_location = where;
+  node.location.column = column;
   for (Node& child : node.children) relocate(child, where);
 }
 

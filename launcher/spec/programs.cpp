@@ -3,18 +3,9 @@
 #include <algorithm>
 
 #include "base/text.h"
-#include "launcher/spec/launchers.h"
 
 namespace sgang::spec {
 namespace {
-
-std::vector<Launcher> launchers_in(const Command& command) {
-  std::vector<Launcher> found;
-  if (auto launcher = find_launcher(command.arguments)) found.push_back(*std::move(launcher));
-  for (ScriptLauncher& one : find_launchers(command.script))
-    found.push_back(std::move(one.launcher));
-  return found;
-}
 
 void check_tensorflow_roles(const JobFile& file) {
   const std::vector<std::string> names{"chief", "master", "worker", "ps", "evaluator"};
@@ -33,26 +24,30 @@ void check_tensorflow_roles(const JobFile& file) {
 std::string default_success(const JobSpec& job) {
   if (job.framework != "tensorflow") return "all";
   for (const char* name : {"chief", "master", "worker"}) {
-    if (std::ranges::find(job.roles, name, &Role::name) == job.roles.end()) continue;
-    return name == std::string_view("worker") ? "worker-0" : name;
+    if (std::ranges::find(job.roles, name, &Role::name) != job.roles.end()) return name;
   }
   return "all";
 }
 
 }  // namespace
 
-bool take_from_launcher(JobFile& file, Role& role) {
+std::vector<Launcher> launchers_in(const Command& command) {
+  std::vector<Launcher> found;
+  if (auto launcher = find_launcher(command.arguments)) found.push_back(*std::move(launcher));
+  for (ScriptLauncher& one : find_launchers(command.script))
+    found.push_back(std::move(one.launcher));
+  return found;
+}
+
+bool take_from_launcher(JobFile& file, Role& role, const std::vector<Launcher>& launchers) {
   JobSpec& job = file.job;
   const yaml::Location where =
       file.where(role.command.empty() ? "command" : "roles." + role.name + ".command");
   bool has_replicas = file.given({"roles", role.name, "replicas"});
-  for (const Launcher& launcher : launchers_in(job.command_of(role))) {
+  for (const Launcher& launcher : launchers) {
     if (job.framework.empty()) job.framework = launcher.framework;
     if (const std::string obstacle = launcher.obstacle(); !job.per_node && !obstacle.empty()) {
       where.refuse("{}", obstacle);
-    }
-    if (launcher.elastic) {
-      file.warn(where, launcher.name + "'s elastic options are ignored: the job keeps its size");
     }
     if (!job.per_node && launcher.per_gpu && role.gpus.count > 1) {
       where.refuse("{} would start a rank for each GPU, so write the role as per_node: {}, gpus: 1",

@@ -47,7 +47,9 @@ void read_uri(const Field& field, const std::string& directory, Image& image) {
   } else if (text.find_first_of(" \t") != std::string::npos) {
     field.expected("a path, or a name such as ubuntu:24.04");
   } else {
-    image.uri = "docker://" + text;
+    yaml::Node named = field.node();
+    named.text = "docker://" + text;
+    read_uri(Field(named, field.path()), directory, image);
   }
 }
 
@@ -112,7 +114,7 @@ void read_code(const Field& field, Target t) {
     const Source source = text.starts_with("rsync://") ? Source::rsync : Source::git;
     return read_code_source(field, url ? source : Source::folder, directory, code);
   }
-  const std::vector<std::string> names{"path",  "git",      "rsync",    "ref",
+  const std::vector<std::string> names{"path",  "git",      "rsync",    "ref",     "keep_name",
                                        "mount", "max_size", "username", "password"};
   for (const Field& entry : field.entries()) {
     const std::string& key = entry.node().key;
@@ -122,6 +124,7 @@ void read_code(const Field& field, Target t) {
     if (key == "git") read_code_source(entry, Source::git, directory, code);
     if (key == "rsync") read_code_source(entry, Source::rsync, directory, code);
     if (key == "ref") code.ref = read_address(entry);
+    if (key == "keep_name") code.keep_name = entry.boolean();
     if (key == "max_size") code.limit = entry.memory();
     if (key == "mount") {
       const fs::path mount = fs::path(entry.expandable()).lexically_normal();
@@ -135,6 +138,9 @@ void read_code(const Field& field, Target t) {
   if (!code.ref.empty() && code.source != Source::git) {
     field.node().find("ref")->key_location.refuse("ref goes with git");
   }
+  if (code.keep_name && code.source != Source::rsync) {
+    field.node().find("keep_name")->key_location.refuse("keep_name goes with rsync");
+  }
 }
 
 Json write_code(Target t) {
@@ -145,6 +151,7 @@ Json write_code(Target t) {
                                                                : "path";
   Json json{{key, code.from}};
   if (!code.ref.empty()) json["ref"] = code.ref;
+  if (code.keep_name) json["keep_name"] = true;
   if (!code.mount.empty()) json["mount"] = code.mount;
   json["max_size"] = format_memory(code.limit);
   write_login(code.login, json);

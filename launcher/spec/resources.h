@@ -66,6 +66,7 @@ struct Code {
   std::string from;
   std::string ref;
   std::string mount;  // a relative one starts at the workdir; empty to start the ranks in the code
+  bool keep_name = false;  // rsync copies a directory itself, and not only what is in it
   Mebibytes limit = default_limit;
   Login login;
 };

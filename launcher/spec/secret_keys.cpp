@@ -27,6 +27,17 @@ std::string origin_of(const Field& field) {
   return source ? *source : "";
 }
 
+// A user or a password in a URL, which may be given as a variable.
+Secret login_part(const std::string& text, const std::string& variable, const Field& field) {
+  if (text.starts_with('$')) {
+    const bool braces = text.starts_with("${") && text.ends_with('}');
+    const std::string name = braces ? text.substr(2, text.size() - 3) : text.substr(1);
+    if (is_variable_name(name) && (braces || as_variable_name(name) == name))
+      return {.variable = name};
+  }
+  return {variable, "", percent_decoded(text), origin_of(field)};
+}
+
 }  // namespace
 
 Secret read_secret(const Field& field, const std::string& directory, const std::string& variable) {
@@ -84,9 +95,11 @@ SecretVariables read_secret_variables(const Field& field, const std::string& dir
 }
 
 Json write_secret_variables(const SecretVariables& secrets) {
-  Json json;
-  for (const auto& [name, secret] : secrets) json[name] = write_secret(secret);
-  return json;
+  if (secrets.empty()) return {};
+  Json::object_t entries;
+  entries.reserve(secrets.size());
+  for (const auto& [name, secret] : secrets) entries.emplace_back(name, write_secret(secret));
+  return entries;
 }
 
 bool read_login(const Field& entry, const std::string& directory, const std::string& prefix,
@@ -109,11 +122,9 @@ std::string without_login(const Field& field, const std::string& prefix, Login& 
   const size_t colon = both.find(':');
   // Over HTTP a user alone is a token.
   if (colon == std::string::npos && !lower(url).starts_with("http")) return url;
-  login.username = {prefix + "_USERNAME", "", percent_decoded(both.substr(0, colon)),
-                    origin_of(field)};
+  login.username = login_part(both.substr(0, colon), prefix + "_USERNAME", field);
   if (colon != std::string::npos) {
-    login.password = {prefix + "_PASSWORD", "", percent_decoded(both.substr(colon + 1)),
-                      origin_of(field)};
+    login.password = login_part(both.substr(colon + 1), prefix + "_PASSWORD", field);
   }
   return url.substr(0, start) + url.substr(at + 1);
 }

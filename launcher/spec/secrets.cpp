@@ -1,6 +1,7 @@
 #include "launcher/spec/secrets.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "base/error.h"
 #include "base/file.h"
@@ -39,9 +40,11 @@ std::vector<const Volume*> all_volumes(const JobSpec& job) {
 
 std::vector<const Image*> all_images(const JobSpec& job) {
   std::vector<const Image*> images;
+  bool has_jobs = false;
   for (const Role& role : job.roles) {
     const Image* const image = &job.image_of(role);
-    if (!image->empty() && std::ranges::count(images, image) == 0) images.push_back(image);
+    const bool again = image == &job.image && std::exchange(has_jobs, true);
+    if (!image->empty() && !again) images.push_back(image);
   }
   return images;
 }

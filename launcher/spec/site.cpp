@@ -1,11 +1,14 @@
 #include "launcher/spec/site.h"
 
 #include <algorithm>
+#include <map>
+#include <set>
 
 #include "base/text.h"
 #include "launcher/spec/field.h"
 #include "launcher/spec/job_file.h"
 #include "launcher/spec/resource_keys.h"
+#include "launcher/spec/shell_habits.h"
 #include "launcher/spec/volume_keys.h"
 
 namespace sgang::spec {
@@ -68,14 +71,14 @@ void tighten(Policy& policy, const Field& section) {
   }
 }
 
-void resolve_volume(const std::vector<Volume>& known, Volume& volume) {
-  const auto named = std::ranges::find(known, volume.name, &Volume::name);
+void resolve_volume(const std::map<std::string_view, const Volume*>& known, Volume& volume) {
+  const auto named = known.find(volume.name);
   // Only the site knows where its nodes have an export, so its word on one wins.
   if (named == known.end() ||
       (volume.source != Volume::Source::unresolved && volume.source != Volume::Source::nfs)) {
     return;
   }
-  Volume resolved = *named;
+  Volume resolved = *named->second;
   resolved.mount = volume.mount;
   resolved.read_only |= volume.read_only;
   if (!volume.sub_path.empty()) resolved.sub_path = fs::path(resolved.sub_path) / volume.sub_path;
@@ -93,20 +96,23 @@ void complete_image(const Image& defaults, Image& image) {
 
 void Site::resolve(JobSpec& job) const {
   complete_image(image, job.image);
-  for (Volume& volume : job.volumes) resolve_volume(volumes, volume);
+  std::map<std::string_view, const Volume*> known;
+  for (const Volume& volume : volumes) known.emplace(volume.name, &volume);
+  for (Volume& volume : job.volumes) resolve_volume(known, volume);
   for (Role& role : job.roles) {
     complete_image(image, role.image);
-    for (Volume& volume : role.volumes) resolve_volume(volumes, volume);
+    for (Volume& volume : role.volumes) resolve_volume(known, volume);
   }
 }
 
 void Site::add(std::string_view text, const fs::path& source) {
   const std::vector<std::string> names{"slurm",   "srun", "gpu_request", "fabric",  "env",
                                        "restart", "home", "policy",      "volumes", "image"};
-  const Node root = yaml::parse(text, source);
+  Node root = yaml::parse(text, source);
   if (root.kind != Kind::map && root.kind != Kind::null) {
     root.location.refuse("a site file must be a map of keys and values");
   }
+  apply_shell_habits_to_site(root, source.parent_path());
   Node given{.kind = Kind::map, .location = root.location};
   for (const Field& field : Field(root, "").entries()) {
     const std::string& key = field.node().key;
@@ -116,8 +122,10 @@ void Site::add(std::string_view text, const fs::path& source) {
     } else if (key == "image") {
       read_image_defaults(field, source.parent_path(), image);
     } else if (key == "volumes") {
+      std::set<std::string_view> redefined;
+      for (const Node& entry : field.node().children) redefined.insert(entry.key);
+      std::erase_if(volumes, [&](const Volume& old) { return redefined.contains(old.name); });
       for (const Field& entry : field.entries()) {
-        std::erase_if(volumes, [&](const Volume& old) { return old.name == entry.node().key; });
         if (!entry.is(Kind::null))
           volumes.push_back(read_named_volume(entry, source.parent_path()));
       }

@@ -84,6 +84,16 @@ std::string read_time(const Field& field) {
   return format_slurm_time(field.duration());
 }
 
+bool has_cut_thousands(const std::string& indexes) {
+  const std::vector<std::string> parts = split(indexes.substr(0, indexes.find('%')), ',');
+  return std::any_of(parts.begin() + 1, parts.end(),
+                     [](const std::string& part) {
+                       return part.starts_with('0') &&
+                              part.substr(0, part.find_first_of("-:")).size() == 3;
+                     }) &&
+         parts[0].substr(parts[0].find('-') + 1).size() < 3;
+}
+
 std::string read_value(const Field& field, const std::string& name, const JobSpec& job) {
   if (name == "time" || name == "time-min") return read_time(field);
   if (name == "mem" || name.starts_with("mem-per-") || name == "tmp") {
@@ -95,12 +105,21 @@ std::string read_value(const Field& field, const std::string& name, const JobSpe
     field.expected(fmt::format("indexes such as 0-9, 1,3,5 or 0-15:4%2, and at most {} of them",
                                most_array_tasks));
   }
-  const bool is_path = among({"output", "error", "input", "bbf", "nodefile", "export-file"}, name);
-  if (!is_path) return value;
-  if (value.find("${") != std::string::npos || value.starts_with('~')) {
-    field.node().location.refuse("{}: Slurm expands neither variables nor ~", field.path());
+  // Slurm would read 0-1,000 as 0, 1 and 0, and 1-1,500 as 1 and 500. A stored job has no source.
+  if (name == "array" && field.node().location.source &&
+      (has_cut_thousands(value) || value.starts_with("1-1,"))) {
+    field.expected("indexes with no mark for thousands");
   }
-  return value.starts_with('/') ? value : job.directory + "/" + value;
+  const bool is_path = among({"output", "error", "input", "bbf", "nodefile", "export-file"}, name);
+  if (!is_path || value.starts_with('/')) return value;
+  if (!among({"output", "error", "input"}, name)) return job.directory + "/" + value;
+  // Slurm sees no pattern in a name that has a backslash anywhere.
+  if (job.directory.find('\\') != std::string::npos) {
+    field.node().location.refuse(
+        "{}: Slurm would misread the backslash in {}; give a path elsewhere", field.path(),
+        job.directory);
+  }
+  return join(split(job.directory, '%'), "%%") + "/" + value;
 }
 
 // True if the roles say the same already.

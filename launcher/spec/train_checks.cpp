@@ -76,7 +76,8 @@ void arrange_roles(JobFile& file, const std::string& strategy) {
 }
 
 void check_bert(const JobFile& file, const engine::BertConfig& bert) {
-  only_if(file, false, "classes label", "is not for bert, which learns from the text alone");
+  only_if(file, false, "classes label ignore literal",
+          "is not for bert, which learns from the text alone");
   only_if(file, bert.pretrained.empty(),
           "bert.layers bert.heads bert.hidden bert.feed_forward bert.vocabulary "
           "bert.vocabulary_size bert.lowercase",
@@ -111,13 +112,13 @@ void complete_optimizer(const JobFile& file, engine::OptimizerConfig& optimizer)
 }
 
 void check_schedule(const JobFile& file, const engine::ScheduleConfig& schedule) {
-  only_if(file, schedule.warmup != 0, "schedule.warmup_shape schedule.warmup_from",
+  only_if(file, schedule.warmup != 0, "schedule.warmup_shape schedule.warmup_from schedule.lag",
           "needs schedule.warmup");
   only_if(file, schedule.type != "constant", "schedule.final_lr schedule.steps",
           "is for a schedule of type linear or cosine");
   only_if(file, schedule.warmup_shape != "log" || schedule.warmup > 1, "schedule.warmup",
           "must be at least 2 for the shape log");
-  only_if(file, schedule.steps > schedule.warmup, "schedule.steps",
+  only_if(file, schedule.steps > schedule.warmup || schedule.lag, "schedule.steps",
           fmt::format("must be more than the warm-up, which is {}", schedule.warmup));
 }
 
@@ -182,6 +183,7 @@ const yaml::Node* train_entry(const JobFile& file, std::string_view key) {
 
 void add_model_defaults(const JobFile& file, TrainConfig& train) {
   if (train.model != "bert") return;
+  train.bert.pretrained_dropout = !train.bert.pretrained.empty() && !has_key(file, "bert.dropout");
   // As in DeepSpeed's tutorial.
   if (!has_key(file, "optimizer.lr")) train.optimizer.lr = 1e-4;
   if (!has_key(file, "batch")) train.batch = 8;

@@ -1,5 +1,7 @@
 #include "launcher/spec/train_keys.h"
 
+#include <bit>
+
 #include "base/file.h"
 #include "base/text.h"
 
@@ -26,6 +28,14 @@ double share(const Field& field) {
   return real_in(field, [](double v) { return v > 0 && v <= 1; }, "above 0 and at most 1");
 }
 
+// A stored job has no source, and its numbers are never in doubt.
+bool is_typed(const Field& field) { return field.node().location.source != nullptr; }
+
+double scale_in(const Field& field) {
+  if (is_typed(field) && may_mark_thousands(field.text())) field.expected("a scale such as 1024");
+  return positive(field);
+}
+
 void read_model(const Field& field, Target t) {
   const std::string text = field.text();
   if (names_a_library(text) || text.ends_with('}')) {
@@ -43,9 +53,32 @@ void read_model_options(const Field& field, Target t) {
   }
 }
 
+void read_ignored(const Field& field, Target t) {
+  std::vector<std::string>& columns = t.train().ignore.emplace();
+  for (const Field& item : field.items()) columns.push_back(item.text());
+}
+
+// [64,128] is two layers, but [1,536] and [16,384] are more likely one.
+void refuse_cut_width(const Field& first, const Field& second) {
+  const yaml::Node& left = first.node();
+  const yaml::Node& right = second.node();
+  const bool touch =
+      left.location.line == right.location.line &&
+      std::cmp_equal(right.location.column - left.location.column, left.text.size() + 1);
+  if (!is_typed(first) || !touch || right.text.size() != 3) return;
+  const std::string joined = left.text + right.text;
+  if (left.text.size() > 1 && !std::has_single_bit(to_number<uint64_t>(joined).value_or(0))) return;
+  left.location.refuse("{},{} in train.hidden may be one width or two; write {} or {}, {}",
+                       left.text, right.text, joined, left.text, right.text);
+}
+
 void read_hidden(const Field& field, Target t) {
   t.train().hidden.clear();
-  for (const Field& item : field.items()) t.train().hidden.push_back(item.whole(1, most_width));
+  const std::vector<Field> items = field.items();
+  for (size_t i = 0; i < items.size(); ++i) {
+    t.train().hidden.push_back(items[i].whole(1, most_width));
+    if (i > 0) refuse_cut_width(items[i - 1], items[i]);
+  }
 }
 
 engine::BertConfig& bert(Target t) { return t.train().bert; }
@@ -72,7 +105,7 @@ bool names_a_library(const std::string& path) {
 void read_short_loss_scale(const Field& field, engine::LossScaleConfig& scale) {
   if (lower(field.text()) == "dynamic") return;
   scale.dynamic = false;
-  scale.initial = positive(field);
+  scale.initial = scale_in(field);
 }
 
 // clang-format off
@@ -88,7 +121,7 @@ std::vector<Key> train_keys() {
     {"train.hidden", "The widths of the `mlp`'s hidden layers: a number or a list.",
      read_hidden, [](Target t) { return when(t.train().model == "mlp", t.train().hidden); }, always},
 
-    {"train.bert.pretrained", "A Hugging Face folder to start from. It decides the sizes, the vocabulary and the case.",
+    {"train.bert.pretrained", "A Hugging Face folder to start from. It decides the sizes and the tokenizer.",
      [](F f, Target t) { bert(t).pretrained = f.file_path(t.job.directory); },
      [](Target t) { return given_text(bert(t).pretrained); }},
     {"train.bert.layers", "Transformer layers.",
@@ -106,9 +139,9 @@ std::vector<Key> train_keys() {
     {"train.bert.sequence", "Tokens in a sample, with [CLS] and [SEP].",
      [](F f, Target t) { bert(t).sequence = f.whole(3, 1 << 16); },
      [](Target t) { return when(is_bert(t), bert(t).sequence); }, unless_default},
-    {"train.bert.dropout", "The share of activations that is dropped.",
+    {"train.bert.dropout", "The share of activations that is dropped. With `pretrained`, that model's by default.",
      [](F f, Target t) { bert(t).dropout = fraction(f); },
-     [](Target t) { return when(is_bert(t), bert(t).dropout); }, unless_default},
+     [](Target t) { return when(is_bert(t) && !bert(t).pretrained_dropout, bert(t).dropout); }, unless_default},
     {"train.bert.mask", "The share of tokens to predict.",
      [](F f, Target t) { bert(t).mask = share(f); },
      [](Target t) { return when(is_bert(t), bert(t).mask); }, unless_default},
@@ -135,6 +168,12 @@ std::vector<Key> train_keys() {
     {"train.label", "The column of a CSV file that holds the labels.",
      [](F f, Target t) { t.train().label = f.text(); },
      [](Target t) { return given_text(t.train().label); }, always},
+    {"train.ignore", "The columns of a CSV file that are no inputs, by name or number. All others then are; `[]` leaves none out.",
+     read_ignored,
+     [](Target t) { const auto& columns = t.train().ignore; return columns ? Json(*columns) : Json(); }},
+    {"train.literal", "Take a CSV file's columns, rows and classes as they stand, however much they look like slips.",
+     [](F f, Target t) { t.train().literal = f.boolean(); },
+     [](Target t) { return when(t.train().literal, true); }},
     {"train.epochs", "Passes over the data.",
      [](F f, Target t) { t.train().epochs = f.whole(1, 1'000'000); },
      [](Target t) { return when(t.train().steps == 0, t.train().epochs); }},
@@ -189,6 +228,9 @@ std::vector<Key> train_keys() {
     {"train.schedule.steps", "Where the fall ends. By default at the job's last step, so that a longer job falls more slowly.",
      [](F f, Target t) { schedule(t).steps = f.whole(1, most_steps); },
      [](Target t) { return unless_zero(schedule(t).steps); }, always},
+    {"train.schedule.lag", "Count updates as DeepSpeed's schedulers do, which run one update behind.",
+     [](F f, Target t) { schedule(t).lag = f.boolean(); },
+     [](Target t) { return when(schedule(t).lag, true); }, always},
 
     {"train.clip", "The largest norm of the whole gradient. By default, or at 0, there is no limit.",
      [](F f, Target t) { t.train().clip = not_negative(f); },
@@ -200,7 +242,7 @@ std::vector<Key> train_keys() {
      [](F f, Target t) { scale(t).dynamic = f.boolean(); },
      [](Target t) { return when(is_fp16(t), scale(t).dynamic); }, unless_default},
     {"train.loss_scale.initial", "The scale to start with.",
-     [](F f, Target t) { scale(t).initial = positive(f); },
+     [](F f, Target t) { scale(t).initial = scale_in(f); },
      [](Target t) { return when(is_fp16(t), scale(t).initial); }, unless_default},
     {"train.loss_scale.window", "Steps without an overflow, after which it doubles.",
      [](F f, Target t) { scale(t).window = f.whole(1, most_steps); },
@@ -234,7 +276,7 @@ std::vector<Key> train_keys() {
      [](F f, Target t) { t.train().compression = f.choice({"none", "fp16", "bf16"}); },
      [](Target t) { return when(t.train().compression != "none", t.train().compression); }, always},
 
-    {"train.deepspeed_config", "A DeepSpeed JSON file, whose values win over these. See [DeepSpeed's settings](deepspeed.md).",
+    {"train.deepspeed_config", "A DeepSpeed JSON file, which gives some of these keys. See [DeepSpeed's settings](deepspeed.md).",
      [](F f, Target t) { f.file_path(t.job.directory); /* merged once the roles are known */ },
      [](Target) { return Json(); }},
     {"train.seed", "Decides the initial weights and the order of the samples.",

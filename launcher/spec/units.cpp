@@ -40,6 +40,7 @@ std::optional<double> seconds_with_units(std::string_view text) {
   }};
   double total = 0;
   do {
+    if (may_mark_thousands(text)) return std::nullopt;
     const auto amount = parse_real(take(text, "0123456789."));
     const std::string word = fmt::format(" {} ", take(text, "abcdefghijklmnopqrstuvwxyz"));
     const auto* const unit = std::ranges::find_if(
@@ -75,14 +76,29 @@ std::optional<double> parse_real(std::string_view text) {
   return value && std::isfinite(*value) ? value : std::nullopt;
 }
 
+bool may_mark_thousands(std::string_view text) {
+  const std::string plain = lower(plain_digits(text));
+  std::string_view rest = plain;
+  const std::vector<std::string> parts = split(take(rest, "0123456789."), '.');
+  if (parts.size() < 2 || parts[0].empty() || parts[0].size() > 3 || parts[0][0] == '0' ||
+      parts[1].size() != 3 || rest.starts_with('e')) {
+    return false;
+  }
+  if (!rest.starts_with('g') && !rest.starts_with('t')) return true;
+  // A node may have 1.500G, but not ten times that.
+  return rest[0] == 'g' && parts[0].size() == 1 && to_number<int>(parts[1]).value() % 250 != 125;
+}
+
 std::optional<uint64_t> parse_whole(std::string_view text) {
   if (const auto exact = to_number<uint64_t>(plain_digits(text))) return exact;
+  if (may_mark_thousands(text)) return std::nullopt;
   const auto value = parse_real(text);
   if (!value || *value < 0 || *value > 0x1p53 || *value != std::floor(*value)) return std::nullopt;
   return static_cast<uint64_t>(*value);
 }
 
 std::optional<Mebibytes> parse_memory(std::string_view text) {
+  if (may_mark_thousands(text)) return std::nullopt;
   const std::string lowered = lower(trim(text));
   std::string_view rest = lowered;
   const auto amount = parse_real(take(rest, "0123456789._"));

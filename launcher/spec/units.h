@@ -13,7 +13,11 @@ enum class Mebibytes : uint64_t {};
 
 // A finite number as people type it: 12, +1.5, 1e-3, 10_000.
 std::optional<double> parse_real(std::string_view text);
-// The same, if it is whole and not negative.
+// Whether a number starts the text whose point may as well mark thousands, as in 10.000 or 1.500M.
+// No count, amount of memory or time is read from one. An eighth, as in 1.125G, is not in doubt,
+// nor is more memory than a node has.
+bool may_mark_thousands(std::string_view text);
+// A real number, if it is whole and not negative.
 std::optional<uint64_t> parse_whole(std::string_view text);
 
 // 4Gi, 4G, 4 GB, 4096M, 1.5g. As in Slurm, all are powers of 1024. A unit is required.

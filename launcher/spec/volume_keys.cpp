@@ -1,6 +1,7 @@
 #include "launcher/spec/volume_keys.h"
 
 #include <algorithm>
+#include <set>
 
 #include "base/file.h"
 #include "base/text.h"
@@ -226,6 +227,7 @@ std::string read_mount(const Field& field) {
 
 std::vector<Volume> read_volumes(const Field& field, const std::string& directory) {
   std::vector<Volume> volumes;
+  std::set<std::string> mounts;
   for (const Field& item : field.items()) {
     Volume volume;
     const std::vector<yaml::Node>& entries = item.node().children;
@@ -241,7 +243,7 @@ std::vector<Volume> read_volumes(const Field& field, const std::string& director
     }
     if (volume.mount.empty()) item.node().location.refuse("{} needs a mount", item.path());
     require_sub_path_among_files(volume, item.node().location);
-    if (std::ranges::count(volumes, volume.mount, &Volume::mount) > 0) {
+    if (!mounts.insert(volume.mount).second) {
       item.node().location.refuse("two volumes are mounted at {}", volume.mount);
     }
     volumes.push_back(std::move(volume));

@@ -15,29 +15,6 @@ namespace {
 // arrays/NAME/STAMP is the array's batch script. Only its name is ever read.
 fs::path arrays() { return home() / "arrays"; }
 
-std::vector<std::string> array_stamps(const std::string& name) {
-  if (!spec::is_name(name)) return {};
-  std::vector<std::string> stamps = list_directory(arrays() / name);
-  std::erase_if(stamps, [](const std::string& stamp) { return stamp.starts_with('.'); });
-  return stamps;
-}
-
-std::vector<Record> task_records(const std::string& name, const std::string& stamp) {
-  std::map<uint32_t, Record> by_index;
-  for (const std::string& other : list_directory(jobs())) {
-    const auto index = to_number<uint32_t>(other.substr(other.rfind('_') + 1));
-    if (!index || other != spec::array_task({.name = name}, *index).name ||
-        !fs::exists(jobs() / other / stamp)) {
-      continue;
-    }
-    by_index.emplace(*index, Record(jobs() / other / stamp));
-  }
-  std::vector<Record> records;
-  records.reserve(by_index.size());
-  for (const auto& [index, record] : by_index) records.push_back(record);
-  return records;
-}
-
 void enqueue_array(const spec::Submission& array, const std::vector<Record>& records) {
   const fs::path stamp = records.front().path().filename();
   const fs::path script = arrays() / array.job.name / stamp;
@@ -99,32 +76,23 @@ Record task_record(const fs::path& array, uint32_t index) {
                 array.filename());
 }
 
-std::vector<Record> latest_array(const std::string& name) {
-  const std::vector<std::string> stamps = array_stamps(name);
+std::map<std::string, std::vector<Record>> arrays_named(const std::string& name) {
+  if (!spec::is_name(name)) return {};
+  const std::vector<std::string> stamps = list_directory(arrays() / name);
   if (stamps.empty()) return {};
-  const auto plain = Record::latest(name);
-  if (plain && plain->path().filename() > stamps.back()) return {};
-  return task_records(name, stamps.back());
-}
-
-std::vector<Record> every_record_named(const std::string& name) {
-  std::vector<Record> records = Record::all(name);
-  for (const std::string& stamp : array_stamps(name)) {
-    for (Record& task : task_records(name, stamp)) records.push_back(std::move(task));
+  std::map<uint32_t, std::string> tasks;
+  for (const std::string& other : list_directory(jobs())) {
+    const auto index = to_number<uint32_t>(other.substr(other.rfind('_') + 1));
+    if (index && other == spec::array_task({.name = name}, *index).name) tasks[*index] = other;
   }
-  return records.empty() ? std::vector{Record::require(name)} : records;
-}
-
-std::vector<Record> records_named(const std::string& name) {
-  std::vector<Record> tasks = latest_array(name);
-  return tasks.empty() ? std::vector{Record::require(name)} : tasks;
-}
-
-Record one_record_named(const std::string& name) {
-  if (const auto tasks = latest_array(name); !tasks.empty()) {
-    throw InputError("{} is an array; name one of its tasks, such as {}", name, tasks[0].name());
+  std::map<std::string, std::vector<Record>> found;
+  for (const auto& [index, task] : tasks) {
+    for (const Record& record : Record::all(task)) {
+      const std::string stamp = record.path().filename();
+      if (std::ranges::binary_search(stamps, stamp)) found[stamp].push_back(record);
+    }
   }
-  return Record::require(name);
+  return found;
 }
 
 void forget_empty_arrays() {

@@ -16,16 +16,8 @@ std::vector<Record> submit(const spec::Submission& submission);
 // The record for a task, from the path that the array's script was given.
 Record task_record(const fs::path& array, uint32_t index);
 
-// The tasks' records, if the latest job of that name is an array.
-std::vector<Record> latest_array(const std::string& name);
-
-// What a user means by a name: an array's tasks, or else the latest job. Throws InputError if there
-// is neither.
-std::vector<Record> records_named(const std::string& name);
-// Every submission under that name, and every task of those that were arrays. InputError if none.
-std::vector<Record> every_record_named(const std::string& name);
-// The same, refusing an array.
-Record one_record_named(const std::string& name);
+// The tasks' records of each array of that name, by its stamp.
+std::map<std::string, std::vector<Record>> arrays_named(const std::string& name);
 
 // Removes the scripts of the arrays that have no task's record left.
 void forget_empty_arrays();

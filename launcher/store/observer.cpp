@@ -45,19 +45,29 @@ std::map<std::string, slurm::JobInfo> queue_by_id(const std::vector<slurm::JobId
 
 void Observer::ask(const std::vector<Record>& records, const std::vector<Reading>& readings) {
   std::map<std::string, Answer> answers;
-  std::vector<slurm::JobId> ids;
+  std::map<std::string, std::string> clusters;
   for (size_t i = 0; i < records.size(); ++i) {
     const Reading& reading = readings[i];
     const auto id = batch_job(reading.origin);
     if (!reading.doubtful || !id || reading.origin.sandbox != sandbox_id() || reading.word)
       continue;
     answers[records[i].path()] = {reading.status.heartbeat_ms, id};
-    ids.push_back(*id);
+    // Inside a sandbox, its id has said so already.
+    if (sandbox_id().empty()) clusters[records[i].path()] = records[i].owner().cluster;
   }
-  if (ids.empty()) return;
+  if (answers.empty()) return;
   answers_ = std::move(answers);
   std::map<std::string, slurm::JobInfo> queue;
   try {
+    std::vector<slurm::JobId> ids;
+    for (auto& [path, answer] : answers_) {
+      if (const Owner owner{clusters[path]};
+          owner.cluster.empty() || owner.on(slurm::cluster_name())) {
+        ids.push_back(answer.id.value());
+      } else {
+        answer.error = "the job is on the cluster " + owner.cluster;
+      }
+    }
     queue = queue_by_id(ids);
   } catch (const slurm::Refusal& refusal) {
     for (auto& [path, answer] : answers_) answer.error = refusal.what();
@@ -66,12 +76,13 @@ void Observer::ask(const std::vector<Record>& records, const std::vector<Reading
 
   std::vector<std::string> forgotten;
   for (auto& [path, answer] : answers_) {
+    if (!answer.error.empty()) continue;
     const auto found = queue.find(answer.id->text());
     if (found != queue.end() && stands_for(found->second, Record(path))) {
       answer.job = found->second;
       if (!answer.job->ended()) continue;
       answer.last_word = {answer.heartbeat_ms, answer.job->state, answer.job->end_ms.value_or(0)};
-    } else if (answer.error.empty()) {
+    } else {
       forgotten.push_back(answer.id->text());
     }
   }
@@ -79,7 +90,7 @@ void Observer::ask(const std::vector<Record>& records, const std::vector<Reading
   for (const slurm::PastJob& job : slurm::query_past(forgotten)) past.emplace(job.id, job);
 
   for (auto& [path, answer] : answers_) {
-    if (answer.job && !answer.last_word) continue;
+    if (!answer.error.empty() || (answer.job && !answer.last_word)) continue;
     const Record record(path);
     for (auto [at, end] = past.equal_range(answer.id->text()); at != end && !answer.job; ++at) {
       const slurm::PastJob& job = at->second;

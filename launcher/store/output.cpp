@@ -1,11 +1,11 @@
 #include "launcher/store/output.h"
 
-#include <fcntl.h>
 #include <poll.h>
 
 #include "base/clock.h"
 #include "base/error.h"
 #include "base/text.h"
+#include "launcher/store/log_spool.h"
 #include "launcher/store/logs.h"
 
 namespace sgang::store {
@@ -77,7 +77,6 @@ void Output::carry() {
   std::array<pollfd, 2> fds{{{pipes_[0].read.get(), POLLIN, 0}, {pipes_[1].read.get(), POLLIN, 0}}};
   std::array<std::string, 2> pending;
   std::vector<char> block(longest_line);
-  bool warned = false;
   Clock::time_point bar_due;
   while (fds[0].fd >= 0 || fds[1].fd >= 0) {
     if (::poll(fds.data(), fds.size(), 200) <= 0) {
@@ -96,12 +95,7 @@ void Output::carry() {
       break_progress_bar(pending[i] += bytes, bar_due);
       lines += take_lines(pending[i], bytes.empty());
     }
-    if (lines.empty()) continue;
-    // Closed each time, since that is when NFS shows the lines to other hosts.
-    const Fd log(::open(log_.c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666));
-    if ((!log || !write_fully(log.get(), lines)) && !std::exchange(warned, true)) {
-      log_line(fmt::format("sgang: warning: cannot write {}: {}", log_.native(), errno_text()));
-    }
+    spool_lines(log_, lines);
   }
   const std::scoped_lock lock(mutex_);
   at_end_ = true;

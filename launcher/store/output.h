@@ -11,7 +11,7 @@
 namespace sgang::store {
 
 // Carries a program's two streams to its log, and keeps the last lines. It has a thread of its own,
-// so that a stalled file server cannot make the agent look dead.
+// so that a reader of the echo who is slow cannot make the agent look dead.
 class Output {
  public:
   // With `echo`, the bytes also go on to the agent's own streams.

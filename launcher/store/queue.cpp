@@ -9,6 +9,7 @@
 #include "launcher/plan/plan.h"
 #include "launcher/plan/task.h"
 #include "launcher/spec/secrets.h"
+#include "launcher/store/lookup.h"
 #include "launcher/store/observer.h"
 
 namespace sgang::store {
@@ -95,7 +96,7 @@ bool stands_for(const slurm::JobInfo& job, const Record& record) {
 std::optional<slurm::JobInfo> queued_job(const Record& record) {
   const Origin origin = record.origin();
   const auto id = batch_job(origin);
-  if (!id || origin.sandbox != sandbox_id()) return std::nullopt;
+  if (!id || origin.sandbox != sandbox_id() || other_cluster_of(record)) return std::nullopt;
   const auto job = slurm::query(*id);
   return job && stands_for(*job, record) ? job : std::nullopt;
 }

@@ -3,8 +3,12 @@
 #include <fcntl.h>
 #include <sys/stat.h>
 
+#include <algorithm>
+#include <ranges>
+
 #include "base/clock.h"
 #include "base/error.h"
+#include "base/json.h"
 #include "base/text.h"
 #include "launcher/spec/consistency.h"
 
@@ -46,6 +50,21 @@ std::optional<T> load_if_there(const fs::path& path) {
 
 fs::path jobs() { return home() / "jobs"; }
 
+void secure_home() {
+  const fs::path root = home();
+  if (std::error_code ignored; !fs::exists(root, ignored)) {
+    make_directories(root);
+    ::chmod(root.c_str(), 0700);
+  }
+  for (const char* folder : {"jobs", "arrays", "checkpoints", "code", "index", "provenance"}) {
+    const fs::path path = root / folder;
+    if (::mkdir(path.c_str(), 0700) == 0) continue;
+    if (errno != EEXIST) throw_errno("cannot make {}", path.native());
+    // A link may lead to a folder that is shared. What sgang makes in these is private anyway.
+    if (!fs::is_symlink(path)) ::chmod(path.c_str(), 0700);
+  }
+}
+
 std::string Record::new_stamp() {
   std::string time = format_utc(unix_ms());
   std::erase_if(time, [](char c) { return c == ':' || c == '-'; });
@@ -54,6 +73,8 @@ std::string Record::new_stamp() {
 
 Record Record::create(spec::Submission& submission, const Origin& origin,
                       const std::string& stamp) {
+  const Owner owner = Owner::here(submission.job.directory);
+  secure_home();
   const fs::path parent = jobs() / submission.job.name;
   Record record(parent / stamp);
   submission.id = record.id();
@@ -63,12 +84,13 @@ Record Record::create(spec::Submission& submission, const Origin& origin,
   const Record draft(parent / ("." + record.path_.filename().native()));
   make_directories(draft.logs());
   ::chmod(draft.path_.c_str(), 0700);
-  replace_file(draft.path_ / "job.json", spec::encode_submission(submission) + '\n',
-               Durability::synced);
+  draft.save(submission);
   Status status{.heartbeat_ms = unix_ms()};
   status.note("submitted");
   draft.save(status);
   draft.save(origin);
+  draft.save(owner);
+  draft.save(EnvironmentDigests::of(process::current_environment()));
   draft.save(Request{});
   open_file(draft.path_ / "lock", O_WRONLY | O_CREAT);
   fs::rename(draft.path_, record.path_);
@@ -85,22 +107,44 @@ std::vector<Record> Record::all(const std::string& name) {
   return records;
 }
 
-std::optional<Record> Record::latest(const std::string& name) {
+std::vector<Record> Record::all(const std::string& name, const Owner& owner) {
   std::vector<Record> records = all(name);
-  return records.empty() ? std::nullopt : std::optional(std::move(records.back()));
+  std::erase_if(records, [&](const Record& record) { return !record.owner().same_as(owner); });
+  return records;
 }
 
-Record Record::require(const std::string& name) {
-  if (auto record = latest(name)) return *std::move(record);
-  const auto near = nearest(name, list_directory(jobs()));
-  throw InputError("there is no job named {} in {}{}", quote(name), home().native(),
-                   near ? fmt::format("; did you mean \"{}\"?", *near) : "");
+std::optional<Record> Record::latest(const std::string& name, const Owner& owner) {
+  const std::vector<Record> records = all(name);
+  for (const Record& record : std::views::reverse(records)) {
+    if (record.owner().same_as(owner)) return record;
+  }
+  return std::nullopt;
+}
+
+bool Record::is_latest() const {
+  const auto last = latest(name(), owner());
+  return !last || last->path_.filename() == path_.filename();
+}
+
+std::vector<Record> latest_by_owner(const std::vector<Record>& records) {
+  if (records.size() < 2) return records;
+  std::vector<Record> latest;
+  std::map<std::string, std::vector<Owner>> seen;  // by project
+  for (const Record& record : std::views::reverse(records)) {
+    const Owner owner = record.owner();
+    std::vector<Owner>& known = seen[owner.project];
+    if (std::ranges::any_of(known, [&](const Owner& one) { return one.same_as(owner); })) continue;
+    known.push_back(owner);
+    latest.push_back(record);
+  }
+  std::ranges::reverse(latest);
+  return latest;
 }
 
 std::vector<Record> Record::latest_of_each() {
   std::vector<Record> records;
   for (const std::string& name : list_directory(jobs())) {
-    if (auto record = latest(name)) records.push_back(*std::move(record));
+    std::ranges::move(latest_by_owner(all(name)), std::back_inserter(records));
   }
   return records;
 }
@@ -121,6 +165,19 @@ Status Record::status() const {
   return load(status_file(), decode<Status>);
 }
 Origin Record::origin() const { return load(path_ / "origin.json", decode<Origin>); }
+Owner Record::owner() const {
+  if (auto owner = load_if_there<Owner>(path_ / "owner.json")) return *std::move(owner);
+  try {
+    // A record that is older than that file says only this.
+    return {.project = parse_json(read_file(path_ / "job.json")).at("directory")};
+  } catch (const std::exception&) {
+    return {};
+  }
+}
+std::optional<EnvironmentDigests> Record::environment() const {
+  const fs::path file = path_ / "environment.json";
+  return fs::exists(file) ? std::optional(load(file, decode<EnvironmentDigests>)) : std::nullopt;
+}
 Contact Record::contact() const { return load(path_ / "contact", decode<Contact>); }
 
 std::optional<Request> Record::request() const {
@@ -137,8 +194,17 @@ History Record::history() const {
 void Record::save(const Status& status, Durability durability) const {
   replace_file(status_file(), encode(status), durability);
 }
+void Record::save(const spec::Submission& submission) const {
+  replace_file(path_ / "job.json", spec::encode_submission(submission) + '\n', Durability::synced);
+}
 void Record::save(const Origin& origin) const {
   replace_file(path_ / "origin.json", encode(origin), Durability::synced);
+}
+void Record::save(const Owner& owner) const {
+  replace_file(path_ / "owner.json", encode(owner), Durability::cached);
+}
+void Record::save(const EnvironmentDigests& environment) const {
+  replace_file(path_ / "environment.json", encode(environment), Durability::cached);
 }
 void Record::save(const Contact& contact) const { overwrite(path_ / "contact", encode(contact)); }
 void Record::save(const Request& request) const {

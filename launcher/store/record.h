@@ -2,12 +2,18 @@
 
 #include "base/file.h"
 #include "launcher/spec/encode.h"
+#include "launcher/store/environment.h"
+#include "launcher/store/owner.h"
 #include "launcher/store/site_files.h"
 #include "launcher/store/status.h"
 
 namespace sgang::store {
 
 fs::path jobs();
+
+// Makes the home, and closes each of sgang's folders in it to other users. The home itself may be
+// a folder of the user's, which keeps its mode.
+void secure_home();
 
 // The directory that holds everything about one submission of a job: jobs/NAME/STAMP in the home.
 // It is named by time and chance, because Slurm's job ids repeat.
@@ -19,12 +25,17 @@ class Record {
   // Sets the submission's id.
   static Record create(spec::Submission& submission, const Origin& origin,
                        const std::string& stamp = new_stamp());
-  static std::optional<Record> latest(const std::string& name);
-  // The latest, or InputError with the nearest name.
-  static Record require(const std::string& name);
+  // The latest submission of the job that has this name and owner.
+  static std::optional<Record> latest(const std::string& name, const Owner& owner);
+  // That of every job.
   static std::vector<Record> latest_of_each();
-  // Every submission under that name, oldest first.
+  // Every submission under that name, whoever's it is, oldest first.
   static std::vector<Record> all(const std::string& name);
+  // Every submission of the job that has this name and owner, oldest first.
+  static std::vector<Record> all(const std::string& name, const Owner& owner);
+
+  // Whether its job has not been submitted again.
+  bool is_latest() const;
 
   const fs::path& path() const { return path_; }
   std::string name() const { return path_.parent_path().filename(); }
@@ -43,6 +54,10 @@ class Record {
   spec::Submission submission() const;
   Status status() const;
   Origin origin() const;
+  // With no project, if the record is too damaged to say.
+  Owner owner() const;
+  // Nothing if the record is older than that file.
+  std::optional<EnvironmentDigests> environment() const;
   Contact contact() const;
   // Nothing if it is being written just now.
   std::optional<Request> request() const;
@@ -51,7 +66,10 @@ class Record {
   std::optional<Board> board() const;
 
   void save(const Status& status, Durability durability = Durability::synced) const;
+  void save(const spec::Submission& submission) const;
   void save(const Origin& origin) const;
+  void save(const Owner& owner) const;
+  void save(const EnvironmentDigests& environment) const;
   void save(const Contact& contact) const;
   void save(const Request& request) const;
   void save(const LastWord& word) const;
@@ -67,6 +85,9 @@ class Record {
  private:
   fs::path path_;
 };
+
+// The latest of each job among records of one name, which are in order. So are these.
+std::vector<Record> latest_by_owner(const std::vector<Record>& records);
 
 std::string boot_id();
 // The id of the sandbox that this process is in, or empty.

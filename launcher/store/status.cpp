@@ -6,6 +6,8 @@
 #include "base/clock.h"
 #include "base/error.h"
 #include "base/json.h"
+#include "launcher/store/environment.h"
+#include "launcher/store/owner.h"
 
 namespace sgang::store {
 namespace {
@@ -40,6 +42,8 @@ SGANG_JSON_FIELDS(Status, state, reason, exit_code, slurm_jobs, restarts, replac
                   loss_scale, skipped_steps, memory, gpu_memory, ranks, events, heartbeat_ms,
                   boot_id, ledger, setbacks, gpus, steps_per_second, time_limit_ms)
 SGANG_JSON_FIELDS(Origin, slurm_job, sandbox, foreground, array_task)
+SGANG_JSON_FIELDS(Owner, cluster, project, submitted_from)
+SGANG_JSON_FIELDS(EnvironmentDigests, variables)
 SGANG_JSON_FIELDS(Request, cancel, suspend, replicas, partition)
 SGANG_JSON_FIELDS(Contact, address, port, secret)
 SGANG_JSON_FIELDS(Board, node, port, path, logdir, error)
@@ -100,6 +104,10 @@ template std::string encode(const Contact&);
 template std::string encode(const LastWord&);
 template std::string encode(const History&);
 template std::string encode(const Board&);
+template std::string encode(const Owner&);
+template std::string encode(const EnvironmentDigests&);
+template Owner decode(std::string_view);
+template EnvironmentDigests decode(std::string_view);
 template Board decode(std::string_view);
 template LastWord decode(std::string_view);
 template History decode(std::string_view);

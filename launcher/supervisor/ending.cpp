@@ -54,6 +54,14 @@ bool cancelled_in_grace(const slurm::JobInfo& job, std::optional<int64_t> grace_
 
 }  // namespace
 
+Ending after_steps(const store::Status& status, const std::string& failure) {
+  if (status.step <= status.saved_step.value_or(0)) return {Kind::succeeded};
+  return {Kind::failed,
+          fmt::format("the program has ended with step {} unsaved: {}", status.step,
+                      failure.empty() ? "call run.finish() on every rank before leaving the loop"
+                                      : failure)};
+}
+
 void Circumstances::hear(std::optional<slurm::JobInfo> answer) {
   if (answer && answer->running()) grace_began_ms = answer->preempted_ms;
   slurm = std::move(answer);

@@ -25,6 +25,10 @@ struct Ending {
   int exit_code = exit_failure;
 };
 
+// For a program that has taken steps, and whose ranks have all exited with 0. `failure` is what one
+// has reported all the same, if any has.
+Ending after_steps(const store::Status& status, const std::string& failure);
+
 // What becomes of the job once its ranks have stopped.
 struct Verdict {
   enum class Action : uint8_t { none, requeue, hold, resubmit };

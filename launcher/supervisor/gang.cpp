@@ -211,6 +211,8 @@ void Gang::drain() {
 void Gang::finish_draining() {
   // srun has the ranks' last output to pass on, but it would wait for a dead node.
   const bool busy = !leaving_.empty() || (allocation_.launches_running() && lost_nodes_.empty());
+  // The agents are keeping their ranks' last lines until the record can be written.
+  if (journal_.in_outage()) deadline_ = std::max(deadline_, now_ + 2s);
   if (busy && now_ < deadline_) return;
   allocation_.end_launches();
   if (!call_the_roll()) return;
@@ -228,7 +230,13 @@ const std::string& Gang::policy(const Slot& slot) const {
 }
 
 void Gang::check_success() {
-  if (live() == 0) return end({Ending::Kind::succeeded});
+  if (live() == 0) {
+    // A supervisor that has taken over may have missed the news of the last checkpoint.
+    if (!job_.stepping || !ledger().formed || slots_.front().adopted)
+      return end({Ending::Kind::succeeded});
+    const auto told = std::ranges::find_if(slots_, [](const Slot& s) { return !s.fatal.empty(); });
+    return end(after_steps(status(), told != slots_.end() ? told->fatal : ""));
+  }
   if (deciders_.empty()) return;
   if (std::ranges::none_of(deciders_, [this](int rank) { return slots_[rank].live(); })) {
     stop({Ending::Kind::succeeded,

@@ -110,6 +110,8 @@ class Gang {
   void program_failed(Slot& slot, const std::string& what, const std::string& detail, int code);
   void fail_for_good(const Slot& slot, int code);
   void agent_lost(Slot& slot, const std::string& what, bool with_node);
+  void give_up(const Slot& failed, Ending ending);
+  void give_up_alone(Ending ending);
   bool strike(const Slot& slot, const std::string& reason, int code);
   void relaunch(const Slot& slot, const std::string& reason, int code);
   void rest(Slot& slot, int failures);

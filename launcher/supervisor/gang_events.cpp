@@ -150,8 +150,9 @@ void Gang::ready(Slot& slot, const protocol::Ready& ready) {
   slot.aborted.reset();
   // A rank may report a death just before the dead one's agent does, so one is never enough.
   if (std::ssize(fruitless_) > job_.restart.max + 2) {
-    return end({Ending::Kind::failed,
-                fmt::format("the ranks cannot reach each other: {} {}", slot.name, ready.cause)});
+    give_up_alone({Ending::Kind::failed, fmt::format("the ranks cannot reach each other: {} {}",
+                                                     slot.name, ready.cause)});
+    if (!slot.live()) return;
   }
   roster_.ready(slot.member, ready.address, ready.cause);
 }

@@ -15,6 +15,30 @@ Duration back_off(int failures) {
 
 }  // namespace
 
+// The job fails, but ranks that have outlived the failure save their steps first.
+void Gang::give_up(const Slot& failed, Ending ending) {
+  const bool survivors = std::ranges::any_of(
+      slots_, [&](const Slot& other) { return other.live() && roster_.veteran(other.member); });
+  if (!engine() || !ledger().formed || mode_ != Mode::running || failed.live() || !survivors)
+    return end(std::move(ending));
+  stop(std::move(ending));
+  release(slots_[failed.rank], Phase::done);
+}
+
+// The same for ranks that cannot work together. Where each has the whole state, the oldest saves
+// it.
+void Gang::give_up_alone(Ending ending) {
+  fruitless_.clear();
+  const bool replicated = !job_.train || job_.train->strategy == "allreduce";
+  if (!replicated || !ledger().formed) return end(std::move(ending));
+  stop(std::move(ending));
+  const Slot& oldest = *std::ranges::min_element(
+      slots_, {}, [](const Slot& slot) { return std::pair(!slot.live(), slot.member); });
+  for (Slot& slot : slots_) {
+    if (slot.live() && &slot != &oldest) release(slot, Phase::done);
+  }
+}
+
 // Counts a failure against restart.max. False if the job has ended for it.
 bool Gang::strike(const Slot& slot, const std::string& reason, int code) {
   fruitless_.clear();
@@ -37,7 +61,7 @@ bool Gang::strike(const Slot& slot, const std::string& reason, int code) {
     journal_.note(fmt::format("giving up after {} in a row; restart.max is {}",
                               counted(ledger().strikes, "failure"), job_.restart.max));
   }
-  end({Ending::Kind::failed, reason, code});
+  give_up(slot, {Ending::Kind::failed, reason, code});
   return false;
 }
 
@@ -64,6 +88,13 @@ void Gang::program_failed(Slot& slot, const std::string& what, const std::string
   // A newcomer's trouble, such as a node that lacks the data, is no reason to end the others' work.
   if (!slot.fatal.empty() && (roster_.veteran(slot.member) || !has_veterans()))
     return fail_for_good(slot, code);
+  // But a job of fixed size has no other place for it.
+  if (!slot.fatal.empty() && !job_.elastic() && mode_ == Mode::running) {
+    return give_up(
+        slot,
+        {Ending::Kind::failed,
+         fmt::format("the replacement for {} cannot start: {}", slot.name, slot.fatal), code});
+  }
   // Where no rank outlives another, the one that has given up need not be the first to exit.
   for (const Slot& other : slots_) {
     if (!engine() && other.live() && !other.fatal.empty()) return fail_for_good(other, code);
@@ -71,7 +102,7 @@ void Gang::program_failed(Slot& slot, const std::string& what, const std::string
   // From 128 on it was a signal, which says nothing about the program. Nor does a crash after a
   // warning, whose signal may have killed the program's helpers.
   if (policy(slot) == "exit-code" && code < 128 && mode_ == Mode::running)
-    return end({Ending::Kind::failed, reason + detail, code});
+    return give_up(slot, {Ending::Kind::failed, reason + detail, code});
   if (!engine() || !ledger().formed) return relaunch(slot, reason + detail, code);
 
   const bool replace = mode_ == Mode::running && !slot.retiring;

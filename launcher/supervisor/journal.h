@@ -28,8 +28,10 @@ class Journal {
   void note(const std::string& text);
   // Has the status written soon.
   void publish();
-  // Returns when it is written.
+  // Returns when it is written, with the logs, or the record has been out of reach for too long.
   void flush();
+  // Writes to the record fail or hang, and it may yet come back.
+  bool in_outage();
   store::Request request();
   // The job has gone on in another Slurm job, having given this supervisor up for dead. Nothing is
   // written after that.
@@ -52,6 +54,8 @@ class Journal {
   std::string unlogged_;
   store::Request request_;
   bool writing_ = false;
+  Clock::time_point writing_since_;
+  bool in_outage_ = false;
   bool closing_ = false;
   std::thread thread_;
 };

@@ -1,5 +1,6 @@
 #include <csignal>
 
+#include "base/outage.h"
 #include "base/text.h"
 #include "comm/protocol/variables.h"
 #include "launcher/process/process.h"
@@ -18,7 +19,7 @@ constexpr Duration quick = 5s;
 
 int keep(const store::Record& record) {
   process::Signals signals{SIGCHLD, SIGTERM, SIGINT, SIGHUP, SIGUSR1};
-  const Fd lock = record.hold_lock();
+  const Fd lock = outlast_outage([&] { return record.hold_lock(); });
   const Fd listener = protocol::listen_anywhere();
   const Fd exports = process::memory_file("");
   process::Command command{

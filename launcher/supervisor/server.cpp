@@ -8,6 +8,7 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "comm/protocol/proof.h"
 
 namespace sgang::supervisor {
 namespace {
@@ -16,15 +17,6 @@ constexpr size_t longest_hello = 1024;
 constexpr size_t most_strangers = 256;
 constexpr size_t accepts_at_once = 64;
 constexpr Duration time_for_hello = 10s;
-
-// Takes as long however early they differ.
-bool same_secret(std::string_view given, std::string_view wanted) {
-  unsigned difference = given.size() == wanted.size() ? 0 : 1;
-  for (size_t i = 0; i < std::min(given.size(), wanted.size()); ++i) {
-    difference |= static_cast<unsigned char>(given[i] ^ wanted[i]);
-  }
-  return difference == 0;
-}
 
 }  // namespace
 
@@ -48,7 +40,7 @@ void Server::accept() {
 bool Server::trust(const protocol::Message& message) const {
   const auto* hello = std::get_if<protocol::Hello>(&message);
   return hello != nullptr && hello->protocol == protocol::version &&
-         same_secret(hello->secret, secret_);
+         protocol::equal_in_constant_time(hello->secret, secret_);
 }
 
 std::vector<Server::Event> Server::wait(Duration timeout, pollfd also) {

@@ -5,12 +5,14 @@
 #include <algorithm>
 #include <csignal>
 
+#include "base/outage.h"
 #include "base/text.h"
 #include "comm/protocol/variables.h"
-#include "engine/checkpoint/directory.h"
+#include "launcher/host/buckets.h"
 #include "launcher/host/volumes.h"
 #include "launcher/plan/task.h"
 #include "launcher/process/signals.h"
+#include "launcher/provenance/continuation.h"
 #include "launcher/store/queue.h"
 #include "launcher/supervisor/gang.h"
 #include "launcher/supervisor/tensorboard.h"
@@ -55,9 +57,9 @@ std::optional<slurm::JobInfo> try_query(slurm::JobId job) {
 class Supervisor {
  public:
   Supervisor(const store::Record& record, slurm::JobId id)
-      : submission_(record.submission()),
+      : submission_(outlast_outage([&] { return record.submission(); })),
         job_(submission_.job),
-        foreground_(record.origin().foreground),
+        foreground_(outlast_outage([&] { return record.origin(); }).foreground),
         server_(Fd(listener_fd), take_secret()),
         journal_(record, id.number, echo()),
         hooks_(job_, journal_, echo()),
@@ -72,7 +74,7 @@ class Supervisor {
     try {
       const bool adopts = take_over && journal_.ledger().launches > 0;
       adopts ? journal_.note("the supervisor died, and another has taken over") : begin();
-      prepare();
+      prepare(adopts);
       if (!gang_.ending()) adopts ? gang_.adopt() : gang_.launch();
       std::optional<TensorBoard> board;
       if (job_.tensorboard && !gang_.ending()) board.emplace(job_, journal_, hooks_.environment());
@@ -94,8 +96,9 @@ class Supervisor {
            spec::find_option(job_.srun, "error") != nullptr;
   }
 
-  void fix_checkpoint_directory() {
+  void fix_checkpoint_directory(bool adopts) {
     std::string& directory = journal_.ledger().checkpoint_dir;
+    const bool used = journal_.ledger().launches > 0 || submission_.continues;
     if (directory.empty()) {
       // The job's own `env` may need variables that only a task has.
       directory = plan::resolve_path(job_, job_.checkpoint.dir,
@@ -104,7 +107,11 @@ class Supervisor {
     submission_.job.checkpoint.dir = spec::escape_variables(directory);
     std::string& real = journal_.ledger().real_checkpoint_dir.emplace();
     real = real_checkpoint_directory();
-    if (!real.empty()) make_directories(real);
+    // Running ranks have it, and would not wait for a supervisor that waits for it.
+    if (real.empty() || adopts) return;
+    // Unless it is a bucket's copy, which comes later, it holds what the job is to resume from.
+    if (used && !host::has_buckets(job_)) await_directory(real);
+    outlast_outage([&] { make_directories(real); });
   }
 
   // It may lie in a volume.
@@ -113,9 +120,9 @@ class Supervisor {
                            plan::job_environment(job_, hooks_.environment()));
   }
 
-  void prepare() {
+  void prepare(bool adopts) {
     try {
-      fix_checkpoint_directory();
+      fix_checkpoint_directory(adopts);
     } catch (const InputError&) {
       // It may need a variable that `setup` exports.
       if (!job_.has_setup()) throw;
@@ -128,15 +135,52 @@ class Supervisor {
     if (!failure && !gang_.ending()) failure = hooks_.stage_in(go_on);
     if (gang_.ending()) return;
     if (failure) return gang_.end({Kind::failed, failure->reason, failure->exit_code});
-    fix_checkpoint_directory();
+    fix_checkpoint_directory(adopts);
+    try {
+      outlast_outage([&] { take_up_checkpoints(adopts); });
+    } catch (const InputError& error) {
+      gang_.end({Kind::failed, error.what(), exit_bad_input});
+    }
+  }
 
+  // It was checked at submission too, but the directory may have been out of sight, or changed
+  // since.
+  void take_up_checkpoints(bool adopts) {
+    const fs::path directory = real_checkpoint_directory();
+    if (directory.empty()) return;
+    const store::Record& record = journal_.record();
+    store::Owner owner = record.owner();
+    if (owner.cluster.empty()) {
+      owner.cluster = store::this_cluster();
+      record.save(owner);
+    }
+    continuation_.emplace(submission_, owner, directory, [this, directory] {
+      return provenance::request_of(job_, plan::job_environment(job_, hooks_.environment()),
+                                    journal_.record().environment(), directory);
+    });
+    if (adopts) return;
     store::Ledger& ledger = journal_.ledger();
-    if (submission_.fresh && !std::exchange(ledger.moved_aside, true)) {
-      if (const auto aside = checkpoint::Directory(real_checkpoint_directory()).move_aside()) {
-        journal_.note("moved the old checkpoints to " + aside->native());
-      }
+    if (submission_.fresh && !ledger.moved_aside) {
+      const auto aside = continuation_->move_aside();
+      journal_.note(aside ? "moved the old checkpoints to " + aside->native()
+                          : "--fresh found no checkpoints in " + directory.native());
+      ledger.moved_aside = true;
       journal_.flush();
     }
+    for (const std::string& line : continuation_->begin(ledger.launches > 0)) journal_.note(line);
+  }
+
+  std::optional<Hooks::Failure> leave_checkpoints(bool succeeded) {
+    try {
+      if (continuation_)
+        outlast_outage([&] { continuation_->end(succeeded); }, succeeded ? longest_outage() : 0s);
+    } catch (const InputError& error) {
+      return Hooks::Failure{error.what(), exit_bad_input};
+    } catch (const std::exception& error) {
+      // The result stands all the same.
+      journal_.note(fmt::format("cannot note what made the checkpoints: {}", error.what()));
+    }
+    return std::nullopt;
   }
 
   void begin() {
@@ -224,12 +268,13 @@ class Supervisor {
     }
     Circumstances found = circumstances(ending);
     // Only now, since slurmctld may have taken long.
-    store::Request request = journal_.record().request().value_or(store::Request{});
+    store::Request request = journal_.record().request().value_or(journal_.request());
     if (ending.kind > Kind::cancelled && request.cancel) {
       ending = {Kind::cancelled, "cancelled", 128 + SIGTERM};
       found.slurm.reset();
     }
-    if (std::exchange(request.suspend, false)) journal_.record().save(request);
+    if (std::exchange(request.suspend, false))
+      outlast_outage([&] { journal_.record().save(request); });
 
     const store::Status before = journal_.status();
     const bool running = !found.slurm || found.slurm->running();
@@ -252,6 +297,7 @@ class Supervisor {
   Verdict enact(Verdict verdict, bool only_if_running) {
     store::Status& status = journal_.status();
     if (store::has_ended(verdict.state)) tear_down(verdict);
+    if (verdict.state == State::Suspended) leave_checkpoints(false);
     if (verdict.state == State::Restarting) {
       status.ledger.step_at_requeue = status.saved_step.value_or(0);
       if (verdict.counts_toward_cap) ++status.ledger.capped_requeues;
@@ -283,6 +329,7 @@ class Supervisor {
       verdict = {State::Failed, failure->reason, failure->exit_code};
     };
     account_for(hooks_.tear_down(verdict.state, verdict.exit_code, go_on));
+    account_for(leave_checkpoints(verdict.state == State::Succeeded));
     account_for(hooks_.stage_out(go_on));
   }
 
@@ -322,6 +369,7 @@ class Supervisor {
   Hooks hooks_;
   Allocation allocation_;
   Gang gang_;
+  std::optional<provenance::Continuation> continuation_;
 
   bool interrupted_ = false;
   bool terminated_ = false;
@@ -333,6 +381,8 @@ class Supervisor {
 int supervise(const store::Record& record, bool take_over) {
   const auto id = slurm::current_job();
   if (!id) throw InputError("a supervisor runs inside a Slurm allocation");
+  // Slurm may have been told to pass on no variables.
+  ::setenv("SGANG_HOME", record.path().parent_path().parent_path().parent_path().c_str(), 0);
   return Supervisor(record, *id).run(take_over);
 }
 

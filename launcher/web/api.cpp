@@ -9,6 +9,7 @@
 #include "launcher/report/job.h"
 #include "launcher/report/usage.h"
 #include "launcher/store/logs.h"
+#include "launcher/store/lookup.h"
 
 namespace sgang::web {
 namespace {
@@ -28,7 +29,7 @@ std::string as_seen(std::string_view text) {
 
 store::Record Api::find(const std::string& name) const {
   if (!only_.empty() && name != only_) throw InputError("this viewer shows only {}", only_);
-  return store::Record::require(name);
+  return store::find_job(name, store::Purpose::read).only_record();
 }
 
 Json Api::jobs(const std::string& search) {
@@ -46,6 +47,7 @@ Json Api::jobs(const std::string& search) {
     for (const report::Summary& job : std::views::reverse(listing.jobs)) {
       if (store::has_ended(job.state) == ended && rows.size() < most_jobs) {
         rows.push_back(parse_json(report::as_json(job)));
+        rows.back()["shares_name"] = job.shares_name;
       }
     }
   }

@@ -8,7 +8,9 @@
 #include <map>
 #include <sstream>
 
+#include "base/json_file.h"
 #include "base/text.h"
+#include "launcher/yaml/json.h"
 #include "launcher/yaml/source_text.h"
 
 namespace sgang::yaml {
@@ -51,6 +53,10 @@ class Builder final : public YAML::EventHandler {
                 const std::string& value) override {
     Node node = begin(Kind::scalar, mark, tag);
     refuse_open_quote(text_, static_cast<size_t>(mark.pos), node.location);
+    if (!open_.empty()) {
+      const bool is_key = open_.back().node.kind == Kind::map;
+      refuse_cut_number(text_, static_cast<size_t>(mark.pos), is_key, node.location);
+    }
     if (!is_utf8(value)) node.location.refuse("this is not UTF-8; save the file as UTF-8");
     if (value.find('\0') != std::string::npos) node.location.refuse("text cannot hold a NUL");
     node.text = value;
@@ -80,7 +86,8 @@ class Builder final : public YAML::EventHandler {
     Node node;
     YAML::anchor_t anchor = YAML::NullAnchor;
     std::optional<Node> key;
-    std::map<std::string, int> key_lines;
+    std::map<std::string, size_t> places;  // of the keys among the children
+    std::optional<Location> merge_key;
     std::vector<Node> merged;
   };
 
@@ -128,7 +135,7 @@ class Builder final : public YAML::EventHandler {
     for (Node& source : done.merged) {
       if (source.kind != Kind::map) source.location.refuse("\"<<\" merges only maps");
       for (Node& entry : source.children) {
-        if (done.key_lines.emplace(entry.key, 0).second) {
+        if (done.places.emplace(entry.key, 0).second) {
           done.node.children.push_back(std::move(entry));
         }
       }
@@ -158,18 +165,12 @@ class Builder final : public YAML::EventHandler {
     node.key = std::move(parent.key->text);
     node.key_location = parent.key->location;
     parent.key.reset();
-    const auto [first, added] = parent.key_lines.emplace(node.key, node.key_location.line);
-    if (!added) {
-      // Kubernetes lets it pass, and with the same text nothing is lost.
-      const Node* const old = parent.node.find(node.key);
-      if (old != nullptr && old->kind == Kind::scalar && node.kind == Kind::scalar &&
-          old->text == node.text)
-        return;
-      node.key_location.refuse("duplicate key {}; it is first given on line {}", quote(node.key),
-                               first->second);
-    }
     if (node.key != "<<") {
+      const auto [first, added] = parent.places.emplace(node.key, parent.node.children.size());
+      if (!added) return require_repetition(parent.node.children[first->second], node);
       parent.node.children.push_back(std::move(node));
+    } else if (const auto earlier = std::exchange(parent.merge_key, node.key_location)) {
+      node.key_location.refuse("duplicate key \"<<\"; it is first given on line {}", earlier->line);
     } else if (node.kind == Kind::list) {
       parent.merged = std::move(node.children);
     } else {
@@ -218,10 +219,11 @@ class Builder final : public YAML::EventHandler {
 
 std::vector<Node> parse_documents(std::string_view bytes, const std::string& source) {
   const Location file{std::make_shared<const std::string>(source), 1, 1};
-  if (bytes.size() > largest_file) {
-    file.refuse("the file is larger than the limit of {} KiB", largest_file >> 10);
-  }
   const std::string text = normalize(bytes, file);
+  // Text that starts with { and is not JSON may still be YAML, unless its name says otherwise.
+  if (lower(source).ends_with(".json") || (trim(text).starts_with('{') && is_json(text))) {
+    return {tree_of_json(text, file)};
+  }
   std::istringstream stream(text);
   Builder builder(text, file);
   try {

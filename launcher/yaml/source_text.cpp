@@ -1,9 +1,8 @@
 #include "launcher/yaml/source_text.h"
 
-#include <iconv.h>
-
 #include <algorithm>
 
+#include "base/decoder.h"
 #include "base/text.h"
 
 namespace sgang::yaml {
@@ -15,61 +14,15 @@ Location at(const Location& file, std::string_view text, size_t offset) {
           static_cast<int>(offset - (before.rfind('\n') + 1)) + 1};
 }
 
-// Without a byte order mark, UTF-16 shows in the zero byte of its first character.
-const char* utf16_kind(std::string_view bytes) {
-  if (bytes.size() < 2 || (bytes[0] == '\0' && bytes[1] == '\0')) return nullptr;
-  if (bytes.starts_with("\xFF\xFE") || bytes[1] == '\0') return "UTF-16LE";
-  if (bytes.starts_with("\xFE\xFF") || bytes[0] == '\0') return "UTF-16BE";
-  return nullptr;
-}
-
-std::string to_utf8(std::string_view bytes, const Location& file) {
-  std::string input(bytes);
-  const char* const kind = utf16_kind(bytes);
-  if (kind == nullptr) return input;
-  std::string output(2 * input.size(), '\0');
-  char* from = input.data();
-  char* to = output.data();
-  size_t from_left = input.size();
-  size_t to_left = output.size();
-  iconv_t converter = ::iconv_open("UTF-8", kind);
-  if (reinterpret_cast<intptr_t>(converter) != -1) {
-    ::iconv(converter, &from, &from_left, &to, &to_left);
-    ::iconv_close(converter);
-  }
-  output.resize(output.size() - to_left);
-  if (from_left != 0) at(file, output, output.size()).refuse("this is not text; save it as UTF-8");
-  return output;
-}
-
-// JSON writes a character past U+FFFF as two \u escapes. YAML wants one \U.
-std::string join_surrogates(std::string_view text) {
-  const auto escape_at = [&](size_t i) {
-    const auto bytes = i + 6 <= text.size() && text.substr(i, 2) == "\\u"
-                           ? from_hex(text.substr(i + 2, 4))
-                           : std::nullopt;
-    return bytes ? static_cast<uint8_t>((*bytes)[0]) << 8 | static_cast<uint8_t>((*bytes)[1]) : 0;
-  };
-  std::string result;
-  for (size_t i = 0; i < text.size();) {
-    const int high = escape_at(i) - 0xD800;
-    const int low = escape_at(i + 6) - 0xDC00;
-    if (high >= 0 && high < 0x400 && low >= 0 && low < 0x400) {
-      result += fmt::format("\\U{:08X}", 0x10000 + (high << 10 | low));
-      i += 12;
-    } else {
-      const size_t length = text[i] == '\\' ? 2 : 1;
-      result += text.substr(i, length);
-      i += length;
-    }
-  }
-  return result;
-}
+bool is_digit(char c) { return c >= '0' && c <= '9'; }
 
 }  // namespace
 
 std::string normalize(std::string_view bytes, const Location& file) {
-  const std::string decoded = to_utf8(bytes, file);
+  if (bytes.size() > largest_file) {
+    file.refuse("the file is larger than the limit of {} KiB", largest_file >> 10);
+  }
+  const std::string decoded = decode_text(std::string(bytes), *file.source);
   std::string_view rest = decoded;
   while (rest.starts_with("\xEF\xBB\xBF")) rest.remove_prefix(3);
   // DOS tools end a file with Ctrl-Z.
@@ -87,7 +40,7 @@ std::string normalize(std::string_view bytes, const Location& file) {
       text += c;
     }
   }
-  return trim(text).starts_with('{') ? join_surrogates(text) : text;
+  return text;
 }
 
 void refuse_slips(std::string_view text, int last_line, const Location& file) {
@@ -119,6 +72,34 @@ void refuse_slips(std::string_view text, int last_line, const Location& file) {
       where.refuse("a space is missing after {}", quote(content.substr(0, colon + 1)));
     }
   }
+}
+
+void refuse_cut_number(std::string_view text, size_t offset, bool is_key, const Location& where) {
+  if (offset < 2 || offset >= text.size() || !is_digit(text[offset]) || text[offset - 1] != ',' ||
+      !is_digit(text[offset - 2])) {
+    return;
+  }
+  constexpr std::string_view digits = "0123456789";
+  const size_t start = text.find_last_not_of(digits, offset - 2) + 1;
+  const size_t end = std::min(text.find_first_not_of(digits, offset), text.size());
+  const bool others_spaced =
+      text.substr(0, start).ends_with(", ") || text.substr(end).starts_with(", ");
+  const bool cut = is_key ? !text.substr(end).starts_with(':')
+                          : (end - offset > 1 && text[offset] == '0') ||
+                                (end - offset == 3 && offset - 1 - start <= 3 && others_spaced);
+  if (!cut) return;
+  where.refuse(
+      "the comma in {} ends one value and starts another; write a number without it, or put a "
+      "space after it",
+      quote(text.substr(start, end - start)));
+}
+
+void require_repetition(const Node& first, const Node& again) {
+  // Kubernetes lets it pass, and with the same text nothing is lost.
+  const bool scalars = first.kind == Node::Kind::scalar && again.kind == Node::Kind::scalar;
+  if (scalars && first.text == again.text) return;
+  again.key_location.refuse("duplicate key {}; it is first given on line {}", quote(again.key),
+                            first.key_location.line);
 }
 
 void refuse_open_quote(std::string_view text, size_t offset, const Location& where) {

@@ -66,7 +66,7 @@ def test_old_and_new_spellings_give_one_job_and_the_password_stays_out(workspace
         ("mpi --workers=2 --gpus=4", "mpirun a", "mpi", {"worker": (8, 4, 1, 1, None)}),
         (
             "hj --workers=2 --memory=1G",
-            "python a.py",
+            "horovodrun python a.py",
             "horovod",
             {"worker": (2, None, 1, 0, "954Mi")},
         ),
@@ -78,7 +78,7 @@ def test_old_and_new_spellings_give_one_job_and_the_password_stays_out(workspace
         ),
         (
             "etjob --workers=3 --gpus=1 --min-workers=2 --max-workers=9",
-            "horovodrun\n -np $((workers * gpus))\n --max-np $maxWorkers\n python a.py\n",
+            "horovodrun\n -np $((workers * gpus))\n --verbose\n python a.py\n",
             "horovod",
             {"worker": (3, 1, 1, 1, None)},
         ),
@@ -116,10 +116,8 @@ def test_text_stays_text(workspace):
     flags = [f"--env={name}={text}" for name, text in values.items()]
     command = "cd 'a b'\necho \"${HOME}\" $(date)"
     rendered, _, _ = translate(workspace, "tf", "--name=job", *flags, "--", command)
-    assert ({name: rendered["env"][name] for name in values}, rendered["command"]) == (
-        values,
-        command,
-    )
+    got = {name: rendered["env"][name].removeprefix("${}") for name in values}
+    assert (got, rendered["command"]) == (values, command)
 
 
 @pytest.mark.parametrize(
@@ -152,10 +150,28 @@ def test_a_job_file_may_be_named_like_a_kind(workspace):
     assert "--sync-mode" in workspace.run("sgang", "submit", "tfjob", "--help").out
 
 
-def test_commands_around_mpirun_get_a_warning(workspace):
-    def warnings(line):
-        return workspace.run("sgang", "validate", "mpi", "--name=a", "--workers=2", line).err
+def test_what_the_launchers_pod_would_run_once_is_not_run_in_every_rank(workspace):
+    def said(line, status):
+        words = ("mpi", "--name=a", "--workers=2", line)
+        return workspace.run("sgang", "validate", *words, status=status).err
 
-    said = warnings("tar xf a.tar && mpirun ./sum; rm a.tar; rm b")
-    assert 'and so "tar", "rm"; move what must run once before mpirun to `setup`' in said
-    assert warnings("set -e; cd /; . env; export A=b; if [ -e a ]; then mpirun ./sum; fi") == ""
+    assert '"tar" would run in every rank' in said("tar xf a.tar && mpirun ./sum", 2)
+    assert "sees no launcher" in said("./start.sh", 2)
+    assert said("set -e; cd /; . env; export A=b; if [ -e a ]; then mpirun ./sum; fi", 0) == ""
+
+
+def test_git_sync_4s_variables_are_read_as_the_older_ones_are(workspace):
+    line = "tf --sync-mode=git --sync-source=https://example.org/a.git -e GITSYNC_PERIOD=1s"
+    rendered, script, warnings = read(
+        workspace,
+        f"{line} -e GITSYNC_REF=v2 -e GITSYNC_LINK=b -e GITSYNC_USERNAME=me "
+        "-e GITSYNC_PASSWORD=pa55word",
+    )
+    code = rendered["code"]
+    assert (code["ref"], code["mount"]) == ("v2", "code/b")
+    assert code["password"] == {"env": "GITSYNC_PASSWORD"}
+    assert list(rendered["env"]) == ["workers", "gpus"]
+    assert "pa55word" not in script + warnings
+    assert "GITSYNC_PERIOD is ignored" in warnings
+    words = (*line.split(), "--name=a", "-e", "GITSYNC_SPARSE_CHECKOUT_FILE=f", "true")
+    assert "cannot be honoured" in workspace.run("sgang", "validate", *words, status=2).err

@@ -29,7 +29,6 @@ def test_the_tutorials_line_becomes_a_job_and_names_what_it_leaves_out(workspace
         "test_data": str(workspace.path / "test"),
         "epochs": 2,
         "batch": 64,
-        "optimizer": {"type": "sgd", "lr": 0.01, "momentum": 0, "weight_decay": 0},
         "strategy": "ps",
         "ps": {"async": False, "grads_to_wait": 1},
         "evaluate_every": 50,
@@ -37,7 +36,7 @@ def test_the_tutorials_line_becomes_a_job_and_names_what_it_leaves_out(workspace
     assert {key: job["train"][key] for key in wanted} == wanted
     assert " ".join(sorted(re.findall(r"^warning: --(\w+)", warnings, re.M))) == (
         "image_name log_level master_resource_limit master_resource_request "
-        "model_def model_zoo num_minibatches_per_task ps_resource_limit volume "
+        "model_zoo num_minibatches_per_task ps_resource_limit volume "
         "worker_resource_limit"
     )
 
@@ -99,6 +98,10 @@ def test_the_image_and_the_volumes_become_the_jobs(workspace):
     (workspace.path / "own").touch()
     job, _ = translate(workspace, *LEAST, "--worker_image=own", "--image_pull_policy=Never")
     assert job["image"]["uri"] == str(workspace.path / "own")
+    (workspace.path / "m.so").touch()
+    flags = ("--job_name=j", "--model_def=m.so", "--training_data=d", "--image_name=local:1")
+    said = workspace.run("sgang", "train", *flags, "--image_pull_policy=Never", status=2).err
+    assert "the model's library would run without it" in said
 
 
 def test_yaml_writes_the_job_and_submits_nothing(workspace):
@@ -111,6 +114,15 @@ def test_yaml_writes_the_job_and_submits_nothing(workspace):
 def test_a_mistake_is_refused_by_its_flag(workspace):
     for flag, message in (
         ("--model_def=cifar10.cifar10_subclass.CustomModel", "`sgang zoo init`.*: tensorflow"),
+        ("--model_def=mnist_functional_api.custom_model", "runs no Keras code.*cnn is the nearest"),
+        *(
+            (f"--{name}=mine", f"^--{name}: .* runs no Keras code")
+            for name in ("loss", "optimizer", "feed", "dataset_fn", "callbacks")
+        ),
+        ("--model_params=units=3", "^--model_params: it is for a .so"),
+        ("--get_model_steps=4", "^--get_model_steps: "),
+        ("--output=model", "no model would be written"),
+        ("--worker_resource_limit=gpu=1", "ask for the GPU in --worker_resource_request"),
         ("--num_worker=2", "did you mean --num_workers"),
         ("--num_workers=two", "^--num_workers: .* a whole number"),
         ("--num_workers", "^--num_workers needs a value"),

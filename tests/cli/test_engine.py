@@ -143,3 +143,12 @@ def test_what_the_first_release_stored_still_opens(workspace):
     assert "resumed from step 5" in log
     for name, tensor in load(workspace.export("stored")).items():
         np.testing.assert_allclose(tensor, wanted[name], atol=1e-5)
+
+
+@pytest.mark.parametrize(("source", "copy"), [(0o700, 0o600), (0o750, 0o640), (0o755, 0o644)])
+def test_an_export_is_no_more_readable_than_its_checkpoints(workspace, source, copy):
+    shutil.copytree(ROOT / "tests/cli/stored-v1/stored.ckpt", workspace.path / "ckpt")
+    workspace.run("chmod", "-R", "a+rX", "ckpt")
+    (workspace.path / "ckpt").chmod(source)
+    workspace.run("sh", "-c", "umask 022; sgang checkpoint export ckpt out.safetensors")
+    assert (workspace.path / "out.safetensors").stat().st_mode & 0o777 == copy

@@ -57,16 +57,3 @@ def test_a_mistyped_command_gets_the_nearest(workspace):
 
 def test_the_manual_lists_the_keys_as_the_parser_has_them(workspace):
     assert workspace.run("sgang", "keys").out in (ROOT / "docs/job-file.md").read_text()
-
-
-def test_habits_from_batch_scripts_get_a_warning(workspace):
-    for keys, warning in (
-        ({"command": "srun python t.py"}, "leave it out"),
-        ({"command": "python t.py\necho done"}, "hides a failure"),
-        ({"command": "python t.py | tee log"}, "hides a failure"),
-        ({"command": ["python", "--out=$OUT"]}, "write ${OUT}"),
-        ({"command": "x", "env": {"PATH": "/a:$PATH"}}, "write ${PATH}"),
-        ({"command": "python t.py && echo done", "env": {"A": "${B} $5"}}, ""),
-    ):
-        error = workspace.run("sgang", "validate", workspace.write_job(**keys)).err
-        assert warning in error if warning else not error

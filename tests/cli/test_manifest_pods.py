@@ -52,7 +52,8 @@ def test_variables_are_replaced_as_the_kubelet_does(workspace):
     known = {"A": "a$(B)$", "B": "{a$(B)$}"}
     env = variables(A="a$(B)$", B="{$(A)}")
     rendered, _, warnings = read(workspace, worker(args=texts, env=env))
-    assert rendered["command"][1:] == [kubelet(t, known).replace("${", "$${") for t in texts]
+    words = [word.removeprefix("${}") for word in rendered["command"][1:]]
+    assert words == [kubelet(t, known).replace("${", "$${") for t in texts]
     assert warnings == ""
 
 
@@ -176,6 +177,21 @@ def test_claims_bind_to_the_smallest_free_volume_also_for_a_native_job(workspace
     assert sources == {"a": "/small", "b": "/large", "d": "/fast", "tiny": "/tiny"}
     assert workspace.run("sgang", "validate", storage).out == "manifest.yaml: valid\n"
     assert "there is no job here" in workspace.run("sgang", "submit", storage, status=2).err
+
+
+def test_a_files_own_mode_counts_and_a_variable_is_not_dropped(workspace):
+    def mounted(*modes):
+        items = [{"key": "a-b", "path": f"f{mode}", "mode": mode} for mode in modes]
+        return worker(**mounting("/c", {"configMap": {"name": "c", "items": items}}))
+
+    data = manifest("ConfigMap", "c", data={"a-b": "1"})
+    assert read(workspace, mounted(0o500), data)[0]["volumes"][0]["mode"] == "0500"
+    for document, cause in (
+        (mounted(0o500, 0o644), "have one mode"),
+        (worker(envFrom=[{"configMapRef": {"name": "c"}}]), 'envFrom would set "a-b"'),
+    ):
+        file = write(workspace, document, data)
+        assert cause in workspace.run("sgang", "validate", file, status=2).err
 
 
 def test_each_idle_field_is_named_at_its_line(workspace):

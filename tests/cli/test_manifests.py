@@ -129,7 +129,7 @@ def test_a_tfjob_has_its_roles_with_the_chief_first(workspace, version):
         ("TFJob", "Worker PS", {"successPolicy": ""}, "worker-0", "never"),
         ("TFJob", "Worker PS", {"successPolicy": "AllWorkers"}, "worker", "never"),
         ("TFJob", "Worker Chief", {"successPolicy": "AllWorkers"}, "chief", "never"),
-        ("PyTorchJob", "Worker Master", {}, "master", "on-failure"),
+        ("PyTorchJob", "Worker Master", {}, "all", "on-failure"),
         ("PyTorchJob", "Worker", {}, "all", "on-failure"),
         ("MPIJob", "Launcher Worker", {}, "all", "never"),
         ("MPIJob", "Launcher Worker", {"version": "v2beta1"}, "all", "on-failure"),
@@ -137,6 +137,8 @@ def test_a_tfjob_has_its_roles_with_the_chief_first(workspace, version):
 )
 def test_the_operators_default_policies(workspace, kind, names, spec, success, policy):
     roles = {name: pods(command=TRAIN) for name in names.split()}
+    if kind == "MPIJob":
+        roles["Worker"] = pods()
     rendered, _, _ = read(workspace, job(kind, roles, **spec))
     assert (rendered["success"], rendered["restart"]["policy"]) == (success, policy)
     assert rendered["restart"]["max"] == (6 if "version" in spec else 3)
@@ -186,8 +188,7 @@ def test_an_elastic_policy_keeps_its_replicas_and_says_so(workspace):
         ("mpirun -np 4 --oversubscribe ./sum", 1, 2, (4, 2, 2, 1, None), ""),
         ("mpirun -npernode 2 ./sum", 4, 4, (4, 2, 2, 2, None), ""),
         ("mpirun -np 2 ./sum", 4, 4, (2, 2, 1, 1, None), "asks for 2 of the 8 slots"),
-        ("horovodrun -np 2 --min-np 1 ./sum", 1, 0, (2, None, 4, 0, None), "keeps its size"),
-        ("./start.sh", 2, 0, (4, 2, 2, 0, None), "the command runs in every rank"),
+        ("horovodrun -np 2 ./sum", 1, 0, (2, None, 4, 0, None), ""),
     ],
 )
 def test_an_mpi_launcher_takes_no_allocation(workspace, line, slots, gpus, shape, warning):
@@ -201,6 +202,27 @@ def test_an_mpi_launcher_takes_no_allocation(workspace, line, slots, gpus, shape
     assert (rendered["command"], rendered["env"]) == (line.split(), {"A": "1", "B": "2"})
     for said in (warning, "Launcher's resources are ignored", "Worker's command is ignored"):
         assert said in warnings
+
+
+def test_a_worker_keeps_its_variables_and_may_only_wait(workspace):
+    launcher = pods(command=["mpirun", "-x", "A", "./sum"], env=variables(A="1", B="1"))
+    waits = ["sh", "-c", "/usr/sbin/sshd && sleep infinity"]
+    roles = {"Launcher": launcher, "Worker": pods(2, command=waits, env=variables(A="2", B="2"))}
+    assert read(workspace, job("MPIJob", roles))[0]["env"] == {"A": "1", "B": "2"}
+    roles["Worker"] = pods(2, command=["sh", "-c", "tar xf a.tar && /usr/sbin/sshd -D"])
+    said = workspace.run("sgang", "validate", write(workspace, job("MPIJob", roles)), status=2).err
+    assert "the Worker's command would not run" in said
+
+
+def test_the_first_pods_host_name_becomes_its_address(workspace):
+    words = ["t", "--url=tcp://job-master-0.lab.svc:29500", "--host", "job-master-0"]
+    master = pods(command=[*words, "--log=/logs/job-master-0"])
+    assert read(workspace, job("PyTorchJob", {"Master": master}))[0]["command"][1:] == [
+        *("--url=tcp://${MASTER_ADDR}:29500", "--host", "${MASTER_ADDR}"),
+        "--log=/logs/job-master-0",
+    ]
+    file = write(workspace, job("TFJob", {"Worker": pods(command=["t", "job-worker-0:2222"])}))
+    assert "no host's name" in workspace.run("sgang", "validate", file, status=2).err
 
 
 def test_mpirun_is_found_behind_a_shell_and_an_entry_point(workspace):

@@ -12,6 +12,7 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
+from harness.idle_slurm import pretend_slurm
 from harness.paths import SGANG
 from harness.servers import files_holding, spy_on
 
@@ -21,11 +22,7 @@ ONLY_SGANG = {"PATH": str(SGANG.parent)}
 
 @pytest.fixture
 def workspace(workspace):
-    """With a Slurm that takes any job, and runs none."""
-    workspace.write_program("slurm/sbatch", "#!/bin/sh\necho 7\n")
-    for name in ("scontrol", "squeue"):
-        workspace.write_program(f"slurm/{name}", "#!/bin/sh\n")
-    workspace.env |= workspace.path_with("slurm")
+    pretend_slurm(workspace)
     for who in ("AUTHOR", "COMMITTER"):
         workspace.env |= {f"GIT_{who}_NAME": "test", f"GIT_{who}_EMAIL": "test@localhost"}
     return workspace

@@ -61,8 +61,8 @@ def test_restart_policies_count_against_the_backoff_limit(cluster, policy, code,
     assert cluster.get()["restarts"] == restarts
 
 
-def test_pytorch_workers_outlive_their_master_for_a_while(cluster):
-    late = "until sgang get job | grep -q 'master has succeeded'; do sleep 0.1; done; exec \"$@\""
+def test_pytorch_workers_outlive_their_master(cluster):
+    late = "until sgang get job | grep -q 'master.*Succeeded'; do sleep 0.1; done; exec \"$@\""
     roles = {
         "Worker": pods(2, command=["sh", "-c", late, "-", *REPORT, "$(RANK)/$(WORLD_SIZE)"]),
         "Master": pods(command=[*REPORT, "$(RANK)/$(WORLD_SIZE)"]),
@@ -73,7 +73,7 @@ def test_pytorch_workers_outlive_their_master_for_a_while(cluster):
     assert column(reports, "PET_NODE_RANK") == ["0", "1", "2"]
 
     stubborn = "trap 'touch told; exit 1' TERM; touch ready; while :; do sleep 0.1; done"
-    roles["Worker"] = pods(command=["sh", "-c", stubborn])
+    roles["Worker"] = pods(restart="Always", command=["sh", "-c", stubborn])
     roles["Master"] = pods(command=["sh", "-c", "until test -e ready; do sleep 0.1; done"])
     submit(cluster, job("PyTorchJob", roles), options=["--set", "linger=1s"])
     assert (cluster.path / "told").exists()
@@ -100,11 +100,11 @@ def test_an_mpijob_fills_its_workers_slots(cluster):
     assert (column(reports, "SGANG_NODE_RANK"), reports[3]["A"]) == (["0", "0", "1", "1"], "b")
 
 
-def test_an_elastic_arena_line_runs_on_its_workers(cluster):
+def test_an_arena_etjob_runs_on_its_workers(cluster):
     line = "etjob --name=et --workers=2 --gpus=2 --max-workers=4 --wait"
     command = f"""horovodrun
-        -np $((${{workers}}*${{gpus}})) --max-np $((maxWorkers * gpus))
-        --host-discovery-script /nowhere.sh
+        -np $((${{workers}}*${{gpus}}))
+        --hostfile /nowhere
         {sys.executable} report.py"""
     cluster.run("sgang", "submit", *line.split(), command)
     assert column(take_reports(cluster.path), "HOROVOD_LOCAL_RANK") == ["0", "1", "0", "1"]

@@ -63,6 +63,13 @@ def test_a_mistake_found_on_the_node_fails_the_task_and_drains_nothing(cluster):
     assert cluster.run("sinfo", "--noheader", "--list-reasons").out == ""
 
 
+def test_a_step_without_the_jobs_gpus_does_not_run(cluster):
+    job = cluster.write_job(command="true", roles={"worker": {"gpus": 1}})
+    refusal = cluster.run("salloc", "srun", f"--sgang-job={job}", "echo", "ran", status=1)
+    assert "needs GPUs, and this step has none" in refusal.err
+    assert refusal.out == ""
+
+
 def test_the_engine_trains_through_the_plugin_alone(cluster):
     job = cluster.write_train_job(worker={"nodes": 2, "per_node": 2})
     srun = ("srun", "-N2", "--ntasks-per-node=2", f"--sgang-job={job}")

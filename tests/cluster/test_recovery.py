@@ -75,13 +75,15 @@ def test_a_frozen_rank_is_named_and_evicted(cluster):
 
 @pytest.mark.parametrize("stall", ["1h", "2s"])
 def test_a_rank_that_is_only_slow_is_waited_for_until_the_stall_limit(cluster, stall):
-    job = cluster.write_train_job(worker={"nodes": 2}, restart={"silence": "2s", "stall": stall})
     # Rank 0 reads the directory's claims. A pipe among them holds it until the test writes.
     claim = "job.ckpt/claims/000000001"
     (cluster.path / claim).parent.mkdir(parents=True)
-    cluster.run("sgang", "submit", job, "--set", "slurm.hold=true")
-    cluster.run("mkfifo", claim)
-    cluster.run("scontrol", "release", 1)
+    job = cluster.write_train_job(
+        worker={"nodes": 2},
+        restart={"silence": "2s", "stall": stall},
+        node_setup=f"mkfifo {claim} || true",
+    )
+    cluster.run("sgang", "submit", job)
     pid = pids(cluster.wait_until(lambda job: job["state"] == "Running"))[0]
     if stall == "2s":
         wait_for(lambda: "worker-0 on n1 has made no progress for 2s" in cluster.logs(), "eviction")

@@ -124,10 +124,12 @@ def test_every_way_of_starting_gives_the_same_environment(cluster, reports):
         assert column(ranks, "MASTER_ADDR") == [first] * 4, script
         assert len(set(column(ranks, "MASTER_PORT"))) == 1
         varying = r"SLURM(?!_NTASKS_PER)|_SLURM|SRUN|PMI|.*MASTER_"
-        varying += r"|SGANG_(TMPDIR|JOB|CHECK)|_$|SHLVL|HOSTN|ENVIRONM|TMPDIR|OLDPWD"
+        varying += r"|SGANG_(TMPDIR|JOB|CHECK|MEET)|_$|SHLVL|HOSTN|ENVIRONM|TMPDIR|OLDPWD"
+        varying += "|TORCH_ELASTIC_SHUTDOWN_TIMEOUT"  # Only a job has a grace time.
         seen.append([{k: v for k, v in r.items() if not re.match(varying, k)} for r in ranks])
         assert seen[-1] == seen[0], script
-        assert not [name for name in ranks[0] if "SECRET" in name or "MEETING" in name], script
+        secretive = [name for name in ranks[0] if "SECRET" in name or "MEETING" in name]
+        assert secretive == ["SGANG_MEETING_FILE"], script
 
 
 def test_two_jobs_on_a_node_get_ports_of_their_own(cluster):

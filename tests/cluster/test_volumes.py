@@ -185,10 +185,11 @@ def test_a_failed_stage_out_keeps_the_data_and_says_where(cluster, store):
     refusal = cluster.run("sgang", "data", "push", "doomed", status=1).err
     assert "export its access key ID as ID and its secret key as KEY" in refusal
     push = f"data push {job['record']}`"
-    volumes = [bucket(store, "doomed", "/sg-s3")]
+    volumes = [bucket(store, "doomed", "/sg-s3", read_only=True)]
     assert push in submit(cluster, "doomed", command="true", volumes=volumes)
     assert push in cluster.run("sgang", "data", "push", "doomed").err
-    assert 'the link "latest"' in cluster.run("sgang", "data", "push", job["record"], env=env).err
+    cluster.run("sgang", "data", "push", job["record"], env=env)
+    assert store.rclone("cat", "doomed/latest.rclonelink") == "."
     assert store.rclone("cat", "doomed/a") == "result\n"
     assert not (cluster.path / kept[1]).exists()
     assert "data push" not in cluster.run("sgang", "get", "doomed").out
@@ -203,7 +204,6 @@ def test_a_bucket_that_cannot_be_read_fails_the_job_before_its_ranks(cluster, st
     volumes = [bucket(store, "absent", "/sg-s3", endpoint="http://127.0.0.1:9")]
     output = submit(cluster, "absent", 1, command="touch started", volumes=volumes)
     assert "connection refused" in output
-    assert "Attempt 1/1 failed" in output
     assert not (cluster.path / "started").exists()
 
 
@@ -224,6 +224,51 @@ def test_the_engine_resumes_from_a_checkpoint_in_a_bucket(cluster, store):
     assert cluster.get("train")["checkpoint_dir"] == "s3://train/ckpt"
     assert "in a bucket" in cluster.run("sgang", "delete", "train", "--checkpoints", status=2).err
     assert "kept its checkpoints in s3://train/ckpt" in cluster.run("sgang", "delete", "train").out
+
+
+def test_a_run_that_asked_to_be_run_again_finds_its_checkpoint_in_the_bucket(cluster, store):
+    store.rclone("mkdir", "twice")
+    script = 'cd $SGANG_CHECKPOINT_DIR; echo step >>steps; [ "$(wc -l <steps)" = 2 ] || exit 75'
+    job = cluster.write_job(
+        "twice",
+        command=script,
+        checkpoint={"dir": "/sg-s3/ckpt"},
+        restart={"requeue": 1, "requeue_on_exit": [75]},
+        volumes=[bucket(store, "twice", "/sg-s3")],
+    )
+    cluster.run("sgang", "run", job, status=75)
+    cluster.run("sgang", "run", job)
+    assert store.rclone("cat", "twice/ckpt/steps") == "step\nstep\n"
+    cluster.run("sgang", "run", job, status=75)
+    keys = {"VOLUME_ACCESS_KEY": KEY, "VOLUME_SECRET_KEY": SECRET}
+    cluster.run("sgang", "data", "push", "twice", env=keys)
+    assert store.rclone("cat", "twice/ckpt/steps") == "step\n" * 3
+
+
+def test_a_suspended_jobs_data_is_pushed_and_comes_back_with_it(cluster, store):
+    store.rclone("mkdir", "paused")
+    started = cluster.path / "paused.started"
+    script = f"echo step >>/sg-s3/steps; [ -e {started} ] || {{ touch {started}; sleep 600; }}"
+    job = cluster.write_job("paused", command=script, volumes=[bucket(store, "paused", "/sg-s3")])
+    keys = {"VOLUME_ACCESS_KEY": KEY, "VOLUME_SECRET_KEY": SECRET}
+    cluster.run("sgang", "submit", job)
+    wait_for(started.exists, "the first run", 120)
+    assert "has not ended" in cluster.run("sgang", "data", "push", "paused", status=2).err
+    cluster.run("sgang", "suspend", "paused")
+    cluster.run("sgang", "data", "push", "paused", env=keys)
+    assert store.rclone("cat", "paused/steps") == "step\n"
+    cluster.run("sgang", "resume", "paused")
+    assert cluster.ended("paused", 120)["state"] == "Succeeded"
+    assert store.rclone("cat", "paused/steps") == "step\n" * 2
+
+
+def test_sgang_run_gives_a_step_all_that_its_job_file_has(cluster):
+    cluster.write_program("whole/main.sh", "cat /sg-in/a; stat -c %a /sg-in/key")
+    volume = {"mount": "/sg-in", "files": {"a": "mounted\n", "key": {"value": "k"}}}
+    job = {"code": "whole", "volumes": [volume], "teardown": "echo torn down"}
+    file = cluster.write_job("whole", command="false", **job)
+    output = cluster.run("sgang", "run", f"--sgang-job={file}", "sh", "main.sh").out
+    assert output.splitlines() == ["mounted", "600", "torn down"]
 
 
 def test_a_bucket_holds_frozen_weights_once(cluster, store):

@@ -20,6 +20,7 @@ class Split:
 @dataclass
 class Data:
     vocabulary: list[str]
+    classes: list[str]
     train: Split
     test: Split | None = None
 
@@ -43,7 +44,7 @@ def refusal(data, **options):
 
 
 def load(data, **options):
-    vocabulary, *lines = run(data, **options).split("\n")[:-1]
+    vocabulary, names, *lines = run(data, **options).split("\n")[:-1]
     splits = []
     for head, inputs, labels in zip(lines[::3], lines[1::3], lines[2::3], strict=True):
         _, size, *shape, tokens, fingerprint = head.split(" ", 6)
@@ -57,4 +58,4 @@ def load(data, **options):
                 classes.reshape(-1, int(tokens)) if int(tokens) else classes,
             )
         )
-    return Data(vocabulary.split(" "), *splits)
+    return Data(vocabulary.split(" "), names.split("\x1f") if names else [], *splits)

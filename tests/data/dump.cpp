@@ -8,6 +8,7 @@
 #include "base/error.h"
 #include "base/text.h"
 #include "engine/data/dataset.h"
+#include "engine/pretrained/pretrained.h"
 
 namespace {
 
@@ -48,20 +49,26 @@ void run(const Options& options) {
   const auto get = [&](const char* name, const char* otherwise = "") {
     return options.contains(name) ? options.at(name) : otherwise;
   };
-  const TrainConfig train{.model = get("model", "mlp"),
-                          .bert = {.sequence = std::stoull(get("sequence", "128")),
-                                   .vocabulary = get("vocabulary"),
-                                   .vocabulary_size = std::stoull(get("vocabulary_size", "30522")),
-                                   .lowercase = get("lowercase", "1") == "1"},
-                          .classes = std::stoull(get("classes", "10")),
-                          .data = get("data"),
-                          .test_data = get("test_data"),
-                          .label = get("label")};
+  TrainConfig train{.model = get("model", "mlp"),
+                    .bert = {.sequence = std::stoull(get("sequence", "128")),
+                             .vocabulary = get("vocabulary"),
+                             .vocabulary_size = std::stoull(get("vocabulary_size", "30522")),
+                             .lowercase = get("lowercase", "1") == "1"},
+                    .classes = std::stoull(get("classes", "10")),
+                    .data = get("data"),
+                    .test_data = get("test_data"),
+                    .label = get("label")};
+  if (options.contains("ignore")) {
+    train.ignore = get("ignore").empty() ? std::vector<std::string>() : split(get("ignore"), ',');
+  }
+  train.literal = options.contains("literal");
+  train.bert.pretrained = get("pretrained");
+  if (!train.bert.pretrained.empty()) train.bert = with_pretrained_settings(train.bert);
   if (options.contains("check")) {
     fmt::print("{}\n", check_data(train) ? "small" : "large");
     return;
   }
-  const Data data = load_data(train, get("cache"));
+  const Data data = load_data(train, get("cache"), {get("known")});
   if (options.contains("ahead")) {
     // Each line of input is a cue for the next move.
     std::string cue;
@@ -72,6 +79,7 @@ void run(const Options& options) {
     return;
   }
   fmt::print("{}\n", join(data.vocabulary, " "));
+  fmt::print("{}\n", join(data.classes, "\x1f"));
   print("train", *data.train, options);
   if (data.test) print("test", *data.test, options);
 }

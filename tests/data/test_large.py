@@ -64,7 +64,7 @@ def test_images_that_exceed_memory_are_read_right_and_surveyed_once(tmp_path, fo
 def test_a_table_that_exceeds_memory_is_read_right(tmp_path):
     with (tmp_path / "rows.csv").open("w") as file:
         file.writelines(f"{row},{'0,' * 998}{-row},{row % 7}\n" for row in range(SAMPLES))
-    data = load(tmp_path, before=LIMITED, cache=tmp_path / "cache", ids=IDS).train
+    data = load(tmp_path, before=LIMITED, cache=tmp_path / "cache", ids=IDS, ignore="").train
     assert data.size * data.shape[1] * 4 > LIMIT
     assert data.inputs.reshape(3, -1)[:, [0, -1]].tolist() == [[row, -row] for row in MARKED]
     assert data.labels.tolist() == [row % 7 for row in MARKED]

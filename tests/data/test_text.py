@@ -61,7 +61,7 @@ def test_samples_run_through_the_files_in_name_order(tmp_path):
     assert data.test.labels.tolist() == [[4, 1, 0, 1, 5]]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be", "gzip"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "gzip"])
 def test_the_encoding_makes_no_difference(tmp_path, encoding):
     text = PROSE * 300
     (tmp_path / "plain.txt").write_bytes(text.encode())
@@ -91,7 +91,11 @@ def test_the_cache_and_the_fingerprint_follow_the_text_and_its_settings(tmp_path
 def test_what_is_amiss_is_named(tmp_path, check):
     path = tmp_path / "a.txt"
     path.write_bytes("one\ntwo\ncafé\n".encode("latin-1"))
-    assert f"{path}:3: this is not UTF-8" in refusal(path, model="bert", **check)
+    assert f"{path}:3:4: this is not UTF-8" in refusal(path, model="bert", **check)
+    path.write_bytes("раз два".encode("utf-16-le"))
+    assert f"{path}:1:8: text cannot hold a NUL" in refusal(path, model="bert", **check)
+    (tmp_path / "a.jsonl").write_text('{"text": "one"}')
+    assert "is not plain text" in refusal(tmp_path / "a.jsonl", model="bert", **check)
     path.write_text(" \n")
     assert "holds no text" in refusal(path, model="bert", **check)
     assert "is text, but cnn trains on" in refusal(tmp_path, model="cnn", **check)

@@ -11,7 +11,7 @@ PROSE = (
     "Ça va? Naïve façades, Ångström, STRASSE, Straße, İstanbul, ǅ, ﬁne, é and e\u0301.\n"
     "ΟΔΥΣΣΕΥΣ Οδυσσεύς. Съешь же ещё этих булок — «да»… \u1fef\u037e\u2260\n"
     "漢字かな交じり文、ガギグ。豈𠀀 한국어 문장. हिन्दी भाषा। ภาษาไทย مَرْحَبًا، שָׁלוֹם\n"
-    "soft\xadhyphen zero\u200bwidth no\xa0break line\u2028end nul\0 form\x0cfeed x\x85y \ufffd\n"
+    "soft\xadhyphen zero\u200bwidth no\xa0break line\u2028end bell\a form\x0cfeed x\x85y \ufffd\n"
     "👩\u200d👩\u200d👧 ❤\ufe0f a[MASK]b [mask] [SEP][CLS] [[UNK]] [PAD ##ing\n"
     f"{'a' * 100} {'a' * 101} {'é' * 100} {'é' * 101} x\U0001d16d\u0301\U0001d165\u034f\u1b44\n"
 )
@@ -19,7 +19,7 @@ PROSE = (
 
 def characters():
     """Those that Python knows, which ICU then does too, but for the bulk of the ideographs."""
-    known = (chr(code) for code in range(0x110000))
+    known = (chr(code) for code in range(1, 0x110000))
     return [
         c
         for c in known

@@ -27,7 +27,7 @@ TOOLS = Path(os.environ["SGANG_ENVIRONMENTS"]) / "apptainer/bin"
 PASSWORD = "of-the-registry"
 BCRYPTED = "$2b$04$zMBbE5bFXqwPciLasSCRluBKPHe6BYaGpXF/xwTh3EEApOmX.6txS"
 LOGIN = {"username": {"value": "me"}, "password": {"value": PASSWORD}}
-VARIABLES = ["PATH=/opt/bin:/bin", "WHO=the-image", "OWN=its-own"]
+VARIABLES = ["PATH=/opt/bin:/bin", "WHO=the-image", "OWN=its-own", "PYTHONPATH=/app"]
 TWO_NODES = {"worker": {"nodes": 2, "per_node": 2}}
 
 
@@ -36,6 +36,13 @@ def write_image(cluster):
     root = cluster.path / "root"
     cluster.write_program("root/app/main", '#!/bin/sh\necho "entry in $PWD with [$1] [$2] $WHO"\n')
     cluster.write_program("root/opt/bin/python", '#!/bin/sh\necho "python $* as $RANK"\n')
+    cluster.write_program("root/app/of_the_image.py", "")
+    # All that a Python from conda-forge needs of a system.
+    for name in ("c.so.6", "m.so.6", "dl.so.2", "pthread.so.0", "rt.so.1", "util.so.1"):
+        (root / "lib").mkdir(exist_ok=True)
+        shutil.copy(f"/lib/x86_64-linux-gnu/lib{name}", root / "lib")
+    (root / "lib64").mkdir()
+    shutil.copy("/lib64/ld-linux-x86-64.so.2", root / "lib64")
     (root / "bin").mkdir()
     shutil.copy("/bin/busybox", root / "bin")
     for name in set(cluster.run("/bin/busybox", "--list").out.split()) - {"busybox"}:
@@ -141,11 +148,12 @@ def test_the_entry_point_runs_in_the_images_directory(cluster, image):
 def test_a_failed_rank_restarts_in_an_image_that_was_fetched_once(cluster, image):
     program = "enroot" if "runtime" in image else "apptainer"
     out = cluster.path / f"out, of:{program}"
-    script = """set -e; test -x /app/main; test ! -e /usr/bin/sbatch; touch /ro/x 2>&- && exit 9
+    script = """set -e; test -x /app/main; test ! -e /usr/bin/sbatch; . code/probe
         [ $SGANG_RESTART_COUNT = 1 ] || { [ $RANK != 3 ] || exit 5; sleep 600; }
         torchrun $MORE train.py --lr 1 >/out/$RANK
         echo "$OWN $PATH $TOKEN $(cat /ro/a) $(cat code/a) $SLURMD_NODENAME" >>/out/$RANK"""
     cluster.write_program("src/a", "code")
+    cluster.write_program("src/probe", "if touch /ro/x 2>&-; then exit 9; fi\n")
     submit(
         cluster,
         environment=spy_on(cluster, program),
@@ -180,12 +188,14 @@ def test_a_failed_rank_restarts_in_an_image_that_was_fetched_once(cluster, image
 
 def test_the_warning_reaches_a_program_behind_a_shell(cluster, image):
     # It takes a while to save, and needs a file of the image's only at the end.
-    saver = "trap 'sleep 1; cat /app/main >saved; exit 75' USR2\n"
+    saver = "trap 'sleep 1; cat /app/main; exit 75' USR2\n"
     saver += "touch ready; while :; do sleep 0.05; done"
     cluster.write_program("saver", saver)
     for name in ("ready", "saved"):
         (cluster.path / name).unlink(missing_ok=True)
-    file = cluster.write_job(image=image, command="sh saver; exit", restart={"signal": "USR2"})
+    file = cluster.write_job(
+        image=image, command="sh saver | grep entry >saved; exit", restart={"signal": "USR2"}
+    )
     cluster.run("sgang", "submit", file)
     wait_for((cluster.path / "ready").exists, "the program", 120)
     # Slurm sends its own SIGTERM first, as it does at a preemption.
@@ -211,6 +221,78 @@ def test_the_engine_loses_a_rank_in_an_image_and_ends_with_the_same_weights(clus
     assert (after["restarts"], after["resumed_from"]) == (0, None)
     plain = cluster.write_train_job(train={"reproducible": True})
     assert cluster.export() == cluster.undisturbed(plain, after["saved_step"])
+
+
+LOOP = """
+import of_the_image, sgang, sgang.torch as hvd, sys, torch
+if sys.argv[1] == "collectives":
+    hvd.init()
+    print("sum", hvd.allreduce(torch.ones(1), op=hvd.Sum).item())
+else:
+    model = torch.nn.Linear(2, 1)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    run = sgang.Run(model, optimizer, torch.utils.data.DataLoader(torch.ones(8, 2), batch_size=4))
+    for epoch in run.epochs(2):
+        for x in run:
+            optimizer.zero_grad()
+            run.backward(model(x).mean())
+            optimizer.step()
+    print("trained")
+"""
+
+
+@pytest.mark.parametrize("way", ["loop", "collectives"])
+def test_the_package_works_in_an_image_that_has_none_of_its_libraries(cluster, image, way):
+    cluster.write_program("loop.py", LOOP)
+    python = TOOLS.parents[1] / "pytorch"
+    job = {"checkpoint": {"every": 2}} if way == "loop" else {"framework": "horovod"}
+    output = submit(
+        cluster,
+        name=f"{way}-{len(image)}",
+        image=image,
+        command=[f"{python}/bin/python", "loop.py", way],
+        volumes=[f"{python}:{python}:ro"],
+        roles={"worker": {"nodes": 2}},
+        **job,
+    )
+    assert output.count("sum 2.0" if way == "collectives" else "] trained") == 2
+
+
+def test_a_rank_keeps_the_gpu_driver(cluster, image):
+    """A stand-in for it comes as each runtime brings the real one."""
+    driver = cluster.write_program("driver/libcuda.so.1", "")
+    hook = f'case "$*" in *--compute*) for root; do :; done; cp {driver} "$root/lib";; esac'
+    cluster.write_program("driver/nvidia-container-cli", f"#!/bin/sh\n{hook}\n")
+    env = {"CUDA_VISIBLE_DEVICES": "0", "NVIDIA_VISIBLE_DEVICES": "0", "LD_LIBRARY_PATH": "/own"}
+    script = """echo "$LD_LIBRARY_PATH $PMIX_MCA_psec $PMIX_MCA_gds"; IFS=:
+        for folder in $LD_LIBRARY_PATH /lib; do [ -e $folder/libcuda.so.1 ] && exit; done"""
+    output = submit(
+        cluster,
+        environment=cluster.path_with("driver", TOOLS) | {"APPTAINER_CONTAINLIBS": str(driver)},
+        image=image,
+        command=script,
+        env=env,
+        srun={"mpi": "pmix"},
+    )
+    assert re.search(r"] /own\S* native hash", output)
+
+
+def test_the_engine_has_the_libraries_that_it_opens_for_a_gpu(cluster, image):
+    module = "/.sgang/lib/sgang/libsgang_cuda_compute.so"
+    if not (SGANG.parents[1] / module.removeprefix("/.sgang/")).exists():
+        pytest.skip("sgang was built without nvcc")
+    cluster.write_program("own/libnccl.so.2", "")
+    env = {"CUDA_VISIBLE_DEVICES": "0", "LD_LIBRARY_PATH": f"/in-the-image:{cluster.path}/own"}
+    file = cluster.write_train_job("cuda", train={"steps": 10**9}, image=image, env=env)
+    cluster.run("sgang", "submit", "--fresh", file)
+    cluster.training(1, name="cuda")
+    engine = cluster.run("pgrep", "-af", "^/.sgang/libexec/sgang/ld.so .*sgang-engine").out
+    loader, option, path = engine.split()[1:4]
+    assert "/in-the-image" in path.split(":")
+    attach = ("sgang", "attach", "cuda", "--")
+    assert "libcublasLt" in cluster.run(*attach, loader, option, path, "--list", module).out
+    cluster.run(*attach, "sh", "-c", "ls /.sgang/host/*/libnccl.so.2")
+    cluster.run("sgang", "delete", "cuda")
 
 
 def test_an_image_that_is_built_here_runs_as_a_directory_and_as_a_file(cluster, pushed):

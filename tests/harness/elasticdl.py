@@ -1,11 +1,11 @@
-"""The command line of ElasticDL's MNIST tutorial."""
+"""The command line of ElasticDL's MNIST tutorial, with the built-in cnn for its Keras model."""
 
 
 def tutorial_flags(training_data: object, validation_data: object) -> list[str]:
     return [
         "--image_name=elasticdl:mnist",
         "--model_zoo=model_zoo",
-        "--model_def=mnist_functional_api.mnist_functional_api.custom_model",
+        "--model_def=cnn",
         f"--training_data={training_data}",
         f"--validation_data={validation_data}",
         "--num_epochs=2",

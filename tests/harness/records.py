@@ -16,12 +16,16 @@ def stamp(seconds: float) -> str:
 
 
 def write_record(home: Path, name: str, seconds: float, **changes: Any) -> Path:
-    """One that was submitted and ended at that time, with those changes to its status."""
+    """One that was submitted and ended at that time, with those changes to its status.
+
+    Its `project` is by default the folder that holds the home.
+    """
     unique = stamp(seconds).replace("-", "").replace(":", "") + "-abcdef"
     record = home / "jobs" / name / unique
     (record / "logs").mkdir(parents=True)
     job, status = json.loads(FILES["job.json"]), json.loads(FILES["status.json"])
     job["id"], job["job"]["name"] = f"{name}/{unique}", name
+    job["directory"] = str(changes.pop("project", home.parent))
     for event in status["events"]:
         event["time_ms"] = int(1000 * seconds)
     status["heartbeat_ms"] = status["ledger"]["first_started_ms"] = int(1000 * seconds)

@@ -104,7 +104,7 @@ class Supervisor:
         self._formed = self._stopping = self._concluded = self._ended = False
 
     def run(self) -> Outcome:
-        self.directory.mkdir(parents=True, exist_ok=True)
+        (self.directory / "checkpoints").mkdir(parents=True, exist_ok=True)
         self._log = self.directory / "ranks.log"
         self._log.write_text("")
         deadline = time.monotonic() + self.timeout
@@ -187,7 +187,6 @@ class Supervisor:
             sys.stdout = sys.stderr = open(log, "w", buffering=1)  # noqa: SIM115
             faulthandler.enable()
             faulthandler.register(signal.SIGUSR2, chain=True)
-            signal.signal(signal.SIGTERM, signal.SIG_IGN)
             os.set_inheritable(channel, True)
             os.environ.update(self._variables(index, channel))
             os.chdir(self.directory)

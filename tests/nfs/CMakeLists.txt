@@ -5,3 +5,7 @@ if(fuse3_FOUND AND libnfs_FOUND)
   add_executable(nfs-mount client.cpp nfs_mount.cpp)
   target_link_libraries(nfs-mount PRIVATE PkgConfig::fuse3 PkgConfig::libnfs Threads::Threads)
 endif()
+
+add_library(call-spy MODULE call_spy.cpp)
+target_compile_options(call-spy PRIVATE -fno-builtin -U_FORTIFY_SOURCE)
+target_link_libraries(call-spy PRIVATE ${CMAKE_DL_LIBS})

@@ -93,6 +93,8 @@ class Site(Workspace):
 
     def __init__(self, path: Path) -> None:
         super().__init__(path)
+        # A disk that a test has filled stays full.
+        self.env["SGANG_OUTAGE_SECONDS"] = "1"
         for name in ("disk", *MOUNTS):
             (path / name).mkdir()
         self.export_path = path / "disk/export"

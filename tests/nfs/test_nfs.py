@@ -51,12 +51,13 @@ def engine(job, steps, *settings):
 
 
 def faults(*entries):
-    return {"SGANG_FAULTS": ",".join(f"0:{entry}" for entry in entries)}
+    """An option that gives them to the engine, and not to the command that starts it."""
+    return "--set=env.SGANG_FAULTS=" + ",".join(f"0:{entry}" for entry in entries)
 
 
 def frozen_writer(site, command, *points):
     """Starts the command, and waits until it freezes at the first of these POINT:COUNT."""
-    writer = site.start(*command, env=faults(*(f"{point}:stop" for point in points)))
+    writer = site.start(*command, faults(*(f"{point}:stop" for point in points)))
     writer.wait_frozen()
     return writer
 
@@ -316,7 +317,7 @@ def kill_at_each_pass(site, undisturbed, point, start, end):
         if start:
             # Through b, so that it holds the names of files that a goes on to remove.
             site.run("cp", "-r", "earlier.ckpt", f"b/{name}.ckpt")
-        run = site.run(*engine(f"a/{name}", end), env=faults(f"{point}:{count}"), status=None)
+        run = site.run(*engine(f"a/{name}", end), faults(f"{point}:{count}"), status=None)
         if run.status == 0:
             return outcomes
         assert run.status == KILLED, run.err

@@ -69,7 +69,7 @@ def test_the_base_is_written_once_whatever_happens_to_the_ranks(cluster, python)
 
     first = submit(1, SEED="0", STEPS="4")
     # Rank 0 dies, and another has to find out what is stored.
-    assert submit(2, SEED="1", STEPS="12", SGANG_FAULTS="1:step.reduced:4") == first
+    assert submit(2, "--resume", SEED="1", STEPS="12", SGANG_FAULTS="1:step.reduced:4") == first
     assert "injected fault" in cluster.logs()
     assert int(cluster.run("du", "-sb", "job.ckpt").out.split()[0]) < 1.1 * BASE
 
@@ -92,8 +92,13 @@ def test_what_each_release_stored_opens_whole(workspace, python, package, stored
     assert "resumed from step 7" in result.err
     found, wanted = json.loads(result.out), json.loads((HERE / stored / "output.json").read_text())
     assert found["facts"] == wanted["facts"]
+    # The batch norm leaves this bias a gradient of rounding errors alone, which differ from one
+    # PyTorch to another, and Adam makes whole steps of them. The running mean follows the bias.
+    wrote_it = found["pytorch"].startswith("1.13.")
+    loose = {} if wrote_it else {"0.bias": 0.025, "2.running_mean": 0.005}
     for name, values in wanted["weights"].items():
-        np.testing.assert_allclose(found["weights"][name], values, atol=1e-5, err_msg=name)
+        limit = loose.get(name, 1e-5)
+        np.testing.assert_allclose(found["weights"][name], values, atol=limit, err_msg=name)
     assert workspace.saved_steps("stored") == [7, 10]
 
 

@@ -63,7 +63,13 @@ def test_kills_resizes_and_a_preemption_change_no_bit(cluster, python, package):
     epochs = f"--epochs={stopped['step'] // 3 + 2}"
     changes = (f"env={{EPOCHS: {epochs}}}", "roles.worker.replicas=2")
     cluster.run(
-        "sgang", "submit", "--wait", job, *(f"--set={each}" for each in changes), seconds=300
+        "sgang",
+        "submit",
+        "--wait",
+        "--resume",
+        job,
+        *(f"--set={each}" for each in changes),
+        seconds=300,
     )
     assert (cluster.path / "after-job").exists()
     assert len(cluster.saved_steps()) == 1

@@ -5,7 +5,9 @@ import pytest
 from harness.paths import BUILD, ROOT
 
 
-@pytest.mark.parametrize("program", ["loops.py", "refused.py", "resumes.py", "stops.py"])
+@pytest.mark.parametrize(
+    "program", ["loops.py", "refused.py", "resumes.py", "stops.py", "signalled.py"]
+)
 def test_scenarios(workspace, python, package, program):
     env = package | {
         "PYTHONPATH": f"{package['PYTHONPATH']}:{ROOT / 'tests'}",

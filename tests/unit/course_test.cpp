@@ -23,6 +23,26 @@ TEST_CASE("the learning rate warms up, and then falls to its final value") {
   CHECK(after(2) == Approx(std::log10(3)));
 }
 
+TEST_CASE("a schedule that lags has DeepSpeed's rates") {
+  struct Run {
+    const char* type;
+    uint64_t steps;
+    std::vector<double> rates;
+  };
+  // How far DeepSpeed 0.20.3 moved a weight under SGD, in each update.
+  for (const Run& run : {Run{"constant", 0, {0.1, 0.1, 0.6678, 1, 1, 1, 1, 1}},
+                         Run{"linear", 6, {0.1, 0.1, 0.6678, 1, 1, 0.7, 0.4, 0.1}},
+                         Run{"cosine", 6, {0, 0.1, 0.6678, 1, 0.775, 0.325, 0.1, 0.1}},
+                         Run{"cosine", 3, {0, 0.1, 0.6678, 1, 0.1, 0.1, 0.1, 0.1}}}) {
+    const engine::TrainConfig config{.optimizer = {.lr = 1},
+                                     .schedule = {run.type, 3, "log", 0.1, 0.1, run.steps, true}};
+    for (uint64_t done = 0; done < run.rates.size(); ++done) {
+      CAPTURE(run.type, done);
+      CHECK(engine::learning_rate(config, done, 8) == Approx(run.rates[done]).margin(1e-4));
+    }
+  }
+}
+
 TEST_CASE("the loss scale halves at an overflow, doubles after a quiet window, and has a floor") {
   const engine::LossScaleConfig config{.window = 3, .hysteresis = 2, .least = 4};
   checkpoint::Progress progress{.loss_scale = 16};

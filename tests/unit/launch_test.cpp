@@ -35,13 +35,13 @@ TEST_CASE("a launcher's counts become the allocation") {
   CHECK_THAT(request("mpirun -np 3 -H a:2,b:1 -mca plm_rsh_args \"-p 1\" ./x"),
              Contains("--ntasks=3") && Contains("--nodes=2"));
   CHECK_THAT(request("mpiexec --host a,a,b,b ./x"), Contains("--nodes=2 --ntasks=4"));
-  CHECK_THAT(request("cd src && A=1 torchrun --nnodes=2 --nproc_per_node 8 t.py >log 2>&1"),
+  CHECK_THAT(request("cd src && A=1 torchrun --nnodes=2 --nproc_per_node 8 t.py >>log 2>&1"),
              Contains("--nodes=2 --ntasks=16"));
   CHECK_THAT(request("torchrun --nnodes=$(nproc; true) --standalone t.py --nnodes 5"),
              Contains("--ntasks=1 "));
   CHECK_THAT(request_for(R"(command: "cat <<-'E' <<<x\nmpirun -np 9 x\n\tE\nmpirun -np 2 x")"),
              Contains("--ntasks=2 "));
-  CHECK_THAT(request("case $A in x) y;; mpirun | deepspeed) (mpirun -np 2 x);; esac"),
+  CHECK_THAT(request("case $A in x) :;; mpirun | deepspeed) (mpirun -np 2 x);; esac"),
              Contains("--ntasks=2 "));
   CHECK_THAT(request("echo torchrun --nnodes=2 t.py # ; mpirun -np 2 x"), Contains("--ntasks=1 "));
 }
@@ -58,6 +58,8 @@ TEST_CASE("what a launcher and the job cannot mean together is refused") {
   CHECK_THROWS_WITH(command_job("command: 'mpirun -np 1 a : -np 1 b'"), Contains("\":\""));
   CHECK_THROWS_WITH(command_job("command: x, framework: tensorflow, roles: {workers: {}}"),
                     Contains("did you mean \"worker\""));
+  CHECK(command_job("command: x, framework: tensorflow, roles: {worker: {replicas: 2}, ps: {}}")
+            .success == "worker");
   CHECK_THROWS_WITH(command_job("command: x, success: worker-1"), Contains("success cannot be"));
   CHECK_THROWS_WITH(command_job("command: x, srun: {cpubind: cores}"), Contains("\"cpu-bind\""));
   CHECK_THROWS_WITH(command_job("command: x, srun: {ntasks: 2}"), Contains("the roles decide"));

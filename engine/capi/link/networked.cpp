@@ -1,6 +1,8 @@
 #include <sched.h>
 
+#include "base/file.h"
 #include "base/text.h"
+#include "comm/protocol/variables.h"
 #include "engine/capi/group.h"
 #include "engine/network/backend.h"
 #include "engine/network/named.h"
@@ -19,6 +21,19 @@ bool has_spare_cpu(const Group& group) {
   return CPU_COUNT(&allowed) > 1 && get_env("OMP_NUM_THREADS") != "1";
 }
 
+std::string meeting_secret() {
+  const auto path = get_env(protocol::variables::secret_file);
+  if (!path) {
+    throw InputError(
+        "the ranks cannot meet without {}, which sgang sets; pass it on to the program",
+        protocol::variables::secret_file);
+  }
+  return read_file(*path);
+}
+
+// The program's handlers are its own. This runs just after UCX has been loaded.
+[[gnu::constructor]] void on_load() { engine::leave_signals_to_program(); }
+
 }  // namespace
 
 std::unique_ptr<comm::Membership> connect(Group& group) {
@@ -29,7 +44,8 @@ std::unique_ptr<comm::Membership> connect(Group& group) {
   if (self.agent < 0 && size > 1 && port != 0 && !get_env("PET_NNODES")) {
     self.id = number_from("SGANG_RANK") + 1;
     self.pmix_generation = 0;
-    self.meeting = {get_env("SGANG_MASTER_ADDR").value_or(""), port, static_cast<size_t>(size)};
+    self.meeting = {get_env("SGANG_MASTER_ADDR").value_or(""), port, static_cast<size_t>(size),
+                    meeting_secret()};
   }
   if (self.agent < 0 && self.pmix_generation == 0 && !self.meeting) return nullptr;
   cuda::Device* const gpu = group.gpu() >= 0 ? &group.device() : nullptr;

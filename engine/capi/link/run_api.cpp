@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "engine/capi/link/edge.h"
+#include "engine/capi/link/run_signals.h"
 #include "engine/capi/run.h"
 #include "engine/checkpoint/frozen.h"
 #include "engine/data/order.h"
@@ -18,6 +19,8 @@ struct sgang_run {
   sgang_run(capi::Group& group, capi::Run::Program program)
       : run(group, config, std::move(program)) {}
   engine::Config config;
+  // Before `run`, whose end may still write a checkpoint.
+  std::optional<capi::RunSignals> signals;
   capi::Run run;
 };
 
@@ -119,7 +122,11 @@ sgang_status sgang_run_set(sgang_run* run, const char* key, const char* value) {
 sgang_status sgang_run_get(sgang_run* run, const char* key, const char** value) {
   return guarded([&] { given(value) = given(run).run.get(&given(key)).c_str(); });
 }
-sgang_status sgang_run_join(sgang_run* run) { return between_steps(run, &capi::Run::join); }
+sgang_status sgang_run_join(sgang_run* run) {
+  if (run != nullptr && !run->signals && !run->config.checkpoint.dir.empty())
+    run->signals.emplace(run->run.group().membership().supervised());
+  return between_steps(run, &capi::Run::join);
+}
 void sgang_run_progress(const sgang_run* run, sgang_progress* progress) {
   *progress = run->run.where();
 }
@@ -160,8 +167,15 @@ void sgang_run_fail(sgang_run* run, const char* reason) {
 sgang_status sgang_run_report(sgang_run* run, const char* name, double value) {
   return guarded([&] { given(run).run.report(&given(name), value); });
 }
-sgang_status sgang_run_finish(sgang_run* run) { return between_steps(run, &capi::Run::finish); }
-void sgang_run_abandon(sgang_run* run) { run->run.conclude(); }
+sgang_status sgang_run_finish(sgang_run* run) {
+  const sgang_status status = between_steps(run, &capi::Run::finish);
+  if (status == SGANG_OK) run->signals.reset();
+  return status;
+}
+void sgang_run_abandon(sgang_run* run) {
+  run->run.conclude();
+  run->signals.reset();
+}
 void sgang_run_close(sgang_run* run) { delete run; }
 void sgang_request_stop() {
   capi::Run::note_stop();

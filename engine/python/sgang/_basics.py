@@ -39,8 +39,6 @@ def init(
                 raise UsageError(f"init() has been called without {process_set}; add it instead")
             process_set.process_set_id = known.process_set_id
         return
-    if os.environ.get("HOROVOD_TIMELINE", "DYNAMIC") not in ("", "DYNAMIC"):
-        warnings.warn("sgang ignores HOROVOD_TIMELINE; set SGANG_TIMELINE instead", stacklevel=2)
     ranks = open_group(torch.cuda.is_available())
     try:
         # The first operation connects the ranks. In a job that takes steps it is put off, since

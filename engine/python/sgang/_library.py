@@ -90,6 +90,8 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "run_abandon": (None, _handle),
     "run_close": (None, _handle),
     "request_stop": (None,),
+    "request_save": (None,),
+    "shield": (None, c_int32),
     "shuffle": (c_int32, c_uint64, c_uint64, c_uint64, c_uint64, c_uint64, _count),
 }
 
@@ -114,12 +116,30 @@ def declare(loaded: ctypes.CDLL, functions: dict[str, tuple[Any, ...]]) -> None:
         function.restype, function.argtypes = result, arguments
 
 
+def _load(path: Path, mode: int = os.RTLD_LOCAL) -> ctypes.CDLL:
+    """In an image, a library that this one needs is the image's own, or failing that the host's."""
+    hosts = [Path(name) for name in os.environ.get("SGANG_HOST_LIBRARIES", "").split(":") if name]
+    supplied = set()
+    while True:
+        try:
+            return ctypes.CDLL(str(path), mode)
+        except OSError as error:
+            # The loader's message starts with the name that it could not find.
+            missing = str(error).partition(":")[0]
+            found = [folder / missing for folder in hosts if (folder / missing).exists()]
+            if "/" in missing or missing in supplied or not found:
+                raise
+            supplied.add(missing)
+        # Lazily, since UCX's libraries call each other.
+        _load(found[0], os.RTLD_LAZY)
+
+
 @functools.cache
 def library() -> ctypes.CDLL:
     failures = []
     for path in _candidates():
         try:
-            loaded = ctypes.CDLL(str(path))
+            loaded = _load(path)
             if (abi := loaded.sgang_abi()) != ABI:
                 raise OSError(f"it has ABI {abi}, and this package needs {ABI}")
             declare(loaded, _FUNCTIONS)

@@ -12,7 +12,7 @@ let timer = 0;
 
 function open() {
   const [, kind, name] = location.hash.split("/");
-  const job = only ?? (kind === "job" && name ? name : null);
+  const job = only ?? (kind === "job" && name ? name.replace("%2F", "/") : null);
   const section = kind === "nodes" ? "Nodes" : "Jobs";
   page = job ? jobPage(job, refresh) : section === "Nodes" ? nodesPage() : jobsPage(refresh);
   document.title = `${job ?? section} · sgang`;

@@ -2,7 +2,7 @@
 
 import { logs } from "./logs.js";
 import {
-  ask, between, clock, count, duration, element, fill, gpuMemory, gpuUse, notice, state, table,
+  ask, between, clock, count, duration, element, fill, gpuMemory, gpuUse, notice, owner, state, table,
 } from "./parts.js";
 import { plot } from "./plot.js";
 
@@ -67,7 +67,7 @@ export function jobPage(name, refresh) {
     const job = await ask("job", { name });
     const slurm = job.slurm_jobs.length ? ` · Slurm job ${job.slurm_jobs.slice(-4).join(", ")}` : "";
     fill(heading, element("h1", {}, job.name), state(job.state),
-      element("span.faint.push", {}, `${job.kind}${slurm} · submitted ${clock(job.submitted)} UTC`));
+      element("span.faint.push", {}, `${job.kind} of ${owner(job)}${slurm} · submitted ${clock(job.submitted)} UTC`));
     fill(notices, explanation(job), unsent(job.unsent_data), tensorboard(job.tensorboard));
     fill(figures, tiles(job));
     pictures.hidden = job.history.points.length === 0;

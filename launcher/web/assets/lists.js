@@ -1,7 +1,7 @@
 // The pages of all jobs and of all nodes.
 
 import {
-  ask, between, count, element, fill, gpuMemory, gpuUse, jobLink, meter, notice, state, table,
+  ask, between, count, element, fill, gpuMemory, gpuUse, jobLink, meter, notice, owner, state, table,
 } from "./parts.js";
 
 export function jobsPage(refresh) {
@@ -16,7 +16,9 @@ export function jobsPage(refresh) {
   });
 
   const row = (job) => [
-    jobLink(job.name),
+    job.shares_name
+      ? element("span", {}, jobLink(job.full_name, job.name), element("span.faint", {}, ` ${owner(job)}`))
+      : jobLink(job.name),
     state(job.state),
     job.kind,
     job.total_steps ? meter(job.step / job.total_steps, `${count(job.step)} of ${count(job.total_steps)}`) : null,

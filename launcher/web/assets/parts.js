@@ -40,7 +40,9 @@ export function meter(share, text) {
 }
 
 export const state = (name) => element(`span.state.${name}`, {}, name);
-export const jobLink = (name) => element("a", { href: `#/job/${encodeURIComponent(name)}` }, name);
+export const jobLink = (name, text = name) => element("a", { href: `#/job/${encodeURIComponent(name)}` }, text);
+
+export const owner = ({ project, cluster }) => (cluster ? `${project} on ${cluster}` : project);
 export const notice = (text) => element("div.notice", {}, text);
 export const count = (value) => Math.round(value).toLocaleString("en-US");
 export const clock = (time) => time.slice(0, 19).replace("T", " ");

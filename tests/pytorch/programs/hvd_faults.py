@@ -115,7 +115,13 @@ def a_run_goes_on():
         assert outcome.log.count("evaluated by [3, 'broken', 2, 2]") == 2, outcome
 
 
+def the_timeline_is_written():
+    assert on_ranks(2, hvd.init, HOROVOD_TIMELINE="timeline.json") == [0, 0]
+    assert '"name":"rank-0"' in Path("timeline.json").read_text()
+
+
 a_loss_ends_every_wait()
+the_timeline_is_written()
 stalls_are_named()
 assert on_ranks(2, rest) == [0, 0]
 assert on_ranks(2, interrupt) == [0, 0]

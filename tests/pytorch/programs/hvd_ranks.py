@@ -3,8 +3,10 @@
 import atexit
 import faulthandler
 import os
+import secrets
 import socket
 import sys
+import tempfile
 import traceback
 import unittest
 
@@ -32,7 +34,11 @@ def on_ranks(size, program, **variables):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
+    secret, path = tempfile.mkstemp()
+    os.unlink(path)
+    os.write(secret, secrets.token_hex(16).encode())
     variables |= {
+        "SGANG_MEETING_FILE": f"/proc/self/fd/{secret}",
         "SGANG_WORLD_SIZE": str(size),
         "SGANG_LOCAL_SIZE": str(size),
         "SGANG_MASTER_ADDR": "127.0.0.1",
@@ -45,4 +51,5 @@ def on_ranks(size, program, **variables):
         if (child := os.fork()) == 0:
             _be_rank(program, variables | {"SGANG_RANK": rank, "SGANG_LOCAL_RANK": rank})
         children.append(child)
+    os.close(secret)
     return [os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) for child in children]

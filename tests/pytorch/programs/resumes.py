@@ -329,6 +329,10 @@ class Settings(Scenario):
         assert not torch.equal(weights[0], weights[1])
         assert torch.equal(weights[1], weights[2])
 
+    def test_a_new_rate_with_no_step_left_is_refused(self):
+        self.train(self.script(4))
+        self.assert_refused(self.script(4, 0.01), "no step was taken", resume=True)
+
     def test_a_new_rate_that_cannot_take_over_is_refused(self):
         halved = {"by_hand": lambda _, __, present: present / 2}
         self.train(self.script(4, **halved))

@@ -34,4 +34,4 @@ for _ in run.epochs(2):
 
 ends = {name: each.flatten().tolist() for name, each in model.state_dict().items()}
 facts = [own["steps"], own["large"].item(), own["name"], scheduler.get_last_lr()]
-print(json.dumps({"weights": ends, "facts": facts}))
+print(json.dumps({"weights": ends, "facts": facts, "pytorch": torch.__version__}))

@@ -1,5 +1,6 @@
 #include "../support/support.h"
 #include "launcher/spec/job_file.h"
+#include "launcher/store/log_spool.h"
 #include "launcher/store/logs.h"
 #include "launcher/store/output.h"
 #include "launcher/store/queue.h"
@@ -39,6 +40,7 @@ TEST_CASE("the journal and the ranks' output end up in the record") {
     CHECK(process::wait_for(child).ok());
     CHECK(output.last_lines().size() == 10);
   }
+  store::flush_spool();
   std::vector<std::string> lines;
   store::LogReader(record).read([&](const store::LogLine& line) {
     lines.push_back(fmt::format("{} {}", line.source, line.text));

@@ -12,6 +12,7 @@ from torch.utils import data
 
 from sgang._run.objects import parts_of
 from sgang._run.order import Plan
+from sgang._run.outage import Outage
 from sgang._run.seeds import Seeds, derive, is_own_generator, seed_each, seed_host
 
 
@@ -71,8 +72,9 @@ def _start_worker(then: Any, reseed: bool, worker: int) -> None:
 
 
 class Feed:
-    def __init__(self, loader: Any, seeds: Seeds) -> None:
-        self._given, self._seeds = loader, seeds
+    def __init__(self, loader: Any, seeds: Seeds, waits: bool) -> None:
+        """With `waits`, a batch that fails as in an outage of its file system is loaded again."""
+        self._given, self._seeds, self._waits = loader, seeds, waits
         self._wanted = _Wanted()
         self._generator = torch.Generator()
         self._loader: Any = None
@@ -129,10 +131,35 @@ class Feed:
         self._generator.manual_seed(seed := derive(self._seeds.seed, "workers", step, rank))
         if self._seeds.active and not self._given.num_workers:
             seed_each(_generators_of(self._given.dataset), seed)
+        if not self._waits:
+            return plans, self._load()
+        self._wanted.batches, unloaded = itertools.tee(self._wanted.batches)
+        return plans, self._through_outages(self._load(), unloaded)
+
+    def _load(self) -> Iterator[Any]:
         if not (self._given.num_workers or self._given.pin_memory):
-            return plans, self._load_here(self._wanted.batches)
+            return self._load_here(self._wanted.batches)
         self._loader = self._make() if self._loader is None else self._loader
-        return plans, iter(self._loader)
+        batches: Iterator[Any] = iter(self._loader)
+        return batches
+
+    def _through_outages(self, batches: Iterator[Any], unloaded: Iterator[Any]) -> Iterator[Any]:
+        """`unloaded` has the keys of `batches`."""
+        outage = Outage()
+        while True:
+            try:
+                for batch in batches:
+                    next(unloaded)
+                    outage.end()
+                    yield batch
+                return
+            except OSError as error:
+                if not outage.wait(error):
+                    raise
+            # The workers may hold handles that have gone stale.
+            self.close()
+            self._wanted.batches, unloaded = itertools.tee(unloaded)
+            batches = self._load()
 
     def end_epoch(self) -> None:
         """New workers see what the script changes in its data set between epochs."""

@@ -12,6 +12,7 @@ from torch import Tensor
 from sgang import _library as c
 from sgang._codec import Reader, Writer
 from sgang._group import Group, size
+from sgang._run.signals import raise_deferred
 
 RESUMABLE = 75
 
@@ -89,6 +90,7 @@ class RunHandle:
             self.refresh()
             return False
         self.told_to_leave = True
+        raise_deferred()
         sys.exit(RESUMABLE if status == c.STOPPED else 0)
 
     def seek(self, epoch: int) -> None:

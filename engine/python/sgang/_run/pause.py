@@ -53,12 +53,15 @@ class Pauses:
     def _samples(self) -> list[Tensor]:
         return samples_of(each for chosen in self._sampled.values() for each in chosen)
 
+    def _begins_step(self) -> bool:
+        now = self._step.now
+        return bool(self._sampled) and now.this is self._step.plan.passes[0] and not now.wanted
+
     def begin_pass(self) -> None:
         if not self._saves:
             return
         self._calls, self._updated, self._at_evaluation, self._holds = 0, {}, None, False
-        now = self._step.now
-        if self._sampled and now.this is self._step.plan.passes[0] and not now.wanted:
+        if self._begins_step():
             self._at_start = self._samples()
             self._watch.start(long=self._before_backward)
 
@@ -130,6 +133,9 @@ class Pauses:
         if self._updated and not self._holds:
             self._after_updates()
             self.on_leaving = self._holds
+        elif self._begins_step() and not self._step.now.backwards:
+            self._before_backward()
+            self.on_leaving = True
 
     def end_step(self) -> None:
         if self._saves:

@@ -87,7 +87,7 @@ class Run:
         modules = nn.ModuleList(state.models).modules()
         norms = any(isinstance(each, nn.modules.batchnorm._BatchNorm) for each in modules)
         self._order = Order(loader, self._seeds, accumulate, least=2 if norms else 1)
-        self._feed = Feed(loader, self._seeds)
+        self._feed = Feed(loader, self._seeds, waits=self._ranks.supervised)
         self._loader = loader
         self._settings = [settings.Settings(each, state) for each in state.optimizers]
 
@@ -101,6 +101,7 @@ class Run:
         self._restore: Restore | None = None
         self._unfinished: dict[str, Any] | None = None  # the note of a state from inside a pass
         self._completes = False
+        self._has_new_settings = False
         self._used_up: int | None = None  # the last epoch whose loop has run to its end
         self._reads_loss = False
         self._saved_in: int | None = None  # the incarnation that the loaded state is from
@@ -129,7 +130,7 @@ class Run:
         self._left_out = left_out.LeftOut(state, not_given, self._gates, self._dispatch, handle)
         self._undo_signals: Callable[[], None] = lambda: None
         if handle.get("checkpoint.dir"):
-            self._undo_signals = signals.stop_on_term()
+            self._undo_signals = signals.save_when_warned(self._ranks.supervised)
         self._ranks.before_closing.append(self._close)
         self._join()
 
@@ -142,6 +143,7 @@ class Run:
         )
         for holder in self._state.holders:
             self._gates.add(holder, self._dispatch.call)
+        self._first_step = int(self._progress.step)
         self._hold_if_ahead()
         if not self._progress.went_back:
             self._left_out.skip_second_search()
@@ -176,7 +178,7 @@ class Run:
 
     def epochs(self, count: int) -> Iterator[int]:
         """In place of range(count), from where the run has got to. It calls finish() at its end."""
-        self._aim_for(f"{count} epochs")
+        self._aim_for(f"{count} epochs", (self.epoch, self._progress.offset) > (count, 0))
         left = self._order.steps_from(self.epoch, self._progress.offset, count)
         self._handle.report("total_steps", self.step + max(left, 0))
         while self.epoch < count and not self._ending:
@@ -190,7 +192,7 @@ class Run:
 
     def steps(self, count: int) -> Iterator[Any]:
         """In place of both loops: batches, through any number of epochs, until that step."""
-        self._aim_for(f"{count} steps")
+        self._aim_for(f"{count} steps", self._progress.step > count)
         self._last_step = count
         self._handle.report("total_steps", count)
         while (self.step < count or self._unfinished) and not self._ending:
@@ -238,11 +240,17 @@ class Run:
         if not self._inside and self._epoch_is_used_up():
             self._handle.seek(self.epoch + 1)
         self._checks.require_sound_weights()
+        if self._has_new_settings and self._ranks.supervised and self.step == self._first_step:
+            self._handle.fail(
+                "no step was taken with the script's new settings, so the weights are those of the "
+                "old ones; let it train for longer, or start again with --fresh"
+            )
         while not self._finished:
             self._settle()
             self._inside, self._ending = False, True
             self._finished = self._handle.call(self._library.sgang_run_finish)
         self._release()
+        signals.raise_deferred()
 
     def _require_unfinished(self) -> None:
         if self._finished:
@@ -251,9 +259,15 @@ class Run:
     def _epoch_is_used_up(self) -> bool:
         return self._order.epoch == self.epoch and self._progress.offset >= self._order.size
 
-    def _aim_for(self, goal: str) -> None:
+    def _aim_for(self, goal: str, passed: bool) -> None:
         """A run that has been ended early stays so, until the script asks for something else."""
         self._require_unfinished()
+        # Outside a job, one script may take several Runs through one directory, each further.
+        if passed and not self._goal and self._progress.went_back and self._ranks.supervised:
+            self._handle.fail(
+                f"the script asks for {goal}, and its checkpoint is past that, at step "
+                f"{self._progress.step}; ask for more, or pass --fresh to start again"
+            )
         self._end_step()
         self._goal, self._used_up = goal, None
         self._ending |= goal == self._goal_reached
@@ -412,7 +426,7 @@ class Run:
         self._goal_reached = reader.read("goal")
         if self._handle.get("source") == "checkpoint":
             # Its `ending` is left out, since the script may go on further than it did then.
-            settings.resume(
+            self._has_new_settings = settings.resume(
                 self._state, self._settings, reader, self._handle.get("accept_changes") == "1"
             )
         else:
@@ -459,8 +473,8 @@ class Run:
         """When the process ends, or another Run begins."""
         if self._close in self._ranks.before_closing:
             self._ranks.before_closing.remove(self._close)
-        # It may have raised there, with its pass half done.
-        if self._pauses.on_leaving:
+        # It has raised there, perhaps with its pass half done.
+        if self._pauses.on_leaving and hasattr(sys, "last_value"):
             self._library.sgang_run_unpause(self._handle.pointer)
         # Such as by clip_grad_norm_(error_if_nonfinite=True).
         if hasattr(sys, "last_value") and (cause := self._checks.not_finite()):
@@ -468,11 +482,6 @@ class Run:
         left = self._handle.told_to_leave or self._handle.failed or hasattr(sys, "last_value")
         if not (self._finished or left):
             self._library.sgang_run_abandon(self._handle.pointer)
-            if self.step and rank() == 0 and self._ranks.supervised:
-                print(
-                    f"step {self.step} is not saved: call run.finish() before leaving the loop",
-                    file=sys.stderr,
-                )
         self._finished = self._ending = True
         self._handle.close()
         self._release()

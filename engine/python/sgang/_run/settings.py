@@ -196,8 +196,8 @@ class Settings:
         return keys[0] if keys else None
 
 
-def resume(state: State, settings: list[Settings], reader: Reader, accept_changes: bool) -> None:
-    """After loading a checkpoint."""
+def resume(state: State, settings: list[Settings], reader: Reader, accept_changes: bool) -> bool:
+    """After loading a checkpoint. Returns whether the script's settings are others."""
     if reader.version == 1:
         rates = reader.read("rates")
         stored = [each.from_format_1(rates) for each in settings]
@@ -212,9 +212,9 @@ def resume(state: State, settings: list[Settings], reader: Reader, accept_change
             change = "frozen, and is now trained" if now else "trained, and is now frozen"
             lines += f"\n  {names.get(parameter, 'a parameter')} was {change}"
         raise c.Error(
-            f"the script's settings differ from those of the checkpoint:{lines}\nPass --resume to "
-            "continue with the new ones, or --fresh to move the old checkpoints aside and start "
-            "again."
+            f"the script's settings differ from those of the checkpoint:{lines}\nSubmit the job "
+            "with --resume to continue with the new ones, or with --fresh to move the old "
+            "checkpoints aside and start again."
         )
     for parameter, now in trained.items():
         parameter.requires_grad_(now).grad = None
@@ -223,3 +223,4 @@ def resume(state: State, settings: list[Settings], reader: Reader, accept_change
             each.take_new(was)
         elif reader.version > 1:
             each.follow(was)
+    return bool(trained) or any(differences)

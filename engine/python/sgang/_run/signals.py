@@ -1,14 +1,18 @@
-"""Slurm warns a job by sending SIGTERM to every process in it. A rank takes that as a request to
-save, and its loader's workers must live until it has."""
+"""Slurm warns a job with SIGTERM, which at some sites goes to every process in it. A rank takes
+that as a request to save, and its loader's workers must live until it has. A SIGUSR1 that the
+script does not handle is left to the library."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import multiprocessing.forkserver
 import multiprocessing.resource_tracker
 import multiprocessing.util
 import os
 import signal
 import threading
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -16,30 +20,67 @@ from torch.utils.data import DataLoader
 
 from sgang import _library as c
 
-_TERM = {signal.SIGTERM}
-_shielded_pid = 0
+_USERS = (signal.SIGUSR1, signal.SIGUSR2)
+_SHIELDED = {signal.SIGTERM, *_USERS}
+_forking = threading.local()
+_deferred: list[BaseException] = []
 
 
-def stop_on_term() -> Callable[[], None]:
+class _Handler:
+    """Asks for a save, and calls the handler that the script had."""
+
+    def __init__(self, number: int, stops: bool) -> None:
+        self._number, self._stops, self._scripts = number, stops, signal.getsignal(number)
+        signal.signal(number, self)
+        signal.siginterrupt(number, False)
+
+    def __call__(self, *args: Any) -> None:
+        library = c.library()
+        (library.sgang_request_stop if self._stops else library.sgang_request_save)()
+        if not callable(self._scripts) or self._scripts is signal.default_int_handler:
+            return
+        try:
+            self._scripts(*args)
+        except BaseException as error:
+            if _deferred:
+                raise  # Whoever signals again will not wait.
+            _deferred.append(error)
+            library.sgang_request_stop()
+
+    def remove(self) -> None:
+        current: object = signal.getsignal(self._number)
+        if current is self:
+            signal.signal(self._number, self._scripts)
+
+
+def save_when_warned(supervised: bool) -> Callable[[], None]:
     """Returns what undoes it."""
     if threading.current_thread() is not threading.main_thread():
         return lambda: None
-    before = signal.getsignal(signal.SIGTERM)
-
-    def handle(*args: Any) -> None:
-        c.library().sgang_request_stop()
-        if callable(before):
-            before(*args)
-
-    def undo() -> None:
-        signal.signal(signal.SIGTERM, before if callable(before) else signal.SIG_DFL)
-
-    signal.signal(signal.SIGTERM, handle)
-    signal.siginterrupt(signal.SIGTERM, False)
-    _shield_forks()
+    stops = {each: False for each in _USERS if callable(signal.getsignal(each))}
+    # A job that ends in a preemption's grace time is not requeued. So where sgang does not see to
+    # that, a script that has taken the signal, as submitit does, decides when to end.
+    left_to_slurm = "SLURM_JOB_ID" in os.environ and not (
+        supervised or "SGANG_JOB_FAILURE_PIPE" in os.environ
+    )
+    stops[signal.SIGTERM] = not left_to_slurm or signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+    if name := os.environ.get("SGANG_RESTART_SIGNAL"):
+        stops[signal.Signals["SIG" + name]] = True
+    undo = contextlib.ExitStack()
+    for number in stops:
+        # None is a handler that is not Python's, and could not be put back.
+        if signal.getsignal(number) is not None:
+            undo.callback(_Handler(number, stops[number]).remove)
+    _watch_forks()
     shield_loaders()
     _outlive_unshielded_workers()
-    return undo
+    return undo.close
+
+
+def raise_deferred() -> None:
+    """Once the run is saved: raises what one of the script's handlers did, such as SystemExit."""
+    if _deferred:
+        raise _deferred.pop()
 
 
 def _outlive_unshielded_workers() -> None:
@@ -58,26 +99,23 @@ def _outlive_unshielded_workers() -> None:
     signal.signal(signal.SIGCHLD, handle)
 
 
-def _shield(parent: int) -> None:
-    """In a child that has SIGTERM blocked: from now on only the parent's, or its death, ends it."""
-    global _shielded_pid
-    if _shielded_pid == os.getpid():
-        return
-    _shielded_pid, forked_by = os.getpid(), os.getppid()
-
-    def listen() -> None:
-        # An orphan would hold the rank's pipes open, and its death would be noticed late.
-        while os.getppid() == forked_by:
-            if (sent := signal.sigtimedwait(_TERM, 0.1)) and sent.si_pid == parent:
-                break
-        os._exit(0)
-
-    signal.pthread_sigmask(signal.SIG_BLOCK, _TERM)
-    threading.Thread(target=listen, daemon=True).start()
+def _end_with(parent: int) -> None:
+    """An orphan would hold the rank's pipes open, and the rank's death would be noticed late."""
+    while os.getppid() == parent:
+        time.sleep(0.1)
+    os._exit(0)
 
 
 def _start_worker(parent: int, then: Any, worker: int) -> None:
-    _shield(parent)
+    threading.Thread(target=_end_with, args=[os.getppid()], daemon=True).start()
+    # These are meant for the rank, and its handlers must not run here as well.
+    for number in _USERS:
+        signal.signal(number, lambda *_: None)
+        signal.siginterrupt(number, False)
+    # Without the library there will be no Run to save.
+    with contextlib.suppress(c.Error):
+        c.library().sgang_shield(parent)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, _SHIELDED)
     if then is not None:
         then(worker)
 
@@ -91,14 +129,16 @@ def shield_loaders() -> None:
     def start_shielded(loader: Any) -> Any:
         if not loader.num_workers:
             return start(loader)
-        context = loader.multiprocessing_context or multiprocessing
-        if context.get_start_method() != "fork":
-            # Its start unblocks the signal.
+        # These servers must not inherit the mask below, and the tracker's start would undo it.
+        method = (loader.multiprocessing_context or multiprocessing).get_start_method()
+        if method != "fork":
             multiprocessing.resource_tracker.ensure_running()
+        if method == "forkserver":
+            multiprocessing.forkserver.ensure_running()
         then = loader.worker_init_fn
         loader.worker_init_fn = functools.partial(_start_worker, os.getpid(), then)
-        # A new process inherits the mask, and so does each of its threads.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, _TERM)
+        # A worker inherits the mask, which protects it until it has its shield.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, _SHIELDED)
         try:
             return start(loader)
         finally:
@@ -109,6 +149,28 @@ def shield_loaders() -> None:
 
 
 @functools.cache
-def _shield_forks() -> None:
-    """For other processes that may serve a loader, such as a pool's or a manager's."""
-    multiprocessing.util.register_after_fork(_shield_forks, lambda _: _shield(os.getppid()))
+def _watch_forks() -> None:
+    """A forked child gets the script's own handlers back. One of multiprocessing's may serve a
+    loader, as a pool's or a manager's does, and is shielded."""
+
+    def block() -> None:
+        # Python drops a signal that comes while the child starts.
+        _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+
+    def unblock() -> None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, _forking.mask)
+
+    def in_child() -> None:
+        handlers = map(signal.getsignal, signal.valid_signals())
+        ours = [each for each in handlers if isinstance(each, _Handler)]
+        for handler in ours:
+            handler.remove()
+        _forking.from_run = bool(ours)
+        unblock()
+
+    def shield(_: object) -> None:
+        if _forking.from_run:
+            c.library().sgang_shield(os.getppid())
+
+    os.register_at_fork(before=block, after_in_parent=unblock, after_in_child=in_child)
+    multiprocessing.util.register_after_fork(_watch_forks, shield)

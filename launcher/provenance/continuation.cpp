@@ -1,0 +1,251 @@
+#include "launcher/provenance/continuation.h"
+
+#include <algorithm>
+#include <ranges>
+
+#include "base/clock.h"
+#include "base/outage.h"
+#include "base/text.h"
+#include "launcher/host/tool.h"
+#include "launcher/provenance/default_folder.h"
+#include "launcher/provenance/file_kinds.h"
+#include "launcher/store/lookup.h"
+
+namespace sgang::provenance {
+namespace {
+
+std::string some_of(std::vector<std::string> names, std::string_view separator) {
+  constexpr size_t most = 12;
+  if (names.size() > most) {
+    names[most - 1] = fmt::format("and {} more", names.size() - most + 1);
+    names.resize(most);
+  }
+  return join(names, separator);
+}
+
+// Whether a job's name or command says that it does something else than train.
+bool only_assists(const std::string& name, const Request& request) {
+  std::string words = lower(name + ' ' + request.program);
+  std::ranges::replace_if(words, [](char c) { return c < 'a' || c > 'z'; }, ' ');
+  return std::ranges::any_of(split(words, ' '), [](const std::string& word) {
+    return store::is_among(word,
+                           "analy* bench* convert* download* eval* export* generat* infer* merge* "
+                           "plot* predict* prep* report* sample scor* serve tensorboard test* "
+                           "upload* valid* visuali*");
+  });
+}
+
+}  // namespace
+
+Continuation::Continuation(const spec::Submission& submission, store::Owner owner,
+                           const fs::path& directory, std::function<Request()> request)
+    : submission_(submission),
+      job_(submission.job),
+      owner_(std::move(owner)),
+      folder_(job_, directory),
+      make_request_(std::move(request)) {}
+
+const Request& Continuation::request() {
+  if (!request_) request_ = make_request_();
+  return *request_;
+}
+
+History Continuation::known_history(const Contents& contents, bool again) const {
+  if (contents.fingerprint.empty()) return {};
+  History history = load_history(folder_);
+  return history.empty() ? recover_history(folder_, contents, again ? "" : submission_.id)
+                         : history;
+}
+
+bool Continuation::is_ours(const Entry& entry) const {
+  // A project that is moved or copied takes along the checkpoints that are in it.
+  const bool came_along =
+      entry.directory != folder_.identity() && host::lies_in(folder_.identity(), owner_.project);
+  return came_along || entry.owner().same_as(owner_);
+}
+
+bool Continuation::does_the_same(const Entry& entry) {
+  const bool alike = entry.name == job_.name || (entry.takes_steps && job_.takes_steps());
+  return (alike && entry.other_command == submission_.other_command) ||
+         entry.request.program == request().program;
+}
+
+const Entry* Continuation::predecessor(const History& makers) {
+  for (const Entry& entry : std::views::reverse(makers)) {
+    if (does_the_same(entry)) return &entry;
+  }
+  // No program takes up another project's directory unasked.
+  if (!makers.empty() && !is_ours(makers.front())) return &makers.front();
+  if (submission_.other_command || job_.takes_steps() || only_assists(job_.name, request()))
+    return nullptr;
+  // A copy of a script finds the checkpoints of the original.
+  for (const Entry& entry : std::views::reverse(makers)) {
+    if (!entry.takes_steps && !entry.other_command && !only_assists(entry.name, entry.request))
+      return &entry;
+  }
+  return nullptr;
+}
+
+std::vector<std::string> Continuation::differences(const Entry& entry) {
+  if (!is_ours(entry)) {
+    return {fmt::format("that job was of {}, and this one is of {}", entry.owner().text(),
+                        owner_.text())};
+  }
+  std::vector<std::string> lines = changed_settings(entry.request, request());
+  std::vector<std::string> files = changed_code(entry.request, request());
+  // Until a run has ended, its outputs cannot be told from its inputs.
+  std::erase_if(files, [&](const std::string& file) {
+    return !entry.finished && !request().configs.contains(file) &&
+           !(entry.ended && request().inputs.contains(file));
+  });
+  if (files.empty()) return lines;
+  lines.push_back((entry.finished ? "it had finished, and since then this has changed: "
+                                  : "this has changed: ") +
+                  some_of(files, ", "));
+  return lines;
+}
+
+void Continuation::require_own(const History& makers) {
+  const Entry* const last = predecessor(makers);
+  const Entry* theirs = nullptr;
+  if (last != nullptr && !is_ours(*last) && last->directory == folder_.identity()) {
+    const bool may_return =
+        last->project != owner_.project
+            ? fs::exists(last->project)
+            : store::other_cluster_of(store::Record(store::jobs() / last->record)).has_value();
+    if (may_return) theirs = last;
+  } else if (!makers.empty() && !does_the_same(makers.front())) {
+    theirs = &makers.front();
+  }
+  if (theirs == nullptr) return;
+  throw InputError(
+      "--fresh would move aside the checkpoints in {}, which are those of {} of {}; give this job "
+      "a checkpoint.dir of its own",
+      folder_.path().native(), theirs->name, theirs->owner().text());
+}
+
+void Continuation::refuse(const History& makers, const Entry& entry,
+                          const std::vector<std::string>& lines) {
+  const bool own = is_ours(entry) && entry.name == job_.name && does_the_same(makers.front());
+  throw InputError(
+      "this job differs from the earlier job named {} that wrote to {}:\n  {}\n"
+      "Submit it with --resume to continue from what is there, {}.",
+      entry.name, folder_.path().native(), some_of(lines, "\n  "),
+      own ? "or with --fresh to move it aside and start again"
+          : "or give this job a checkpoint.dir of its own");
+}
+
+bool Continuation::check() {
+  const Contents contents = folder_.contents();
+  if (contents.fingerprint.empty()) return false;
+  if (submission_.resume) return true;
+  const History makers = makers_of(known_history(contents, false), contents);
+  if (submission_.fresh) {
+    require_own(makers);
+    folder_.require_movable();
+    return false;
+  }
+  if (const Entry* const last = predecessor(makers)) {
+    if (const auto lines = differences(*last); !lines.empty()) refuse(makers, *last, lines);
+  }
+  return true;
+}
+
+std::optional<fs::path> Continuation::move_aside() {
+  check();
+  auto aside = folder_.move_aside();
+  if (aside) move_history(folder_.path(), *aside);
+  forget_history(folder_.path());
+  forget_history(folder_.identity());
+  return aside;
+}
+
+std::vector<std::string> Continuation::begin(bool again) {
+  const Contents contents = folder_.contents();
+  History history = known_history(contents, again);
+  std::vector<std::string> notes;
+  const auto note_code = [&](const Entry& entry) {
+    if (const auto files = changed_code(entry.request, request()); !files.empty()) {
+      notes.push_back("the code has changed since the checkpoint: " + some_of(files, ", "));
+    }
+  };
+  if (!submission_.id.empty() && !history.empty() && history.back().record == submission_.id) {
+    note_code(history.back());
+    history.back().request.code = request().code;
+    history.back().ended = false;
+    save_history(folder_, job_, history);
+    return notes;
+  }
+
+  history = makers_of(std::move(history), contents);
+  bool finished = false;
+  if (const Entry* const last = predecessor(history)) {
+    const std::vector<std::string> lines = differences(*last);
+    // What a plain command's own project wrote while it ran cannot be told from what it wrote
+    // itself.
+    const bool accepted = again ? !job_.takes_steps() && is_ours(*last) : submission_.resume;
+    if (!lines.empty() && !accepted) refuse(history, *last, lines);
+    for (const std::string& line : lines) notes.push_back("resumed after a change: " + line);
+    if (lines.empty()) note_code(*last);
+    // The same plain command again has nothing left to do, whatever becomes of it.
+    finished = last->finished && lines.empty() && !job_.takes_steps();
+  } else if (!history.empty()) {
+    notes.push_back(
+        fmt::format("{} holds the work of {}", folder_.path().native(), history.back().name));
+  }
+  history.push_back({.name = job_.name,
+                     .record = submission_.id,
+                     .cluster = owner_.cluster,
+                     .project = owner_.project,
+                     .directory = folder_.identity(),
+                     .started_ms = unix_ms(),
+                     .request = request(),
+                     .commit = commit_at(owner_.project),
+                     .snapshot = job_.snapshot,
+                     .found = contents.fingerprint,
+                     .steps_before = contents.step,
+                     .takes_steps = job_.takes_steps(),
+                     .other_command = submission_.other_command,
+                     .finished = finished});
+  save_history(folder_, job_, history);
+  return notes;
+}
+
+void Continuation::end(bool succeeded) {
+  if (job_.takes_steps()) require_reachable(folder_.path());
+  History history = load_history(folder_);
+  const auto newest_first = std::views::reverse(history);
+  const auto own = std::ranges::find(newest_first, submission_.id, &Entry::record);
+  if (own == newest_first.end()) return;
+  // What has been written as it ran was its output, unless it is of a kind that people edit.
+  for (const std::string& file : changed_code(own->request, make_request_())) {
+    if (!is_code(file) && !own->request.configs.contains(file)) own->request.code.erase(file);
+  }
+  own->ended = true;
+  own->finished |= succeeded;
+
+  const Contents contents = folder_.contents();
+  const auto before = std::next(own);
+  if (succeeded && own->found == contents.fingerprint && before != newest_first.end() &&
+      does_the_same(*before)) {
+    const std::vector<std::string> changes = changed_settings(before->request, own->request);
+    if (job_.stepping && !changes.empty() && !submission_.other_command) {
+      throw InputError(
+          "it took no step, so its weights are those of another request: {}; let it train for "
+          "longer, or pass --fresh",
+          some_of(changes, "; "));
+    }
+    // It had only to finish what the one before had saved, so the result is of its code.
+    if (changes.empty() && is_ours(*before)) {
+      before->finished = true;
+      before->request = own->request;
+    }
+  }
+  save_history(folder_, job_, history);
+  history = makers_of(std::move(history), contents);
+  if (!contents.step && !history.empty() && !is_default_place(folder_.identity())) {
+    remember_for_copies(folder_, std::move(history));
+  }
+}
+
+}  // namespace sgang::provenance

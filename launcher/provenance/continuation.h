@@ -1,0 +1,53 @@
+#pragma once
+
+// Decides whether a submission may go on from what its checkpoint directory holds, and records
+// that it has.
+
+#include <functional>
+
+#include "launcher/provenance/history.h"
+#include "launcher/spec/encode.h"
+
+namespace sgang::provenance {
+
+class Continuation {
+ public:
+  // `directory` is where the job's checkpoints are on this host. `request` reads the code, and is
+  // called only where that is needed.
+  Continuation(const spec::Submission& submission, store::Owner owner, const fs::path& directory,
+               std::function<Request()> request);
+
+  // Throws InputError, with the differences, if it may not. Returns whether it has a checkpoint
+  // to go on from.
+  bool check();
+  // For --fresh. Returns where the old checkpoints are now, if there were any.
+  std::optional<fs::path> move_aside();
+  // Checks, and enters the submission in the history. `again` says that it has run before, so that
+  // its --resume is spent. Returns lines for its log.
+  std::vector<std::string> begin(bool again);
+  // Its ranks have ended, for good or until it is resumed. Throws InputError if they claim to have
+  // `succeeded` with the checkpoint of another request.
+  void end(bool succeeded);
+
+ private:
+  const Request& request();
+  History known_history(const Contents& contents, bool again) const;
+  bool is_ours(const Entry& entry) const;
+  // As opposed to another program, such as an evaluation, that only shares the directory.
+  bool does_the_same(const Entry& entry);
+  // The latest whose work this submission would continue.
+  const Entry* predecessor(const History& makers);
+  std::vector<std::string> differences(const Entry& entry);
+  void require_own(const History& makers);
+  [[noreturn]] void refuse(const History& makers, const Entry& entry,
+                           const std::vector<std::string>& lines);
+
+  const spec::Submission& submission_;
+  const spec::JobSpec& job_;
+  store::Owner owner_;
+  Folder folder_;
+  std::function<Request()> make_request_;
+  std::optional<Request> request_;
+};
+
+}  // namespace sgang::provenance

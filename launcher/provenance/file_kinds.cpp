@@ -1,0 +1,45 @@
+#include "launcher/provenance/file_kinds.h"
+
+#include <algorithm>
+
+#include "base/text.h"
+#include "launcher/store/environment.h"
+
+namespace sgang::provenance {
+
+bool is_code(const fs::path& name) {
+  return name.filename() == "Makefile" ||
+         store::is_among(name.extension(), ".py .sh .bash .jl .R .lua .c .cc .cpp .cu .h .hpp");
+}
+
+bool is_source(const fs::path& name) {
+  return is_code(name) || store::is_among(name.extension(), ".yaml .yml .toml .gin .cfg .ini .env");
+}
+
+bool is_weights(const fs::path& name) {
+  return store::is_among(name.extension(), ".pt .pth .bin .safetensors .ckpt .h5 .keras .gguf");
+}
+
+bool is_data(const fs::path& name) {
+  return store::is_among(name.extension(), ".json .jsonl .txt .csv .tsv .npy .npz .pkl");
+}
+
+bool is_log(const fs::path& name) {
+  return store::is_among(name.extension(), ".log .err") ||
+         store::is_among(
+             name.filename(),
+             "events.out.tfevents.* log.txt nohup.out stderr stderr.txt stdout stdout.txt") ||
+         (name.extension() == ".out" && name.filename().native().starts_with("slurm-"));
+}
+
+bool suggests_output(std::string_view text) {
+  std::string words = lower(text);
+  std::ranges::replace_if(words, [](char c) { return c < 'a' || c > 'z'; }, ' ');
+  return std::ranges::any_of(split(words, ' '), [](const std::string& word) {
+    return store::is_among(word,
+                           "cache dump history log logs loss losses metric* out output* pred* "
+                           "progress report result* save score* state stats status summary trace");
+  });
+}
+
+}  // namespace sgang::provenance

@@ -1,0 +1,57 @@
+#pragma once
+
+// A checkpoint directory, whether sgang or the program writes what is in it.
+
+#include "base/file.h"
+#include "launcher/spec/job_spec.h"
+
+namespace sgang::provenance {
+
+// As far as it exists, and with no slash at its end.
+fs::path without_links(const fs::path& path);
+
+// On the host, and the same for all copies of one bucket. Nothing if it is known only on the nodes.
+std::optional<fs::path> checkpoint_directory(const spec::JobSpec& job);
+
+// The file in which a directory of sgang's own checkpoints says what made them.
+inline constexpr const char* history_name = "sgang-provenance.json";
+
+// Whether it holds nothing, apart from that file.
+bool is_empty(const fs::path& directory);
+// Where --fresh has put what a plain command had in it.
+std::vector<fs::path> moved_aside_from(const fs::path& directory);
+
+struct Contents {
+  // Changes whenever a checkpoint is written. Empty if there is none to continue from.
+  std::string fingerprint;
+  std::optional<uint64_t> step;  // of the newest, if it is sgang's
+  int64_t written_ms = 0;        // when the newest was
+};
+
+class Folder {
+ public:
+  // The job's directory, which is at `path` on this host.
+  Folder(const spec::JobSpec& job, fs::path path);
+
+  const fs::path& path() const { return path_; }
+  // As checkpoint_directory() gives it.
+  const fs::path& identity() const { return identity_; }
+
+  Contents contents() const;
+  // The same for a copy of a program's own checkpoints, wherever that is.
+  std::string portable_fingerprint() const;
+  // Throws InputError where the checkpoints cannot be told from what must stay.
+  void require_movable() const;
+  // Leaves no checkpoint in it, and deletes nothing. Returns where they are now, if there were any.
+  std::optional<fs::path> move_aside() const;
+
+ private:
+  bool is_sgangs() const;
+  bool holds_project() const;
+
+  const spec::JobSpec& job_;
+  fs::path path_;
+  fs::path identity_;
+};
+
+}  // namespace sgang::provenance

@@ -1,0 +1,61 @@
+#pragma once
+
+// The submissions that have made what a checkpoint directory holds. Beside sgang's own checkpoints
+// this is a file among them. A program that writes its own may take any file there for one, so for
+// that it is kept in the home.
+
+#include "launcher/provenance/folder.h"
+#include "launcher/provenance/request.h"
+#include "launcher/store/record.h"
+
+namespace sgang::provenance {
+
+struct Entry {
+  std::string name;
+  std::string record;  // its id; empty for a job that has none
+  std::string cluster;
+  std::string project;
+  std::string directory;  // the folder's identity then
+  int64_t started_ms = 0;
+  Request request;
+  std::string commit;
+  std::string snapshot;
+  std::string found;  // the fingerprint of what it began with
+  std::optional<uint64_t> steps_before;
+  bool takes_steps = false;
+  bool other_command = false;
+  // Its `request.code` is then without the files that it has written itself.
+  bool ended = false;
+  bool finished = false;
+
+  store::Owner owner() const { return {cluster, project}; }
+};
+
+// Oldest first.
+using History = std::vector<Entry>;
+
+History load_history(const Folder& folder);
+// For checkpoints that have none: that of the directory which they were copied or moved from, or
+// else what the records tell, apart from one.
+History recover_history(const Folder& folder, const Contents& contents, const std::string& except);
+// Lets recover_history() find it for a copy of what the folder holds now.
+void remember_for_copies(const Folder& folder, History makers);
+
+// Of the records of jobs that have run in one directory, oldest first, those up to the one that
+// wrote to it last.
+std::vector<store::Record> up_to_last_writer(std::vector<store::Record> records,
+                                             const Contents& contents);
+
+void save_history(const Folder& folder, const spec::JobSpec& job, const History& history);
+
+// Without the last entries, if they have left these contents as they found them.
+History makers_of(History history, const Contents& contents);
+
+// These take a folder's identity.
+History stored_history(const fs::path& directory);
+void forget_history(const fs::path& directory);
+// For checkpoints that have been moved, with their owner's project or without it.
+void move_history(const fs::path& from, const fs::path& to, const fs::path& old_project = {},
+                  const fs::path& new_project = {});
+
+}  // namespace sgang::provenance

@@ -1,0 +1,320 @@
+"""What a shell or a launcher would have done with a job's text: sgang does the same, or refuses."""
+
+import json
+import pwd
+import re
+
+from harness.manifests import job, manifest, pods, translate, variables, write
+
+TOKEN = {"secrets": {"TOKEN": {"env": "HUB"}}}
+EXPORTED = {"HUB": "hidden-value", "OUT": "/out", "scratch": "/scratch"}
+
+
+def verdicts(workspace, jobs, env=EXPORTED):
+    """For each job the cause of its refusal, which must come with a line, or else ""."""
+    files = [workspace.write_job(f"j{index}", **keys) for index, keys in enumerate(jobs)]
+    said = workspace.run("sgang", "validate", *files, status=None, env=env).err
+    assert "hidden-value" not in said
+    causes = dict(re.findall(r"^(j\d+\.yaml):\d+:\d+: (?!warning)(.*)", said, re.M))
+    return [causes.get(file, "") for file in files]
+
+
+def check(workspace, *cases):
+    got = verdicts(workspace, [keys for keys, _ in cases])
+    wrong = [
+        (keys, cause)
+        for (keys, wanted), cause in zip(cases, got, strict=True)
+        if (wanted not in cause if wanted else cause)
+    ]
+    assert not wrong
+
+
+def rendered(workspace, **keys):
+    file = workspace.write_job(**keys)
+    return json.loads(workspace.run("sgang", "render", "--json", file, env=EXPORTED).out)["job"]
+
+
+def test_variables_and_homes_mean_what_they_do_to_a_shell(workspace):
+    root = pwd.getpwnam("root").pw_dir
+    words = {
+        "$OUT/run": "${OUT}/run",
+        "--in=$scratch/$OWN.$SGANG_RANK": "--in=${scratch}/${OWN}.${SGANG_RANK}",
+        "~/a": "${HOME}/a",
+        "--out=~/a": "--out=${HOME}/a",
+        "~root/a": f"{root}/a",
+    }
+    text = ["-c", "~key", "$5", "a$b", "$${OUT}", "${}$OUT/*", "*.absent", '{"$ref": 1}', "|"]
+    first = rendered(
+        workspace,
+        command=["python", "t.py", *words, *text],
+        env={"OWN": "/a:$OWN:~/b", "LD_LIBRARY_PATH": "$ORIGIN/lib"},
+        workdir="/w/$OUT",
+        checkpoint={"dir": "$OUT/saved"},
+        volumes=["$OUT/a:/a", {"mount": "/b", "path": "/b/$scratch"}],
+        secrets={"KEY": {"file": "/keys/$OUT"}},
+        tensorboard={"logdir": "$OUT/events"},
+    )
+    assert first["command"] == ["python", "t.py", *words.values(), *text]
+    assert first["env"] == {"OWN": "/a:${OWN:-}:${HOME}/b", "LD_LIBRARY_PATH": "$ORIGIN/lib"}
+    assert [volume["path"] for volume in first["volumes"]] == ["${OUT}/a", "/b/${scratch}"]
+    assert (first["workdir"], first["checkpoint"]["dir"]) == ("/w/${OUT}", "${OUT}/saved")
+    assert first["secrets"] == {"KEY": {"file": "/keys/${OUT}"}}
+    assert first["tensorboard"] == {"logdir": "${OUT}/events"}
+    assert rendered(workspace, **first) == first
+    for code in (
+        ["sh", "-c", "echo $OUT ~/a"],
+        ["perl", "-e", "print $OUT"],
+        ["python", "-W", "ignore", "-X", "utf8", "-c", 'print("$HOME $UNSET")'],
+        ["awk", "{print $NF}"],
+    ):
+        assert rendered(workspace, command=code)["command"] == code
+
+
+def test_what_only_a_shell_could_expand_is_refused(workspace):
+    (workspace.path / "a.csv").touch()
+    check(
+        workspace,
+        ({"command": ["t", "$UNSET/run"]}, "$UNSET is not set"),
+        ({"command": ["t", "$unset/run"]}, "$unset is not set"),
+        ({"command": ["t", "$LATER/run"], "setup": ". env.sh"}, ""),
+        ({"command": ["t", "Price in $USD"], "setup": ". env.sh"}, "$USD is not set"),
+        ({"command": ["t", "Price in $USD"], "setup": "export USD=1"}, ""),
+        *(
+            ({"command": ["t", "a", item]}, "one line")
+            for item in (">log", "2>/dev/null", "&", ";")
+        ),
+        ({"command": ["t", "--sep", ";", ">=2", ">0.5", "<eos>"]}, ""),
+        ({"command": ["nice", "find", "-exec", "t", "{}", ";"]}, ""),
+        ({"command": ["t", "*.csv"]}, "not the files that it matches"),
+        ({"command": ["t", "run-$(date +%s)"]}, "no shell runs"),
+        ({"command": ["t", "run-$(git rev-parse HEAD)"]}, "no shell runs"),
+        ({"command": ["t", "--batch=$((4 * 8))"]}, "no shell runs"),
+        ({"command": "t", "env": {"TAG": "$(cat tag.txt)"}}, "no shell runs"),
+        ({"command": ["t", "`pwd`/a"]}, "no shell runs"),
+        ({"command": ["t", "|", "tee", "log"]}, "write the command as one line"),
+        ({"command": ["t", "--separator", "|", "--fast"]}, ""),
+        ({"command": ["t", "${A:-$HOME/a}"]}, "nothing expands in the default"),
+        ({"command": "t", "roles": {"a": {"env": {"A": "$(pwd)"}}}}, "no shell runs"),
+        ({"command": "t", "checkpoint": {"dir": "runs/*"}}, "a path names one place"),
+        ({"command": "t", "workdir": "~no-such-user/a"}, "there is no user"),
+        ({"train": {"data": "sets/$UNSET"}}, "$UNSET is not set"),
+        ({"command": "t", "slurm": {"output": "$OUT/%j.out"}}, "neither variables nor ~"),
+        ({"command": "t", "srun": {"output": "~/%j.out"}}, "neither variables nor ~"),
+        ({"command": "t", "volumes": ["s3://runs/${USER}:/runs"]}, "neither variables nor ~"),
+    )
+
+
+def test_a_manifest_and_a_folder_keep_their_text(workspace):
+    text = ["$HOME/a", "~/b", "$(ABSENT)", "*.yaml"]
+    worker = pods(command=["t", *text], env=variables(A="$PATH"))
+    got, _, _ = translate(workspace, write(workspace, job("TFJob", {"Worker": worker})))
+    assert got["command"][1:] == ["${}" + word for word in text]
+
+    folder = workspace.path / "100%j $RUN ${RUN} *"
+    folder.mkdir()
+    (folder / "job.yaml").write_text("{name: a, command: t, slurm: {output: out}, volumes: [.:/a]}")
+    first = json.loads(workspace.run("sgang", "render", "--json", folder / "job.yaml").out)
+    assert f'--output="{workspace.path}/100%%j $RUN ${{RUN}} */out"' in first["script"]
+
+
+def test_only_what_may_run_in_every_rank_stands_around_a_launcher(workspace):
+    line = "mpirun -np 2 t"
+    check(
+        workspace,
+        ({"command": f"./prepare && {line}"}, '"prepare" would run in every rank'),
+        ({"command": "horovodrun -np 2 t\nrm -r a"}, '"rm" would run in every rank'),
+        ({"command": "pip install a; deepspeed --num_gpus 2 t.py"}, '"pip" would run'),
+        ({"command": "tar xf a; torchrun --nproc-per-node 2 t.py"}, "or set launch: per-node"),
+        ({"command": f"A=$(./prepare); {line}"}, '"prepare" would run'),
+        ({"command": f"{line} --out run-$(date +%s)"}, "its own value"),
+        ({"command": f"{line} | sort"}, '"sort" would run'),
+        ({"command": f"{line} | tee log"}, 'would write "log" anew'),
+        ({"command": f"{line} >log"}, 'would write "log" anew'),
+        ({"command": f"echo a >>list; {line}"}, 'would add to "list"'),
+        ({"command": ["sh", "-c", line], "roles": {"a": {"replicas": 2}}}, "start its ranks again"),
+        ({"command": "srun t"}, "leave it out"),
+        ({"command": "timeout 20 srun t"}, "leave it out"),
+        ({"command": f"cd a && export A=$(nproc) && source b && module load c && {line}"}, ""),
+        ({"command": f'eval "$(conda shell.bash hook)"; conda activate a; mkdir -p b; {line}'}, ""),
+        ({"command": f"echo $(date); {line} 2>&1 | grep -v a | tee -a log >/dev/null"}, ""),
+        ({"command": "./prepare && mpirun -np 1 t >log"}, ""),
+        ({"command": "./prepare; torchrun --nproc-per-node 2 t.py", "launch": "per-node"}, ""),
+    )
+
+
+def test_what_stands_around_a_launcher_is_judged_by_what_it_does(workspace):
+    line = "torchrun --nproc-per-node 2"
+    repeated = [
+        *('eval "./prepare"', "command rm -r out", 'trap "rm -r out" EXIT', "nvcc a.cu"),
+        *("sed -i.bak s/a/b/ c", "sed -Ei s/a/b/ c", "sort -o a a", "A=$(git pull)"),
+        "python -c 'import data; data.prepare()'",
+    ]
+    differing = [
+        *("A=$RANDOM", "A=run-$$", "A=$(python -c 'import uuid; print(uuid.uuid4())')"),
+        *("B=$(date); A=${B%% *}", "A=${OUT:-$(date)}", "B=$(date); export B", "MASTER_PORT=$$"),
+    ]
+    harmless = [
+        *("git rev-parse HEAD", "python -m pip list", "scontrol show job", "rocm-smi; ldconfig"),
+        *("A=$(echo 4/2 | bc)", "source $(poetry env info -p)/bin/activate", "nvcc --version"),
+        *("python -c 'import torch; print(torch.__version__)'", "lsb_release -a; gcc -v"),
+        "export TRITON_CACHE_DIR=$(mktemp -d) NCCL_DEBUG_FILE=$(hostname).log",
+        "S=$(date +%s); echo $(($(date +%s) - S))",
+    ]
+    kinds = {"would run in every rank": repeated, "its own value": differing, "": harmless}
+    check(
+        workspace,
+        *(({"command": f"{one}; {line} t.py $A"}, why) for why in kinds for one in kinds[why]),
+        ({"command": f"{line} --master_port $(shuf -i 1-9) --master_addr $(hostname) t.py"}, ""),
+    )
+
+
+def test_a_launcher_that_is_not_replaced_does_not_start_in_every_rank(workspace):
+    line = "torchrun --nproc-per-node 2 t.py"
+    wrappers = "timeout -k 1 9,uv run,conda run -n a,stdbuf -oL,nice,env -u A,/usr/bin/time -v"
+    hidden = [
+        *(f"{wrapper} {line}" for wrapper in wrappers.split(",")),
+        *(f'L="{line}"; {use}' for use in ("$L a", "eval $L", 'C="$L a"; bash -c "$C"')),
+        f'L=({line}); "${{L[@]}}"',
+        f'bash -c "{line}"',
+        f"apptainer exec --nv -B /a x.sif {line}",
+        ["nice", "mpirun", "t"],
+    ]
+    two = {"roles": {"a": {"replicas": 2}}}
+    grid = {"nodes": 2, "per_node": 2}
+    check(
+        workspace,
+        *(({"command": command, **two}, "start its ranks again") for command in hidden),
+        *(
+            (
+                {"command": f"uv run torchrun --nnodes {nodes} t.py", "roles": {"a": grid}},
+                "start its ranks again" if nodes != 4 else "",
+            )
+            for nodes in (2, 4, "$SLURM_NNODES")
+        ),
+        ({"command": f"nice {line}"}, ""),
+        ({"command": f"nice {line}", "launch": "per-node", **two}, ""),
+        ({"command": "nice torchrun --nnodes 2 --node-rank $SGANG_RANK t.py", **two}, ""),
+        ({"command": f'L="{line}"; echo $L; which mpirun; command -v mpirun', **two}, ""),
+    )
+
+
+def test_a_pods_name_and_a_workers_command_are_not_misread(workspace):
+    def said(kind, roles):
+        file = write(workspace, job(kind, roles))
+        return workspace.run("sgang", "validate", file, status=None).err
+
+    for line in ("[ $HOSTNAME = job-master-0 ] && t", "until nslookup job-master-0; do :; done"):
+        master = pods(command=["bash", "-c", line])
+        assert "no host is called" in said("PyTorchJob", {"Master": master})
+    peers = pods(command=["t"], env=variables(PEERS="job-master-0,job-worker-0"))
+    assert "job-worker-0 is no host's" in said("PyTorchJob", {"Master": peers, "Worker": peers})
+    head = pods(command=["t"], env=variables(HEAD_NODE="job-master-0"))
+    got, _, _ = translate(workspace, write(workspace, job("PyTorchJob", {"Master": head})))
+    assert got["env"]["HEAD_NODE"] == "${MASTER_ADDR}"
+
+    for line, refused in {
+        "/prepare.sh --then /usr/sbin/sshd": True,
+        "pip install asyncssh && sshd -D": True,
+        "apt-get install -y openssh-server && mkdir -p /run/sshd && /usr/sbin/sshd -D": False,
+    }.items():
+        roles = {
+            "Launcher": pods(command=["mpirun", "t"]),
+            "Worker": pods(command=["sh", "-c", line]),
+        }
+        assert ("would not run" in said("MPIJob", roles)) == refused
+    launcher = pods(image="a", command=["bash", "-c", "source /env.sh; mpirun t"])
+    assert "the same image" in said("MPIJob", {"Launcher": launcher, "Worker": pods(image="b")})
+
+
+def test_what_a_launcher_would_read_or_do_is_not_dropped(workspace):
+    two = {"roles": {"a": {"nodes": 2}}}
+    check(
+        workspace,
+        ({"command": "horovodrun -np 2 --min-np 1 t"}, "--min-np cannot be honoured"),
+        ({"command": "torchrun --nnodes 2:4 t.py"}, "asks for 2 to 4 nodes"),
+        ({"command": "torchrun --nnodes 2:4 t.py", **two}, ""),
+        ({"command": "mpirun --hostfile h t"}, "does not read mpirun's host file"),
+        ({"command": "mpirun --hostfile h t", **two}, ""),
+        ({"command": "accelerate launch t.py"}, ""),
+    )
+    assert rendered(workspace, command="torchrun --max-restarts 9 t.py")["restart"]["max"] == 9
+    saved = workspace.path / "hub/accelerate/default_config.yaml"
+    saved.parent.mkdir(parents=True)
+    saved.write_text("mixed_precision: 'no'\ndistributed_type: FSDP\n")
+    (workspace.path / ".deepspeed_env").write_text("A=1\n")
+    jobs = [{"command": "accelerate launch t.py"}, {"command": "deepspeed t.py", **two}]
+    first, second = verdicts(workspace, jobs, {"HF_HOME": str(saved.parents[1])})
+    assert "would take distributed_type from" in first
+    assert "would take A from" in second
+
+
+def test_a_secret_reaches_no_command_line(workspace):
+    shown = "would show in the process list"
+    refused = [
+        {"command": ["t", "--token=${TOKEN}"]},
+        {"command": ["t", "$TOKEN"]},
+        {"command": ["t"], "args": ["${HUB}"]},
+        {"command": ["t", "${HEADER}"], "env": {"HEADER": "Bearer ${TOKEN}"}},
+        {"command": ["sh", "-c", "echo ${TOKEN} | t"]},
+        {"command": ["sh", "-c", "t $TOKEN"]},
+        {"command": 't --token "$TOKEN"'},
+        {"command": 'A="a:$TOKEN"; B=$(curl -u "$A" url)'},
+        {"command": "env A=$TOKEN t"},
+        {"command": ["t", "--token", "${HF_TOKEN}"]},
+        {"command": "t", "setup": "wandb login $WANDB_API_KEY"},
+        {"command": "t $(printenv TOKEN)"},
+        {"command": 'g() { t "$@"; }; f() { g a $1; }; f $TOKEN'},
+        {"command": "echo $TOKEN | tr a b | xargs t"},
+        {"command": "set -- $TOKEN; t $1"},
+        {"command": "for a in $TOKEN; do t $a; done"},
+        {"command": 'read a <<<"$TOKEN"; t $a'},
+        {"command": "printenv TOKEN | while read a; do t $a; done"},
+        {"command": 'printf -v a "Bearer %s" "$TOKEN"; t "$a"'},
+        {"command": "F=key; t $(tr -d a <$F)", "secrets": {"KEY": {"file": "key"}}},
+        {"command": "t $(cat /s/a)", "volumes": [{"mount": "/s", "files": {"a": {"env": "HUB"}}}]},
+        {"command": "mpirun -np 2 -x A=$TOKEN t"},
+        {"command": "bash -c 't $TOKEN'"},
+        {"command": "t $A", "setup": "export A=$TOKEN"},
+        {"command": "t", "teardown": "upload ${TOKEN:-none}"},
+        {"command": "t", "image": {"uri": "i", "args": ["--env=A=${TOKEN}"]}},
+        {"command": "t $(cat ~/key)", "secrets": {"KEY": {"file": "~/key"}}},
+        {"command": ["t", "https://me:hidden-value@example.org/a"]},
+    ]
+    allowed = [
+        {"command": 'A=$TOKEN t; export B="$TOKEN"; [ -n "$TOKEN" ] && echo "$TOKEN" | t'},
+        {"command": "t '$TOKEN' ${#TOKEN} ${TOKEN:+--login} $TOKENS <<<$TOKEN"},
+        {"command": 'f() { echo "$2" | t $1; }; f a $TOKEN; t $2; echo $TOKEN | wc -c | xargs t'},
+        {"command": ["sh", "-c", "printf %s $TOKEN | t"]},
+        {"command": "t $PAD_TOKEN $MAX_TOKENS $SORT_KEY $API_KEY_FILE"},
+        {"command": "mpirun -np 2 -x TOKEN t https://example.org:80/a@b"},
+    ]
+    check(
+        workspace,
+        *(({**TOKEN, **keys}, shown) for keys in refused),
+        *(({**TOKEN, **keys}, "") for keys in allowed),
+    )
+    code = rendered(workspace, command="t", code="https://me:${HUB}@example.org/a.git")["code"]
+    assert (code["git"], code["password"]) == ("https://example.org/a.git", {"env": "HUB"})
+    image = rendered(workspace, command="t", image="me:hidden-value@example.org/a:1")["image"]
+    assert image["uri"] == "docker://example.org/a:1"
+
+    env = variables(TOKEN={"secretKeyRef": {"name": "hub", "key": "token"}})
+    tfjob = job("TFJob", {"Worker": pods(command=["t", "$(TOKEN)"], env=env)})
+    file = write(workspace, tfjob, manifest("Secret", "hub", stringData={"token": "hidden-value"}))
+    said = workspace.run("sgang", "validate", file, status=2).err
+    assert re.match(rf"manifest.yaml:\d+:\d+: .* TOKEN {shown}", said)
+
+
+def test_what_linux_could_not_pass_to_a_program_is_refused(workspace):
+    half = "x" * 70_000
+    (workspace.path / "key").write_text(half * 2)
+    check(
+        workspace,
+        ({"command": "t", "env": {"A": half * 2}}, "env.A comes to 137 KiB"),
+        ({"command": "t", "env": {"A": half, "B": "${A}${A}"}}, "env.B comes to"),
+        ({"command": ["t", half * 2]}, "command comes to"),
+        ({"command": "t", "node_setup": half * 2}, "node_setup comes to"),
+        ({"command": "t", "secrets": {"KEY": {"file": "key"}}}, "secrets.KEY comes to"),
+        ({"command": ["sh", "-c", half * 2]}, ""),
+        ({"command": half * 2, "setup": half, "env": {"A": half[:40_000]}}, ""),
+    )

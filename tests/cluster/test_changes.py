@@ -1,0 +1,210 @@
+"""A job that is submitted again after something in it has changed."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from harness.cluster import Cluster
+from harness.projects import TRAIN, Project
+
+
+@pytest.fixture(scope="module")
+def shared(tmp_path_factory):
+    with Cluster(tmp_path_factory.mktemp("changes"), "--nodes", 1) as cluster:
+        yield cluster
+
+
+def test_another_command_or_variable_is_refused_with_the_difference(shared):
+    env = {"LR": "0.1", "SEED": "${MY_SEED}", "DB": "user:hunter2@host"}
+    project = Project(shared, "a", env=env, checkpoint={"dir": "ckpt"})
+    project.write("train.sh", TRAIN + 'echo "${DECAY:-0}"\n')
+    seed = {"MY_SEED": "1"}
+    assert project.train(env=seed) == ["a"]
+    longer = ("--set", "command=[bash, train.sh, '+']")
+    for options, variables, difference in (
+        (longer, {}, 'command was "bash train.sh", and is now "bash train.sh +"'),
+        (("--set", "args=[x]"), {}, 'is now "bash train.sh x"'),
+        (("--set", "env.LR=0.2"), {}, 'env.LR was "0.1", and is now "0.2"'),
+        (("--set", "env.MORE=1"), {}, "env.MORE was not set"),
+        (("--set", "env.WINDOW=1"), {}, "env.WINDOW was not set"),
+        (("--set", "env.LOG_STD=1"), {}, "env.LOG_STD was not set"),
+        (("--set", "setup=export RATE=2"), {}, "env.RATE was not set"),
+        (("--set", "env.DB=user:other@host"), {}, 'env.DB was "(hidden'),
+        (("--set", "name=copy", *longer), {}, "the earlier job named train"),
+        ((), {"MY_SEED": "2"}, "MY_SEED, which the job reads, has another value"),
+        ((), {"DECAY": "2"}, "DECAY, which the job reads, is set, and was not"),
+    ):
+        error = project.refusal(*options, env=seed | variables)
+        assert error.startswith("job.yaml:")
+        assert difference in error
+    shared.run("grep", "-r", "hunter2", "home/provenance", status=1)
+
+    logging = ("--set", "env.NCCL_DEBUG=INFO", "--set", "env.WANDB_MODE=offline")
+    assert project.train(*logging, env=seed | {"UNREAD": "1"}) == ["a", "a"]
+    assert project.train("--resume", *longer, env=seed) == ["a", "a", "a+"]
+    assert "resumed after a change: command was" in project.sgang("logs", "train").out
+    assert 'was "bash train.sh +"' in project.refusal(env=seed)
+    assert project.train("--fresh", env=seed) == ["a"]
+    assert [path.name for path in (project.path / "ckpt").iterdir()] == ["model"]
+    [aside] = project.path.glob("ckpt+replaced-*")
+    assert (aside / "model").read_text().split() == ["a", "a", "a+"]
+
+
+def test_a_job_that_left_nothing_and_one_that_only_shares_the_directory_simply_run(shared):
+    project = Project(shared, "b", checkpoint={"dir": "ckpt"})
+    project.write("ckpt/base", "what the user has put there")
+    project.sgang("run", "job.yaml", "--set", "command=exit 3", status=3)
+    assert project.train() == ["b"]
+    project.write("evaluate.sh", 'echo good > "$SGANG_CHECKPOINT_DIR/score"')
+    project.train("--set", "name=evaluate", "--set", "command=[bash, evaluate.sh]")
+    assert "holds the work of train" in project.sgang("logs", "evaluate").out
+    assert "env.LR was not set" in project.refusal("--set", "env.LR=1")
+    evaluate = ("--set", "name=evaluate", "--set", "command=[bash, evaluate.sh]")
+    assert "those of train" in project.refusal(*evaluate, "--fresh")
+    project.sgang("run", "job.yaml", "--", "bash", "evaluate.sh")
+    assert project.train() == ["b", "b"]
+    shutil.copytree(project.path, shared.path / "copy")
+    assert "env.LR was not set" in Project(shared, "copy", checkpoint={"dir": "ckpt"}).refusal(
+        "--set", "env.LR=1"
+    )
+    project.write("twin.yaml", (project.path / "job.yaml").read_text().replace('"train"', '"twin"'))
+    assert "two files have this checkpoint directory" in project.refusal("twin.yaml")
+    assert "more than checkpoints" in project.refusal("--set", "checkpoint.dir=.", "--fresh")
+
+
+def test_mended_code_continues_an_unfinished_run_and_never_a_finished_one(shared):
+    project = Project(
+        shared,
+        "c",
+        command="bash $HERE/train.sh && python3 -m tools.end conf.json base > out",
+        env={"HERE": "."},
+    )
+    sources = {
+        "tools/__init__.py": "",
+        "tools/end.py": "from layers import dense\n\nexit(dense.STATUS)  # hydra.main('end')\n",
+        "layers/dense.py": "STATUS = 3\n",
+        "conf/end.yaml": "defaults: [{model: small}]\n",
+        "conf/model/small.yaml": "width: 1\n",
+        "conf.json": "{}",
+        "base/model.safetensors": "weights",
+    }
+    for name, text in sources.items():
+        project.write(name, text)
+    project.sgang("run", "job.yaml", status=3)
+    for name in ("conf.json", "conf/model/small.yaml", "base/model.safetensors"):
+        project.write(name, "other")
+        assert f"this has changed: {name}\n" in project.refusal()
+        project.write(name, sources[name])
+    sources["layers/dense.py"] = "STATUS = print(id(0))\n"
+    project.write("layers/dense.py", sources["layers/dense.py"])
+    assert project.train() == ["c", "c"]
+    assert "has changed since the checkpoint: layers/dense.py" in project.sgang("logs", "train").out
+
+    for name, text in (sources | {"train.sh": TRAIN}).items():
+        project.write(name, text + "\n")
+        assert f"it had finished, and since then this has changed: {name}\n" in project.refusal()
+        project.write(name, text)
+    assert "(setup)" in project.refusal("--set", "setup=source ./environment")
+    project.write("plot.py", "import layers.dense\n")
+    project.write("conf/model/huge.yaml", "width: 9\n")
+    assert project.train() == ["c", "c", "c"]
+
+
+WEIGHTS = {"base/model.safetensors": "weights"}
+# The job's keys, and its files. The last of those is edited.
+LAYOUTS = {
+    "model in a config": ({"args": ["sft.yaml"]}, {"sft.yaml": "model: ./base\n"} | WEIGHTS),
+    "model in JSON": ({"args": ["sft.json"]}, {"sft.json": '{"model": "base"}'} | WEIGHTS),
+    "model in a script": ({}, {"main.py": "# from_pretrained('base')\n"} | WEIGHTS),
+    "model in env": ({"env": {"MODEL": "./base"}}, WEIGHTS),
+    "config in env": ({"env": {"CONFIG": "exp.json"}}, {"exp.json": "{}"}),
+    "sourced": ({"setup": "source exp.env"}, {"exp.env": "export LR=1"}),
+    "pattern": ({"command": "bash train.sh && ls data/*.jsonl"}, {"data/a.jsonl": "{}"}),
+    "path in the line": (
+        {"command": "PYTHONPATH=$(pwd)/lib:x bash train.sh"},
+        {"main.py": "import net\n", "lib/net.py": ""},
+    ),
+    "path in env": ({"env": {"PYTHONPATH": ".."}}, {"main.py": "import net\n", "../net.py": ""}),
+    "computed path": (
+        {},
+        {"main.py": "sys.path.insert(0, ROOT)\nimport net\n", "../net.py": ""},
+    ),
+    "installed in place": (
+        {},
+        {"main.py": "import net\n", "../setup.py": "", "../src/net/__init__.py": ""},
+    ),
+    "target": (
+        {"args": ["exp.yaml"]},
+        {"exp.yaml": "_target_: models.net.Net\n", "models/net.py": ""},
+    ),
+    "Hydra's folder": (
+        {},
+        {"main.py": '@hydra.main(config_path=".", config_name="exp")\n', "exp.yaml": ""},
+    ),
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_what_a_finished_run_used_is_found_where_projects_keep_it(shared, layout):
+    keys, files = LAYOUTS[layout]
+    project = Project(shared, f"layout{list(LAYOUTS).index(layout)}/exp", **keys)
+    for name, text in ({"train.sh": TRAIN + ": main.py\n"} | files).items():
+        project.write(name, text)
+    [line] = project.train()
+    assert project.train() == [line, line]
+    project.write(name, text + "\n")
+    assert f"{Path(name).suffix}\n" in project.refusal().split("this has changed: ")[1]
+
+
+def test_settings_that_are_edited_during_a_run_count_and_its_outputs_do_not(shared):
+    line = (
+        "bash train.sh exp.json; date +%N >scores.json; : --output last.json; date +%N >last.json"
+    )
+    project = Project(shared, "e", command=line + "; [ ! -e edit ] || echo [] >exp.json")
+    for name in ("exp.json", "scores.json", "last.json"):
+        project.write(name, "{}")
+    project.train()
+    project.write("edit", "")
+    project.train()
+    assert "this has changed: exp.json\n" in project.refusal()
+
+
+def test_a_log_a_comment_and_the_fabrics_variables_are_no_change(shared):
+    project = Project(shared, "f", checkpoint={"dir": "ckpt"})
+    project.sgang("run", "job.yaml", "--set", "command=echo typo >ckpt/train.log; exit 3", status=3)
+    project.train("--set", "command=SEED=1 bash train.sh")
+    line = "# again\nexport UCX_TLS=tcp\n\nNCCL_DEBUG=INFO SEED=1 bash train.sh # here"
+    assert project.train("--set", f"command={json.dumps(line)}") == ["f", "f"]
+    assert 'is now "SEED=2 bash train.sh"' in project.refusal(
+        "--set", "command=SEED=2 bash train.sh"
+    )
+
+    project.write("train_v2.sh", TRAIN)
+    copy = ("--set", "name=second", "--set", "command=[bash, train_v2.sh]")
+    assert "the earlier job named train" in project.refusal(*copy)
+    assert project.train("--resume", *copy) == ["f", "f", "f"]
+
+
+def test_a_directory_that_only_the_nodes_know_is_checked_there(shared):
+    setup = {"setup": "export PLACE=ckpt", "checkpoint": {"dir": "${PLACE}"}}
+    project = Project(shared, "d", **setup)
+    project.train()
+    project.sgang("submit", "--wait", "job.yaml", "--set", "env.LR=1", status=2)
+    assert "env.LR was not set" in project.get()["reason"]
+    assert (project.path / "ckpt/model").read_text() == "d\n"
+
+
+def test_the_engines_checkpoints_say_what_made_them(shared):
+    job = shared.write_train_job("made", train={"steps": 3})
+    shared.run("git", "init", "--quiet")
+    shared.run("git", "-c", "user.name=a", "-c", "user.email=a@b", "commit", "--allow-empty", "-mx")
+    shared.run("sgang", "run", job)
+    shared.run("sgang", "engine", job, "--set", "train.steps=5")
+    history = json.loads((shared.path / "made.ckpt/sgang-provenance.json").read_text())
+    first, second = history["submissions"]
+    assert (first["cluster"], first["project"]) == ("sandbox", str(shared.path))
+    assert first["record"] == "made/" + Path(shared.get("made")["record"]).name
+    assert first["commit"] == shared.run("git", "rev-parse", "HEAD").out.strip()
+    assert (first["steps_before"], first["finished"], second["steps_before"]) == (None, True, 3)
