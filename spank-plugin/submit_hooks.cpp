@@ -9,6 +9,12 @@ namespace sgang::spank {
 
 namespace {
 
+void add_command_line(std::vector<std::string>& arguments) {
+  arguments.emplace_back("--");
+  std::ifstream command_line("/proc/self/cmdline");
+  for (std::string word; std::getline(command_line, word, '\0');) arguments.push_back(word);
+}
+
 bool check_job(const Settings& settings, bool allocates) {
   if (settings.job.empty())
     return ::unsetenv(job_variable) == 0 && ::unsetenv(argument_variable) == 0;
@@ -19,9 +25,7 @@ bool check_job(const Settings& settings, bool allocates) {
 
   std::vector<std::string> arguments{"plugin-check", "--job=" + settings.job};
   if (allocates) arguments.emplace_back("--allocates");
-  arguments.emplace_back("--");
-  std::ifstream command_line("/proc/self/cmdline");
-  for (std::string word; std::getline(command_line, word, '\0');) arguments.push_back(word);
+  add_command_line(arguments);
 
   const auto job = ask_sgang(settings, std::move(arguments), environ);
   return job && ::setenv(job_variable, job->c_str(), 1) == 0 &&
@@ -36,6 +40,7 @@ bool check_submission(const Settings& settings) {
   // With no srun to wait for, this only checks the framework's name.
   std::vector<std::string> arguments{"plugin-meet", "--framework", settings.framework, "--srun",
                                      std::to_string(allocates ? 0 : ::getpid())};
+  add_command_line(arguments);
   const auto meeting = ask_sgang(settings, std::move(arguments), environ);
   return meeting && ::setenv(meeting_variable, meeting->c_str(), 1) == 0 &&
          ::setenv(framework_variable, settings.framework.c_str(), 1) == 0;

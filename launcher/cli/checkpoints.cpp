@@ -8,6 +8,7 @@
 #include "engine/checkpoint/reader.h"
 #include "launcher/cli/commands.h"
 #include "launcher/cli/table.h"
+#include "launcher/host/tool.h"
 
 namespace sgang::cli {
 namespace {
@@ -45,12 +46,18 @@ uint64_t frozen_bytes(const checkpoint::Manifest& manifest) {
 }
 
 // So that what is written from now on is closed to whoever cannot read the checkpoint.
-void mask_as_private_as(const fs::path& checkpoint) {
+void mask_as_private_as(const fs::path& checkpoint, const fs::path& out) {
   const fs::path real = fs::canonical(checkpoint);
   const auto mode = [](const fs::path& path) {
     return static_cast<mode_t>(fs::status(path).permissions());
   };
-  const mode_t enter = mode(real) & mode(real.parent_path());
+  mode_t enter = mode(real) & mode(real.parent_path());
+  // A folder that holds the copy too closes that as well.
+  const fs::path copy = fs::weakly_canonical(fs::absolute(out));
+  for (fs::path above = real.parent_path();
+       above.has_relative_path() && !host::lies_in(copy, above); above = above.parent_path()) {
+    enter &= mode(above);
+  }
   const mode_t read = mode(real / checkpoint::Shard::file_name(0));
   mode_t mask = ::umask(0);
   if ((enter & S_IXGRP) == 0 || (read & S_IRGRP) == 0) mask |= S_IRWXG;
@@ -129,7 +136,7 @@ int export_checkpoint(const std::string& directory, const std::string& out,
                      join(steps, ", "));
   }
   checkpoint::use_newest(entries, [&](const Entry& entry, const checkpoint::Manifest& manifest) {
-    mask_as_private_as(entry.path);
+    mask_as_private_as(entry.path, out);
     const bool folder = out.ends_with('/') || fs::is_directory(out);
     (folder ? checkpoint::export_folder : checkpoint::export_weights)(entry.path, manifest, out);
     fmt::print("exported the weights of step {} to {}\n", entry.id.step, out);

@@ -139,7 +139,7 @@ int export_checkpoint(const std::string& directory, const std::string& out,
 
 // plugin.cpp: what the SPANK plugin asks.
 int plugin_check(const std::string& file, bool allocates, const std::vector<std::string>& command);
-int plugin_meet(const std::string& framework, int srun);
+int plugin_meet(const std::string& framework, int srun, const std::vector<std::string>& command);
 int plugin_task(const std::string& framework, const std::vector<std::string>& command);
 
 int main(std::vector<std::string> arguments);

@@ -5,6 +5,8 @@
 #include "launcher/plan/task.h"
 #include "launcher/provenance/continuation.h"
 #include "launcher/provenance/default_folder.h"
+#include "launcher/spec/expand.h"
+#include "launcher/spec/shell_habits.h"
 #include "launcher/store/array.h"
 
 namespace sgang::cli {
@@ -29,6 +31,20 @@ provenance::Request request_here(const spec::JobSpec& job, const fs::path& direc
   const process::Environment environment = process::current_environment();
   return provenance::request_of(job, plan::job_environment(job, environment),
                                 store::EnvironmentDigests::of(environment), directory);
+}
+
+// As a step runs it, here.
+spec::JobSpec with_command(spec::JobSpec job, const std::vector<std::string>& command) {
+  job.command = {.arguments = spec::literal_words(command)};
+  job.args.clear();
+  for (spec::Role& role : job.roles) {
+    role.command = {};
+    role.args.clear();
+  }
+  const std::string here = provenance::without_links(fs::current_path());
+  if (job.workdir.empty() && here != provenance::without_links(job.directory))
+    job.workdir = spec::escape_variables(here);
+  return job;
 }
 
 }  // namespace
@@ -107,8 +123,21 @@ spec::JobSpec job_for_steps(const spec::JobFile& file) {
     at_checkpoint_key(file, [&] { provenance::take_default_folder(submission, owner); });
   }
   // `sgang engine` does this itself, with its own --resume or --fresh.
-  if (!file.job.train) start_unsupervised(&file, submission, true);
+  if (file.job.train) return submission.job;
+  start_unsupervised(&file, {with_command(submission.job, {})}, false);
   return submission.job;
+}
+
+void start_step(const spec::JobSpec& job, const std::vector<std::string>& command) {
+  if (job.train || command.empty()) return;
+  spec::Submission step{with_command(job, command)};
+  step.other_command = true;
+  try {
+    start_unsupervised(nullptr, step, true);
+  } catch (const InputError& error) {
+    throw InputError("{}\nA step has no such options: use sgang run FILE --resume -- COMMAND.",
+                     error.what());
+  }
 }
 
 }  // namespace sgang::cli

@@ -28,8 +28,9 @@ store::Owner unsupervised_owner(const spec::JobFile& file);
 // on.
 void start_unsupervised(const spec::JobFile* file, const spec::Submission& submission, bool leader);
 
-// The job of --sgang-job, with its checkpoints settled. A step's own command is not compared, since
-// the steps of one batch script differ by design.
+// The job of --sgang-job, with its checkpoints settled and all but its command compared.
 spec::JobSpec job_for_steps(const spec::JobFile& file);
+// Compares the command that a step of such a job runs, and enters it in the history.
+void start_step(const spec::JobSpec& job, const std::vector<std::string>& command);
 
 }  // namespace sgang::cli

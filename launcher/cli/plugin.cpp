@@ -1,5 +1,7 @@
 // The SPANK plugin links no parser. It runs these as the user, and reads their standard output.
 
+#include <algorithm>
+
 #include "base/text.h"
 #include "comm/protocol/variables.h"
 #include "launcher/cli/continuing.h"
@@ -8,6 +10,7 @@
 #include "launcher/plan/request.h"
 #include "launcher/plan/task.h"
 #include "launcher/rank/task.h"
+#include "launcher/spec/srun_options.h"
 #include "launcher/supervisor/meeting.h"
 
 namespace sgang::cli {
@@ -29,6 +32,15 @@ std::optional<std::string> read_script(const std::string& path) {
   return read_file(path, size_t{1} << 20);
 }
 
+// What follows srun's options. Of several programs, the last.
+std::vector<std::string> step_command(const std::vector<std::string>& srun) {
+  const auto colon = std::find(srun.rbegin(), srun.rend(), ":");
+  size_t at = std::max<size_t>(1, static_cast<size_t>(srun.rend() - colon));
+  spec::read_srun_arguments(srun, at, {"sgang-job", "sgang-framework"});
+  if (at < srun.size() && srun[at] == "--") ++at;
+  return {srun.begin() + static_cast<std::ptrdiff_t>(std::min(at, srun.size())), srun.end()};
+}
+
 }  // namespace
 
 int plugin_check(const std::string& file, bool allocates, const std::vector<std::string>& command) {
@@ -47,10 +59,11 @@ int plugin_check(const std::string& file, bool allocates, const std::vector<std:
   return 0;
 }
 
-int plugin_meet(const std::string& framework, int srun) {
+int plugin_meet(const std::string& framework, int srun, const std::vector<std::string>& command) {
   const bool has_job = get_env(protocol::variables::job).has_value();
   spec::JobSpec job = has_job ? passed_job() : spec::JobSpec{};
   if (!framework.empty()) job.framework = checked_framework("--sgang-framework", framework);
+  if (srun != 0 && has_job) start_step(job, step_command(command));
   if (srun != 0 && rank::needs_meeting(job.framework, has_job)) {
     fmt::print("{}", supervisor::open_meeting(job, srun));
   }

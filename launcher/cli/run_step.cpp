@@ -163,7 +163,10 @@ int run_step(RunArguments run) {
     for (const std::string& word : command)
       srun.arguments.push_back(wrapped ? escape_colon(word) : word);
   }
-  if (job) srun.environment[protocol::variables::job] = spec::encode_submission({*job});
+  if (job) {
+    start_step(*job, last);
+    srun.environment[protocol::variables::job] = spec::encode_submission({*job});
+  }
   if (rank::needs_meeting(shared.framework, job.has_value())) {
     srun.environment[protocol::variables::meeting] = supervisor::open_meeting(shared, ::getpid());
   }

@@ -141,7 +141,7 @@ class Search {
   }
 
   // A folder that holds weights is a pretrained model.
-  void add_model(const fs::path& given) {
+  void add_model(const fs::path& given, bool is_part = false) {
     const fs::path directory = (given / "").lexically_normal().parent_path();
     if (host::lies_in(files_.start(), directory) || is_system_path(directory) ||
         !models_.insert(directory).second)
@@ -149,10 +149,15 @@ class Search {
     constexpr size_t most_names = 200;
     const std::set<std::string>& names = files_.names_in(directory);
     const auto shards = static_cast<size_t>(std::ranges::count_if(names, is_weights));
-    if (names.size() > most_names || shards == 0) return;
+    // Diffusers, Sentence Transformers and TensorFlow keep a model's parts in folders.
+    const bool has_parts = names.contains("model_index.json") || names.contains("modules.json") ||
+                           names.contains("saved_model.pb");
+    if (names.size() > most_names || (shards == 0 && !has_parts && !is_part)) return;
     for (const std::string& name : names) {
+      if (has_parts && !is_part && files_.type_of(directory / name) == fs::file_type::directory)
+        add_model(directory / name, true);
       if (!is_weights(name) && !name.ends_with(".json")) continue;
-      add({directory / name, false, most_read / shards});
+      add({directory / name, false, most_read / std::max<size_t>(shards, 1)});
       code_.inputs.insert(files_.name_of(directory / name));
     }
   }

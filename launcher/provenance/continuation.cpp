@@ -9,6 +9,7 @@
 #include "launcher/host/tool.h"
 #include "launcher/provenance/default_folder.h"
 #include "launcher/provenance/file_kinds.h"
+#include "launcher/provenance/purpose.h"
 #include "launcher/store/lookup.h"
 
 namespace sgang::provenance {
@@ -23,17 +24,23 @@ std::string some_of(std::vector<std::string> names, std::string_view separator) 
   return join(names, separator);
 }
 
-// Whether a job's name or command says that it does something else than train.
-bool only_assists(const std::string& name, const Request& request) {
-  std::string words = lower(name + ' ' + request.program);
-  std::ranges::replace_if(words, [](char c) { return c < 'a' || c > 'z'; }, ' ');
-  return std::ranges::any_of(split(words, ' '), [](const std::string& word) {
-    return store::is_among(word,
-                           "analy* bench* convert* download* eval* export* generat* infer* merge* "
-                           "plot* predict* prep* report* sample scor* serve tensorboard test* "
-                           "upload* valid* visuali*");
+// What stands in the way of going on from the work of `entry` with this request.
+std::vector<std::string> changes_since(const Entry& entry, const Request& request) {
+  std::vector<std::string> lines = changed_settings(entry.request, request);
+  std::vector<std::string> files = changed_code(entry.request, request);
+  // Until a run has ended, its outputs cannot be told from its inputs.
+  std::erase_if(files, [&](const std::string& file) {
+    return !entry.finished && !request.configs.contains(file) &&
+           !(entry.ended && request.inputs.contains(file));
   });
+  if (files.empty()) return lines;
+  lines.push_back((entry.finished ? "it had finished, and since then this has changed: "
+                                  : "this has changed: ") +
+                  some_of(files, ", "));
+  return lines;
 }
+
+bool trained(const Entry& entry) { return trains(entry.name, entry.request, entry.other_command); }
 
 }  // namespace
 
@@ -66,43 +73,39 @@ bool Continuation::is_ours(const Entry& entry) const {
 
 bool Continuation::does_the_same(const Entry& entry) {
   const bool alike = entry.name == job_.name || (entry.takes_steps && job_.takes_steps());
-  return (alike && entry.other_command == submission_.other_command) ||
+  return (alike && !entry.other_command && !submission_.other_command) ||
          entry.request.program == request().program;
+}
+
+bool Continuation::continues(const Entry& entry) {
+  // A copy of a script finds the checkpoints of the original.
+  return does_the_same(entry) || (entry.takes_steps == job_.takes_steps() && trained(entry) &&
+                                  trains(job_.name, request(), submission_.other_command));
 }
 
 const Entry* Continuation::predecessor(const History& makers) {
   for (const Entry& entry : std::views::reverse(makers)) {
-    if (does_the_same(entry)) return &entry;
+    if (continues(entry)) return &entry;
   }
   // No program takes up another project's directory unasked.
-  if (!makers.empty() && !is_ours(makers.front())) return &makers.front();
-  if (submission_.other_command || job_.takes_steps() || only_assists(job_.name, request()))
-    return nullptr;
-  // A copy of a script finds the checkpoints of the original.
-  for (const Entry& entry : std::views::reverse(makers)) {
-    if (!entry.takes_steps && !entry.other_command && !only_assists(entry.name, entry.request))
-      return &entry;
-  }
-  return nullptr;
+  return !makers.empty() && !is_ours(makers.front()) ? &makers.front() : nullptr;
 }
 
 std::vector<std::string> Continuation::differences(const Entry& entry) {
-  if (!is_ours(entry)) {
-    return {fmt::format("that job was of {}, and this one is of {}", entry.owner().text(),
-                        owner_.text())};
+  if (is_ours(entry)) return changes_since(entry, request());
+  return {fmt::format("that job was of {}, and this one is of {}", entry.owner().text(),
+                      owner_.text())};
+}
+
+void Continuation::require_none_inside() const {
+  for (const fs::path& inner : folder_.folders_to_move()) {
+    const std::optional<Entry> user = last_user_of(inner);
+    if (!user || (user->name == job_.name && user->owner().same_as(owner_))) continue;
+    throw InputError(
+        "--fresh would move aside {}, which has the checkpoints of {} of {}; give this job a "
+        "checkpoint.dir of its own",
+        inner.native(), user->name, user->owner().text());
   }
-  std::vector<std::string> lines = changed_settings(entry.request, request());
-  std::vector<std::string> files = changed_code(entry.request, request());
-  // Until a run has ended, its outputs cannot be told from its inputs.
-  std::erase_if(files, [&](const std::string& file) {
-    return !entry.finished && !request().configs.contains(file) &&
-           !(entry.ended && request().inputs.contains(file));
-  });
-  if (files.empty()) return lines;
-  lines.push_back((entry.finished ? "it had finished, and since then this has changed: "
-                                  : "this has changed: ") +
-                  some_of(files, ", "));
-  return lines;
 }
 
 void Continuation::require_own(const History& makers) {
@@ -143,6 +146,7 @@ bool Continuation::check() {
   if (submission_.fresh) {
     require_own(makers);
     folder_.require_movable();
+    require_none_inside();
     return false;
   }
   if (const Entry* const last = predecessor(makers)) {
@@ -177,6 +181,12 @@ std::vector<std::string> Continuation::begin(bool again) {
     return notes;
   }
 
+  // A job that trains may be running and have saved nothing yet, when its evaluation starts.
+  History unsaved = contents.fingerprint.empty() ? load_history(folder_) : history;
+  unsaved.erase(unsaved.begin(),
+                std::find_if(unsaved.rbegin(), unsaved.rend(), [&](const Entry& entry) {
+                  return entry.found != contents.fingerprint;
+                }).base());
   history = makers_of(std::move(history), contents);
   bool finished = false;
   if (const Entry* const last = predecessor(history)) {
@@ -192,6 +202,11 @@ std::vector<std::string> Continuation::begin(bool again) {
   } else if (!history.empty()) {
     notes.push_back(
         fmt::format("{} holds the work of {}", folder_.path().native(), history.back().name));
+  }
+  for (Entry& entry : unsaved) {
+    const bool kept = !history.empty() && history.back().started_ms == entry.started_ms;
+    if (!kept && !entry.ended && is_ours(entry) && trained(entry) && !continues(entry))
+      history.push_back(std::move(entry));
   }
   history.push_back({.name = job_.name,
                      .record = submission_.id,
@@ -225,18 +240,20 @@ void Continuation::end(bool succeeded) {
   own->finished |= succeeded;
 
   const Contents contents = folder_.contents();
-  const auto before = std::next(own);
-  if (succeeded && own->found == contents.fingerprint && before != newest_first.end() &&
-      does_the_same(*before)) {
-    const std::vector<std::string> changes = changed_settings(before->request, own->request);
-    if (job_.stepping && !changes.empty() && !submission_.other_command) {
+  const auto before = std::find_if(std::next(own), newest_first.end(),
+                                   [&](const Entry& entry) { return continues(entry); });
+  if (succeeded && own->found == contents.fingerprint && before != newest_first.end()) {
+    const std::vector<std::string> changes = changes_since(*before, own->request);
+    const bool only_reads = submission_.other_command &&
+                            (!trained(*own) || turns_from_training(before->request, own->request));
+    if (job_.stepping && !changes.empty() && !only_reads) {
       throw InputError(
           "it took no step, so its weights are those of another request: {}; let it train for "
           "longer, or pass --fresh",
           some_of(changes, "; "));
     }
     // It had only to finish what the one before had saved, so the result is of its code.
-    if (changes.empty() && is_ours(*before)) {
+    if (changes.empty() && is_ours(*before) && does_the_same(*before)) {
       before->finished = true;
       before->request = own->request;
     }

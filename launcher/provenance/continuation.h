@@ -35,10 +35,13 @@ class Continuation {
   bool is_ours(const Entry& entry) const;
   // As opposed to another program, such as an evaluation, that only shares the directory.
   bool does_the_same(const Entry& entry);
+  // Also as another program that trains.
+  bool continues(const Entry& entry);
   // The latest whose work this submission would continue.
   const Entry* predecessor(const History& makers);
   std::vector<std::string> differences(const Entry& entry);
   void require_own(const History& makers);
+  void require_none_inside() const;
   [[noreturn]] void refuse(const History& makers, const Entry& entry,
                            const std::vector<std::string>& lines);
 

@@ -17,7 +17,9 @@ bool is_source(const fs::path& name) {
 }
 
 bool is_weights(const fs::path& name) {
-  return store::is_among(name.extension(), ".pt .pth .bin .safetensors .ckpt .h5 .keras .gguf");
+  return store::is_among(name.extension(),
+                         ".pt .pth .bin .safetensors .ckpt .h5 .keras .gguf .distcp .msgpack .nemo "
+                         ".onnx .pb .data-0*");
 }
 
 bool is_data(const fs::path& name) {
@@ -30,6 +32,12 @@ bool is_log(const fs::path& name) {
              name.filename(),
              "events.out.tfevents.* log.txt nohup.out stderr stderr.txt stdout stdout.txt") ||
          (name.extension() == ".out" && name.filename().native().starts_with("slurm-"));
+}
+
+bool describes_a_run(const fs::path& name) {
+  return store::is_among(name.filename(), ".hydra metrics.csv wandb") ||
+         (store::is_among(name.stem(), "args config hparams hyp opt") &&
+          store::is_among(name.extension(), ".json .txt .yaml .yml"));
 }
 
 bool suggests_output(std::string_view text) {

@@ -12,6 +12,8 @@ bool is_source(const fs::path& name);
 bool is_weights(const fs::path& name);
 bool is_data(const fs::path& name);
 bool is_log(const fs::path& name);
+// What frameworks write as a run starts, such as hparams.yaml. Nothing continues from it.
+bool describes_a_run(const fs::path& name);
 
 // Whether a file's name, or the option before it, has a word such as "metrics" or "out".
 bool suggests_output(std::string_view text);

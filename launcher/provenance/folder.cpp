@@ -41,7 +41,7 @@ std::vector<File> files_in(const fs::path& root, bool among_code) {
   for (size_t i = 0; i < directories.size() && files.size() + i < most_entries; ++i) {
     for (const std::string& name : list_directory(root / directories[i])) {
       const fs::path entry = directories[i] / name;
-      if (is_log(name) || name.starts_with(history_name) ||
+      if (is_log(name) || describes_a_run(name) || name.starts_with(history_name) ||
           (among_code && (name.starts_with('.') || name == "__pycache__" || is_source(name)))) {
         continue;
       }
@@ -163,6 +163,16 @@ void Folder::require_movable() const {
   throw InputError(
       "--fresh cannot move what is in {} aside, since {}; give the job another checkpoint.dir",
       path_.native(), why);
+}
+
+std::set<fs::path> Folder::folders_to_move() const {
+  std::set<fs::path> folders;
+  if (is_sgangs()) return folders;
+  for (const File& file : files_in(path_, false)) {
+    fs::path above = file.name.parent_path();
+    while (!above.empty() && folders.insert(identity_ / above).second) above = above.parent_path();
+  }
+  return folders;
 }
 
 std::optional<fs::path> Folder::move_aside() const {

@@ -2,6 +2,8 @@
 
 // A checkpoint directory, whether sgang or the program writes what is in it.
 
+#include <set>
+
 #include "base/file.h"
 #include "launcher/spec/job_spec.h"
 
@@ -42,6 +44,8 @@ class Folder {
   std::string portable_fingerprint() const;
   // Throws InputError where the checkpoints cannot be told from what must stay.
   void require_movable() const;
+  // The identities of the folders inside it whose files move_aside() would take.
+  std::set<fs::path> folders_to_move() const;
   // Leaves no checkpoint in it, and deletes nothing. Returns where they are now, if there were any.
   std::optional<fs::path> move_aside() const;
 

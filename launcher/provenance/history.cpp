@@ -177,6 +177,17 @@ History stored_history(const fs::path& directory) {
   return read_history(file_for(directory, directory, false));
 }
 
+std::optional<Entry> last_user_of(const fs::path& directory) {
+  // A history that names another directory has been copied or moved here.
+  const History history = stored_history(directory);
+  if (!history.empty() && history.back().directory == directory) return history.back();
+  const auto [first, last] = started_records().equal_range(directory);
+  if (first == last) return std::nullopt;
+  const store::Record& record = std::prev(last)->second;
+  const store::Owner owner = record.owner();
+  return Entry{.name = record.name(), .cluster = owner.cluster, .project = owner.project};
+}
+
 void forget_history(const fs::path& directory) {
   std::error_code ignored;
   fs::remove(directory / history_name, ignored);

@@ -53,6 +53,8 @@ History makers_of(History history, const Contents& contents);
 
 // These take a folder's identity.
 History stored_history(const fs::path& directory);
+// The job that last had it as its checkpoint directory, if any has.
+std::optional<Entry> last_user_of(const fs::path& directory);
 void forget_history(const fs::path& directory);
 // For checkpoints that have been moved, with their owner's project or without it.
 void move_history(const fs::path& from, const fs::path& to, const fs::path& old_project = {},

@@ -5,8 +5,11 @@
 #include "base/json.h"
 #include "base/text.h"
 #include "launcher/host/tool.h"
+#include "launcher/provenance/file_kinds.h"
 #include "launcher/provenance/variables.h"
 #include "launcher/spec/expand.h"
+#include "launcher/spec/launchers.h"
+#include "launcher/spec/shell_commands.h"
 #include "launcher/spec/shell_script.h"
 #include "launcher/spec/volume_keys.h"
 
@@ -69,18 +72,30 @@ std::string line_of(const spec::Command& command, const std::vector<std::string>
   return join(words, " ");
 }
 
-// The number of workers may change, wherever it is given.
-std::string without_sizes(std::string line) {
-  for (const std::string_view option :
-       {" --nproc_per_node", " --nproc-per-node", " --nnodes", " --num_processes",
-        " --num_machines", " --num_gpus", " --num_nodes", " -np"}) {
-    const size_t at = line.find(option);
-    const size_t value = at + option.size() + 1;
-    if (at == std::string::npos || value >= line.size()) continue;
-    if (line[value - 1] != '=' && line[value - 1] != ' ') continue;
-    line.erase(at, std::min(line.find_first_of(" \n", value), line.size()) - at);
-  }
-  return line;
+// The number of workers may change. After a launcher's options, these names are the program's own.
+std::string without_sizes(const std::string& line) {
+  std::string rest;
+  size_t copied = 0;
+  spec::for_each_command(spec::parse_script(line).body, [&](const auto& command, const auto&) {
+    const std::vector<std::string> all = command.texts();
+    const size_t first = spec::behind_wrappers(all);
+    const auto launcher =
+        spec::find_launcher({all.begin() + static_cast<std::ptrdiff_t>(first), all.end()});
+    if (!launcher) return;
+    // With an option that only the launcher knows, its target has not been found.
+    const size_t end = all.size() - launcher->target.size();
+    for (size_t i = first + 1; i < end && !is_code(all[i]); ++i) {
+      const std::string name = all[i].substr(0, all[i].find('='));
+      if (!spec::is_one_of("--nproc_per_node --nproc-per-node --nnodes --num_processes "
+                           "--num_machines --num_gpus --num_nodes -np -n",
+                           name))
+        continue;
+      rest.append(line, copied, command.words[i - 1].end - copied);
+      if (name == all[i] && i + 1 < end) ++i;
+      copied = command.words[i].end;
+    }
+  });
+  return rest + line.substr(copied);
 }
 
 // The NAME=VALUE of each `export`, which stands for a key of `env`.
@@ -181,7 +196,10 @@ Request request_of(const spec::JobSpec& job, const process::Environment& environ
 
 std::vector<std::string> changed_settings(const Request& before, const Request& now) {
   std::vector<std::string> lines;
+  // An allocation learns its commands only as each step starts.
+  const bool has_command = !spec::value_of(now.settings, "command").empty();
   for (const auto& [key, old] : before.settings) {
+    if (key == "command" && now.settings.contains(key) && !has_command) continue;
     if (const auto found = now.settings.find(key); found == now.settings.end()) {
       lines.push_back(fmt::format("{} was {}, and is now not set", key, shown(old, "")));
     } else if (const std::string& value = found->second; value != old) {

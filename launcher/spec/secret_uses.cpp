@@ -79,12 +79,34 @@ class SecretTracer {
     for (size_t i = 0; i < words.size(); ++i) {
       if (const std::string name = secret_in(words[i]); !name.empty()) refuse(key, name);
       if (has_url_password(words[i])) refuse_url(key);
+      check_written_out(words[i], key);
       if (call && i == call->script) check_script(without_escapes(words[i]), key);
     }
   }
 
   void check_script(std::string_view script, const std::string& key) const {
     SecretTracer(file_, this).follow(script, key, 0);
+  }
+
+  // For text that is itself an argument, as a command's script is to bash.
+  void check_written_out(std::string_view text, const std::string& key) const {
+    const auto in_name = [](unsigned char c) { return std::isalnum(c) != 0 || c == '_'; };
+    for (size_t at = 0; (at = text.find('=', at)) != text.npos; ++at) {
+      size_t start = at;
+      while (start > 0 && in_name(text[start - 1])) --start;
+      const std::string name(text.substr(start, at - start));
+      if (!is_secret(name) || (start > 0 && text[start - 1] == '-')) continue;
+      std::string_view value = text.substr(at + 1);
+      if (value.starts_with('"') || value.starts_with('\'')) value.remove_prefix(1);
+      value = value.substr(0, value.find_first_of(" \n\"';&|"));
+      if (value.empty() || !in_name(value[0]) ||
+          is_one_of("0 1 dummy empty false no none null true yes", lower(value)))
+        continue;
+      file_.where(key).refuse(
+          "written out in the command, the value of {} would show in the process list to every "
+          "user of the node; give it under secrets",
+          name);
+    }
   }
 
   // What `setup` exports reaches the ranks and the other hooks.
@@ -241,6 +263,7 @@ class SecretTracer {
       const std::string name = secret_in(word);
       if (shown && !name.empty()) refuse(key, name);
       if (shown && has_url_password(word.text)) refuse_url(key);
+      if (shown) check_written_out(word.text, key);
       const size_t equals = word.text.find_first_of("+[=");
       if (may_assign && !name.empty() && equals != std::string::npos) {
         secrets_.insert(word.text.substr(0, equals));
@@ -297,6 +320,7 @@ void check_program(const JobSpec& job, const Role& role, const SecretTracer& tra
   const Command& command = job.command_of(role);
   const std::string key = (role.command.empty() ? "" : own) + "command";
   tracer.check_script(command.script, key);
+  tracer.check_written_out(command.script, key);
   tracer.check_list(command.arguments, key);
   std::vector<std::string> words = command.arguments;
   words.insert(words.end(), job.args_of(role).begin(), job.args_of(role).end());

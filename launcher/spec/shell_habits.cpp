@@ -239,9 +239,10 @@ bool substitutes_command(std::string_view text, size_t at, Use use) {
   return use == Use::path || computes || text.substr(0, at).ends_with('/') ||
          text.substr(end + 1).starts_with('/') ||
          is_one_of(
-             "basename cat date dirname expr find getconf git head hostname jq ls mktemp nproc "
+             "basename cat date dirname expr find getconf git head hostname jq logname ls mktemp "
+             "nproc "
              "nvidia-smi pwd python python3 readlink realpath scontrol seq shuf sinfo squeue tail "
-             "uuidgen wc which",
+             "uname uuidgen wc which whoami",
              program);
 }
 
@@ -415,6 +416,7 @@ class Habits {
       return "${" + name + "}";
     }
     const bool whole_part = after.starts_with('/') ||
+                            (before == '/' && !in_sentence && name.size() > 1) ||
                             (after.empty() && (before == '\0' || before == '/' || before == '='));
     if (!capitals && !whole_part && use != Use::path) return std::nullopt;
     refuse(node,

@@ -94,6 +94,15 @@ bool has_cut_thousands(const std::string& indexes) {
          parts[0].substr(parts[0].find('-') + 1).size() < 3;
 }
 
+// As 0-9,999, which is a list too.
+bool may_have_thousands(const std::string& indexes) {
+  const std::vector<std::string> parts = split(indexes.substr(0, indexes.find('%')), ',');
+  const size_t dash = parts[0].find('-');
+  return parts.size() == 2 && dash != std::string::npos && parts[0].size() == dash + 2 &&
+         parts[1].substr(0, parts[1].find(':')).size() == 3 &&
+         parts[1].find('-') == std::string::npos;
+}
+
 std::string read_value(const Field& field, const std::string& name, const JobSpec& job) {
   if (name == "time" || name == "time-min") return read_time(field);
   if (name == "mem" || name.starts_with("mem-per-") || name == "tmp") {
@@ -107,8 +116,8 @@ std::string read_value(const Field& field, const std::string& name, const JobSpe
   }
   // Slurm would read 0-1,000 as 0, 1 and 0, and 1-1,500 as 1 and 500. A stored job has no source.
   if (name == "array" && field.node().location.source &&
-      (has_cut_thousands(value) || value.starts_with("1-1,"))) {
-    field.expected("indexes with no mark for thousands");
+      (has_cut_thousands(value) || may_have_thousands(value))) {
+    field.expected("indexes with no mark for thousands; if it is a list, write the range last");
   }
   const bool is_path = among({"output", "error", "input", "bbf", "nodefile", "export-file"}, name);
   if (!is_path || value.starts_with('/')) return value;

@@ -6,6 +6,7 @@
 #include <span>
 
 #include "base/text.h"
+#include "launcher/spec/launch_count.h"
 #include "launcher/spec/shell_commands.h"
 
 namespace sgang::spec {
@@ -48,13 +49,13 @@ bool only_reads(const std::vector<std::string>& words, bool substituted) {
              (word.starts_with('-') && !word.starts_with("--") && word.find(letter) != word.npos);
     });
   };
+  if (is_one_of("shuf sort", program)) return !has_option('o', "--output");
   if (is_builtin(program) || is_one_of(repeatable, program)) return true;
   if (words.size() == 2 && is_one_of("--version -V", words[1])) return true;
   if (words.size() == 2 && words[1] == "-v" && is_one_of("cc clang g++ gcc", program)) return true;
   if (program == "mkdir") return has_option('p', "--parents");
   if (program == "sed") return !has_option('i', "--in-place");
   if (program == "awk") return !has("-i");
-  if (program == "sort") return !has_option('o', "--output");
   if (program == "tee") return !has("-a --append") || words.size() == 2;
   if (program == "find") return !has("-delete -exec -execdir -fprint");
   if (program == "scontrol") return has("show");
@@ -69,7 +70,20 @@ bool only_reads(const std::vector<std::string>& words, bool substituted) {
   if (program.starts_with("pip") || (python && words.size() > 2 && words[2] == "pip")) {
     return has("list freeze show");
   }
-  return python && has("-c") && (substituted || (words.size() == 3 && only_prints(words[2])));
+  if (!python || !has("-c")) return false;
+  // One that gives no value is there for what else it does.
+  const std::string text = join(words, " ");
+  if (substituted) return text.find("print") != text.npos || text.find("stdout") != text.npos;
+  return words.size() == 3 && only_prints(words[2]);
+}
+
+bool filters_each_line(const std::vector<std::string>& words) {
+  const std::string_view program = program_name(words[0]);
+  if (program == "grep" && std::ranges::count(words, "-c") > 0) return false;
+  const std::vector<std::string> names = names_within(join(words, " "));
+  const auto spans_lines = [](const std::string& name) { return is_one_of("END NR", name); };
+  return is_one_of(line_filters, program) &&
+         (program != "awk" || std::ranges::none_of(names, spans_lines));
 }
 
 class Surroundings {
@@ -119,7 +133,7 @@ class Surroundings {
     const std::string_view program = words[0].starts_with("((") ? "((" : program_name(words[0]);
     if (substituted && is_one_of(unsteady_commands, program)) return std::string(program);
     if (launched_
-            ? !is_one_of(line_filters, program)
+            ? !filters_each_line(words)
             : program != "((" && !functions_.contains(program) && !only_reads(words, substituted)) {
       refuse(fmt::format("{} would run in every rank, and not once", quote(program)),
              "move what comes before it to `setup`, and what comes after it to `teardown`");
@@ -216,7 +230,9 @@ class Surroundings {
     const bool is_log = launched_ || command.kind != ShellCommand::Kind::simple ||
                         command.words.empty() || find_launcher(command.texts());
     for (const auto& [how, target] : command.redirections) {
-      if (is_one_of("> >| &>", how) && is_shared(target)) refuse_file(target);
+      const bool names_file =
+          how == ">&" && target.text.find_first_not_of("0123456789-") != std::string::npos;
+      if ((names_file || is_one_of("> >| &>", how)) && is_shared(target)) refuse_file(target);
       if (is_one_of(">> &>>", how) && is_shared(target) && !is_log) {
         refuse(fmt::format("every rank would add to {}", quote(target.text)),
                "write it in `setup`");
@@ -249,6 +265,12 @@ class Surroundings {
 void check_surroundings(std::string_view script, const Launcher& launcher, const Variables& env,
                         const yaml::Location& where) {
   Surroundings(where, launcher, env).check(script);
+  if (!launches_again(script)) return;
+  where.refuse(
+      "sgang runs this command in each rank, in place of {}, so one rank would start the next "
+      "launch while another is still in the last; give each launch a job or a `sgang run` of its "
+      "own",
+      launcher.name);
 }
 
 }  // namespace sgang::spec

@@ -213,6 +213,12 @@ def test_weight_decay_is_deepspeeds(workspace, kind, params, wanted):
             ["linear", 1000, "log", 1e-5, 1e-5, 5000],
         ),
         (
+            "WarmupDecayLR",
+            {"total_num_steps": 1000, "warmup_min_lr": 1e-5},
+            1e-3,
+            ["linear", 1000, "log", 1e-5, 1e-5, 1000],
+        ),
+        (
             "WarmupCosineLR",
             {"total_num_steps": 90, "warmup_num_steps": 9, "warmup_min_ratio": 0.5},
             0.5,

@@ -152,3 +152,12 @@ def test_an_export_is_no_more_readable_than_its_checkpoints(workspace, source, c
     (workspace.path / "ckpt").chmod(source)
     workspace.run("sh", "-c", "umask 022; sgang checkpoint export ckpt out.safetensors")
     assert (workspace.path / "out.safetensors").stat().st_mode & 0o777 == copy
+
+
+@pytest.mark.parametrize(("out", "mode"), [("out", 0o600), ("private/out", 0o644)])
+def test_an_export_that_leaves_a_private_folder_is_private(workspace, out, mode):
+    shutil.copytree(ROOT / "tests/cli/stored-v1/stored.ckpt", workspace.path / "private/run/ckpt")
+    workspace.run("chmod", "-R", "a+rX", "private")
+    (workspace.path / "private").chmod(0o700)
+    workspace.run("sh", "-c", f"umask 022; sgang checkpoint export private/run/ckpt {out}")
+    assert (workspace.path / out).stat().st_mode & 0o777 == mode

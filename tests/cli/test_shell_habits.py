@@ -76,6 +76,8 @@ def test_what_only_a_shell_could_expand_is_refused(workspace):
         workspace,
         ({"command": ["t", "$UNSET/run"]}, "$UNSET is not set"),
         ({"command": ["t", "$unset/run"]}, "$unset is not set"),
+        ({"command": ["t", "runs/$unset-v2"]}, "$unset is not set"),
+        ({"command": ["t", "--out=run-$(whoami)"]}, "no shell runs"),
         ({"command": ["t", "$LATER/run"], "setup": ". env.sh"}, ""),
         ({"command": ["t", "Price in $USD"], "setup": ". env.sh"}, "$USD is not set"),
         ({"command": ["t", "Price in $USD"], "setup": "export USD=1"}, ""),
@@ -130,6 +132,9 @@ def test_only_what_may_run_in_every_rank_stands_around_a_launcher(workspace):
         ({"command": f"{line} | sort"}, '"sort" would run'),
         ({"command": f"{line} | tee log"}, 'would write "log" anew'),
         ({"command": f"{line} >log"}, 'would write "log" anew'),
+        ({"command": f"{line} >& log"}, 'would write "log" anew'),
+        ({"command": f"{line} | awk '{{n++}} END {{print n}}'"}, '"awk" would run'),
+        ({"command": f"{line} | awk '{{print $2}}' >&2"}, ""),
         ({"command": f"echo a >>list; {line}"}, 'would add to "list"'),
         ({"command": ["sh", "-c", line], "roles": {"a": {"replicas": 2}}}, "start its ranks again"),
         ({"command": "srun t"}, "leave it out"),
@@ -148,6 +153,7 @@ def test_what_stands_around_a_launcher_is_judged_by_what_it_does(workspace):
         *('eval "./prepare"', "command rm -r out", 'trap "rm -r out" EXIT', "nvcc a.cu"),
         *("sed -i.bak s/a/b/ c", "sed -Ei s/a/b/ c", "sort -o a a", "A=$(git pull)"),
         "python -c 'import data; data.prepare()'",
+        *("A=$(python -c 'import data; data.prepare()')", "shuf all -o some"),
     ]
     differing = [
         *("A=$RANDOM", "A=run-$$", "A=$(python -c 'import uuid; print(uuid.uuid4())')"),
@@ -166,6 +172,24 @@ def test_what_stands_around_a_launcher_is_judged_by_what_it_does(workspace):
         *(({"command": f"{one}; {line} t.py $A"}, why) for why in kinds for one in kinds[why]),
         ({"command": f"{line} --master_port $(shuf -i 1-9) --master_addr $(hostname) t.py"}, ""),
     )
+
+
+def test_a_line_starts_its_launcher_once(workspace):
+    again = [
+        *("@ && @", "@\n@", "for a in 1 2; do @; done", "until @; do :; done", "f() { @; }; f; f"),
+        *("if a=1; then @; else :; fi; @", "case a in a) @; @;; esac", "(@) || @"),
+    ]
+    once = [
+        *("if a=1; then @; elif a=2; then @; else @; fi", "case a in a) @;; *) @;; esac"),
+        *("f() { @; }; f", "for a in 1 2; do echo $a; done; @"),
+    ]
+    for line in ("mpirun -np 2 t", "torchrun --nproc-per-node 2 t.py"):
+        check(
+            workspace,
+            *(({"command": one.replace("@", line)}, "still in the last") for one in again),
+            *(({"command": one.replace("@", line)}, "") for one in once),
+        )
+    check(workspace, ({"command": "mpirun -np 1 a && mpirun -np 1 b"}, ""))
 
 
 def test_a_launcher_that_is_not_replaced_does_not_start_in_every_rank(workspace):
@@ -279,8 +303,14 @@ def test_a_secret_reaches_no_command_line(workspace):
         {"command": "t", "image": {"uri": "i", "args": ["--env=A=${TOKEN}"]}},
         {"command": "t $(cat ~/key)", "secrets": {"KEY": {"file": "~/key"}}},
         {"command": ["t", "https://me:hidden-value@example.org/a"]},
+        {"command": "HF_TOKEN=hidden-value t"},
+        {"command": 'export WANDB_API_KEY="hidden-value"; t'},
+        {"command": ["env", "TOKEN=hidden-value", "t"]},
+        {"command": "mpirun -np 2 -x HF_TOKEN=hidden-value t"},
+        {"command": "t", "setup": "env HF_TOKEN=hidden-value login"},
     ]
     allowed = [
+        {"command": "OPENAI_API_KEY=EMPTY HF_TOKEN= PAD_TOKEN=pad t", "setup": "HF_TOKEN=abc"},
         {"command": 'A=$TOKEN t; export B="$TOKEN"; [ -n "$TOKEN" ] && echo "$TOKEN" | t'},
         {"command": "t '$TOKEN' ${#TOKEN} ${TOKEN:+--login} $TOKENS <<<$TOKEN"},
         {"command": 'f() { echo "$2" | t $1; }; f a $TOKEN; t $2; echo $TOKEN | wc -c | xargs t'},

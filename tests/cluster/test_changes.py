@@ -119,6 +119,14 @@ LAYOUTS = {
     "model in JSON": ({"args": ["sft.json"]}, {"sft.json": '{"model": "base"}'} | WEIGHTS),
     "model in a script": ({}, {"main.py": "# from_pretrained('base')\n"} | WEIGHTS),
     "model in env": ({"env": {"MODEL": "./base"}}, WEIGHTS),
+    "model in parts": (
+        {"args": ["--model", "base"]},
+        {"base/model_index.json": "{}", "base/unet/model.safetensors": "weights"},
+    ),
+    "SavedModel": (
+        {"args": ["base"]},
+        {"base/saved_model.pb": "", "base/variables/variables.data-00000-of-00001": "weights"},
+    ),
     "config in env": ({"env": {"CONFIG": "exp.json"}}, {"exp.json": "{}"}),
     "sourced": ({"setup": "source exp.env"}, {"exp.env": "export LR=1"}),
     "pattern": ({"command": "bash train.sh && ls data/*.jsonl"}, {"data/a.jsonl": "{}"}),
@@ -185,6 +193,95 @@ def test_a_log_a_comment_and_the_fabrics_variables_are_no_change(shared):
     copy = ("--set", "name=second", "--set", "command=[bash, train_v2.sh]")
     assert "the earlier job named train" in project.refusal(*copy)
     assert project.train("--resume", *copy) == ["f", "f", "f"]
+
+
+def test_what_a_framework_writes_as_it_starts_is_no_checkpoint(shared):
+    project = Project(shared, "g", checkpoint={"dir": "ckpt"})
+    start = "cd ckpt; mkdir .hydra v0; touch .hydra/overrides.yaml v0/{hparams.yaml,metrics.csv}"
+    project.sgang("run", "job.yaml", "--set", f"command={start} args.json; exit 3", status=3)
+    assert project.train() == ["g"]
+
+
+def test_only_a_launchers_size_may_change(shared):
+    line = "mpirun -np {} bash train.sh --num_nodes {}"
+    project = Project(shared, "h", command=line.format(1, 100))
+    project.train()
+    assert "--num_nodes 1000" in project.refusal("--set", f"command={line.format(1, 1000)}")
+    project.sgang("submit", "--wait", "job.yaml", "--set", f"command={line.format(2, 100)}")
+
+
+@pytest.mark.parametrize(
+    ("name", "script", "trains"),
+    [
+        ("test2", "second.sh", True),
+        ("other", "train_generator.sh", True),
+        ("other", "benchmarks/net.sh", True),
+        ("other", "eval_trained.sh", False),
+        ("other", "test.sh", False),
+        ("evaluation", "second.sh", False),
+        (None, "train_v2.sh", True),
+        (None, "second.sh", True),
+        (None, "plot.sh", False),
+    ],
+)
+def test_another_program_shares_the_directory_only_if_it_does_not_train(
+    shared, name, script, trains
+):
+    folder = f"{name}-{Path(script).stem}"
+    project = Project(shared, folder, name="test1", checkpoint={"dir": "ckpt"})
+    project.train()
+    project.write(script, "true")
+    if name:
+        words = ["--set", f"name={name}", "--set", f"command=[bash, {script}]"]
+    else:
+        words = ["--", "bash", script]
+    said = project.sgang("run", "job.yaml", *words, status=2 if trains else 0).err
+    assert ("the earlier job named test1" in said) == trains
+
+
+def test_fresh_leaves_another_jobs_directory_inside_its_own(shared):
+    inner = Project(shared, "inner", checkpoint={"dir": str(shared.path / "scratch/runs/inner")})
+    outer = Project(shared, "outer", checkpoint={"dir": str(shared.path / "scratch")})
+    inner.train()
+    assert f"has the checkpoints of train of {inner.path}" in outer.refusal("--fresh")
+    assert inner.train() == ["inner", "inner"]
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "sgang run --sgang-job=job.yaml {}",
+        "srun --sgang-job=job.yaml {}",
+        "salloc --sgang-job=job.yaml srun {}",
+        "salloc --sgang-job=job.yaml sgang run {}",
+    ],
+)
+def test_a_steps_own_command_is_compared(shared, line):
+    project = Project(shared, "-".join(line.split()[:3:2]).strip("{}"), checkpoint={"dir": "ckpt"})
+    project.write("corpus", "")
+    project.write("evaluate.sh", 'echo good > "$SGANG_CHECKPOINT_DIR/score"')
+
+    def step(command, status=0):
+        words = line.format(command).split()
+        return shared.run("env", "-C", project.path, *words, status=status).err
+
+    for command in ("bash train.sh 1", "bash evaluate.sh", "hostname", "bash train.sh 1"):
+        step(command)
+    said = step("bash train.sh 5", status=2 if "sgang run" in line else 1)
+    assert 'was "bash train.sh 1", and is now "bash train.sh 5"' in said
+    assert 'is now "bash train.sh"' in project.refusal()
+    project.sgang("run", "job.yaml", "--resume", "--", "bash", "train.sh", "5")
+    step("bash train.sh 5")
+    assert (project.path / "result").read_text().split() == ["1", "1", "5", "5"]
+
+
+def test_an_evaluation_that_starts_before_the_first_save_hides_no_change(shared):
+    project = Project(shared, "early", checkpoint={"dir": "ckpt"})
+    project.write("evaluate.sh", "true")
+    project.write("train.sh", "sgang run --overlap bash evaluate.sh\n" + TRAIN)
+    step = ("run", "--sgang-job=job.yaml", "bash", "train.sh")
+    project.sgang(*step, "1")
+    assert 'was "bash train.sh 1"' in project.sgang(*step, "5", status=2).err
 
 
 def test_a_directory_that_only_the_nodes_know_is_checked_there(shared):

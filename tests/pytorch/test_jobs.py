@@ -115,6 +115,21 @@ def test_a_preempted_evaluation_loses_no_step_and_a_nan_is_not_replayed(cluster,
     assert cluster.saved_steps() == [10, 25]
 
 
+def test_resume_does_not_pass_old_weights_off_as_those_of_new_settings(cluster, python):
+    command = [python, "configured.py", "exp.json"]
+    job = cluster.write_job(command=command, checkpoint={"dir": "job.ckpt", "every": 25})
+    settings = cluster.path / "exp.json"
+    settings.write_text('{"value": 1.0}')
+    cluster.run("sgang", "run", job, seconds=180)
+    cluster.run("sgang", "run", job, "--resume", "--", *command, "--eval-only", seconds=180)
+    settings.write_text('{"value": 2.0}')
+    cluster.run("sgang", "submit", "--resume", job)
+    ended = cluster.ended(seconds=180)
+    assert ended["state"] == "Failed"
+    assert re.search("it took no step.*has changed: exp.json", ended["reason"])
+    assert "has changed: exp.json" in cluster.run("sgang", "submit", job, status=2).err
+
+
 def test_the_cnn_template_learns(cluster, python):
     cluster.run("sgang", "new", "pytorch-cnn")
     # The start of each file, since Debian's PyTorch is slow.

@@ -92,13 +92,27 @@ TEST_CASE("a file whose name says JSON is read as JSON") {
 
 TEST_CASE("a mark for thousands never makes a number smaller") {
   const std::string start = "name: a\ntrain:\n  data: d\n";
-  for (const char* line :
-       {"  steps: 10.000", "  steps: 10,000", "  batch: '1.000'", "  hidden: [1,024]",
-        "  hidden: [1,536]", "  hidden: [16,384]", "  hidden: [64, 10,500]", "  hidden: 2.000",
-        "  optimizer: {lr: 0,001}", "  loss_scale: 65.536", "checkpoint: {every: 1.000}",
-        "checkpoint: {every: 3.600s}", "roles: {w: {replicas: 1.000}}",
-        "roles: {w: {memory: 4.096M}}", "roles: {w: {memory: 1.500G}}", "slurm: {mem: 16.000}",
-        "slurm: {time: 1.440}", "slurm: {array: '0-1,000'}", "env: {WIDTH: 1,024}"}) {
+  for (const char* line : {"  steps: 10.000",
+                           "  steps: 10,000",
+                           "  batch: '1.000'",
+                           "  hidden: [1,024]",
+                           "  hidden: [1,536]",
+                           "  hidden: [16,384]",
+                           "  hidden: [64, 10,500]",
+                           "  hidden: 2.000",
+                           "  optimizer: {lr: 0,001}",
+                           "  loss_scale: 65.536",
+                           "checkpoint: {every: 1.000}",
+                           "checkpoint: {every: 3.600s}",
+                           "roles: {w: {replicas: 1.000}}",
+                           "roles: {w: {memory: 4.096M}}",
+                           "roles: {w: {memory: 1.500G}}",
+                           "slurm: {mem: 16.000}",
+                           "slurm: {time: 1.440}",
+                           "slurm: {array: '0-1,000'}",
+                           "slurm: {array: '0-9,999'}",
+                           "slurm: {array: '1-2,500%4'}",
+                           "env: {WIDTH: 1,024}"}) {
     CAPTURE(line);
     CHECK_THROWS_WITH(
         typed_job(start + line),

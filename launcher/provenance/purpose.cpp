@@ -1,0 +1,53 @@
+#include "launcher/provenance/purpose.h"
+
+#include <algorithm>
+
+#include "base/text.h"
+#include "launcher/provenance/file_kinds.h"
+#include "launcher/spec/expand.h"
+
+namespace sgang::provenance {
+namespace {
+
+enum class Purpose : uint8_t { unknown, training, other };
+
+// The first word that tells decides: train_generator.py trains, and eval_trained.py does not.
+Purpose purpose_of(std::string_view name, bool of_job = false) {
+  std::string words = lower(name);
+  std::ranges::replace_if(words, [](char c) { return c < 'a' || c > 'z'; }, ' ');
+  for (const std::string& word : split(words, ' ')) {
+    if (store::is_among(word, "distill* finetun* fit pretrain* sft train*"))
+      return Purpose::training;
+    const bool other =
+        store::is_among(word,
+                        "analy* convert* download* eval* export* generate generation* infer* "
+                        "inspect* merge* plot* predict prediction* prep* report* score scoring "
+                        "serve tensorboard upload* valid* visuali*");
+    // People give these names to a trial of their training, too.
+    if (other || (!of_job && store::is_among(word, "bench* sample test*"))) return Purpose::other;
+  }
+  return Purpose::unknown;
+}
+
+}  // namespace
+
+bool trains(const std::string& name, const Request& request, bool other_command) {
+  const std::vector<std::string> programs = split(request.program, ' ');
+  std::set<Purpose> purposes;
+  for (const fs::path program : programs) purposes.insert(purpose_of(program.filename().native()));
+  if (purposes.contains(Purpose::training)) return true;
+  if (purposes == std::set{Purpose::other} || purpose_of(name, true) == Purpose::other)
+    return false;
+  return !other_command || std::ranges::any_of(programs, is_code);
+}
+
+bool turns_from_training(const Request& before, const Request& now) {
+  const std::vector<std::string> old = split(spec::value_of(before.settings, "command"), ' ');
+  const std::set<std::string> known(old.begin(), old.end());
+  return std::ranges::any_of(split(spec::value_of(now.settings, "command"), ' '),
+                             [&](const std::string& word) {
+                               return !known.contains(word) && purpose_of(word) == Purpose::other;
+                             });
+}
+
+}  // namespace sgang::provenance
