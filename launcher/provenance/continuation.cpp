@@ -25,7 +25,13 @@ std::string some_of(std::vector<std::string> names, std::string_view separator) 
 }
 
 // What stands in the way of going on from the work of `entry` with this request.
-std::vector<std::string> changes_since(const Entry& entry, const Request& request) {
+std::vector<std::string> changes_since(const Entry& entry, Request request) {
+  // A batch script that Slurm has requeued is the same, whatever it computes for a step this time.
+  if (get_env("SLURM_JOB_ID") == entry.slurm_job &&
+      get_env("SLURM_RESTART_COUNT").value_or("") != entry.requeues &&
+      entry.request.settings.contains("command")) {
+    request.settings["command"] = entry.request.settings.at("command");
+  }
   std::vector<std::string> lines = changed_settings(entry.request, request);
   std::vector<std::string> files = changed_code(entry.request, request);
   // Until a run has ended, its outputs cannot be told from its inputs.
@@ -221,7 +227,9 @@ std::vector<std::string> Continuation::begin(bool again) {
                      .steps_before = contents.step,
                      .takes_steps = job_.takes_steps(),
                      .other_command = submission_.other_command,
-                     .finished = finished});
+                     .finished = finished,
+                     .slurm_job = get_env("SLURM_JOB_ID").value_or(""),
+                     .requeues = get_env("SLURM_RESTART_COUNT").value_or("")});
   save_history(folder_, job_, history);
   return notes;
 }

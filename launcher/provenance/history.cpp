@@ -12,7 +12,8 @@ namespace sgang::provenance {
 
 SGANG_JSON_FIELDS(Request, settings, variables, program, code, configs, inputs)
 SGANG_JSON_FIELDS(Entry, name, record, cluster, project, directory, started_ms, request, commit,
-                  snapshot, found, steps_before, takes_steps, other_command, ended, finished)
+                  snapshot, found, steps_before, takes_steps, other_command, ended, finished,
+                  slurm_job, requeues)
 
 namespace {
 

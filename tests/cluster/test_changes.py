@@ -1,6 +1,7 @@
 """A job that is submitted again after something in it has changed."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import pytest
 
 from harness.cluster import Cluster
 from harness.projects import TRAIN, Project
+from harness.workspace import wait_for
 
 
 @pytest.fixture(scope="module")
@@ -257,8 +259,9 @@ def test_fresh_leaves_another_jobs_directory_inside_its_own(shared):
     ],
 )
 def test_a_steps_own_command_is_compared(shared, line):
-    project = Project(shared, "-".join(line.split()[:3:2]).strip("{}"), checkpoint={"dir": "ckpt"})
+    project = Project(shared, re.sub(r"\W", "", line), checkpoint={"dir": "ckpt"})
     project.write("corpus", "")
+    (project.path / "ckpt").mkdir()
     project.write("evaluate.sh", 'echo good > "$SGANG_CHECKPOINT_DIR/score"')
 
     def step(command, status=0):
@@ -275,9 +278,27 @@ def test_a_steps_own_command_is_compared(shared, line):
     assert (project.path / "result").read_text().split() == ["1", "1", "5", "5"]
 
 
+def test_a_requeued_batch_script_may_compute_another_command(shared):
+    project = Project(shared, "requeued", checkpoint={"dir": "ckpt"})
+    (project.path / "ckpt").mkdir()
+    project.write("script", "#!/bin/sh\nsrun bash train.sh ${SLURM_RESTART_COUNT:-0} && sleep $1\n")
+    submit = ("sbatch", "--parsable", "--requeue", "--sgang-job=job.yaml", "script", 600)
+    number = shared.run("env", "-C", project.path, *submit).out.strip()
+    result = project.path / "result"
+    wait_for(result.exists, "the first run")
+    shared.run("scontrol", "requeue", number)
+    # Slurm would hold it back for two minutes.
+    start = ("scontrol", "update", f"job={number}", "StartTime=now")
+    wait_for(lambda: "PENDING" in shared.run("squeue", "-j", number, "-o%T").out, "the requeue")
+    shared.run(*start)
+    wait_for(lambda: result.read_text().split() == ["requeued0", "requeued1"], "the second run")
+    shared.run("scancel", number)
+
+
 def test_an_evaluation_that_starts_before_the_first_save_hides_no_change(shared):
     project = Project(shared, "early", checkpoint={"dir": "ckpt"})
     project.write("evaluate.sh", "true")
+    (project.path / "ckpt").mkdir()
     project.write("train.sh", "sgang run --overlap bash evaluate.sh\n" + TRAIN)
     step = ("run", "--sgang-job=job.yaml", "bash", "train.sh")
     project.sgang(*step, "1")
