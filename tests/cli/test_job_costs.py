@@ -50,7 +50,9 @@ def launcher_with_variables(count):
 
 SIZED = {
     "script": lambda n: native(command="train --seed 1 | tee -a log\n" * n * 2),
-    "launchers": lambda n: native(command="cd a; mpirun -np 2 t\n" * n),
+    "launchers": lambda n: native(
+        command="case $A in\n" + "a) cd a; mpirun -np 2 t;;\n" * n + "esac"
+    ),
     "env": lambda n: native(command="t", env={f"V{i:04}": "$HOME" for i in range(n * 4)}),
     "volumes": lambda n: native(command="t", volumes=[f"/tmp:/m/{i:04}" for i in range(n)]),
     "roles": lambda n: native(
