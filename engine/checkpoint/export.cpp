@@ -203,6 +203,16 @@ std::map<std::string, Names> arrange(const Manifest& manifest, const Weights& we
   return files;
 }
 
+// An earlier export may be replaced, and nothing else.
+void require_replaceable(const fs::path& file) {
+  std::error_code ignored;
+  if (!fs::is_regular_file(file, ignored) || file.extension() == ".safetensors") return;
+  const std::string start = read_file(file, sizeof(uint64_t) + 1);
+  if (start.empty() || (start.size() > sizeof(uint64_t) && start.ends_with(std::string("\0{", 2))))
+    return;
+  throw InputError("{} exists, and is no earlier export; give another name", file.native());
+}
+
 }  // namespace
 
 bool is_export_name(const std::string& name) {
@@ -213,6 +223,7 @@ bool is_export_name(const std::string& name) {
 }
 
 void export_weights(const fs::path& checkpoint, const Manifest& manifest, const fs::path& out) {
+  require_replaceable(out);
   Weights weights(checkpoint, manifest);
   write_safetensors(out, weights.read(weights.own_names()));
 }
@@ -229,6 +240,18 @@ void export_folder(const fs::path& checkpoint, const Manifest& manifest, const f
   std::map<fs::path, std::string_view> texts;
   for (const auto& [name, text] : manifest.files) {
     if (name != export_plan_file) texts[path_of(name)] = text;
+  }
+
+  const bool used =
+      std::ranges::any_of(tensors, [](const auto& one) { return fs::exists(one.first); });
+  for (const auto& [path, text] : texts) {
+    if (!used && fs::exists(path) && read_file(path) != text) require_replaceable(path);
+  }
+  for (const char* name : {"classes.txt", "adapter_config.json"}) {
+    if (texts.contains(out / name) || !fs::exists(out / name)) continue;
+    throw InputError(
+        "{} is of another model, and would be loaded with this one; give another folder",
+        (out / name).native());
   }
 
   for (const auto& [path, entries] : tensors) {

@@ -111,6 +111,7 @@ void start_unsupervised(const spec::JobFile* file, const spec::Submission& submi
     }
     if (task.fresh) continuation.move_aside();
     for (const std::string& line : continuation.begin(false)) log_line(line);
+    make_directories(*directory);
   };
   const auto patiently = [&] { outlast_outage(start); };
   file != nullptr ? at_checkpoint_key(*file, patiently) : patiently();
@@ -135,8 +136,7 @@ void start_step(const spec::JobSpec& job, const std::vector<std::string>& comman
   try {
     start_unsupervised(nullptr, step, true);
   } catch (const InputError& error) {
-    throw InputError("{}\nA step has no such options: use sgang run FILE --resume -- COMMAND.",
-                     error.what());
+    throw InputError("{}\nFor a step, write: sgang run FILE --resume -- COMMAND.", error.what());
   }
 }
 

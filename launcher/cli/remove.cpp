@@ -1,5 +1,6 @@
 // delete and prune.
 
+#include <algorithm>
 #include <set>
 #include <thread>
 
@@ -53,6 +54,12 @@ void require_removable(const std::vector<store::Record>& records,
   std::map<fs::path, std::string> directories;
   std::set<fs::path> doomed;
   for (const store::Record& record : all_to_delete) doomed.insert(record.path());
+  // An evaluation may share the directory of a job whose checkpoints sgang knows.
+  const auto are_sgangs = [&](const fs::path& directory) {
+    return std::ranges::any_of(all_to_delete, [&](const store::Record& one) {
+      return checkpoints_of(one) == directory && one.submission().job.takes_steps();
+    });
+  };
   for (const store::Record& record : records) {
     const auto directory = checkpoints_of(record);
     if (!directory) continue;
@@ -62,7 +69,8 @@ void require_removable(const std::vector<store::Record>& records,
           "yourself, and delete the job without --checkpoints",
           record.name());
     }
-    if (!record.submission().job.takes_steps() && !is_default_place(*directory)) {
+    if (!record.submission().job.takes_steps() && !is_default_place(*directory) &&
+        !are_sgangs(*directory)) {
       throw InputError(
           "sgang cannot tell which files in {} are the checkpoints of {}; remove them "
           "yourself, and delete the job without --checkpoints",

@@ -25,13 +25,17 @@ using store::Record;
 void require_alone(const spec::JobFile& file, const spec::Submission& submission,
                    const store::Owner& owner, const Rivals& rivals) {
   const spec::JobSpec& job = submission.job;
+  const char* const beside = submission.other_command
+                                 ? "; to evaluate beside it, write a second job file with its "
+                                   "checkpoint.dir and no other key of checkpoint"
+                                 : "";
   if (const auto last = Record::latest(job.name, owner); last && is_active(*last)) {
     file.where("name").refuse(
-        "a job named {0} has not ended; see `sgang get {0}`, or end it with `sgang cancel {0}`",
-        job.name);
+        "a job named {0} has not ended; see `sgang get {0}`, or end it with `sgang cancel {0}`{1}",
+        job.name, beside);
   }
   if (const auto rival = rivals.of(job, submission.resume))
-    file.where("checkpoint.dir").refuse("{}", *rival);
+    file.where("checkpoint.dir").refuse("{}{}", *rival, beside);
 }
 
 // Refuses two jobs of one command line that could not both be live.

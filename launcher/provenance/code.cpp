@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <deque>
+#include <span>
 #include <utility>
 
 #include "base/error.h"
@@ -217,6 +218,28 @@ class Search {
     unread_.push_back(std::move(file));
   }
 
+  // As in `--config base`.
+  void add_settings_named(const std::string& name) {
+    for (const char* folder : {".", "conf", "config", "configs"}) {
+      for (const char* extension : {".json", ".yaml", ".yml"})
+        add({roots_.back() / folder / (name + extension), true});
+    }
+  }
+
+  // The last word, in the folders that those before it name, as in join("configs", "base.yaml").
+  void add_joined(std::span<const std::string> words, const fs::path& beside, bool is_config) {
+    constexpr size_t most_words = 6;
+    fs::path path = words.back();
+    for (size_t back = 2; back <= std::min(words.size(), most_words); ++back) {
+      const std::string& folder = words[words.size() - back];
+      if (folder == "/") continue;
+      path = folder / path;
+      for (const fs::path& root : {beside, roots_.back()}) {
+        if (files_.names_in(root).contains(folder)) add({root / path, is_config});
+      }
+    }
+  }
+
   // A command may name any file. In a script most words are no paths, and most paths are outputs.
   void follow_words(const std::vector<std::string>& words, const fs::path& beside, bool any_file) {
     std::string last;
@@ -227,8 +250,12 @@ class Search {
         imports_.follow_module(word, beside);
       if (before == "cd" && roots_.size() < most_roots) roots_.push_back(roots_.back() / word);
       if (word == "make" && any_file) add({roots_.back() / "Makefile"});
+      if (word == "load_dotenv") add({beside / ".env", true});
+      if (before.starts_with("--config") && word.find_first_of("./") == std::string::npos)
+        add_settings_named(word);
       if (!any_file && !names_a_file(word)) continue;
       const bool is_config = names_settings(word, before, any_file);
+      if (!any_file) add_joined({words.data(), &word + 1}, beside, is_config);
       add({beside / word, is_config});
       // What a variable, or a script's own directory, stood before.
       for (const fs::path& root : roots_) add({root / fs::path(word).relative_path(), is_config});

@@ -24,10 +24,15 @@ std::string some_of(std::vector<std::string> names, std::string_view separator) 
   return join(names, separator);
 }
 
+// The Slurm job whose batch script this process belongs to, if any.
+std::string batch_job() {
+  return get_env("ENVIRONMENT") == "BATCH" ? get_env("SLURM_JOB_ID").value_or("") : "";
+}
+
 // What stands in the way of going on from the work of `entry` with this request.
 std::vector<std::string> changes_since(const Entry& entry, Request request) {
   // A batch script that Slurm has requeued is the same, whatever it computes for a step this time.
-  if (get_env("SLURM_JOB_ID") == entry.slurm_job &&
+  if (!entry.slurm_job.empty() && entry.slurm_job == batch_job() &&
       get_env("SLURM_RESTART_COUNT").value_or("") != entry.requeues &&
       entry.request.settings.contains("command")) {
     request.settings["command"] = entry.request.settings.at("command");
@@ -63,11 +68,23 @@ const Request& Continuation::request() {
   return *request_;
 }
 
-History Continuation::known_history(const Contents& contents, bool again) const {
+History Continuation::known_history(const Contents& contents, bool again) {
   if (contents.fingerprint.empty()) return {};
   History history = load_history(folder_);
-  return history.empty() ? recover_history(folder_, contents, again ? "" : submission_.id)
-                         : history;
+  if (history.empty()) history = recover_history(folder_, contents, again ? "" : submission_.id);
+  if (submission_.other_command) note_stages(history);
+  return history;
+}
+
+void Continuation::note_stages(const History& history) {
+  std::set<std::string> scripts{batch_job()};
+  for (const Entry& entry : history) {
+    if (does_the_same(entry)) scripts.insert(entry.slurm_job);
+  }
+  scripts.erase("");
+  for (const Entry& entry : history) {
+    if (scripts.contains(entry.slurm_job)) stages_.insert(entry.request.program);
+  }
 }
 
 bool Continuation::is_ours(const Entry& entry) const {
@@ -84,8 +101,15 @@ bool Continuation::does_the_same(const Entry& entry) {
 }
 
 bool Continuation::continues(const Entry& entry) {
+  if (does_the_same(entry)) return true;
   // A copy of a script finds the checkpoints of the original.
-  return does_the_same(entry) || (entry.takes_steps == job_.takes_steps() && trained(entry) &&
+  return !stages_.contains(entry.request.program) && entry.takes_steps == job_.takes_steps() &&
+         trained(entry) && trains(job_.name, request(), submission_.other_command);
+}
+
+bool Continuation::began(const History& makers) {
+  const Entry& first = makers.front();
+  return does_the_same(first) || (is_ours(first) && first.name == job_.name &&
                                   trains(job_.name, request(), submission_.other_command));
 }
 
@@ -123,7 +147,7 @@ void Continuation::require_own(const History& makers) {
             ? fs::exists(last->project)
             : store::other_cluster_of(store::Record(store::jobs() / last->record)).has_value();
     if (may_return) theirs = last;
-  } else if (!makers.empty() && !does_the_same(makers.front())) {
+  } else if (!makers.empty() && !began(makers)) {
     theirs = &makers.front();
   }
   if (theirs == nullptr) return;
@@ -135,7 +159,7 @@ void Continuation::require_own(const History& makers) {
 
 void Continuation::refuse(const History& makers, const Entry& entry,
                           const std::vector<std::string>& lines) {
-  const bool own = is_ours(entry) && entry.name == job_.name && does_the_same(makers.front());
+  const bool own = is_ours(entry) && entry.name == job_.name && began(makers);
   throw InputError(
       "this job differs from the earlier job named {} that wrote to {}:\n  {}\n"
       "Submit it with --resume to continue from what is there, {}.",
@@ -228,7 +252,7 @@ std::vector<std::string> Continuation::begin(bool again) {
                      .takes_steps = job_.takes_steps(),
                      .other_command = submission_.other_command,
                      .finished = finished,
-                     .slurm_job = get_env("SLURM_JOB_ID").value_or(""),
+                     .slurm_job = batch_job(),
                      .requeues = get_env("SLURM_RESTART_COUNT").value_or("")});
   save_history(folder_, job_, history);
   return notes;

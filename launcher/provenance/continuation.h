@@ -31,12 +31,15 @@ class Continuation {
 
  private:
   const Request& request();
-  History known_history(const Contents& contents, bool again) const;
+  History known_history(const Contents& contents, bool again);
+  void note_stages(const History& history);
   bool is_ours(const Entry& entry) const;
   // As opposed to another program, such as an evaluation, that only shares the directory.
   bool does_the_same(const Entry& entry);
   // Also as another program that trains.
   bool continues(const Entry& entry);
+  // Whether this job was the first to write there, with any of its commands.
+  bool began(const History& makers);
   // The latest whose work this submission would continue.
   const Entry* predecessor(const History& makers);
   std::vector<std::string> differences(const Entry& entry);
@@ -51,6 +54,8 @@ class Continuation {
   Folder folder_;
   std::function<Request()> make_request_;
   std::optional<Request> request_;
+  // The programs that one batch script runs with this one, as pretraining before fine-tuning.
+  std::set<std::string> stages_;
 };
 
 }  // namespace sgang::provenance

@@ -27,8 +27,8 @@ struct Entry {
   // Its `request.code` is then without the files that it has written itself.
   bool ended = false;
   bool finished = false;
-  std::string slurm_job;
-  std::string requeues;  // that it had had
+  std::string slurm_job;  // whose batch script it was in
+  std::string requeues;   // that it had had
 
   store::Owner owner() const { return {cluster, project}; }
 };

@@ -15,18 +15,21 @@ enum class Purpose : uint8_t { unknown, training, other };
 Purpose purpose_of(std::string_view name, bool of_job = false) {
   std::string words = lower(name);
   std::ranges::replace_if(words, [](char c) { return c < 'a' || c > 'z'; }, ' ');
+  Purpose purpose = Purpose::unknown;
   for (const std::string& word : split(words, ' ')) {
     if (store::is_among(word, "distill* finetun* fit pretrain* sft train*"))
       return Purpose::training;
-    const bool other =
-        store::is_among(word,
-                        "analy* convert* download* eval* export* generate generation* infer* "
-                        "inspect* merge* plot* predict prediction* prep* report* score scoring "
-                        "serve tensorboard upload* valid* visuali*");
-    // People give these names to a trial of their training, too.
-    if (other || (!of_job && store::is_among(word, "bench* sample test*"))) return Purpose::other;
+    if (store::is_among(word,
+                        "convert* download* eval* export* infer* inspect* plot* prep* "
+                        "report* serve tensorboard upload* visuali*"))
+      return Purpose::other;
+    // People also name a training after its task, or call it a test.
+    if (!of_job && store::is_among(word,
+                                   "analy* bench* generate generation* merge* predict "
+                                   "prediction* sample score scoring test* valid*"))
+      purpose = Purpose::other;
   }
-  return Purpose::unknown;
+  return purpose;
 }
 
 }  // namespace

@@ -136,7 +136,8 @@ class Surroundings {
             ? !filters_each_line(words)
             : program != "((" && !functions_.contains(program) && !only_reads(words, substituted)) {
       refuse(fmt::format("{} would run in every rank, and not once", quote(program)),
-             "move what comes before it to `setup`, and what comes after it to `teardown`");
+             "move what comes before it to `setup`, and what comes after it to `teardown`, which "
+             "finds in $SGANG_STATE whether the job succeeded");
     }
     if (program == "set") exports_all_ |= has(command, "-a allexport");
     if (program == "trap" && words.size() > 2 && !words[1].starts_with('-')) check(words[1]);
@@ -225,7 +226,7 @@ class Surroundings {
     };
     const auto refuse_file = [&](const ShellWord& file) {
       refuse(fmt::format("every rank would write {} anew", quote(file.text)),
-             "add to it, with >> or tee -a, or write it in `setup`");
+             "add to it, with >> or tee -a, or write it in `setup` or `teardown`");
     };
     const bool is_log = launched_ || command.kind != ShellCommand::Kind::simple ||
                         command.words.empty() || find_launcher(command.texts());
@@ -235,7 +236,7 @@ class Surroundings {
       if ((names_file || is_one_of("> >| &>", how)) && is_shared(target)) refuse_file(target);
       if (is_one_of(">> &>>", how) && is_shared(target) && !is_log) {
         refuse(fmt::format("every rank would add to {}", quote(target.text)),
-               "write it in `setup`");
+               "write it in `setup` or `teardown`");
       }
     }
     if (command.program() != "tee" || has(command, "-a --append")) return;
@@ -247,7 +248,9 @@ class Surroundings {
   [[noreturn]] void refuse(const std::string& cause, std::string_view remedy) const {
     where_.refuse("sgang runs this command in each rank, in place of {}, so {}; {}{}",
                   launcher_.name, cause, remedy,
-                  launcher_.runs_per_node() ? ", or set launch: per-node" : "");
+                  launcher_.runs_per_node()
+                      ? "; or set launch: per-node, to run it all once on each node"
+                      : "");
   }
 
   yaml::Location where_;

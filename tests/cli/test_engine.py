@@ -161,3 +161,15 @@ def test_an_export_that_leaves_a_private_folder_is_private(workspace, out, mode)
     (workspace.path / "private").chmod(0o700)
     workspace.run("sh", "-c", f"umask 022; sgang checkpoint export private/run/ckpt {out}")
     assert (workspace.path / out).stat().st_mode & 0o777 == mode
+
+
+def test_an_export_replaces_only_an_earlier_one(workspace):
+    shutil.copytree(ROOT / "tests/cli/stored-v1/stored.ckpt", workspace.path / "ckpt")
+    export = ("sgang", "checkpoint", "export", "ckpt")
+    for out in ("weights", "weights", "out/", "out/"):
+        workspace.run(*export, out)
+    (workspace.path / "job.yaml").write_text('{"name":{}}')
+    assert "no earlier export" in workspace.run(*export, "job.yaml", status=2).err
+    assert (workspace.path / "job.yaml").read_text() == '{"name":{}}'
+    (workspace.path / "out/classes.txt").write_text("cat\ndog\n")
+    assert "of another model" in workspace.run(*export, "out/", status=2).err

@@ -130,6 +130,10 @@ LAYOUTS = {
         {"base/saved_model.pb": "", "base/variables/variables.data-00000-of-00001": "weights"},
     ),
     "config in env": ({"env": {"CONFIG": "exp.json"}}, {"exp.json": "{}"}),
+    "joined": ({}, {"main.py": 'open(join("conf", "a", "b.yaml"))', "conf/a/b.yaml": ""}),
+    "divided": ({}, {"main.py": 'HERE / "conf" / "b.yaml"', "conf/b.yaml": ""}),
+    "config by name": ({"args": ["--config", "base"]}, {"configs/base.yaml": ""}),
+    "dotenv": ({}, {"main.py": "load_dotenv()", ".env": "LR=1"}),
     "sourced": ({"setup": "source exp.env"}, {"exp.env": "export LR=1"}),
     "pattern": ({"command": "bash train.sh && ls data/*.jsonl"}, {"data/a.jsonl": "{}"}),
     "path in the line": (
@@ -218,6 +222,8 @@ def test_only_a_launchers_size_may_change(shared):
         ("test2", "second.sh", True),
         ("other", "train_generator.sh", True),
         ("other", "benchmarks/net.sh", True),
+        ("other", "test_time_training.sh", True),
+        ("next-token-predict", "second.sh", True),
         ("other", "eval_trained.sh", False),
         ("other", "test.sh", False),
         ("evaluation", "second.sh", False),
@@ -261,7 +267,6 @@ def test_fresh_leaves_another_jobs_directory_inside_its_own(shared):
 def test_a_steps_own_command_is_compared(shared, line):
     project = Project(shared, re.sub(r"\W", "", line), checkpoint={"dir": "ckpt"})
     project.write("corpus", "")
-    (project.path / "ckpt").mkdir()
     project.write("evaluate.sh", 'echo good > "$SGANG_CHECKPOINT_DIR/score"')
 
     def step(command, status=0):
@@ -278,9 +283,27 @@ def test_a_steps_own_command_is_compared(shared, line):
     assert (project.path / "result").read_text().split() == ["1", "1", "5", "5"]
 
 
+def test_one_batch_script_may_train_in_stages(shared):
+    project = Project(shared, "stages", checkpoint={"dir": "ckpt"})
+    project.write("corpus", "")
+    for name in ("prepare.sh", "finetune.sh"):
+        project.write(name, TRAIN)
+
+    def batch(last, status=0):
+        line = f"srun bash prepare.sh p && srun bash train.sh t && srun bash finetune.sh {last}"
+        words = ("sbatch", "--wait", "-o", "out", "--sgang-job=job.yaml", "--wrap", line)
+        shared.run("env", "-C", project.path, *words, status=status)
+        return "".join((project.path / "result").read_text().split())
+
+    assert batch("f") == "ptf"
+    assert batch("f") == "ptfptf"
+    assert batch("g", status=1) == "ptfptfpt"
+    assert 'was "bash finetune.sh f"' in (project.path / "out").read_text()
+    assert project.train("--fresh") == []
+
+
 def test_a_requeued_batch_script_may_compute_another_command(shared):
     project = Project(shared, "requeued", checkpoint={"dir": "ckpt"})
-    (project.path / "ckpt").mkdir()
     project.write("script", "#!/bin/sh\nsrun bash train.sh ${SLURM_RESTART_COUNT:-0} && sleep $1\n")
     submit = ("sbatch", "--parsable", "--requeue", "--sgang-job=job.yaml", "script", 600)
     number = shared.run("env", "-C", project.path, *submit).out.strip()
@@ -298,7 +321,6 @@ def test_a_requeued_batch_script_may_compute_another_command(shared):
 def test_an_evaluation_that_starts_before_the_first_save_hides_no_change(shared):
     project = Project(shared, "early", checkpoint={"dir": "ckpt"})
     project.write("evaluate.sh", "true")
-    (project.path / "ckpt").mkdir()
     project.write("train.sh", "sgang run --overlap bash evaluate.sh\n" + TRAIN)
     step = ("run", "--sgang-job=job.yaml", "bash", "train.sh")
     project.sgang(*step, "1")
@@ -312,6 +334,15 @@ def test_a_directory_that_only_the_nodes_know_is_checked_there(shared):
     project.sgang("submit", "--wait", "job.yaml", "--set", "env.LR=1", status=2)
     assert "env.LR was not set" in project.get()["reason"]
     assert (project.path / "ckpt/model").read_text() == "d\n"
+
+
+def test_a_training_and_its_evaluation_are_deleted_together(shared):
+    shared.run("sgang", "run", shared.write_train_job("both", train={"steps": 3}))
+    job = shared.write_job("evaluation", command="true", checkpoint={"dir": "both.ckpt"})
+    shared.run("sgang", "run", job)
+    assert "delete both" in shared.run("sgang", "delete", "both", "--checkpoints", status=2).err
+    shared.run("sgang", "delete", "both", "evaluation", "--checkpoints")
+    assert not (shared.path / "both.ckpt").exists()
 
 
 def test_the_engines_checkpoints_say_what_made_them(shared):

@@ -103,7 +103,8 @@ def test_progress_restarts_and_their_causes(shared):
     shared.kill(before["ranks"][1]["pid"])
     shared.wait_until(lambda job: job["restarts"] == 1, "train")
     shared.training(2, name="train")
-    shared.run("sgang", "suspend", "train")
+    said = shared.run("sh", "-c", f"sgang suspend train && sgang submit {job}", status=2).err
+    assert "has not ended" in said
     assert shared.get("train")["seconds_left"] is None
     shared.run("sgang", "resume", "train")
     shared.wait_until(lambda job: job["restarts"] == 2, "train")
