@@ -10,9 +10,9 @@ bool is_active(const store::Record& record) {
   const store::Status status = store::observe(record);
   if (status.state != store::State::Suspended) return !store::has_ended(status.state);
   const auto job = store::queued_job(record);
-  // It is recorded as suspended before Slurm has put it back in the queue.
+  // One that was suspended as it started runs until its supervisor has read the request.
   const bool to_be_held = record.request().value_or(store::Request{}).suspend;
-  return job && (job->state == "PENDING" || (to_be_held && !job->ended()));
+  return job && (job->state == "PENDING" || job->held() || (to_be_held && !job->ended()));
 }
 
 bool can_share_checkpoints(const spec::JobSpec& one, const spec::JobSpec& other, bool resume) {

@@ -203,7 +203,7 @@ int resume(const std::string& name, bool new_environment) {
     std::this_thread::sleep_for(20ms);
   }
   const auto job = store::queued_job(record);
-  const bool held = job && !job->ended() && job->reason.find("eld") != std::string::npos;
+  const bool held = job && job->held();
   const std::string environment = check_environment(record, held, new_environment);
   if (!environment.empty()) log_line(environment);
   request(record, [](store::Request& wanted) { wanted.suspend = false; });

@@ -135,6 +135,9 @@ bool JobInfo::ended() const {
   return std::ranges::count(ends, state) > 0;
 }
 
+// As JobHeldUser, or "job requeued in held state".
+bool JobInfo::held() const { return !ended() && reason.find("eld") != std::string::npos; }
+
 std::optional<JobInfo> query(JobId job) {
   // A heterogeneous job has a line for each component, and only the first has the script.
   const std::vector<JobInfo> jobs = squeue({"--states=all", "--jobs=" + job.text()});

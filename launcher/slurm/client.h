@@ -54,6 +54,8 @@ struct JobInfo {
 
   bool running() const;
   bool ended() const;
+  // Also while Slurm still cleans up after the run that was requeued.
+  bool held() const;
 };
 // Nothing if Slurm does not know the job. Throws Refusal if it cannot be asked.
 std::optional<JobInfo> query(JobId job);

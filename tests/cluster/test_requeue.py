@@ -175,6 +175,18 @@ def test_scancel_just_before_the_requeue_is_still_a_stop(cluster, cause):
     assert_cancelled_for_good(cluster)
 
 
+def test_a_suspended_job_keeps_its_name_while_slurm_still_cleans_up(cluster):
+    cluster.write_program(
+        "bin/squeue", '#!/bin/sh\n/usr/bin/squeue "$@" | sed s/^PENDING/COMPLETING/'
+    )
+    job = cluster.write_job(command="echo listening; sleep 600")
+    cluster.run("sgang", "submit", job)
+    wait_for(lambda: "listening" in cluster.logs(), "the program")
+    cluster.run("sgang", "suspend", "job")
+    said = cluster.run("sgang", "submit", job, env=cluster.path_with("bin"), status=2).err
+    assert "has not ended" in said
+
+
 def pause_at(cluster, program, first_word):
     """A PATH on which the supervisor's call makes the file `paused`, and waits for `go`."""
     script = f"""#!/bin/sh
