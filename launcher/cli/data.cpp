@@ -57,13 +57,6 @@ std::vector<spec::Volume> volumes_with(const std::vector<std::string>& manifests
   return volumes;
 }
 
-// The home may have moved.
-spec::JobSpec job_in(const store::Record& record) {
-  spec::JobSpec job = record.submission().job;
-  job.stage = record.path();
-  return job;
-}
-
 fs::path push_lock() { return store::home() / ".push-lock"; }
 
 // Of the same job, oldest first.
@@ -81,7 +74,8 @@ void send_what_earlier_runs_left(const store::Record& record, const spec::JobSpe
   std::ranges::reverse(records);
   for (const store::Record& earlier : records) {
     if (report::unsent_data(earlier).empty() || is_active(earlier)) continue;
-    host::send_earlier_copies(job, job_in(earlier), push_lock(), process::current_environment());
+    host::send_earlier_copies(job, report::job_in(earlier), push_lock(),
+                              process::current_environment());
   }
 }
 
@@ -121,7 +115,7 @@ int data_push(const std::string& name) {
   if (is_active(record) && store::observe(record).state != store::State::Suspended) {
     throw InputError("{} has not ended; it copies its data back when it does", name);
   }
-  const spec::JobSpec job = job_in(record);
+  const spec::JobSpec job = report::job_in(record);
   const bool any = !host::unsent_copies(job).empty();
   host::remove_fetched_images(job);
   host::stage_out(job, push_lock(), process::current_environment());

@@ -143,9 +143,7 @@ class Survey {
 
 bool sends_it(const spec::JobSpec& next, const store::Record& earlier) {
   try {
-    spec::JobSpec job = earlier.submission().job;
-    job.stage = earlier.path();
-    return host::takes_over_copies(next, job);
+    return host::takes_over_copies(next, report::job_in(earlier));
   } catch (const Error&) {
     return false;
   }

@@ -8,15 +8,12 @@
 #include "launcher/slurm/client.h"
 #include "launcher/spec/expand.h"
 #include "launcher/spec/shell_habits.h"
+#include "launcher/spec/shell_words.h"
 #include "launcher/spec/slurm_options.h"
 #include "launcher/spec/srun_options.h"
 
 namespace sgang::cli {
 namespace {
-
-bool one_of(std::string_view names, const std::string& name) {
-  return std::ranges::count(split(names, ' '), name) > 0;
-}
 
 // The key that an option of srun stands for. Inside an allocation there is nothing more to ask for.
 std::vector<std::string> key_for(const spec::SlurmOption& option, bool allocates) {
@@ -29,7 +26,8 @@ std::vector<std::string> key_for(const spec::SlurmOption& option, bool allocates
   if (role_keys.contains(name)) return {"roles", "*", role_keys.at(name)};
   if (name == "chdir") return {"workdir"};
   if (name == "job-name") return {"name"};
-  const bool for_step = one_of("input output error open-mode export propagate distribution", name);
+  const bool for_step =
+      spec::is_one_of("input output error open-mode export propagate distribution", name);
   if (allocates && !for_step && spec::is_sbatch_option(name)) return {"slurm", name};
   return {"srun", spec::is_srun_option(name) && name != "cpu_bind" ? name : "--" + name};
 }
@@ -72,13 +70,13 @@ spec::JobFile read_with_options(RunArguments& run, bool allocates) {
   spec::SlurmOptions gpus;
   for (const spec::SlurmOption& option : options) {
     std::string value = option.value.value_or("true");
-    if (one_of("gpus gpus-per-node", option.name) ||
+    if (spec::is_one_of("gpus gpus-per-node", option.name) ||
         (option.name == "gres" && value.starts_with("gpu"))) {
       gpus.push_back(option);
       continue;
     }
     // The supervisor ends the others when a rank fails.
-    if (one_of("kill-on-bad-exit no-kill wait", option.name)) continue;
+    if (spec::is_one_of("kill-on-bad-exit no-kill wait", option.name)) continue;
     if (option.name == "chdir") value = spec::escape_variables(fs::absolute(value).native());
     // Ctrl-C goes to the program, and would look like its failure.
     if (option.name == "pty") arguments.flags.push_back({"--pty", {"restart", "policy"}, "never"});

@@ -1,13 +1,13 @@
 #include "launcher/import/workload.h"
 
 #include <algorithm>
-#include <cctype>
 #include <set>
 
 #include "base/memory.h"
 #include "base/text.h"
 #include "launcher/import/pod_names.h"
 #include "launcher/spec/expand.h"
+#include "launcher/spec/shell_commands.h"
 #include "launcher/spec/shell_script.h"
 
 namespace sgang::import {
@@ -160,10 +160,8 @@ std::vector<Variable> launchers_variables(const Pods& launcher, const Pods& work
   }
   for (const Node& entry : launcher.keys.children) {
     if (!among("command args", entry.key)) continue;
-    std::string line = entry.text + join(words_of(entry), " ");
-    std::ranges::replace_if(
-        line, [](unsigned char c) { return std::isalnum(c) == 0 && c != '_'; }, ' ');
-    for (std::string& word : split(line, ' ')) named.insert(std::move(word));
+    for (std::string& word : spec::names_within(entry.text + join(words_of(entry), " ")))
+      named.insert(std::move(word));
   }
   std::vector<Variable> variables;
   for (const Node& entry : launcher.keys.children) {

@@ -91,11 +91,6 @@ std::string check_script(const std::string& script, Setting setting);
 std::string check_call(const std::vector<std::string>& words, const spec::ShellCall& call,
                        Setting setting);
 
-bool has_word(const ShellCommand& command, std::string_view names) {
-  return std::ranges::any_of(command.words,
-                             [&](const auto& word) { return is_one_of(names, word.text); });
-}
-
 // "-eu" has the flag e with the sign '-'.
 bool has_flag(std::string_view word, char sign, char flag) {
   return word.size() > 1 && word[0] == sign && word[1] != '-' && word.find(flag) != word.npos;
@@ -236,7 +231,7 @@ class StatusChecker {
     const bool alternative = pipeline.next == Next::on_failure;
     const bool ignores = starts_with_one_of(": true", after);
     const bool passes_on =
-        starts_with_one_of("exit return", after) && !has_word(after->commands[0], "0");
+        starts_with_one_of("exit return", after) && !after->commands[0].has_word("0");
     // `if x | grep -q y` asks about the text alone.
     const bool asks =
         (pipeline.tested || (alternative && !passes_on)) && is_search(pipeline.commands.back());
@@ -357,7 +352,7 @@ class StatusChecker {
         (leaves_early(*(&command + 1)) || leaves_early(pipeline.commands.back()))) {
       return 'w';
     }
-    return has_word(command, "timeout") ? 't' : 'p';
+    return command.has_word("timeout") ? 't' : 'p';
   }
 
   void learn_names(const ShellCommand& command) {

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "base/text.h"
+#include "launcher/provenance/words.h"
 #include "launcher/store/environment.h"
 
 namespace sgang::provenance {
@@ -41,9 +41,7 @@ bool describes_a_run(const fs::path& name) {
 }
 
 bool suggests_output(std::string_view text) {
-  std::string words = lower(text);
-  std::ranges::replace_if(words, [](char c) { return c < 'a' || c > 'z'; }, ' ');
-  return std::ranges::any_of(split(words, ' '), [](const std::string& word) {
+  return std::ranges::any_of(letters_in(text), [](const std::string& word) {
     return store::is_among(word,
                            "cache dump history log logs loss losses metric* out output* pred* "
                            "progress report result* save score* state stats status summary trace");

@@ -4,6 +4,7 @@
 
 #include "base/text.h"
 #include "launcher/provenance/file_kinds.h"
+#include "launcher/provenance/words.h"
 #include "launcher/spec/expand.h"
 
 namespace sgang::provenance {
@@ -13,10 +14,8 @@ enum class Purpose : uint8_t { unknown, training, other };
 
 // The first word that tells decides: train_generator.py trains, and eval_trained.py does not.
 Purpose purpose_of(std::string_view name, bool of_job = false) {
-  std::string words = lower(name);
-  std::ranges::replace_if(words, [](char c) { return c < 'a' || c > 'z'; }, ' ');
   Purpose purpose = Purpose::unknown;
-  for (const std::string& word : split(words, ' ')) {
+  for (const std::string& word : letters_in(name)) {
     if (store::is_among(word, "distill* finetun* fit pretrain* sft train*"))
       return Purpose::training;
     if (store::is_among(word,

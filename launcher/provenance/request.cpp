@@ -79,8 +79,7 @@ std::string without_sizes(const std::string& line) {
   spec::for_each_command(spec::parse_script(line).body, [&](const auto& command, const auto&) {
     const std::vector<std::string> all = command.texts();
     const size_t first = spec::behind_wrappers(all);
-    const auto launcher =
-        spec::find_launcher({all.begin() + static_cast<std::ptrdiff_t>(first), all.end()});
+    const auto launcher = spec::find_launcher(spec::without_wrappers(all));
     if (!launcher) return;
     // With an option that only the launcher knows, its target has not been found.
     const size_t end = all.size() - launcher->target.size();

@@ -34,4 +34,10 @@ std::vector<std::string> strings_in(std::string text) {
   return strings;
 }
 
+std::vector<std::string> letters_in(std::string_view name) {
+  std::string words = lower(name);
+  std::ranges::replace_if(words, [](char c) { return c < 'a' || c > 'z'; }, ' ');
+  return split(words, ' ');
+}
+
 }  // namespace sgang::provenance

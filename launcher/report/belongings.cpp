@@ -24,14 +24,17 @@ std::string checkpoints_of(const store::Record& record, const store::Status& sta
   return real;
 }
 
+spec::JobSpec job_in(const store::Record& record) {
+  spec::JobSpec job = record.submission().job;
+  job.stage = record.path();
+  return job;
+}
+
 std::vector<std::string> unsent_data(const store::Record& record) {
   const fs::path copies = record.path() / "buckets";
   if (list_directory(copies).empty()) return {};
   try {
-    spec::JobSpec job = record.submission().job;
-    // The home may have moved.
-    job.stage = record.path();
-    return host::unsent_copies(job);
+    return host::unsent_copies(job_in(record));
   } catch (const Error&) {
     return {copies};
   }

@@ -10,6 +10,8 @@ namespace sgang::report {
 // rank had them in a volume of its own.
 std::string checkpoints_of(const store::Record& record, const store::Status& status);
 
+// Its job, with the copies of buckets where the record is now. The home may have moved.
+spec::JobSpec job_in(const store::Record& record);
 // The copies of buckets in the record that may hold what the buckets do not.
 std::vector<std::string> unsent_data(const store::Record& record);
 // The command that sends them.

@@ -214,6 +214,10 @@ std::vector<std::string> ShellCommand::texts() const {
   return all;
 }
 
+bool ShellCommand::has_word(std::string_view names) const {
+  return std::ranges::any_of(words, [&](const auto& word) { return is_one_of(names, word.text); });
+}
+
 ShellScript parse_script(std::string_view script) {
   return ScriptParser(shell_tokens(script)).parse();
 }

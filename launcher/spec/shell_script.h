@@ -34,6 +34,8 @@ struct ShellCommand {
   // Without its directory. Empty unless it is a simple command that has one.
   std::string_view program() const;
   std::vector<std::string> texts() const;
+  // Whether any of `words` is in a list that spaces divide.
+  bool has_word(std::string_view names) const;
 };
 
 struct Pipeline {

@@ -84,23 +84,20 @@ std::string read_time(const Field& field) {
   return format_slurm_time(field.duration());
 }
 
-bool has_cut_thousands(const std::string& indexes) {
-  const std::vector<std::string> parts = split(indexes.substr(0, indexes.find('%')), ',');
-  return std::any_of(parts.begin() + 1, parts.end(),
-                     [](const std::string& part) {
-                       return part.starts_with('0') &&
-                              part.substr(0, part.find_first_of("-:")).size() == 3;
-                     }) &&
-         parts[0].substr(parts[0].find('-') + 1).size() < 3;
-}
-
-// As 0-9,999, which is a list too.
 bool may_have_thousands(const std::string& indexes) {
   const std::vector<std::string> parts = split(indexes.substr(0, indexes.find('%')), ',');
   const size_t dash = parts[0].find('-');
-  return parts.size() == 2 && dash != std::string::npos && parts[0].size() == dash + 2 &&
-         parts[1].substr(0, parts[1].find(':')).size() == 3 &&
-         parts[1].find('-') == std::string::npos;
+  const size_t digits = parts[0].substr(dash + 1).size();  // before the first comma
+  // As 0-9,999, which is a list too.
+  if (parts.size() == 2 && dash != std::string::npos && digits == 1 &&
+      parts[1].substr(0, parts[1].find(':')).size() == 3 && parts[1].find('-') == std::string::npos)
+    return true;
+  return digits < 3 && std::any_of(
+                           parts.begin() + 1, parts.end(),
+                           [](const std::string& part) {
+                             return part.starts_with('0') &&
+                                    part.substr(0, part.find_first_of("-:")).size() == 3;
+                           });
 }
 
 std::string read_value(const Field& field, const std::string& name, const JobSpec& job) {
@@ -115,8 +112,7 @@ std::string read_value(const Field& field, const std::string& name, const JobSpe
                                most_array_tasks));
   }
   // Slurm would read 0-1,000 as 0, 1 and 0, and 1-1,500 as 1 and 500. A stored job has no source.
-  if (name == "array" && field.node().location.source &&
-      (has_cut_thousands(value) || may_have_thousands(value))) {
+  if (name == "array" && field.node().location.source && may_have_thousands(value)) {
     field.expected("indexes with no mark for thousands; if it is a list, write the range last");
   }
   const bool is_path = among({"output", "error", "input", "bbf", "nodefile", "export-file"}, name);

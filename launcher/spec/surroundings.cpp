@@ -112,11 +112,6 @@ class Surroundings {
   }
 
  private:
-  static bool has(const ShellCommand& command, std::string_view names) {
-    return std::ranges::any_of(command.words,
-                               [&](const auto& word) { return is_one_of(names, word.text); });
-  }
-
   std::string check_command(const ShellCommand& command, bool substituted) {
     if (command.kind == ShellCommand::Kind::function && !command.words.empty()) {
       functions_.insert(command.words[0].text);
@@ -139,7 +134,7 @@ class Surroundings {
              "move what comes before it to `setup`, and what comes after it to `teardown`, which "
              "finds in $SGANG_STATE whether the job succeeded");
     }
-    if (program == "set") exports_all_ |= has(command, "-a allexport");
+    if (program == "set") exports_all_ |= command.has_word("-a allexport");
     if (program == "trap" && words.size() > 2 && !words[1].starts_with('-')) check(words[1]);
     // `eval "$(tool init)"` sets up the shell.
     if (program == "eval" && words.size() > 1 && substituted_script(words[1]).empty()) {
@@ -161,7 +156,7 @@ class Surroundings {
     const auto look_at = [&](const ShellWord& word, bool assigns, bool counts) {
       const std::string name = word.text.substr(0, word.text.find_first_of("+[="));
       std::string source = source_of(word);
-      if (program == "export" || (declares && has(command, "-x"))) {
+      if (program == "export" || (declares && command.has_word("-x"))) {
         exported_.insert(name);
         if (name == word.text && differing_.contains(name)) source = differing_[name];
       }
@@ -239,7 +234,7 @@ class Surroundings {
                "write it in `setup` or `teardown`");
       }
     }
-    if (command.program() != "tee" || has(command, "-a --append")) return;
+    if (command.program() != "tee" || command.has_word("-a --append")) return;
     for (const ShellWord& word : std::span(command.words).subspan(1)) {
       if (!word.text.starts_with('-') && is_shared(word)) refuse_file(word);
     }
