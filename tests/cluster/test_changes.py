@@ -310,10 +310,6 @@ def test_a_requeued_batch_script_may_compute_another_command(shared):
     result = project.path / "result"
     wait_for(result.exists, "the first run")
     shared.run("scontrol", "requeue", number)
-    # Slurm would hold it back for two minutes.
-    start = ("scontrol", "update", f"job={number}", "StartTime=now")
-    wait_for(lambda: "PENDING" in shared.run("squeue", "-j", number, "-o%T").out, "the requeue")
-    shared.run(*start)
     wait_for(lambda: result.read_text().split() == ["requeued0", "requeued1"], "the second run")
     shared.run("scancel", number)
 
