@@ -25,21 +25,25 @@ uint64_t signal_mask(std::string_view status, std::string_view name) {
 
 }  // namespace
 
+std::optional<Relative> look_up(pid_t pid) {
+  try {
+    const std::string status = read_file(fmt::format("/proc/{}/status", pid));
+    return Relative{.pid = pid,
+                    .parent = to_number<pid_t>(field(status, "\nPPid:")).value_or(0),
+                    .name = std::string(field(status, "Name:")),
+                    .caught = signal_mask(status, "\nSigCgt:"),
+                    .blocked = signal_mask(status, "\nSigBlk:"),
+                    .ignored = signal_mask(status, "\nSigIgn:")};
+  } catch (const Error&) {
+    return std::nullopt;
+  }
+}
+
 Family::Family() {
   for (const std::string& name : list_directory("/proc")) {
     const auto pid = to_number<pid_t>(name);
-    if (!pid) continue;
-    try {
-      const std::string status = read_file(fs::path("/proc") / name / "status");
-      const pid_t parent = to_number<pid_t>(field(status, "\nPPid:")).value_or(0);
-      by_parent_.emplace(parent, Relative{.pid = *pid,
-                                          .parent = parent,
-                                          .name = std::string(field(status, "Name:")),
-                                          .caught = signal_mask(status, "\nSigCgt:"),
-                                          .blocked = signal_mask(status, "\nSigBlk:"),
-                                          .ignored = signal_mask(status, "\nSigIgn:")});
-    } catch (const Error&) {
-      continue;  // It has just ended.
+    if (const auto process = pid ? look_up(*pid) : std::nullopt) {
+      by_parent_.emplace(process->parent, *process);
     }
   }
 }

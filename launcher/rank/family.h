@@ -6,6 +6,7 @@
 
 #include <cstdint>
 #include <map>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -24,6 +25,9 @@ struct Relative {
   bool blocks(int signal) const { return (blocked >> (signal - 1) & 1) != 0; }
   bool ignores(int signal) const { return (ignored >> (signal - 1) & 1) != 0; }
 };
+
+// Nothing if the process has ended.
+std::optional<Relative> look_up(pid_t pid);
 
 // The node's processes at one moment.
 class Family {

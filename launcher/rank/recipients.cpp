@@ -3,7 +3,9 @@
 #include <algorithm>
 #include <csignal>
 #include <set>
+#include <thread>
 
+#include "base/clock.h"
 #include "base/error.h"
 #include "base/file.h"
 #include "base/text.h"
@@ -155,12 +157,23 @@ class Search {
       }
       return any;
     }
-    // One that blocks the signal reads it with sigwait or a signalfd.
-    const bool handles = process.catches(signal_) || process.blocks(signal_);
+    const bool handles = process.catches(signal_) || waits_for_signal(process);
     if (!handles || serves_container(process) || handles_in_vain(process))
       return pass_over(process, found);
     found.handlers.push_back(process);
     return true;
+  }
+
+  // One that keeps the signal blocked reads it with sigwait or a signalfd. But bash blocks it for a
+  // moment around a fork, and libc and Python block every signal while they start a process.
+  bool waits_for_signal(const Relative& process) const {
+    if (!process.blocks(signal_)) return false;
+    for (;; std::this_thread::sleep_for(1ms)) {
+      const auto now = look_up(process.pid);
+      if (!now || !now->blocks(signal_)) return false;
+      const bool blocks_all = now->blocks(SIGSEGV);
+      if (!blocks_all || Clock::now() > masks_settle_at_) return true;
+    }
   }
 
   bool pass_over(const Relative& process, Recipients& found) const {
@@ -198,6 +211,7 @@ class Search {
 
   const Family& family_;
   int signal_;
+  Clock::time_point masks_settle_at_ = Clock::now() + 500ms;
 };
 
 }  // namespace
