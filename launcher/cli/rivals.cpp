@@ -9,9 +9,9 @@ namespace sgang::cli {
 bool is_active(const store::Record& record) {
   const store::Status status = store::observe(record);
   if (status.state != store::State::Suspended) return !store::has_ended(status.state);
-  const auto job = store::queued_job(record);
-  // One that was suspended as it started runs until its supervisor has read the request.
+  // Before Slurm is asked, since the supervisor clears the request once the job is held.
   const bool to_be_held = record.request().value_or(store::Request{}).suspend;
+  const auto job = store::queued_job(record);
   return job && (job->state == "PENDING" || job->held() || (to_be_held && !job->ended()));
 }
 

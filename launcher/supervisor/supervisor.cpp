@@ -268,17 +268,20 @@ class Supervisor {
     }
     Circumstances found = circumstances(ending);
     // Only now, since slurmctld may have taken long.
-    store::Request request = journal_.record().request().value_or(journal_.request());
+    const store::Request request = journal_.record().request().value_or(journal_.request());
     if (ending.kind > Kind::cancelled && request.cancel) {
       ending = {Kind::cancelled, "cancelled", 128 + SIGTERM};
       found.slurm.reset();
     }
-    if (std::exchange(request.suspend, false))
-      outlast_outage([&] { journal_.record().save(request); });
 
     const store::Status before = journal_.status();
     const bool running = !found.slurm || found.slurm->running();
-    const Verdict verdict = enact(judge(ending, job_, before, found), running);
+    const Verdict planned = judge(ending, job_, before, found);
+    // Until Slurm holds the job, the request is what keeps its name from another submission.
+    const bool holds = planned.action == Action::hold;
+    if (request.suspend && !holds) clear_suspend_request();
+    const Verdict verdict = enact(planned, running);
+    if (request.suspend && holds) clear_suspend_request();
     if (!running || (verdict.action != Action::requeue && verdict.action != Action::hold)) {
       return verdict.exit_code;
     }
@@ -291,6 +294,12 @@ class Supervisor {
     const Verdict revised = judge(ending, job_, before, found);
     const bool stays_held = verdict.action == Action::hold && revised.state != State::Cancelled;
     return enact(stays_held ? verdict : revised, false).exit_code;
+  }
+
+  void clear_suspend_request() {
+    store::Request request = journal_.record().request().value_or(journal_.request());
+    request.suspend = false;
+    outlast_outage([&] { journal_.record().save(request); });
   }
 
   // Returns what came of it.

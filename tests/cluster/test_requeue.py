@@ -234,6 +234,20 @@ def test_a_job_that_is_preempted_while_it_suspends_stays_suspended(cluster):
     assert cluster.get()["state"] == "Suspended"
 
 
+def test_a_job_keeps_its_name_until_slurm_holds_it(cluster):
+    job = cluster.write_job(command="echo listening; sleep 600")
+    cluster.run("sgang", "submit", job, env=pause_at(cluster, "scontrol", "requeuehold"))
+    wait_for(lambda: "listening" in cluster.logs(), "the program")
+    cluster.start("sgang suspend job", "suspend")
+    wait_for((cluster.path / "paused").exists, "the supervisor's call")
+    assert "has not ended" in cluster.run("sgang", "submit", job, status=2).err
+    (cluster.path / "go").touch()
+    assert cluster.finish("suspend").status == 0
+    wait_for(lambda: cluster.queue() == ["PENDING"], "Slurm to hold it")
+    cluster.run("scontrol", "release", 1)
+    wait_for(lambda: cluster.logs().count("listening") == 2, "the program to run again")
+
+
 def test_suspend_frees_the_nodes_until_resume(cluster):
     cluster.run("sgang", "submit", write_job(cluster))
     step = cluster.training(2)["step"]
