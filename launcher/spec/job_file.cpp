@@ -175,7 +175,7 @@ JobFile job_from_tree(yaml::Node root, const fs::path& directory, const ReadOpti
   enforce(options.site.policy, file);
   options.site.resolve(file.job);
   check_launchers(file, options.environment);
-  require_hidden_secrets(file);
+  require_hidden_secrets(file, options.environment);
   require_startable_sizes(file);
   return file;
 }

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "base/text.h"
+#include "launcher/spec/secret_values.h"
 #include "launcher/spec/secrets.h"
 #include "launcher/spec/shell_script.h"
 
@@ -30,20 +31,12 @@ bool has_url_password(std::string_view text) {
   return false;
 }
 
-// Whether or not the job lists it. Not such as PAD_TOKEN or SORT_KEY.
-bool is_well_known_secret(std::string_view name) {
-  const auto endings = {"_ACCESS_KEY", "_ACCESS_TOKEN", "_API_KEY",  "_API_TOKEN",
-                        "_AUTH_TOKEN", "_HUB_TOKEN",    "_PASSWORD", "_SECRET_KEY",
-                        "_SECRET",     "_SESSION_TOKEN"};
-  const std::string whole = '_' + std::string(name);
-  return is_one_of("GH_TOKEN GITHUB_TOKEN GITLAB_TOKEN HF_TOKEN PGPASSWORD", name) ||
-         std::ranges::any_of(endings, [&](const char* ending) { return whole.ends_with(ending); });
-}
-
 class SecretTracer {
  public:
+  SecretTracer(const JobFile& file, const SecretValues& values) : file_(file), values_(values) {}
   // It also knows the secrets that `outer` does.
-  SecretTracer(const JobFile& file, const SecretTracer* outer) : file_(file), outer_(outer) {}
+  explicit SecretTracer(const SecretTracer* outer)
+      : file_(outer->file_), values_(outer->values_), outer_(outer) {}
 
   // The variable that it comes from is inherited, as any other is.
   void add_source(const Secret& secret) {
@@ -85,11 +78,12 @@ class SecretTracer {
   }
 
   void check_script(std::string_view script, const std::string& key) const {
-    SecretTracer(file_, this).follow(script, key, 0);
+    SecretTracer(this).follow(script, key, 0);
   }
 
   // For text that is itself an argument, as a command's script is to bash.
   void check_written_out(std::string_view text, const std::string& key) const {
+    if (const auto name = values_.name_of_one_in(text)) refuse_value(key, *name);
     const auto in_name = [](unsigned char c) { return std::isalnum(c) != 0 || c == '_'; };
     for (size_t at = 0; (at = text.find('=', at)) != text.npos; ++at) {
       size_t start = at;
@@ -102,10 +96,7 @@ class SecretTracer {
       if (value.empty() || !in_name(value[0]) ||
           is_one_of("0 1 dummy empty false no none null true yes", lower(value)))
         continue;
-      file_.where(key).refuse(
-          "written out in the command, the value of {} would show in the process list to every "
-          "user of the node; give it under secrets",
-          name);
+      refuse_value(key, name);
     }
   }
 
@@ -300,6 +291,13 @@ class SecretTracer {
         is_variable_name(name) || name.size() > 2 ? name : "in $" + name);
   }
 
+  [[noreturn]] void refuse_value(const std::string& key, const std::string& name) const {
+    file_.where(key).refuse(
+        "written out in the command, the value of {} would show in the process list to every user "
+        "of the node; give it under secrets, and have the program read that variable",
+        name);
+  }
+
   [[noreturn]] void refuse_url(const std::string& key) const {
     file_.where(key).refuse(
         "as an argument, the password in this URL would show in the process list to every user of "
@@ -307,7 +305,8 @@ class SecretTracer {
   }
 
   const JobFile& file_;
-  const SecretTracer* outer_;
+  const SecretValues& values_;
+  const SecretTracer* outer_ = nullptr;
   std::set<std::string> secrets_;
   std::set<std::string, std::less<>> files_;    // by their names alone
   std::set<std::string, std::less<>> mounted_;  // whole paths, and variables that hold one
@@ -332,9 +331,10 @@ void check_program(const JobSpec& job, const Role& role, const SecretTracer& tra
 
 }  // namespace
 
-void require_hidden_secrets(const JobFile& file) {
+void require_hidden_secrets(const JobFile& file, const Environment& environment) {
   const JobSpec& job = file.job;
-  SecretTracer common(file, nullptr);
+  const SecretValues values(job, environment);
+  SecretTracer common(file, values);
   for (const Volume* volume : all_volumes(job)) {
     common.add_source(volume->bucket.secret_key);
     common.add_files(*volume);
@@ -354,7 +354,7 @@ void require_hidden_secrets(const JobFile& file) {
   }
   bool checked_common = false;
   for (const Role& role : job.roles) {
-    SecretTracer tracer(file, &common);
+    SecretTracer tracer(&common);
     tracer.add(role.secrets, role.env);
     const bool as_the_job =
         !tracer.knows_more() && role.command.empty() && role.args.empty() && role.image.empty();

@@ -335,6 +335,31 @@ def test_a_secret_reaches_no_command_line(workspace):
     assert re.match(rf"manifest.yaml:\d+:\d+: .* TOKEN {shown}", said)
 
 
+def test_a_secrets_value_is_known_where_a_shell_has_put_it_in_the_command(workspace):
+    (workspace.path / "key").write_text("hidden-value-2\n")
+    secrets = {"secrets": {"TOKEN": {"env": "HUB"}, "KEY": {"file": "key"}}}
+    env = {
+        "HUB": "hidden-value",
+        "HF_TOKEN": "hidden-value-3",
+        "DB_PASSWORD": "postgres",
+        "OLD_PASSWORD": "1234",
+        "CLIENT_SECRET": str(workspace.path / "key"),
+    }
+    refused = [
+        ({"command": ["t", "--token", "hidden-value"]}, "TOKEN"),
+        ({"command": ["t"], "args": ["--key=hidden-value-2"]}, "KEY"),
+        ({"command": "t -H 'Authorization: Bearer hidden-value-3'; true"}, "HF_TOKEN"),
+        ({"command": "t", "teardown": "upload -u me:hidden-value"}, "TOKEN"),
+    ]
+    allowed = {"command": ["t", "postgres", "1234", env["CLIENT_SECRET"], "unhidden-values"]}
+    jobs = [secrets | keys for keys, _ in refused] + [secrets | allowed]
+    *causes, last = verdicts(workspace, jobs, env)
+    assert [re.findall(r"the value of (\w+) would show", cause) for cause in causes] == [
+        [name] for _, name in refused
+    ]
+    assert not last
+
+
 def test_what_linux_could_not_pass_to_a_program_is_refused(workspace):
     half = "x" * 70_000
     (workspace.path / "key").write_text(half * 2)
