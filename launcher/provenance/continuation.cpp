@@ -235,7 +235,10 @@ std::vector<std::string> Continuation::begin(bool again) {
   }
   for (Entry& entry : unsaved) {
     const bool kept = !history.empty() && history.back().started_ms == entry.started_ms;
-    if (!kept && !entry.ended && is_ours(entry) && trained(entry) && !continues(entry))
+    // An earlier stage that had nothing left to do must still be known as a stage next time.
+    const bool earlier_stage = !entry.slurm_job.empty() && entry.slurm_job == batch_job();
+    const bool matters = !entry.ended || earlier_stage;
+    if (!kept && matters && is_ours(entry) && trained(entry) && !continues(entry))
       history.push_back(std::move(entry));
   }
   history.push_back({.name = job_.name,
@@ -272,8 +275,17 @@ void Continuation::end(bool succeeded) {
   own->finished |= succeeded;
 
   const Contents contents = folder_.contents();
-  const auto before = std::find_if(std::next(own), newest_first.end(),
-                                   [&](const Entry& entry) { return continues(entry); });
+  const auto latest = [&](const auto& fits) {
+    return std::find_if(std::next(own), newest_first.end(), fits);
+  };
+  if (submission_.other_command) note_stages(history);
+  auto before = latest([&](const Entry& entry) { return continues(entry); });
+  // A stage that has never taken a step has only the weights of an earlier stage.
+  if (before == newest_first.end()) {
+    before = latest([&](const Entry& entry) {
+      return stages_.contains(entry.request.program) && trained(entry);
+    });
+  }
   if (succeeded && own->found == contents.fingerprint && before != newest_first.end()) {
     const std::vector<std::string> changes = changes_since(*before, own->request);
     const bool only_reads = submission_.other_command &&

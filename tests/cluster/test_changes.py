@@ -302,6 +302,17 @@ def test_one_batch_script_may_train_in_stages(shared):
     assert project.train("--fresh") == []
 
 
+def test_a_stage_with_nothing_left_to_do_stays_a_stage(shared):
+    project = Project(shared, "done", checkpoint={"dir": "ckpt"})
+    project.write("corpus", "")
+    project.write("pretrain.sh", "[ ! -e result ] || exit 0\n" + TRAIN)
+    first, second = "srun bash pretrain.sh p", "srun bash train.sh t"
+    for line in (first, f"{first} && {second}", f"{first} && {second}"):
+        words = ("sbatch", "--wait", "-o", "out", "--sgang-job=job.yaml", "--wrap", line)
+        shared.run("env", "-C", project.path, *words)
+    assert (project.path / "result").read_text().split() == ["p", "t", "t"]
+
+
 def test_a_requeued_batch_script_may_compute_another_command(shared):
     project = Project(shared, "requeued", checkpoint={"dir": "ckpt"})
     project.write("script", "#!/bin/sh\nsrun bash train.sh ${SLURM_RESTART_COUNT:-0} && sleep $1\n")

@@ -130,6 +130,26 @@ def test_resume_does_not_pass_old_weights_off_as_those_of_new_settings(cluster, 
     assert "has changed: exp.json" in cluster.run("sgang", "submit", job, status=2).err
 
 
+def test_a_stage_that_takes_no_step_does_not_pass_off_the_last_ones_weights(cluster, python):
+    source = (cluster.path / "configured.py").read_text()
+    (cluster.path / "exp.json").write_text('{"value": 1.0}')
+    (cluster.path / "pretrain.py").write_text(source)
+    job = cluster.write_job(
+        command=[python, "pretrain.py", "exp.json"], checkpoint={"dir": "job.ckpt", "every": 25}
+    )
+
+    def stages(last_step, status=0):
+        (cluster.path / "finetune.py").write_text(source.replace("steps(2)", f"steps({last_step})"))
+        lines = [f"sgang run {job} -- {python} {s}.py exp.json" for s in ("pretrain", "finetune")]
+        options = ("--wait", "--output=out", "--wrap", " && ".join(lines))
+        cluster.run("sbatch", *options, status=status, seconds=180)
+        return (cluster.path / "out").read_text()
+
+    assert "it took no step" in stages(2, status=2)
+    stages(4)
+    assert cluster.saved_steps() == [2, 4]
+
+
 def test_the_cnn_template_learns(cluster, python):
     cluster.run("sgang", "new", "pytorch-cnn")
     # The start of each file, since Debian's PyTorch is slow.
