@@ -157,20 +157,22 @@ class Search {
       }
       return any;
     }
-    const bool handles = process.catches(signal_) || waits_for_signal(process);
-    if (!handles || serves_container(process) || handles_in_vain(process))
+    if (!handles(process) || serves_container(process) || handles_in_vain(process))
       return pass_over(process, found);
     found.handlers.push_back(process);
     return true;
   }
 
-  // One that keeps the signal blocked reads it with sigwait or a signalfd. But bash blocks it for a
-  // moment around a fork, and libc and Python block every signal while they start a process.
-  bool waits_for_signal(const Relative& process) const {
-    if (!process.blocks(signal_)) return false;
+  // It looks again, since the process may have been a shell's fork when the family was read.
+  bool handles(const Relative& process) const {
+    if (!process.catches(signal_) && !process.blocks(signal_)) return false;
     for (;; std::this_thread::sleep_for(1ms)) {
       const auto now = look_up(process.pid);
-      if (!now || !now->blocks(signal_)) return false;
+      if (!now) return false;
+      if (now->catches(signal_)) return true;
+      if (!now->blocks(signal_)) return false;
+      // One that keeps the signal blocked reads it with sigwait or a signalfd. But libc and Python
+      // block every signal for a moment while they start a process.
       const bool blocks_all = now->blocks(SIGSEGV);
       if (!blocks_all || Clock::now() > masks_settle_at_) return true;
     }

@@ -24,6 +24,7 @@ TEST_CASE("a command that a shell is starting is not taken for a signal's handle
   // Several at once, so that a new process often waits for a CPU between its fork and its exec.
   const std::string script = "for i in 1 2 3 4; do while :; do /bin/true; done & done; wait";
   CHECK(handlers_seen({"bash", "-c", script}) == 0);
+  CHECK(handlers_seen({"bash", "-c", "trap : EXIT; while :; do /bin/true; done"}) == 0);
 }
 
 TEST_CASE("a program that is starting another is not taken for a signal's handler") {
