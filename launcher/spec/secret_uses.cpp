@@ -348,7 +348,7 @@ void require_hidden_secrets(const JobFile& file, const Environment& environment)
   common.check_script(job.teardown, "teardown");
   for (const auto& [section, options] : {std::pair("slurm", &job.slurm), {"srun", &job.srun}}) {
     for (const auto& [name, value] : *options) {
-      if (has_url_password(value.value_or("")))
+      if (value && (has_url_password(*value) || values.name_of_one_in(*value)))
         common.check_list({escape_variables(*value)}, section);
     }
   }

@@ -1,20 +1,31 @@
 #include "launcher/spec/secret_values.h"
 
 #include <algorithm>
-#include <cctype>
+#include <array>
 
 #include "base/error.h"
+#include "base/text.h"
 #include "launcher/spec/secrets.h"
 #include "launcher/spec/shell_words.h"
 
 namespace sgang::spec {
 namespace {
 
-// A short value, a plain word or a file's path may well be an argument for another reason.
+// A short value, a word, a number or a path may well be an argument for another reason.
 bool is_distinctive(const std::string& value) {
-  const bool plain = std::ranges::all_of(value, [](unsigned char c) { return std::isalpha(c); });
+  const auto has = [&](char first, char last) {
+    return std::ranges::any_of(value, [&](char c) { return first <= c && c <= last; });
+  };
+  const std::array kinds{has('a', 'z'), has('A', 'Z'), has('0', '9')};
   std::error_code ignored;
-  return value.size() >= (plain ? 16 : 8) && !fs::exists(value, ignored);
+  return value.size() >= 8 && std::ranges::count(kinds, true) >= 2 && !value.starts_with('/') &&
+         !fs::exists(value, ignored);
+}
+
+bool sounds_secret(const std::string& name) {
+  return std::ranges::any_of(std::array{"key", "pass", "secret", "token"}, [&](const char* word) {
+    return lower(name).find(word) != std::string::npos;
+  });
 }
 
 }  // namespace
@@ -30,6 +41,8 @@ bool is_well_known_secret(std::string_view name) {
 
 SecretValues::SecretValues(const JobSpec& job, const Environment& environment) {
   const auto add_listed = [&](const std::string& name, const Secret& secret) {
+    // A manifest's Secret often has plain settings too, such as a region.
+    if (secret.value && !sounds_secret(name)) return;
     try {
       // A pipe can be read only once.
       std::error_code ignored;
@@ -50,6 +63,11 @@ SecretValues::SecretValues(const JobSpec& job, const Environment& environment) {
   for (const auto& [name, value] : environment) {
     if (is_well_known_secret(name)) add(name, value);
   }
+  // A value that begins with another is found by that one.
+  for (auto at = names_.begin(); at != names_.end(); ++at) {
+    auto next = std::next(at);
+    while (next != names_.end() && next->first.starts_with(at->first)) next = names_.erase(next);
+  }
 }
 
 void SecretValues::add(const std::string& name, const std::string& value) {
@@ -57,20 +75,11 @@ void SecretValues::add(const std::string& name, const std::string& value) {
 }
 
 std::optional<std::string> SecretValues::name_of_one_in(std::string_view text) const {
-  const auto find = [&](std::string_view word) -> std::optional<std::string> {
-    for (const size_t start : {size_t{0}, word.find('=') + 1, word.find(':') + 1}) {
-      if (const auto found = names_.find(word.substr(start)); found != names_.end())
-        return found->second;
-    }
-    return std::nullopt;
-  };
-  // The text may be one argument, whose value holds any character.
-  std::optional<std::string> name = find(text);
-  for (size_t at = 0, end = 0; !name && at < text.size(); at = end + 1) {
-    end = std::min(text.find_first_of(" \t\n\"';&|()", at), text.size());
-    name = find(text.substr(at, end - at));
+  for (; !text.empty(); text.remove_prefix(1)) {
+    auto at = names_.upper_bound(text);
+    if (at != names_.begin() && text.starts_with((--at)->first)) return at->second;
   }
-  return name;
+  return std::nullopt;
 }
 
 }  // namespace sgang::spec

@@ -17,13 +17,12 @@ class SecretValues {
  public:
   SecretValues(const JobSpec& job, const Environment& environment);
 
-  // A value counts as a whole word, or after a word's first `=` or `:`.
   std::optional<std::string> name_of_one_in(std::string_view text) const;
 
  private:
   void add(const std::string& name, const std::string& value);
 
-  std::map<std::string, std::string, std::less<>> names_;  // by value
+  std::map<std::string, std::string, std::less<>> names_;  // by value; none begins another
 };
 
 }  // namespace sgang::spec

@@ -337,27 +337,31 @@ def test_a_secret_reaches_no_command_line(workspace):
 
 def test_a_secrets_value_is_known_where_a_shell_has_put_it_in_the_command(workspace):
     (workspace.path / "key").write_text("hidden-value-2\n")
+    (workspace.path / "client1.json").touch()
     secrets = {"secrets": {"TOKEN": {"env": "HUB"}, "KEY": {"file": "key"}}}
-    env = {
-        "HUB": "hidden-value",
-        "HF_TOKEN": "hidden-value-3",
-        "DB_PASSWORD": "postgres",
-        "OLD_PASSWORD": "1234",
-        "CLIENT_SECRET": str(workspace.path / "key"),
-    }
+    env = {"HUB": "hidden-value-1", "HF_TOKEN": "hidden-value-X", "A_SECRET": "hidden-value-1+"}
+    plain = ["postgres", "ab12", "12345678", "not-needed", "client1.json", "/in/image/1.json"]
+    env |= {f"DB{index}_PASSWORD": value for index, value in enumerate(plain)}
     refused = [
-        ({"command": ["t", "--token", "hidden-value"]}, "TOKEN"),
-        ({"command": ["t"], "args": ["--key=hidden-value-2"]}, "KEY"),
-        ({"command": "t -H 'Authorization: Bearer hidden-value-3'; true"}, "HF_TOKEN"),
-        ({"command": "t", "teardown": "upload -u me:hidden-value"}, "TOKEN"),
+        ({"command": ["t", "--token", "hidden-value-1"]}, "TOKEN"),
+        ({"command": ["t"], "args": ["--set=a=1,key=hidden-value-2,b=2"]}, "KEY"),
+        ({"command": "t -H 'Authorization: Bearer hidden-value-X'; true"}, "HF_TOKEN"),
+        ({"command": "t", "setup": "git clone https://hidden-value-1@example.org/a"}, "TOKEN"),
+        ({"command": "t", "srun": {"export": "ALL,A=hidden-value-X"}}, "HF_TOKEN"),
     ]
-    allowed = {"command": ["t", "postgres", "1234", env["CLIENT_SECRET"], "unhidden-values"]}
+    allowed = {"command": ["t", *plain, "hidden-value-3"]}
     jobs = [secrets | keys for keys, _ in refused] + [secrets | allowed]
     *causes, last = verdicts(workspace, jobs, env)
     assert [re.findall(r"the value of (\w+) would show", cause) for cause in causes] == [
         [name] for _, name in refused
     ]
     assert not last
+
+    secret = manifest("Secret", "s3", stringData={"REGION": "us-east-1", "KEY": "hidden-value-4"})
+    for word, status in (("us-east-1", 0), ("hidden-value-4", 2)):
+        worker = pods(command=["t", word], envFrom=[{"secretRef": {"name": "s3"}}])
+        file = write(workspace, job("TFJob", {"Worker": worker}), secret)
+        assert "hidden-value" not in workspace.run("sgang", "validate", file, status=status).err
 
 
 def test_what_linux_could_not_pass_to_a_program_is_refused(workspace):
