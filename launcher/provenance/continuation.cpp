@@ -51,6 +51,17 @@ std::vector<std::string> changes_since(const Entry& entry, Request request) {
   return lines;
 }
 
+// Those that the batch scripts of these Slurm jobs have run.
+std::set<std::string> programs_of(const History& history, const std::set<std::string>& scripts) {
+  std::set<std::string> programs;
+  for (const Entry& entry : history) {
+    if (entry.slurm_job.empty() || !scripts.contains(entry.slurm_job)) continue;
+    programs.insert(entry.request.program);
+    programs.insert(entry.earlier_stages.begin(), entry.earlier_stages.end());
+  }
+  return programs;
+}
+
 bool trained(const Entry& entry) { return trains(entry.name, entry.request, entry.other_command); }
 
 }  // namespace
@@ -79,12 +90,10 @@ History Continuation::known_history(const Contents& contents, bool again) {
 void Continuation::note_stages(const History& history) {
   std::set<std::string> scripts{batch_job()};
   for (const Entry& entry : history) {
-    if (does_the_same(entry)) scripts.insert(entry.slurm_job);
+    if (does_the_same(entry) || entry.earlier_stages.contains(request().program))
+      scripts.insert(entry.slurm_job);
   }
-  scripts.erase("");
-  for (const Entry& entry : history) {
-    if (scripts.contains(entry.slurm_job)) stages_.insert(entry.request.program);
-  }
+  stages_.merge(programs_of(history, scripts));
 }
 
 bool Continuation::is_ours(const Entry& entry) const {
@@ -211,6 +220,7 @@ std::vector<std::string> Continuation::begin(bool again) {
     return notes;
   }
 
+  std::set<std::string> earlier_stages = programs_of(history, {batch_job()});
   // A job that trains may be running and have saved nothing yet, when its evaluation starts.
   History unsaved = contents.fingerprint.empty() ? load_history(folder_) : history;
   unsaved.erase(unsaved.begin(),
@@ -235,10 +245,7 @@ std::vector<std::string> Continuation::begin(bool again) {
   }
   for (Entry& entry : unsaved) {
     const bool kept = !history.empty() && history.back().started_ms == entry.started_ms;
-    // An earlier stage that had nothing left to do must still be known as a stage next time.
-    const bool earlier_stage = !entry.slurm_job.empty() && entry.slurm_job == batch_job();
-    const bool matters = !entry.ended || earlier_stage;
-    if (!kept && matters && is_ours(entry) && trained(entry) && !continues(entry))
+    if (!kept && !entry.ended && is_ours(entry) && trained(entry) && !continues(entry))
       history.push_back(std::move(entry));
   }
   history.push_back({.name = job_.name,
@@ -256,12 +263,13 @@ std::vector<std::string> Continuation::begin(bool again) {
                      .other_command = submission_.other_command,
                      .finished = finished,
                      .slurm_job = batch_job(),
-                     .requeues = get_env("SLURM_RESTART_COUNT").value_or("")});
+                     .requeues = get_env("SLURM_RESTART_COUNT").value_or(""),
+                     .earlier_stages = std::move(earlier_stages)});
   save_history(folder_, job_, history);
   return notes;
 }
 
-void Continuation::end(bool succeeded) {
+void Continuation::end(bool succeeded, bool loaded) {
   if (job_.takes_steps()) require_reachable(folder_.path());
   History history = load_history(folder_);
   const auto newest_first = std::views::reverse(history);
@@ -281,7 +289,7 @@ void Continuation::end(bool succeeded) {
   if (submission_.other_command) note_stages(history);
   auto before = latest([&](const Entry& entry) { return continues(entry); });
   // A stage that has never taken a step has only the weights of an earlier stage.
-  if (before == newest_first.end()) {
+  if (before == newest_first.end() && loaded) {
     before = latest([&](const Entry& entry) {
       return stages_.contains(entry.request.program) && trained(entry);
     });

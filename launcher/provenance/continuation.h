@@ -26,8 +26,9 @@ class Continuation {
   // its --resume is spent. Returns lines for its log.
   std::vector<std::string> begin(bool again);
   // Its ranks have ended, for good or until it is resumed. Throws InputError if they claim to have
-  // `succeeded` with the checkpoint of another request.
-  void end(bool succeeded);
+  // `succeeded` with the checkpoint of another request. `loaded` says that the program was the
+  // engine or made an sgang.Run, and so has taken up the checkpoint.
+  void end(bool succeeded, bool loaded);
 
  private:
   const Request& request();

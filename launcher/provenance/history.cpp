@@ -13,7 +13,7 @@ namespace sgang::provenance {
 SGANG_JSON_FIELDS(Request, settings, variables, program, code, configs, inputs)
 SGANG_JSON_FIELDS(Entry, name, record, cluster, project, directory, started_ms, request, commit,
                   snapshot, found, steps_before, takes_steps, other_command, ended, finished,
-                  slurm_job, requeues)
+                  slurm_job, requeues, earlier_stages)
 
 namespace {
 

@@ -29,6 +29,8 @@ struct Entry {
   bool finished = false;
   std::string slurm_job;  // whose batch script it was in
   std::string requeues;   // that it had had
+  // The programs that its batch script had run before it. One that wrote nothing has no entry.
+  std::set<std::string> earlier_stages;
 
   store::Owner owner() const { return {cluster, project}; }
 };

@@ -173,7 +173,8 @@ class Supervisor {
   std::optional<Hooks::Failure> leave_checkpoints(bool succeeded) {
     try {
       if (continuation_)
-        outlast_outage([&] { continuation_->end(succeeded); }, succeeded ? longest_outage() : 0s);
+        outlast_outage([&] { continuation_->end(succeeded, journal_.ledger().formed); },
+                       succeeded ? longest_outage() : 0s);
     } catch (const InputError& error) {
       return Hooks::Failure{error.what(), exit_bad_input};
     } catch (const std::exception& error) {

@@ -302,15 +302,24 @@ def test_one_batch_script_may_train_in_stages(shared):
     assert project.train("--fresh") == []
 
 
-def test_a_stage_with_nothing_left_to_do_stays_a_stage(shared):
+def test_a_stage_that_writes_nothing_stays_a_stage_and_is_no_maker(shared):
     project = Project(shared, "done", checkpoint={"dir": "ckpt"})
     project.write("corpus", "")
     project.write("pretrain.sh", "[ ! -e result ] || exit 0\n" + TRAIN)
-    first, second = "srun bash pretrain.sh p", "srun bash train.sh t"
-    for line in (first, f"{first} && {second}", f"{first} && {second}"):
-        words = ("sbatch", "--wait", "-o", "out", "--sgang-job=job.yaml", "--wrap", line)
-        shared.run("env", "-C", project.path, *words)
-    assert (project.path / "result").read_text().split() == ["p", "t", "t"]
+
+    def batch(*steps, status=0):
+        line = " && ".join(f"sgang run job.yaml {step}" for step in steps)
+        words = ("sbatch", "--wait", "-o", "out", "--wrap", line)
+        shared.run("env", "-C", project.path, *words, status=status)
+        return "".join((project.path / "result").read_text().split())
+
+    first, second = "-- bash pretrain.sh p", "-- bash train.sh t"
+    assert batch(first) == "p"
+    assert batch(first, second) == "pt"
+    assert batch(first, second) == "ptt"
+    assert batch("--resume -- bash pretrain.sh q", second) == "pttt"
+    batch("-- bash pretrain.sh q", status=2)
+    assert 'was "bash pretrain.sh p"' in (project.path / "out").read_text()
 
 
 def test_a_requeued_batch_script_may_compute_another_command(shared):

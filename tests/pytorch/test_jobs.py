@@ -134,13 +134,15 @@ def test_a_stage_that_takes_no_step_does_not_pass_off_the_last_ones_weights(clus
     source = (cluster.path / "configured.py").read_text()
     (cluster.path / "exp.json").write_text('{"value": 1.0}')
     (cluster.path / "pretrain.py").write_text(source)
+    (cluster.path / "notify.py").write_text("print('done')")
     job = cluster.write_job(
         command=[python, "pretrain.py", "exp.json"], checkpoint={"dir": "job.ckpt", "every": 25}
     )
 
     def stages(last_step, status=0):
         (cluster.path / "finetune.py").write_text(source.replace("steps(2)", f"steps({last_step})"))
-        lines = [f"sgang run {job} -- {python} {s}.py exp.json" for s in ("pretrain", "finetune")]
+        scripts = ("pretrain", "finetune", "notify")
+        lines = [f"sgang run {job} -- {python} {script}.py exp.json" for script in scripts]
         options = ("--wait", "--output=out", "--wrap", " && ".join(lines))
         cluster.run("sbatch", *options, status=status, seconds=180)
         return (cluster.path / "out").read_text()
