@@ -76,8 +76,10 @@ void SecretValues::add(const std::string& name, const std::string& value) {
 
 std::optional<std::string> SecretValues::name_of_one_in(std::string_view text) const {
   for (; !text.empty(); text.remove_prefix(1)) {
-    auto at = names_.upper_bound(text);
-    if (at != names_.begin() && text.starts_with((--at)->first)) return at->second;
+    const auto after = names_.upper_bound(text);
+    if (after == names_.begin()) continue;
+    const auto& [value, name] = *std::prev(after);
+    if (text.starts_with(value)) return name;
   }
   return std::nullopt;
 }
