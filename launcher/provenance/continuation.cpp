@@ -51,15 +51,19 @@ std::vector<std::string> changes_since(const Entry& entry, Request request) {
   return lines;
 }
 
+Stage stage_of(const Request& request) {
+  return {request.program, spec::value_of(request.settings, "command")};
+}
+
 // Those that the batch scripts of these Slurm jobs have run.
-std::set<std::string> programs_of(const History& history, const std::set<std::string>& scripts) {
-  std::set<std::string> programs;
+std::set<Stage> stages_of(const History& history, const std::set<std::string>& scripts) {
+  std::set<Stage> stages;
   for (const Entry& entry : history) {
     if (entry.slurm_job.empty() || !scripts.contains(entry.slurm_job)) continue;
-    programs.insert(entry.request.program);
-    programs.insert(entry.earlier_stages.begin(), entry.earlier_stages.end());
+    stages.insert(stage_of(entry.request));
+    stages.insert(entry.earlier_stages.begin(), entry.earlier_stages.end());
   }
-  return programs;
+  return stages;
 }
 
 bool trained(const Entry& entry) { return trains(entry.name, entry.request, entry.other_command); }
@@ -90,10 +94,10 @@ History Continuation::known_history(const Contents& contents, bool again) {
 void Continuation::note_stages(const History& history) {
   std::set<std::string> scripts{batch_job()};
   for (const Entry& entry : history) {
-    if (does_the_same(entry) || entry.earlier_stages.contains(request().program))
+    if (does_the_same(entry) || entry.earlier_stages.contains(stage_of(request())))
       scripts.insert(entry.slurm_job);
   }
-  stages_.merge(programs_of(history, scripts));
+  for (const auto& [program, command] : stages_of(history, scripts)) stages_.insert(program);
 }
 
 bool Continuation::is_ours(const Entry& entry) const {
@@ -220,9 +224,9 @@ std::vector<std::string> Continuation::begin(bool again) {
     return notes;
   }
 
-  std::set<std::string> earlier_stages = programs_of(history, {batch_job()});
   // A job that trains may be running and have saved nothing yet, when its evaluation starts.
   History unsaved = contents.fingerprint.empty() ? load_history(folder_) : history;
+  std::set<Stage> earlier_stages = stages_of(unsaved, {batch_job()});
   unsaved.erase(unsaved.begin(),
                 std::find_if(unsaved.rbegin(), unsaved.rend(), [&](const Entry& entry) {
                   return entry.found != contents.fingerprint;

@@ -10,6 +10,9 @@
 
 namespace sgang::provenance {
 
+// A step of a batch script: its program, and its whole command.
+using Stage = std::pair<std::string, std::string>;
+
 struct Entry {
   std::string name;
   std::string record;  // its id; empty for a job that has none
@@ -29,8 +32,8 @@ struct Entry {
   bool finished = false;
   std::string slurm_job;  // whose batch script it was in
   std::string requeues;   // that it had had
-  // The programs that its batch script had run before it. One that wrote nothing has no entry.
-  std::set<std::string> earlier_stages;
+  // What its batch script had run before it. A stage that wrote nothing has no entry.
+  std::set<Stage> earlier_stages;
 
   store::Owner owner() const { return {cluster, project}; }
 };

@@ -322,6 +322,18 @@ def test_a_stage_that_writes_nothing_stays_a_stage_and_is_no_maker(shared):
     assert 'was "bash pretrain.sh p"' in (project.path / "out").read_text()
 
 
+def test_a_stage_that_has_never_written_is_known_by_its_whole_command(shared):
+    project = Project(shared, "idle", checkpoint={"dir": "ckpt"})
+    project.write("corpus", "")
+    project.write("warm.sh", '[ "$1" != idle ] || exit 0\n' + TRAIN)
+    line = "sgang run job.yaml -- bash warm.sh idle && sgang run job.yaml -- bash train.sh t"
+    for _ in range(2):
+        shared.run("env", "-C", project.path, "sbatch", "--wait", "-o", "out", "--wrap", line)
+    other = ("sgang", "run", "job.yaml", "--", "bash", "warm.sh", "w")
+    assert "--resume" in shared.run("env", "-C", project.path, *other, status=2).err
+    assert (project.path / "result").read_text().split() == ["t", "t"]
+
+
 def test_a_requeued_batch_script_may_compute_another_command(shared):
     project = Project(shared, "requeued", checkpoint={"dir": "ckpt"})
     project.write("script", "#!/bin/sh\nsrun bash train.sh ${SLURM_RESTART_COUNT:-0} && sleep $1\n")
