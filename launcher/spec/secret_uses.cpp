@@ -293,8 +293,8 @@ class SecretTracer {
 
   [[noreturn]] void refuse_value(const std::string& key, const std::string& name) const {
     file_.where(key).refuse(
-        "written out in the command, the value of {} would show in the process list to every user "
-        "of the node; give it under secrets, and have the program read that variable",
+        "written out here, the value of {} would show in the process list to every user of the "
+        "node; have the program read it from a variable that is listed under secrets",
         name);
   }
 

@@ -17,15 +17,21 @@ bool is_distinctive(const std::string& value) {
     return std::ranges::any_of(value, [&](char c) { return first <= c && c <= last; });
   };
   const std::array kinds{has('a', 'z'), has('A', 'Z'), has('0', '9')};
+  if (value.size() < (std::ranges::count(kinds, true) >= 2 ? 8U : 20U)) return false;
+  // A key in base64 may begin with a slash too.
+  const bool like_base64 = has('A', 'Z') && value.find_first_of("._-") == std::string::npos;
   std::error_code ignored;
-  return value.size() >= 8 && std::ranges::count(kinds, true) >= 2 && !value.starts_with('/') &&
-         !fs::exists(value, ignored);
+  return (!value.starts_with('/') || like_base64) && !fs::exists(value, ignored);
 }
 
-bool sounds_secret(const std::string& name) {
-  return std::ranges::any_of(std::array{"key", "pass", "secret", "token"}, [&](const char* word) {
-    return lower(name).find(word) != std::string::npos;
-  });
+// Such settings are often kept with the secrets, and are also part of paths and addresses.
+bool names_a_plain_setting(const std::string& name) {
+  const std::string text = lower(name);
+  return text.ends_with("endpoint_url") ||
+         is_one_of(
+             "bucket database email endpoint entity host hostname name namespace project "
+             "region user username",
+             text.substr(text.find_last_of("_-.") + 1));
 }
 
 }  // namespace
@@ -41,8 +47,7 @@ bool is_well_known_secret(std::string_view name) {
 
 SecretValues::SecretValues(const JobSpec& job, const Environment& environment) {
   const auto add_listed = [&](const std::string& name, const Secret& secret) {
-    // A manifest's Secret often has plain settings too, such as a region.
-    if (secret.value && !sounds_secret(name)) return;
+    if (names_a_plain_setting(name)) return;
     try {
       // A pipe can be read only once.
       std::error_code ignored;

@@ -342,14 +342,23 @@ def test_a_secrets_value_is_known_where_a_shell_has_put_it_in_the_command(worksp
     env = {"HUB": "hidden-value-1", "HF_TOKEN": "hidden-value-X", "A_SECRET": "hidden-value-1+"}
     plain = ["postgres", "ab12", "12345678", "not-needed", "client1.json", "/in/image/1.json"]
     env |= {f"DB{index}_PASSWORD": value for index, value in enumerate(plain)}
+    env |= {
+        "B_SECRET": "/HiddenValue/5+Qw",
+        "C_PASSWORD": "hidden-value-of-words",
+        "ME": "jdoe1234",
+    }
+    secrets["secrets"] |= {"DB_PWD": {"value": "hidden-value-6"}, "DB_USERNAME": {"env": "ME"}}
     refused = [
+        ({"command": ["t", env["B_SECRET"]]}, "B_SECRET"),
+        ({"command": ["t", env["C_PASSWORD"]]}, "C_PASSWORD"),
+        ({"command": ["t", "hidden-value-6"]}, "DB_PWD"),
         ({"command": ["t", "--token", "hidden-value-1"]}, "TOKEN"),
         ({"command": ["t"], "args": ["--set=a=1,key=hidden-value-2,b=2"]}, "KEY"),
         ({"command": "t -H 'Authorization: Bearer hidden-value-X'; true"}, "HF_TOKEN"),
         ({"command": "t", "setup": "git clone https://hidden-value-1@example.org/a"}, "TOKEN"),
         ({"command": "t", "srun": {"export": "ALL,A=hidden-value-X"}}, "HF_TOKEN"),
     ]
-    allowed = {"command": ["t", *plain, "hidden-value-3"]}
+    allowed = {"command": ["t", *plain, "hidden-value-3", "/scratch/jdoe1234/data"]}
     jobs = [secrets | keys for keys, _ in refused] + [secrets | allowed]
     *causes, last = verdicts(workspace, jobs, env)
     assert [re.findall(r"the value of (\w+) would show", cause) for cause in causes] == [
@@ -357,7 +366,7 @@ def test_a_secrets_value_is_known_where_a_shell_has_put_it_in_the_command(worksp
     ]
     assert not last
 
-    secret = manifest("Secret", "s3", stringData={"REGION": "us-east-1", "KEY": "hidden-value-4"})
+    secret = manifest("Secret", "s3", stringData={"REGION": "us-east-1", "AUTH": "hidden-value-4"})
     for word, status in (("us-east-1", 0), ("hidden-value-4", 2)):
         worker = pods(command=["t", word], envFrom=[{"secretRef": {"name": "s3"}}])
         file = write(workspace, job("TFJob", {"Worker": worker}), secret)
