@@ -36,6 +36,25 @@ function(sgang_part name directory)
   target_link_libraries(sgang_${name} PUBLIC ${part_USES} PRIVATE ${part_PRIVATE})
 endfunction()
 
+# sgang_pure_part(NAME DIRECTORY [USES targets...] LINKS targets... HEADERS files...)
+#
+# A part that does no I/O and reads no clock. Of the parts in LINKS it can include only the headers
+# that are named, and the test `pure-NAME` fails if it calls the system all the same.
+function(sgang_pure_part name directory)
+  cmake_parse_arguments(PARSE_ARGV 2 pure "" "" "USES;LINKS;HEADERS")
+  sgang_part(${name} ${directory} USES fmt::fmt ${pure_USES})
+  foreach(target IN LISTS pure_LINKS)
+    target_link_libraries(sgang_${name} INTERFACE $<LINK_ONLY:${target}>)
+  endforeach()
+  foreach(header IN LISTS pure_HEADERS)
+    set(link "${PROJECT_BINARY_DIR}/parts/${name}/${header}")
+    cmake_path(GET link PARENT_PATH parent)
+    file(MAKE_DIRECTORY "${parent}")
+    file(CREATE_LINK "${PROJECT_SOURCE_DIR}/${header}" "${link}" SYMBOLIC)
+  endforeach()
+  set_property(GLOBAL APPEND PROPERTY sgang_pure_parts ${name})
+endfunction()
+
 # sgang_optional_part(NAME DIRECTORY HEADERS_FOUND ...) builds the part's absent.cpp alone, in place
 # of the rest, where its library's headers are missing.
 function(sgang_optional_part name directory found)

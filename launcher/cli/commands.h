@@ -6,8 +6,8 @@
 #include <string>
 #include <vector>
 
+#include "launcher/jobfile/overrides.h"
 #include "launcher/sandbox/sandbox.h"
-#include "launcher/spec/overrides.h"
 
 namespace sgang::cli {
 

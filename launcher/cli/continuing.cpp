@@ -2,11 +2,11 @@
 
 #include "base/outage.h"
 #include "base/text.h"
+#include "launcher/job/expand.h"
+#include "launcher/jobfile/shell_habits.h"
 #include "launcher/plan/task.h"
 #include "launcher/provenance/continuation.h"
 #include "launcher/provenance/default_folder.h"
-#include "launcher/spec/expand.h"
-#include "launcher/spec/shell_habits.h"
 #include "launcher/store/array.h"
 
 namespace sgang::cli {

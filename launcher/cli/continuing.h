@@ -2,8 +2,8 @@
 
 // Settles, before a job is handed over, which checkpoints it has and whether it may continue them.
 
-#include "launcher/spec/encode.h"
-#include "launcher/spec/job_file.h"
+#include "launcher/jobfile/encode.h"
+#include "launcher/jobfile/job_file.h"
 #include "launcher/store/owner.h"
 
 namespace sgang::cli {

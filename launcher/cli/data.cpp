@@ -12,8 +12,8 @@
 #include "launcher/host/stage.h"
 #include "launcher/host/volumes.h"
 #include "launcher/import/documents.h"
+#include "launcher/jobfile/volume_keys.h"
 #include "launcher/report/belongings.h"
-#include "launcher/spec/volume_keys.h"
 #include "launcher/store/lookup.h"
 #include "launcher/store/queue.h"
 

@@ -3,9 +3,9 @@
 #include "launcher/cli/commands.h"
 #include "launcher/cli/table.h"
 #include "launcher/doctor/findings.h"
+#include "launcher/jobfile/srun_options.h"
 #include "launcher/plan/task.h"
 #include "launcher/slurm/client.h"
-#include "launcher/spec/srun_options.h"
 #include "launcher/store/record.h"
 #include "launcher/store/site_files.h"
 

@@ -4,8 +4,8 @@
 #include "base/text.h"
 #include "launcher/cli/resources.h"
 #include "launcher/import/documents.h"
+#include "launcher/jobfile/reference.h"
 #include "launcher/plan/plan.h"
-#include "launcher/spec/reference.h"
 #include "launcher/store/record.h"
 
 namespace sgang::cli {

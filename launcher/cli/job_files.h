@@ -1,8 +1,8 @@
 #pragma once
 
 #include "launcher/cli/commands.h"
-#include "launcher/spec/encode.h"
-#include "launcher/spec/job_file.h"
+#include "launcher/jobfile/encode.h"
+#include "launcher/jobfile/job_file.h"
 
 namespace sgang::cli {
 

@@ -7,10 +7,10 @@
 #include "launcher/cli/continuing.h"
 #include "launcher/cli/job_files.h"
 #include "launcher/cli/unsupervised.h"
+#include "launcher/jobfile/srun_options.h"
 #include "launcher/plan/request.h"
 #include "launcher/plan/task.h"
 #include "launcher/rank/task.h"
-#include "launcher/spec/srun_options.h"
 #include "launcher/supervisor/meeting.h"
 
 namespace sgang::cli {

@@ -2,7 +2,7 @@
 
 // What --role and --rank name. These throw InputError, with what there is to choose from.
 
-#include "launcher/spec/job_spec.h"
+#include "launcher/job/job_spec.h"
 
 namespace sgang::cli {
 

@@ -5,16 +5,16 @@
 #include "base/text.h"
 #include "launcher/cli/rivals.h"
 #include "launcher/cli/snapshots.h"
+#include "launcher/command/shell_words.h"
 #include "launcher/host/buckets.h"
 #include "launcher/host/code.h"
 #include "launcher/host/image.h"
 #include "launcher/host/stage.h"
 #include "launcher/host/tool.h"
 #include "launcher/host/volumes.h"
+#include "launcher/job/secrets.h"
 #include "launcher/report/belongings.h"
 #include "launcher/slurm/client.h"
-#include "launcher/spec/secrets.h"
-#include "launcher/spec/shell_words.h"
 #include "launcher/store/record.h"
 
 namespace sgang::cli {

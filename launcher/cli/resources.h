@@ -2,7 +2,7 @@
 
 // What is done at submission about a job's secrets, volumes, code and images.
 
-#include "launcher/spec/job_file.h"
+#include "launcher/jobfile/job_file.h"
 #include "launcher/store/owner.h"
 
 namespace sgang::cli {

@@ -4,8 +4,8 @@
 
 #include "base/text.h"
 #include "launcher/cli/job_files.h"
+#include "launcher/jobfile/srun_options.h"
 #include "launcher/slurm/client.h"
-#include "launcher/spec/srun_options.h"
 
 namespace sgang::cli {
 namespace {

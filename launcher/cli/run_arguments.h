@@ -3,7 +3,7 @@
 // The command line of `sgang run`, which is srun's with a few options more.
 
 #include "launcher/cli/commands.h"
-#include "launcher/spec/job_spec.h"
+#include "launcher/job/job_spec.h"
 
 namespace sgang::cli {
 

@@ -4,13 +4,13 @@
 #include "launcher/cli/progress.h"
 #include "launcher/cli/resources.h"
 #include "launcher/cli/run.h"
+#include "launcher/command/shell_words.h"
+#include "launcher/job/expand.h"
+#include "launcher/jobfile/shell_habits.h"
+#include "launcher/jobfile/slurm_options.h"
+#include "launcher/jobfile/srun_options.h"
 #include "launcher/plan/plan.h"
 #include "launcher/slurm/client.h"
-#include "launcher/spec/expand.h"
-#include "launcher/spec/shell_habits.h"
-#include "launcher/spec/shell_words.h"
-#include "launcher/spec/slurm_options.h"
-#include "launcher/spec/srun_options.h"
 
 namespace sgang::cli {
 namespace {

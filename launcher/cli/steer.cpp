@@ -14,7 +14,7 @@
 #include "launcher/cli/rivals.h"
 #include "launcher/host/buckets.h"
 #include "launcher/host/image.h"
-#include "launcher/spec/secrets.h"
+#include "launcher/job/secrets.h"
 #include "launcher/store/lookup.h"
 #include "launcher/store/observer.h"
 #include "launcher/store/queue.h"

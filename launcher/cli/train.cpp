@@ -5,8 +5,8 @@
 #include "base/text.h"
 #include "launcher/cli/job_files.h"
 #include "launcher/cli/table.h"
-#include "launcher/spec/elasticdl.h"
-#include "launcher/spec/shell_habits.h"
+#include "launcher/jobfile/elasticdl.h"
+#include "launcher/jobfile/shell_habits.h"
 
 namespace sgang::cli {
 namespace {

@@ -3,9 +3,9 @@
 #include <algorithm>
 
 #include "base/text.h"
+#include "launcher/job/secrets.h"
+#include "launcher/jobfile/secret_keys.h"
 #include "launcher/slurm/client.h"
-#include "launcher/spec/secret_keys.h"
-#include "launcher/spec/secrets.h"
 
 namespace sgang::cli {
 namespace {

@@ -2,8 +2,8 @@
 
 // What a job file may ask for where no supervisor runs it, as under --sgang-job.
 
+#include "launcher/jobfile/job_file.h"
 #include "launcher/plan/request.h"
-#include "launcher/spec/job_file.h"
 
 namespace sgang::cli {
 

@@ -9,7 +9,7 @@
 #include "launcher/cli/commands.h"
 #include "launcher/cli/table.h"
 #include "launcher/cli/templates.h"
-#include "launcher/spec/job_spec.h"
+#include "launcher/job/job_spec.h"
 
 namespace sgang::cli {
 namespace {

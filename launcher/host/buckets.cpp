@@ -12,8 +12,8 @@
 #include "launcher/host/scratch.h"
 #include "launcher/host/tool.h"
 #include "launcher/host/volumes.h"
+#include "launcher/job/secrets.h"
 #include "launcher/plan/task.h"
-#include "launcher/spec/secrets.h"
 
 namespace sgang::host {
 namespace {

@@ -2,8 +2,8 @@
 
 // A job works on a copy of each bucket, in its record. rclone makes it, and copies changes back.
 
+#include "launcher/job/job_spec.h"
 #include "launcher/process/process.h"
-#include "launcher/spec/job_spec.h"
 
 namespace sgang::host {
 

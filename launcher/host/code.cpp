@@ -8,8 +8,8 @@
 #include "base/text.h"
 #include "launcher/host/scratch.h"
 #include "launcher/host/tool.h"
-#include "launcher/spec/secret_keys.h"
-#include "launcher/spec/secrets.h"
+#include "launcher/job/secrets.h"
+#include "launcher/jobfile/secret_keys.h"
 
 namespace sgang::host {
 namespace {

@@ -6,8 +6,8 @@
 #include "base/text.h"
 #include "launcher/host/scratch.h"
 #include "launcher/host/tool.h"
+#include "launcher/job/secrets.h"
 #include "launcher/plan/task.h"
-#include "launcher/spec/secrets.h"
 
 namespace sgang::host {
 namespace {

@@ -1,7 +1,7 @@
 #pragma once
 
+#include "launcher/job/job_spec.h"
 #include "launcher/process/process.h"
-#include "launcher/spec/job_spec.h"
 
 namespace sgang::host {
 

@@ -5,7 +5,7 @@
 #include "base/error.h"
 #include "base/text.h"
 #include "launcher/host/tool.h"
-#include "launcher/spec/secrets.h"
+#include "launcher/job/secrets.h"
 
 namespace sgang::host {
 namespace {

@@ -4,8 +4,8 @@
 
 #include <set>
 
+#include "launcher/job/job_spec.h"
 #include "launcher/process/process.h"
-#include "launcher/spec/job_spec.h"
 
 namespace sgang::host {
 

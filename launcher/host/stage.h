@@ -2,8 +2,8 @@
 
 // What the supervisor has done for a job before its ranks start.
 
+#include "launcher/job/job_spec.h"
 #include "launcher/process/process.h"
-#include "launcher/spec/job_spec.h"
 
 namespace sgang::host {
 

@@ -2,8 +2,8 @@
 
 // Where a job's volumes really are. These throw InputError for a variable that is not set.
 
+#include "launcher/job/job_spec.h"
 #include "launcher/process/process.h"
-#include "launcher/spec/job_spec.h"
 
 namespace sgang::host {
 

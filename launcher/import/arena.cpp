@@ -4,7 +4,7 @@
 
 #include "base/text.h"
 #include "launcher/import/workload.h"
-#include "launcher/spec/expand.h"
+#include "launcher/job/expand.h"
 
 namespace sgang::import {
 namespace {

@@ -2,7 +2,7 @@
 
 #include "base/text.h"
 #include "launcher/import/arena.h"
-#include "launcher/spec/secret_keys.h"
+#include "launcher/jobfile/secret_keys.h"
 
 namespace sgang::import {
 namespace {

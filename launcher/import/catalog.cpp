@@ -4,8 +4,8 @@
 
 #include "base/text.h"
 #include "launcher/import/resources.h"
-#include "launcher/spec/expand.h"
-#include "launcher/spec/secret_keys.h"
+#include "launcher/job/expand.h"
+#include "launcher/jobfile/secret_keys.h"
 
 namespace sgang::import {
 namespace {

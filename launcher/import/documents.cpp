@@ -5,8 +5,8 @@
 
 #include "base/text.h"
 #include "launcher/import/kubeflow.h"
-#include "launcher/spec/job_file.h"
-#include "launcher/spec/shell_habits.h"
+#include "launcher/jobfile/job_file.h"
+#include "launcher/jobfile/shell_habits.h"
 
 namespace sgang::import {
 namespace {

@@ -5,7 +5,7 @@
 #include "base/file.h"
 #include "base/text.h"
 #include "launcher/import/pod.h"
-#include "launcher/spec/expand.h"
+#include "launcher/job/expand.h"
 
 namespace sgang::import {
 namespace {

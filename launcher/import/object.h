@@ -3,7 +3,7 @@
 #include <optional>
 
 #include "launcher/import/tree.h"
-#include "launcher/spec/field.h"
+#include "launcher/jobfile/field.h"
 
 namespace sgang::import {
 

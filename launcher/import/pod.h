@@ -1,9 +1,9 @@
 #pragma once
 
+#include "launcher/command/launchers.h"
 #include "launcher/import/catalog.h"
 #include "launcher/import/resources.h"
 #include "launcher/import/variables.h"
-#include "launcher/spec/launchers.h"
 
 namespace sgang::import {
 

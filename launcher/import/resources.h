@@ -3,7 +3,7 @@
 // Kubernetes' quantities, as what Slurm can hand out.
 
 #include "launcher/import/object.h"
-#include "launcher/spec/job_spec.h"
+#include "launcher/job/job_spec.h"
 
 namespace sgang::import {
 

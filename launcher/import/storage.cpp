@@ -3,7 +3,7 @@
 #include "base/file.h"
 #include "base/text.h"
 #include "launcher/import/catalog.h"
-#include "launcher/spec/expand.h"
+#include "launcher/job/expand.h"
 
 namespace sgang::import {
 namespace {

@@ -5,7 +5,7 @@
 
 #include <set>
 
-#include "launcher/spec/overrides.h"
+#include "launcher/jobfile/overrides.h"
 #include "launcher/yaml/node.h"
 
 namespace sgang::import {

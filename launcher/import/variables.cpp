@@ -1,6 +1,6 @@
 #include "launcher/import/variables.h"
 
-#include "launcher/spec/expand.h"
+#include "launcher/job/expand.h"
 #include "launcher/yaml/node.h"
 
 namespace sgang::import {

@@ -5,10 +5,10 @@
 
 #include "base/memory.h"
 #include "base/text.h"
+#include "launcher/command/shell_commands.h"
+#include "launcher/command/shell_script.h"
 #include "launcher/import/pod_names.h"
-#include "launcher/spec/expand.h"
-#include "launcher/spec/shell_commands.h"
-#include "launcher/spec/shell_script.h"
+#include "launcher/job/expand.h"
 
 namespace sgang::import {
 namespace {

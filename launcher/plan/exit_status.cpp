@@ -8,9 +8,9 @@
 #include <utility>
 
 #include "base/text.h"
-#include "launcher/spec/launchers.h"
-#include "launcher/spec/shell_commands.h"
-#include "launcher/spec/sizes.h"
+#include "launcher/command/launchers.h"
+#include "launcher/command/shell_commands.h"
+#include "launcher/jobfile/sizes.h"
 
 namespace sgang::plan {
 namespace {

@@ -7,8 +7,8 @@
 #include "base/json.h"
 #include "base/text.h"
 #include "comm/protocol/sockets.h"
+#include "launcher/command/launchers.h"
 #include "launcher/plan/task.h"
-#include "launcher/spec/launchers.h"
 
 namespace sgang::plan {
 namespace {

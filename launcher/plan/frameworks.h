@@ -2,8 +2,8 @@
 
 // The variables by which each framework finds its peers and its GPU.
 
+#include "launcher/job/job_spec.h"
 #include "launcher/plan/place.h"
-#include "launcher/spec/job_spec.h"
 
 namespace sgang::plan {
 

@@ -3,9 +3,9 @@
 #include <fmt/core.h>
 
 #include "base/text.h"
+#include "launcher/command/shell_words.h"
 #include "launcher/plan/exit_status.h"
 #include "launcher/plan/task.h"
-#include "launcher/spec/shell_words.h"
 
 namespace sgang::plan {
 namespace {

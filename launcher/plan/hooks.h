@@ -2,8 +2,8 @@
 
 // The scripts for bash that run a job's `setup`, `node_setup` and `teardown`.
 
-#include "launcher/spec/expand.h"
-#include "launcher/spec/job_spec.h"
+#include "launcher/job/expand.h"
+#include "launcher/job/job_spec.h"
 
 namespace sgang::plan {
 

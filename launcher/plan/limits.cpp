@@ -5,7 +5,7 @@
 #include <algorithm>
 
 #include "base/text.h"
-#include "launcher/spec/expand.h"
+#include "launcher/job/expand.h"
 
 namespace sgang::plan {
 namespace {

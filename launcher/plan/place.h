@@ -3,7 +3,7 @@
 // Where each task of a step stands among the others.
 
 #include "comm/protocol/messages.h"
-#include "launcher/spec/expand.h"
+#include "launcher/job/expand.h"
 
 namespace sgang::plan {
 

@@ -7,9 +7,9 @@
 #include "base/memory.h"
 #include "base/text.h"
 #include "comm/protocol/variables.h"
+#include "launcher/command/shell_words.h"
+#include "launcher/job/secrets.h"
 #include "launcher/plan/task.h"
-#include "launcher/spec/secrets.h"
-#include "launcher/spec/shell_words.h"
 
 namespace sgang::plan {
 namespace {

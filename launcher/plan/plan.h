@@ -2,7 +2,7 @@
 
 // What to ask of Slurm for a job. Pure: nothing here runs a command or reads a file.
 
-#include "launcher/spec/encode.h"
+#include "launcher/jobfile/encode.h"
 
 namespace sgang::plan {
 

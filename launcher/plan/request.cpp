@@ -6,8 +6,8 @@
 
 #include "base/file.h"
 #include "base/text.h"
-#include "launcher/spec/slurm_options.h"
-#include "launcher/spec/srun_options.h"
+#include "launcher/jobfile/slurm_options.h"
+#include "launcher/jobfile/srun_options.h"
 
 namespace sgang::plan {
 namespace {

@@ -6,11 +6,11 @@
 #include "base/file.h"
 #include "base/text.h"
 #include "comm/protocol/variables.h"
+#include "launcher/command/launchers.h"
+#include "launcher/command/shell_words.h"
+#include "launcher/job/secrets.h"
 #include "launcher/plan/exit_status.h"
 #include "launcher/plan/frameworks.h"
-#include "launcher/spec/launchers.h"
-#include "launcher/spec/secrets.h"
-#include "launcher/spec/shell_words.h"
 
 namespace sgang::plan {
 namespace {

@@ -2,8 +2,8 @@
 
 // What one rank runs, and in what environment. The rank agent and the SPANK plugin both use this.
 
+#include "launcher/jobfile/encode.h"
 #include "launcher/plan/place.h"
-#include "launcher/spec/encode.h"
 
 namespace sgang::plan {
 

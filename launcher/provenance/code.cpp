@@ -11,14 +11,14 @@
 
 #include "base/error.h"
 #include "base/text.h"
+#include "launcher/command/shell_words.h"
 #include "launcher/host/tool.h"
+#include "launcher/job/expand.h"
 #include "launcher/provenance/file_kinds.h"
 #include "launcher/provenance/hydra_settings.h"
 #include "launcher/provenance/python_imports.h"
 #include "launcher/provenance/variables.h"
 #include "launcher/provenance/words.h"
-#include "launcher/spec/expand.h"
-#include "launcher/spec/shell_words.h"
 #include "launcher/store/environment.h"
 
 namespace sgang::provenance {

@@ -6,8 +6,8 @@
 #include <map>
 #include <set>
 
+#include "launcher/job/job_spec.h"
 #include "launcher/process/process.h"
-#include "launcher/spec/job_spec.h"
 
 namespace sgang::provenance {
 

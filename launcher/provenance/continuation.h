@@ -5,8 +5,8 @@
 
 #include <functional>
 
+#include "launcher/jobfile/encode.h"
 #include "launcher/provenance/history.h"
-#include "launcher/spec/encode.h"
 
 namespace sgang::provenance {
 

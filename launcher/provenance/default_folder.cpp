@@ -7,8 +7,8 @@
 
 #include "base/text.h"
 #include "launcher/host/tool.h"
+#include "launcher/job/expand.h"
 #include "launcher/provenance/history.h"
-#include "launcher/spec/expand.h"
 #include "launcher/store/array.h"
 
 namespace sgang::provenance {

@@ -9,10 +9,10 @@
 #include "engine/checkpoint/directory.h"
 #include "launcher/host/tool.h"
 #include "launcher/host/volumes.h"
+#include "launcher/job/secrets.h"
 #include "launcher/plan/task.h"
 #include "launcher/provenance/code.h"
 #include "launcher/provenance/file_kinds.h"
-#include "launcher/spec/secrets.h"
 #include "launcher/store/record.h"
 
 namespace sgang::provenance {

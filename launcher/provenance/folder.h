@@ -5,7 +5,7 @@
 #include <set>
 
 #include "base/file.h"
-#include "launcher/spec/job_spec.h"
+#include "launcher/job/job_spec.h"
 
 namespace sgang::provenance {
 

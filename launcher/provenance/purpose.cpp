@@ -3,9 +3,9 @@
 #include <algorithm>
 
 #include "base/text.h"
+#include "launcher/job/expand.h"
 #include "launcher/provenance/file_kinds.h"
 #include "launcher/provenance/words.h"
-#include "launcher/spec/expand.h"
 
 namespace sgang::provenance {
 namespace {

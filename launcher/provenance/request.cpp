@@ -4,14 +4,14 @@
 
 #include "base/json.h"
 #include "base/text.h"
+#include "launcher/command/launchers.h"
+#include "launcher/command/shell_commands.h"
+#include "launcher/command/shell_script.h"
 #include "launcher/host/tool.h"
+#include "launcher/job/expand.h"
+#include "launcher/jobfile/volume_keys.h"
 #include "launcher/provenance/file_kinds.h"
 #include "launcher/provenance/variables.h"
-#include "launcher/spec/expand.h"
-#include "launcher/spec/launchers.h"
-#include "launcher/spec/shell_commands.h"
-#include "launcher/spec/shell_script.h"
-#include "launcher/spec/volume_keys.h"
 
 namespace sgang::provenance {
 namespace {

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "base/text.h"
-#include "launcher/spec/expand.h"
+#include "launcher/job/expand.h"
 #include "launcher/store/environment.h"
 
 namespace sgang::provenance {

@@ -10,9 +10,9 @@
 
 #include "base/error.h"
 #include "base/text.h"
+#include "launcher/command/shell_words.h"
 #include "launcher/host/tool.h"
 #include "launcher/rank/container.h"
-#include "launcher/spec/shell_words.h"
 
 namespace sgang::rank {
 namespace {

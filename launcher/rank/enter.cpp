@@ -4,12 +4,12 @@
 
 #include "base/error.h"
 #include "base/text.h"
+#include "launcher/command/shell_words.h"
 #include "launcher/host/mount_namespace.h"
 #include "launcher/host/tool.h"
 #include "launcher/rank/container.h"
 #include "launcher/rank/image_variables.h"
 #include "launcher/rank/unwrap.h"
-#include "launcher/spec/shell_words.h"
 
 namespace sgang::rank {
 namespace {

@@ -5,8 +5,8 @@
 #include "launcher/host/hook.h"
 #include "launcher/host/scratch.h"
 #include "launcher/host/stage.h"
+#include "launcher/job/secrets.h"
 #include "launcher/rank/image_variables.h"
-#include "launcher/spec/secrets.h"
 
 namespace sgang::host {
 SGANG_JSON_FIELDS(Mount, source, target, read_only)

@@ -12,12 +12,12 @@
 #include "base/text.h"
 #include "comm/protocol/variables.h"
 #include "launcher/host/variables.h"
+#include "launcher/job/secrets.h"
 #include "launcher/rank/entry.h"
 #include "launcher/rank/family.h"
 #include "launcher/rank/image_variables.h"
 #include "launcher/rank/secret_file.h"
 #include "launcher/rank/unwrap.h"
-#include "launcher/spec/secrets.h"
 #include "launcher/store/logs.h"
 
 namespace sgang::rank {

@@ -6,15 +6,15 @@
 #include "comm/protocol/channel.h"
 #include "comm/protocol/sockets.h"
 #include "comm/protocol/variables.h"
+#include "launcher/command/launchers.h"
 #include "launcher/host/hook.h"
 #include "launcher/host/variables.h"
+#include "launcher/job/secrets.h"
+#include "launcher/jobfile/consistency.h"
 #include "launcher/plan/plan.h"
 #include "launcher/rank/secret_file.h"
 #include "launcher/rank/unwrap.h"
 #include "launcher/slurm/client.h"
-#include "launcher/spec/consistency.h"
-#include "launcher/spec/launchers.h"
-#include "launcher/spec/secrets.h"
 
 namespace sgang::rank {
 namespace {

@@ -2,8 +2,8 @@
 
 #include "base/error.h"
 #include "base/text.h"
-#include "launcher/spec/expand.h"
-#include "launcher/spec/launchers.h"
+#include "launcher/command/launchers.h"
+#include "launcher/job/expand.h"
 
 namespace sgang::rank {
 namespace {

@@ -4,7 +4,7 @@
 #include "launcher/host/buckets.h"
 #include "launcher/host/tool.h"
 #include "launcher/host/volumes.h"
-#include "launcher/spec/secrets.h"
+#include "launcher/job/secrets.h"
 #include "launcher/store/lookup.h"
 
 namespace sgang::report {

@@ -2,7 +2,7 @@
 
 // What is worked out from a job and its status for people to read. Pure.
 
-#include "launcher/spec/job_spec.h"
+#include "launcher/job/job_spec.h"
 #include "launcher/store/status.h"
 
 namespace sgang::report {

@@ -10,9 +10,9 @@
 #include <span>
 
 #include "base/text.h"
+#include "launcher/jobfile/consistency.h"
 #include "launcher/report/figures.h"
 #include "launcher/report/skim.h"
-#include "launcher/spec/consistency.h"
 #include "launcher/store/parallel.h"
 
 namespace sgang::report {

@@ -5,8 +5,8 @@
 #include "base/error.h"
 #include "base/json.h"
 #include "base/text.h"
+#include "launcher/jobfile/encode.h"
 #include "launcher/report/figures.h"
-#include "launcher/spec/encode.h"
 
 namespace sgang::report {
 namespace {

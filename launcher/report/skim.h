@@ -5,7 +5,7 @@
 #include <map>
 #include <mutex>
 
-#include "launcher/spec/job_spec.h"
+#include "launcher/job/job_spec.h"
 #include "launcher/store/status.h"
 
 namespace sgang::report {

@@ -4,8 +4,8 @@
 #include <csignal>
 
 #include "base/text.h"
+#include "launcher/job/array.h"
 #include "launcher/process/signals.h"
-#include "launcher/spec/array.h"
 
 namespace sgang::slurm {
 namespace {

@@ -7,20 +7,11 @@
 #include <vector>
 
 #include "base/error.h"
+#include "launcher/job/job_spec.h"
 #include "launcher/process/process.h"
-#include "launcher/spec/job_spec.h"
+#include "launcher/slurm/job_info.h"
 
 namespace sgang::slurm {
-
-// For a task of an array, the array's number and the task's index. The number alone would mean the
-// whole array, even where it is also the task's own.
-struct JobId {
-  uint64_t number = 0;
-  std::optional<uint32_t> task;
-
-  std::string text() const;
-  bool operator==(const JobId&) const = default;
-};
 
 // A command failed. The text is Slurm's own, word for word.
 class Refusal : public Error {
@@ -37,26 +28,6 @@ uint64_t submit(const std::vector<std::string>& options, const fs::path& script,
 void cancel(JobId job);
 void control(std::vector<std::string> arguments);
 
-struct JobInfo {
-  std::string id;  // "12", "12_3" in an array, "12+1" for a part of a heterogeneous job
-  uint64_t own_number = 0;
-  std::string state;  // "PENDING", "RUNNING", "COMPLETING", "CANCELLED", ...
-  std::string reason;
-  std::string batch_host;
-  std::string command;
-  int restarts = 0;
-  std::optional<spec::Seconds> time_left;  // none if there is no limit
-  std::optional<spec::Seconds> time_limit;
-  std::optional<int64_t> start_ms;  // while it waits, Slurm's estimate
-  std::optional<int64_t> end_ms;
-  // When its grace time began, or once Slurm has acted on it, when it ran out.
-  std::optional<int64_t> preempted_ms;
-
-  bool running() const;
-  bool ended() const;
-  // Also while Slurm still cleans up after the run that was requeued.
-  bool held() const;
-};
 // Nothing if Slurm does not know the job. Throws Refusal if it cannot be asked.
 std::optional<JobInfo> query(JobId job);
 // All of this user's that Slurm still knows, or with `node`, those that run there.

@@ -3,9 +3,9 @@
 #include <algorithm>
 
 #include "base/text.h"
+#include "launcher/command/launchers.h"
+#include "launcher/job/expand.h"
 #include "launcher/slurm/client.h"
-#include "launcher/spec/expand.h"
-#include "launcher/spec/launchers.h"
 
 namespace sgang::slurm {
 namespace {

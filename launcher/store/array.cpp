@@ -4,9 +4,9 @@
 #include <set>
 
 #include "base/text.h"
+#include "launcher/job/array.h"
+#include "launcher/jobfile/consistency.h"
 #include "launcher/plan/plan.h"
-#include "launcher/spec/array.h"
-#include "launcher/spec/consistency.h"
 #include "launcher/store/queue.h"
 
 namespace sgang::store {

@@ -6,9 +6,9 @@
 
 #include "base/clock.h"
 #include "base/text.h"
+#include "launcher/job/secrets.h"
 #include "launcher/plan/plan.h"
 #include "launcher/plan/task.h"
-#include "launcher/spec/secrets.h"
 #include "launcher/store/lookup.h"
 #include "launcher/store/observer.h"
 

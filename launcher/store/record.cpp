@@ -10,7 +10,7 @@
 #include "base/error.h"
 #include "base/json.h"
 #include "base/text.h"
-#include "launcher/spec/consistency.h"
+#include "launcher/jobfile/consistency.h"
 
 namespace sgang::store {
 namespace {

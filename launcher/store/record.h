@@ -1,7 +1,7 @@
 #pragma once
 
 #include "base/file.h"
-#include "launcher/spec/encode.h"
+#include "launcher/jobfile/encode.h"
 #include "launcher/store/environment.h"
 #include "launcher/store/owner.h"
 #include "launcher/store/site_files.h"

@@ -1,8 +1,8 @@
 #include "launcher/store/site_files.h"
 
 #include "base/text.h"
+#include "launcher/job/expand.h"
 #include "launcher/process/process.h"
-#include "launcher/spec/expand.h"
 
 namespace sgang::store {
 namespace {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "launcher/spec/site.h"
+#include "launcher/jobfile/site.h"
 
 namespace sgang::store {
 

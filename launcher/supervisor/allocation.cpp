@@ -4,12 +4,12 @@
 
 #include "base/text.h"
 #include "comm/protocol/variables.h"
+#include "launcher/command/launchers.h"
+#include "launcher/command/shell_words.h"
+#include "launcher/job/secrets.h"
 #include "launcher/plan/frameworks.h"
 #include "launcher/plan/task.h"
 #include "launcher/slurm/mpi.h"
-#include "launcher/spec/launchers.h"
-#include "launcher/spec/secrets.h"
-#include "launcher/spec/shell_words.h"
 
 namespace sgang::supervisor {
 namespace {

@@ -3,9 +3,9 @@
 #include <algorithm>
 
 #include "base/text.h"
+#include "launcher/jobfile/programs.h"
 #include "launcher/plan/frameworks.h"
 #include "launcher/plan/task.h"
-#include "launcher/spec/programs.h"
 
 namespace sgang::supervisor {
 

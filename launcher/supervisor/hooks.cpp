@@ -10,8 +10,8 @@
 #include "launcher/host/image.h"
 #include "launcher/host/stage.h"
 #include "launcher/host/volumes.h"
+#include "launcher/job/secrets.h"
 #include "launcher/plan/task.h"
-#include "launcher/spec/secrets.h"
 #include "launcher/store/logs.h"
 #include "launcher/supervisor/supervisor.h"
 

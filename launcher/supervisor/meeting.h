@@ -1,6 +1,6 @@
 #pragma once
 
-#include "launcher/spec/job_spec.h"
+#include "launcher/job/job_spec.h"
 
 namespace sgang::supervisor {
 

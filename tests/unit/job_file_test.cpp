@@ -1,7 +1,7 @@
-#include "launcher/spec/job_file.h"
+#include "launcher/jobfile/job_file.h"
 
-#include "launcher/spec/encode.h"
-#include "launcher/spec/expand.h"
+#include "launcher/job/expand.h"
+#include "launcher/jobfile/encode.h"
 #include "support/support.h"
 
 namespace sgang::test {

@@ -1,11 +1,11 @@
+#include "launcher/command/launchers.h"
+#include "launcher/command/shell_words.h"
+#include "launcher/job/array.h"
+#include "launcher/jobfile/job_file.h"
+#include "launcher/jobfile/srun_options.h"
 #include "launcher/plan/limits.h"
 #include "launcher/plan/task.h"
 #include "launcher/process/process.h"
-#include "launcher/spec/array.h"
-#include "launcher/spec/job_file.h"
-#include "launcher/spec/launchers.h"
-#include "launcher/spec/shell_words.h"
-#include "launcher/spec/srun_options.h"
 #include "support/support.h"
 
 namespace sgang::test {

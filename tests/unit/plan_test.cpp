@@ -1,8 +1,8 @@
 #include "launcher/plan/plan.h"
 
+#include "launcher/jobfile/job_file.h"
 #include "launcher/plan/request.h"
 #include "launcher/plan/task.h"
-#include "launcher/spec/job_file.h"
 #include "support/support.h"
 
 namespace sgang::test {

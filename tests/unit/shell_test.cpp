@@ -1,10 +1,10 @@
+#include "launcher/command/shell_script.h"
+#include "launcher/jobfile/job_file.h"
+#include "launcher/jobfile/sizes.h"
 #include "launcher/plan/exit_status.h"
 #include "launcher/plan/hooks.h"
 #include "launcher/plan/task.h"
 #include "launcher/process/process.h"
-#include "launcher/spec/job_file.h"
-#include "launcher/spec/shell_script.h"
-#include "launcher/spec/sizes.h"
 #include "support/support.h"
 
 namespace sgang::test {

@@ -3,7 +3,7 @@
 #include "base/decoder.h"
 #include "base/json.h"
 #include "base/json_file.h"
-#include "launcher/spec/job_file.h"
+#include "launcher/jobfile/job_file.h"
 #include "support/support.h"
 
 namespace sgang::test {

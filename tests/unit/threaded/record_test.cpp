@@ -1,5 +1,5 @@
 #include "../support/support.h"
-#include "launcher/spec/job_file.h"
+#include "launcher/jobfile/job_file.h"
 #include "launcher/store/log_spool.h"
 #include "launcher/store/logs.h"
 #include "launcher/store/output.h"

@@ -1,0 +1,104 @@
+#include "launcher/job/job_spec.h"
+
+#include <algorithm>
+#include <csignal>
+#include <set>
+
+namespace sgang::spec {
+
+std::optional<Gpus> Gpus::parse(const std::string& text) {
+  const size_t colon = text.rfind(':');
+  const auto count = parse_whole(text.substr(colon + 1));
+  const std::string type = colon == std::string::npos ? "" : text.substr(0, colon);
+  if (!count || *count > 1'000'000 || colon == 0 ||
+      type.find_first_of(" \t\r\n,:") != std::string::npos) {
+    return std::nullopt;
+  }
+  return Gpus{static_cast<int>(*count), type};
+}
+
+const SlurmOption* find_option(const SlurmOptions& options, std::string_view name) {
+  const auto it = std::ranges::find(options, name, &SlurmOption::name);
+  return it == options.end() ? nullptr : &*it;
+}
+
+const std::map<std::string, int>& warning_signals() {
+  static const std::map<std::string, int> signals{{"HUP", SIGHUP},   {"INT", SIGINT},
+                                                  {"TERM", SIGTERM}, {"URG", SIGURG},
+                                                  {"USR1", SIGUSR1}, {"USR2", SIGUSR2}};
+  return signals;
+}
+
+const std::vector<std::string>& framework_names() {
+  static const std::vector<std::string> names{"pytorch", "tensorflow", "deepspeed", "horovod",
+                                              "mpi",     "lightning",  "jax"};
+  return names;
+}
+
+const std::vector<std::string>& built_in_models() {
+  static const std::vector<std::string> names{"mlp", "cnn", "bert"};
+  return names;
+}
+
+bool is_built_in(const std::string& model) {
+  return std::ranges::count(built_in_models(), model) > 0;
+}
+
+std::vector<std::string*> paths_in(engine::TrainConfig& train) {
+  std::vector<std::string*> paths{&train.data, &train.test_data, &train.bert.pretrained,
+                                  &train.bert.vocabulary};
+  if (!is_built_in(train.model)) paths.push_back(&train.model);
+  std::erase_if(paths, [](const std::string* path) { return path->empty(); });
+  return paths;
+}
+
+bool Role::can_share_with(const Role& other) const {
+  return nodes == 0 && other.nodes == 0 && cpus == other.cpus && gpus == other.gpus &&
+         memory == other.memory && slurm == other.slurm;
+}
+
+Variables JobSpec::env_of(const Role& role) const {
+  Variables all = env;
+  all.insert(all.end(), role.env.begin(), role.env.end());
+  return all;
+}
+
+SecretVariables JobSpec::secrets_of(const Role& role) const {
+  SecretVariables all = secrets;
+  all.insert(all.end(), role.secrets.begin(), role.secrets.end());
+  return all;
+}
+
+std::vector<Volume> JobSpec::volumes_of(const Role& role) const {
+  std::vector<Volume> all = role.volumes;
+  std::set<std::string_view> taken;
+  for (const Volume& volume : role.volumes) taken.insert(volume.mount);
+  for (const Volume& volume : volumes) {
+    if (taken.insert(volume.mount).second) all.push_back(volume);
+  }
+  return all;
+}
+
+int JobSpec::ranks() const {
+  int total = 0;
+  for (const Role& role : roles) total += role.tasks();
+  return total;
+}
+
+int JobSpec::least_ranks() const {
+  int total = 0;
+  for (const Role& role : roles) total += role.least_tasks();
+  return total;
+}
+
+int JobSpec::servers() const {
+  return train && roles.back().name == engine::server_role ? roles.back().tasks() : 0;
+}
+
+bool JobSpec::heterogeneous() const {
+  return std::ranges::any_of(roles.begin() + 1, roles.end(), [this](const Role& role) {
+    return !role.can_share_with(roles.front());
+  });
+}
+
+}  // namespace sgang::spec

@@ -1,0 +1,197 @@
+#pragma once
+
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "engine/config/config.h"
+#include "launcher/job/resources.h"
+#include "launcher/job/units.h"
+
+namespace sgang::spec {
+
+// A list is executed as it is, and a string by bash.
+struct Command {
+  std::vector<std::string> arguments;
+  std::string script;
+
+  bool empty() const { return arguments.empty() && script.empty(); }
+};
+
+struct Gpus {
+  int count = 0;
+  std::string type;
+
+  // "2" or "a100:2".
+  static std::optional<Gpus> parse(const std::string& text);
+  bool operator==(const Gpus&) const = default;
+};
+
+struct SlurmOption {
+  std::string name;
+  std::optional<std::string> value;
+
+  bool operator==(const SlurmOption&) const = default;
+};
+using SlurmOptions = std::vector<SlurmOption>;
+
+const SlurmOption* find_option(const SlurmOptions& options, std::string_view name);
+
+// In order, since a value may use the ones above it. No value unsets.
+using Variables = std::vector<std::pair<std::string, std::optional<std::string>>>;
+
+struct Role {
+  std::string name = "worker";
+  int min_replicas = 1;
+  int max_replicas = 1;
+  // Both 0 when Slurm is free to place the replicas.
+  int nodes = 0;
+  int per_node = 0;
+  int cpus = 1;
+  Gpus gpus;
+  std::optional<Mebibytes> memory;  // 0 for all that a node has
+  Command command;
+  std::string restart;  // empty for the job's restart.policy
+  SlurmOptions slurm;
+  // The replicas that one Slurm task stands for: a whole node's under `launch: per-node`.
+  int bundle = 1;
+  // These add to the job's, or replace them: see JobSpec's env_of() and the like.
+  std::vector<std::string> args;
+  Variables env;
+  SecretVariables secrets;
+  Image image;
+  std::vector<Volume> volumes;
+  std::string workdir;
+
+  int tasks() const { return max_replicas / bundle; }
+  int least_tasks() const { return min_replicas / bundle; }
+  int tasks_per_node() const { return per_node / bundle; }
+  int task_cpus() const { return cpus * bundle; }
+  // Whether one request to Slurm can stand for both.
+  bool can_share_with(const Role& other) const;
+};
+
+// The signals that a program may be warned with, by their names without "SIG".
+const std::map<std::string, int>& warning_signals();
+const std::vector<std::string>& framework_names();
+
+const std::vector<std::string>& built_in_models();
+bool is_built_in(const std::string& model);
+// The settings that name a file or a directory, and are not empty.
+std::vector<std::string*> paths_in(engine::TrainConfig& train);
+
+struct Restart {
+  std::string policy = "on-failure";
+  int max = 3;
+  // The cap on requeues at the time limit and on request. Unset: none for a command, and no cap for
+  // the engine.
+  std::optional<int> requeue;
+  std::string signal = "TERM";
+  Seconds grace{60};
+  std::vector<int> requeue_on_exit;
+  Seconds silence{20};
+  Seconds stall{3600};
+
+  std::chrono::milliseconds beat_interval() const {
+    return std::min<std::chrono::milliseconds>(silence, Seconds(4)) / 4;
+  }
+};
+
+// A command that takes its steps through sgang's library, as with sgang.Run.
+struct Stepping {
+  bool reproducible = false;
+  uint64_t shards = 8;
+};
+
+struct Modules {
+  bool purge = false;
+  std::vector<std::string> use;
+  std::vector<std::string> load;
+
+  bool empty() const { return !purge && use.empty() && load.empty(); }
+};
+
+// The site's limits, which no job file or flag can loosen.
+struct Policy {
+  std::optional<int> requeues;
+  std::optional<int> joining_jobs;
+  Seconds poll{40};  // between two questions to slurmctld about one job
+  bool sandbox = true;
+  bool dashboard = true;
+};
+
+// A job, whatever it was read from. Paths and the values of `env` and of a command list still hold
+// their variables.
+struct JobSpec {
+  std::string directory;  // where relative paths start
+  Policy policy;
+  std::optional<uint32_t> array_index;  // of one task of an array
+  std::string snapshot;                 // of its `code`, once it has been taken
+  std::string stage;                    // where its buckets and images are copied to: its record
+
+  std::string name;
+  SlurmOptions slurm;
+  SlurmOptions srun;
+  std::string gpu_request = "auto";
+  std::vector<Role> roles;
+  std::optional<engine::TrainConfig> train;
+  std::optional<Stepping> stepping;
+  engine::CheckpointConfig checkpoint;
+  Command command;
+  std::string framework;
+  bool per_node = false;  // the command is a launcher, to start once on each node
+  Modules modules;
+  std::string setup;
+  std::string node_setup;
+  std::string teardown;
+  Seconds teardown_timeout{600};
+  Variables env;
+  std::string workdir;
+  std::vector<std::string> args;
+  SecretVariables secrets;
+  Image image;
+  std::vector<Volume> volumes;
+  std::optional<Code> code;
+  std::optional<TensorBoard> tensorboard;
+  std::string fabric = "auto";
+  Restart restart;
+  std::optional<Seconds> deadline;
+  std::string success = "all";    // or a role, or a replica
+  std::optional<Seconds> linger;  // that the other ranks then get to end by themselves
+
+  const SlurmOption* slurm_option(std::string_view option) const {
+    return find_option(slurm, option);
+  }
+  const Command& command_of(const Role& role) const {
+    return role.command.empty() ? command : role.command;
+  }
+  // A role's own command does not get the arguments of the job's.
+  const std::vector<std::string>& args_of(const Role& role) const {
+    return role.args.empty() && role.command.empty() ? args : role.args;
+  }
+  const Image& image_of(const Role& role) const { return role.image.empty() ? image : role.image; }
+  const std::string& workdir_of(const Role& role) const {
+    return role.workdir.empty() ? workdir : role.workdir;
+  }
+  Variables env_of(const Role& role) const;
+  SecretVariables secrets_of(const Role& role) const;
+  std::vector<Volume> volumes_of(const Role& role) const;
+  const std::string& restart_policy(const Role& role) const {
+    return role.restart.empty() ? restart.policy : role.restart;
+  }
+  // Whether the ranks pass through generations, and sgang writes their checkpoints.
+  bool takes_steps() const { return train || stepping; }
+  bool has_setup() const { return !setup.empty() || !modules.empty(); }
+
+  // Slurm's tasks, each with an agent. At most; an elastic job may run with fewer.
+  int ranks() const;
+  int least_ranks() const;
+  // Those of the ranks that are the engine's parameter servers. They come after the workers.
+  int servers() const;
+  bool elastic() const { return least_ranks() < ranks(); }
+  // Whether the roles need more than one component in the allocation.
+  bool heterogeneous() const;
+};
+
+}  // namespace sgang::spec
