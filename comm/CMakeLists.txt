@@ -5,7 +5,7 @@ sgang_part(ucx ucx USES sgang_comm PRIVATE sgang_fabric PkgConfig::ucx)
 sgang_part(protocol protocol USES sgang_comm)
 sgang_part(bootstrap bootstrap USES sgang_protocol PRIVATE PkgConfig::pmix)
 if(NOT pmix_FOUND)
-  set_target_properties(sgang_bootstrap PROPERTIES SOURCES bootstrap/meeting.cpp)
+  set_target_properties(sgang_bootstrap PROPERTIES SOURCES bootstrap/rendezvous.cpp)
 endif()
 
 sgang_optional_part(mpi mpi "${ompi_FOUND}" USES sgang_comm)

@@ -12,7 +12,7 @@ extern "C" {
 namespace sgang::spank {
 
 inline constexpr const char* framework_variable = "SLURM_SGANG_FRAMEWORK";
-inline constexpr const char* meeting_variable = "SLURM_SGANG_MEETING";
+inline constexpr const char* rendezvous_variable = "SLURM_SGANG_RENDEZVOUS";
 // The checked job, and the option's argument that it came from.
 inline constexpr const char* job_variable = "SLURM_SGANG_JOB";
 inline constexpr const char* argument_variable = "SLURM_SGANG_JOB_ARGUMENT";

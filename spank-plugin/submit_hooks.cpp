@@ -41,8 +41,8 @@ bool check_submission(const Settings& settings) {
   std::vector<std::string> arguments{"plugin-meet", "--framework", settings.framework, "--srun",
                                      std::to_string(allocates ? 0 : ::getpid())};
   add_command_line(arguments);
-  const auto meeting = ask_sgang(settings, std::move(arguments), environ);
-  return meeting && ::setenv(meeting_variable, meeting->c_str(), 1) == 0 &&
+  const auto rendezvous = ask_sgang(settings, std::move(arguments), environ);
+  return rendezvous && ::setenv(rendezvous_variable, rendezvous->c_str(), 1) == 0 &&
          ::setenv(framework_variable, settings.framework.c_str(), 1) == 0;
 }
 

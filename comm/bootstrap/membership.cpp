@@ -37,13 +37,13 @@ class ProcessMembership final : public Membership {
   ProcessMembership(std::unique_ptr<Backend> backend, Identity identity)
       : backend_(std::move(backend)), self_(std::move(identity)), agent_(Fd(self_.agent)) {
     // At once, before anything that might fail: see pmix_allgather().
-    if (self_.pmix_generation != 0 || self_.meeting) {
+    if (self_.pmix_generation != 0 || self_.rendezvous) {
       const std::unique_ptr<Endpoint> endpoint = backend_->open();
       const std::string address = endpoint->address();
-      first_ =
-          endpoint->connect(self_.meeting ? meet(*self_.meeting, {self_.id, self_.name, address})
-                                          : exchange_through_pmix(self_, address),
-                            self_.id);
+      first_ = endpoint->connect(self_.rendezvous
+                                     ? meet(*self_.rendezvous, {self_.id, self_.name, address})
+                                     : exchange_through_pmix(self_, address),
+                                 self_.id);
     }
     if (supervised()) listener_ = std::thread([this] { listen(); });
   }

@@ -4,7 +4,7 @@
 #include <memory>
 #include <string>
 
-#include "comm/bootstrap/meeting.h"
+#include "comm/bootstrap/rendezvous.h"
 #include "comm/core/communicator.h"
 #include "comm/protocol/messages.h"
 
@@ -40,7 +40,7 @@ struct Identity {
   // The socket to the rank agent, or -1. The membership takes it over.
   int agent = -1;
   // In place of PMIx.
-  std::optional<Meeting> meeting;
+  std::optional<Rendezvous> rendezvous;
 
   // As a rank agent, srun or mpirun left it. With none of them the process is alone.
   static Identity from_environment();

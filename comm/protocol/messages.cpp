@@ -29,15 +29,16 @@ namespace sgang::protocol {
 
 SGANG_JSON_FIELDS(GpuUse, uuid, name, utilization, memory_used, memory_total)
 SGANG_JSON_FIELDS(Beat, gpus)
-SGANG_JSON_FIELDS(Seat, node, address, port)
+SGANG_JSON_FIELDS(Endpoint, node, address, port)
 SGANG_JSON_FIELDS(Place, rank, size, local_rank, local_size, node_rank, nodes, restarts, cross_rank,
-                  cross_size, even, address, master, peers)
-SGANG_JSON_FIELDS(Hello, protocol, secret, launch, task, tasks, seat, member, generation)
+                  cross_size, even, address, master, peers, on_node_known)
+SGANG_JSON_FIELDS(Hello, protocol, secret, launch, task, tasks, endpoint, member, generation)
 SGANG_JSON_FIELDS(Release, last)
 SGANG_JSON_FIELDS(Started, member, pid)
 SGANG_JSON_FIELDS(Exited, member, code, signal, frozen, last_lines, out_of_memory)
 SGANG_JSON_FIELDS(Start, member, place, pmix_generation, echo, record, job, exports)
 SGANG_JSON_FIELDS(Signal, number)
+SGANG_JSON_FIELDS(Declare, recovery)
 SGANG_JSON_FIELDS(Joined, generation, step, transport)
 SGANG_JSON_FIELDS(Resumed, step)
 SGANG_JSON_FIELDS(Stepped, step, total, loss, samples_per_second, lr, loss_scale, skipped_steps,
@@ -60,9 +61,9 @@ namespace {
 
 // In the order of Message's alternatives.
 constexpr auto type_names = std::to_array<std::string_view>(
-    {"beat",    "hello", "started", "exited",  "warned",  "start",     "signal",
-     "release", "ready", "joined",  "resumed", "stepped", "evaluated", "saved",
-     "failed",  "issue", "abort",   "regroup", "stop",    "dismiss",   "concluded"});
+    {"beat",  "hello",   "started", "exited",  "warned",    "start",  "signal", "release",
+     "ready", "joined",  "resumed", "stepped", "evaluated", "saved",  "failed", "issue",
+     "abort", "regroup", "stop",    "dismiss", "concluded", "declare"});
 static_assert(type_names.size() == std::variant_size_v<Message>);
 
 template <size_t Index = 0>

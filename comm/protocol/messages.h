@@ -32,7 +32,7 @@ struct Beat {
 };
 
 // Where a task is, and a port that is free for its program.
-struct Seat {
+struct Endpoint {
   std::string node;
   std::string address;
   int port = 0;
@@ -47,12 +47,15 @@ struct Place {
   int node_rank = 0;
   int nodes = 1;
   int restarts = 0;
+  // False for a task that starts without waiting for the others. Its agent then takes the fields
+  // about nodes, from local_rank to nodes and `even`, from Slurm's variables.
+  bool on_node_known = true;
   // The rest is known only once the tasks have met.
   int cross_rank = 0;  // among the tasks of this local rank
   int cross_size = 1;
   bool even = true;  // every node has as many
   std::string address;
-  Seat master;
+  Endpoint master;
   std::vector<std::string> peers;  // ADDRESS:PORT by rank, where the framework needs them all
 };
 
@@ -65,7 +68,7 @@ struct Hello {
   uint64_t launch = 0;
   uint64_t task = 0;
   uint64_t tasks = 0;  // in its step
-  Seat seat;
+  Endpoint endpoint;
   // For a supervisor that has taken over: the program last started, and its generation.
   MemberId member = 0;
   uint64_t generation = 0;
@@ -107,6 +110,13 @@ struct Release {
 
 // From the engine to the supervisor.
 
+// What the job does when one of its ranks dies.
+enum class Recovery : uint8_t { restart, in_place };
+// What the sender can survive. It holds from the sender's next Joined until its Concluded. The
+// engine always recovers in place, and does not send this.
+struct Declare {
+  Recovery recovery = Recovery::restart;
+};
 // The sender has left its generation, if it had one, and waits for the next.
 struct Ready {
   std::string address;
@@ -168,7 +178,7 @@ struct Dismiss {};
 
 using Message = std::variant<Beat, Hello, Started, Exited, Warned, Start, Signal, Release, Ready,
                              Joined, Resumed, Stepped, Evaluated, Saved, Failed, Issue, Abort,
-                             Regroup, Stop, Dismiss, Concluded>;
+                             Regroup, Stop, Dismiss, Concluded, Declare>;
 
 std::string encode(const Message& message);
 // Throws Error for anything that is not a message.

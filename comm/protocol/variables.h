@@ -8,7 +8,7 @@ inline constexpr const char* secret = "SGANG_SECRET";
 inline constexpr const char* launch = "SGANG_LAUNCH";
 
 // To the tasks of a step that has no supervisor. Slurm passes SLURM_* on even under --export=NONE.
-inline constexpr const char* meeting = "SLURM_SGANG_MEETING";  // PORT:SECRET
+inline constexpr const char* rendezvous = "SLURM_SGANG_RENDEZVOUS";  // PORT:SECRET
 inline constexpr const char* framework = "SLURM_SGANG_FRAMEWORK";
 inline constexpr const char* job = "SLURM_SGANG_JOB";
 
@@ -19,7 +19,7 @@ inline constexpr const char* pmix_generation = "SGANG_PMIX_GENERATION";
 inline constexpr const char* role = "SGANG_ROLE";
 inline constexpr const char* role_index = "SGANG_ROLE_INDEX";
 
-// To a command's rank: a private file with the secret for the meeting at rank 0.
+// To a command's rank: a private file with the secret for the rendezvous at rank 0.
 inline constexpr const char* secret_file = "SGANG_MEETING_FILE";
 
 // To a command that takes no steps: restart.signal, unless that is TERM.

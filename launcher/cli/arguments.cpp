@@ -357,10 +357,10 @@ class Parser {
         hidden("plugin-check", [this] { return plugin_check(name_, flag_, after_dashes_); });
     checking.add_option("--job", name_)->required();
     checking.add_flag("--allocates", flag_);
-    auto& meeting =
+    auto& rendezvous =
         hidden("plugin-meet", [this] { return plugin_meet(text_, count_, after_dashes_); });
-    meeting.add_option("--framework", text_);
-    meeting.add_option("--srun", count_);
+    rendezvous.add_option("--framework", text_);
+    rendezvous.add_option("--srun", count_);
     hidden("plugin-task", [this] {
       return plugin_task(text_, after_dashes_);
     }).add_option("--framework", text_);

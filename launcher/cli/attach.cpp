@@ -7,7 +7,7 @@
 #include "launcher/cli/run.h"
 #include "launcher/cli/steer.h"
 #include "launcher/plan/task.h"
-#include "launcher/rank/visit.h"
+#include "launcher/rank/container/namespaces.h"
 #include "launcher/store/queue.h"
 
 namespace sgang::cli {
@@ -86,7 +86,7 @@ int beside(std::vector<std::string> words) {
   using namespace std::string_literals;
   const auto program = to_number<pid_t>(words.empty() ? "" : words[0]);
   if (!program) throw InputError("`sgang beside` is started by `sgang attach`");
-  process::Command command{.environment = rank::visit(*program)};
+  process::Command command{.environment = rank::join_namespaces(*program)};
   if (const auto terminal = get_env("TERM")) command.environment["TERM"] = *terminal;
   for (size_t i = 1; i < words.size(); ++i) command.arguments.push_back(unescape_colon(words[i]));
   // An image may lack the user's own.

@@ -11,7 +11,7 @@
 #include "launcher/plan/request.h"
 #include "launcher/plan/task.h"
 #include "launcher/rank/task.h"
-#include "launcher/supervisor/meeting.h"
+#include "launcher/supervisor/rendezvous.h"
 
 namespace sgang::cli {
 namespace {
@@ -64,8 +64,8 @@ int plugin_meet(const std::string& framework, int srun, const std::vector<std::s
   spec::JobSpec job = has_job ? passed_job() : spec::JobSpec{};
   if (!framework.empty()) job.framework = checked_framework("--sgang-framework", framework);
   if (srun != 0 && has_job) start_step(job, step_command(command));
-  if (srun != 0 && rank::needs_meeting(job.framework, has_job)) {
-    fmt::print("{}", supervisor::open_meeting(job, srun));
+  if (srun != 0 && rank::needs_rendezvous(job.framework, has_job)) {
+    fmt::print("{}", supervisor::open_rendezvous(job, srun));
   }
   return 0;
 }

@@ -15,7 +15,7 @@
 #include "launcher/slurm/client.h"
 #include "launcher/slurm/mpi.h"
 #include "launcher/store/site_files.h"
-#include "launcher/supervisor/meeting.h"
+#include "launcher/supervisor/rendezvous.h"
 
 namespace sgang::cli {
 namespace {
@@ -167,8 +167,9 @@ int run_step(RunArguments run) {
     start_step(*job, last);
     srun.environment[protocol::variables::job] = spec::encode_submission({*job});
   }
-  if (rank::needs_meeting(shared.framework, job.has_value())) {
-    srun.environment[protocol::variables::meeting] = supervisor::open_meeting(shared, ::getpid());
+  if (rank::needs_rendezvous(shared.framework, job.has_value())) {
+    srun.environment[protocol::variables::rendezvous] =
+        supervisor::open_rendezvous(shared, ::getpid());
   }
   process::replace_with(srun);
 }

@@ -17,7 +17,7 @@ struct Dialect {
   std::string_view nodes;
   std::string_view per_node;
   std::string_view host_file;
-  // About placement, meeting and logging, all of which sgang sees to.
+  // About placement, rendezvous and logging, all of which sgang sees to.
   std::string_view ignored_values;
   std::string_view ignored_flags;
   // OPTION=VARIABLE, and OPTION=VARIABLE=VALUE for a flag.

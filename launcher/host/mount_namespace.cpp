@@ -33,14 +33,14 @@ bool create_user_namespace() {
 
 // Each line of the file is a process, and the namespace that it had: its id may be another's by
 // now.
-bool share_user_namespace(const fs::path& meeting) {
-  const Fd file = open_file(meeting, O_RDWR | O_CREAT | O_APPEND, 0600);
+bool share_user_namespace(const fs::path& lock_file) {
+  const Fd file = open_file(lock_file, O_RDWR | O_CREAT | O_APPEND, 0600);
   ::flock(file.get(), LOCK_EX);
   const auto line_for = [](const std::string& pid) {
     std::error_code ignored;
     return pid + " " + fs::read_symlink("/proc/" + pid + "/ns/user", ignored).native();
   };
-  const bool joined = std::ranges::any_of(split(read_file(meeting), '\n'), [&](const auto& line) {
+  const bool joined = std::ranges::any_of(split(read_file(lock_file), '\n'), [&](const auto& line) {
     const std::string pid = split(line, ' ').front();
     const Fd theirs(::open(("/proc/" + pid + "/ns/user").c_str(), O_RDONLY | O_CLOEXEC));
     return theirs && line == line_for(pid) && ::setns(theirs.get(), CLONE_NEWUSER) == 0;
@@ -193,13 +193,13 @@ void require_namespace(const std::vector<Mount>& mounts) {
     refuse_without_namespace(mounts, namespace_error());
 }
 
-void enter_mounts(const std::vector<Mount>& mounts, const fs::path& meeting,
+void enter_mounts(const std::vector<Mount>& mounts, const fs::path& lock_file,
                   const std::vector<fs::path>& own) {
   if (!needs_namespace(mounts)) return;
-  if (!create_mount_namespace() && !(share_user_namespace(meeting) && create_mount_namespace())) {
+  if (!create_mount_namespace() && !(share_user_namespace(lock_file) && create_mount_namespace())) {
     refuse_without_namespace(mounts, errno);
   }
-  const fs::path spare = meeting.native() + ".d";
+  const fs::path spare = lock_file.native() + ".d";
   Mounter mounter(spare, own);
   // A new root would strand the handles below, so it comes before them.
   if (std::ranges::any_of(mounts, lacks_top_directory)) mounter.cover("/");

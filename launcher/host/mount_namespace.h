@@ -11,9 +11,9 @@ bool namespaces_work();
 void require_namespace(const std::vector<Mount>& mounts);
 
 // Moves this process, which must have one thread, to a mount namespace with these in it. Processes
-// that name the same `meeting` file share a user namespace, and so can reach each other's memory.
+// that name the same `lock_file` share a user namespace, and so can reach each other's memory.
 // The directories in `own` stay writable.
-void enter_mounts(const std::vector<Mount>& mounts, const fs::path& meeting,
+void enter_mounts(const std::vector<Mount>& mounts, const fs::path& lock_file,
                   const std::vector<fs::path>& own);
 
 // Makes an empty file or directory, whichever `source` is.

@@ -182,7 +182,7 @@ class Surroundings {
     return printed;
   }
 
-  // Not the options about meeting, which sgang drops.
+  // Not the options about rendezvous, which sgang drops.
   static bool passes_on(const Launcher& launcher, const ShellWord& word) {
     return std::ranges::count(launcher.target, word.text) > 0 ||
            std::ranges::any_of(launcher.environment, [&](const auto& variable) {

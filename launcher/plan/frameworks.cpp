@@ -54,8 +54,8 @@ class Variables {
     const int seen = static_cast<int>(devices.size());
     const int wanted = replica_.role->gpus.count * replica_.role->bundle;
     const int each = std::clamp(wanted != 0 ? wanted : seen / place_.local_size, 1, seen);
-    const auto seat = to_number<uint16_t>(spec::value_of(environment_, seat_variable));
-    device_rank_ = (seat ? *seat : place_.local_rank) % (seen / each);
+    const auto slot = to_number<uint16_t>(spec::value_of(environment_, gpu_slot_variable));
+    device_rank_ = (slot ? *slot : place_.local_rank) % (seen / each);
     std::vector<std::string> indexes;
     for (int i = device_rank_ * each; i < (device_rank_ + 1) * each; ++i) {
       indexes.push_back(std::to_string(i));
@@ -76,7 +76,7 @@ class Variables {
     device_rank_ = 0;
   }
 
-  void meeting_point() {
+  void master_variables() {
     set("MASTER_ADDR", place_.master.address);
     set("MASTER_PORT", place_.master.port);
     set("NODE_RANK", place_.node_rank);
@@ -84,7 +84,7 @@ class Variables {
 
   // torchrun takes each of its options from a PET_ variable when it is not given.
   void for_a_launcher() {
-    meeting_point();
+    master_variables();
     set("PET_NNODES", place_.nodes);
     set("PET_NODE_RANK", place_.node_rank);
     set("PET_NPROC_PER_NODE", replica_.role->bundle);
@@ -94,7 +94,7 @@ class Variables {
   }
 
   void pytorch() {
-    meeting_point();
+    master_variables();
     set("RANK", place_.rank);
     set("WORLD_SIZE", place_.size);
     set("LOCAL_RANK", device_rank_);

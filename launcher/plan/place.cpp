@@ -41,23 +41,24 @@ Place place_from_slurm(const spec::Environment& environment) {
   return place;
 }
 
-Seating::Seating(std::vector<protocol::Seat> seats, const std::string& host_address)
-    : seats_(std::move(seats)) {
+Placement::Placement(std::vector<protocol::Endpoint> endpoints, const std::string& host_address)
+    : endpoints_(std::move(endpoints)) {
   std::map<std::string, int> node_ranks;
   std::vector<int> on_node;
   std::vector<int> with_local_rank;
-  for (protocol::Seat& seat : seats_) {
-    if (protocol::is_loopback(seat.address) && !host_address.empty()) seat.address = host_address;
-    const int node = node_ranks.try_emplace(seat.node, node_ranks.size()).first->second;
+  for (protocol::Endpoint& endpoint : endpoints_) {
+    if (protocol::is_loopback(endpoint.address) && !host_address.empty())
+      endpoint.address = host_address;
+    const int node = node_ranks.try_emplace(endpoint.node, node_ranks.size()).first->second;
     on_node.resize(node_ranks.size());
     const int local = on_node[node]++;
     with_local_rank.resize(std::max<size_t>(with_local_rank.size(), local + 1));
     places_.push_back({.rank = static_cast<int>(places_.size()),
-                       .size = static_cast<int>(seats_.size()),
+                       .size = static_cast<int>(endpoints_.size()),
                        .local_rank = local,
                        .node_rank = node,
                        .cross_rank = with_local_rank[local]++,
-                       .address = seat.address});
+                       .address = endpoint.address});
   }
   for (Place& place : places_) {
     place.nodes = static_cast<int>(on_node.size());
@@ -67,11 +68,11 @@ Seating::Seating(std::vector<protocol::Seat> seats, const std::string& host_addr
   }
 }
 
-Place Seating::place(int rank, bool with_peers) const {
+Place Placement::place(int rank, bool with_peers) const {
   Place place = places_.at(rank);
-  place.master = seats_.front();
-  for (size_t i = 0; with_peers && i < seats_.size(); ++i) {
-    place.peers.push_back(protocol::with_port(seats_[i].address, seats_[i].port));
+  place.master = endpoints_.front();
+  for (size_t i = 0; with_peers && i < endpoints_.size(); ++i) {
+    place.peers.push_back(protocol::with_port(endpoints_[i].address, endpoints_[i].port));
   }
   return place;
 }

@@ -17,15 +17,15 @@ std::vector<int> expand_counts(std::string_view compressed);
 
 // From what the tasks themselves report. Slurm counts the components of a heterogeneous step apart,
 // although they may share a node, and knows neither addresses nor ports.
-class Seating {
+class Placement {
  public:
   // By rank. A task that called the host over loopback is at `host_address`, if that is known.
-  Seating(std::vector<protocol::Seat> seats, const std::string& host_address);
+  Placement(std::vector<protocol::Endpoint> endpoints, const std::string& host_address);
 
   Place place(int rank, bool with_peers) const;
 
  private:
-  std::vector<protocol::Seat> seats_;
+  std::vector<protocol::Endpoint> endpoints_;
   std::vector<Place> places_;
 };
 

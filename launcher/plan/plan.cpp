@@ -140,9 +140,9 @@ Options step_options(const JobSpec& job, const Role& role, const Step& step, int
   // srun does not inherit this from the allocation in 22.05 and 23.02.
   add(options, "cpus-per-task", role.task_cpus());
   // Slurm would give a replacement the node's first GPU, free or not. So it asks for all that the
-  // role has there, and takes the one at its seat.
-  const bool regroups = step.seats > 1 && job.gpu_request == "gpus-per-task";
-  add_gpus(options, regroups ? "gres" : job.gpu_request, role, per_node * step.seats);
+  // role has there, and takes the one at its slot.
+  const bool regroups = step.gpu_slots > 1 && job.gpu_request == "gpus-per-task";
+  add_gpus(options, regroups ? "gres" : job.gpu_request, role, per_node * step.gpu_slots);
   bind_typed_gpus(options);
   // A step that names any generic resource gets only those that it names.
   if (const auto* others = job.slurm_option("gres"); others != nullptr && role.gpus.count > 0)
@@ -165,9 +165,9 @@ Options step_options(const JobSpec& job, const Role& role, const Step& step, int
   }
   add_users(options, users);
   export_secrets(options, job);
-  if (step.seats > 1 && role.gpus.count > 0) {
+  if (step.gpu_slots > 1 && role.gpus.count > 0) {
     auto& exported = std::ranges::find(options, "export", &spec::SlurmOption::name)->value;
-    exported = fmt::format("{},{}={}", exported.value_or("ALL"), seat_variable, step.seat);
+    exported = fmt::format("{},{}={}", exported.value_or("ALL"), gpu_slot_variable, step.gpu_slot);
   }
   return options;
 }
@@ -295,12 +295,12 @@ std::string joiner_script(const std::string& sgang) {
 }
 
 Step replacement(const JobSpec& job, int rank, const std::vector<std::string>& homes) {
-  Step step{.node = homes.at(rank), .mpi = "none", .rank = rank, .seats = 0};
+  Step step{.node = homes.at(rank), .mpi = "none", .rank = rank, .gpu_slots = 0};
   const Role* const role = replica_at(job, rank).role;
   for (int other = 0; other < std::ssize(homes); ++other) {
     if (homes[other] != step.node || replica_at(job, other).role != role) continue;
-    ++step.seats;
-    if (other < rank) ++step.seat;
+    ++step.gpu_slots;
+    if (other < rank) ++step.gpu_slot;
   }
   return step;
 }

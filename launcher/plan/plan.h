@@ -40,8 +40,8 @@ struct Step {
   std::string mpi;   // empty for the site's default
   // A replacement's rank, and its place among the ranks of its role that began on that node.
   int rank = 0;
-  int seat = 0;
-  int seats = 1;
+  int gpu_slot = 0;
+  int gpu_slots = 1;
 };
 // `homes` has, for each rank, its node in the first step, or nothing if it was not in that step.
 Step replacement(const spec::JobSpec& job, int rank, const std::vector<std::string>& homes);

@@ -10,7 +10,7 @@ namespace sgang::plan {
 using spec::Environment;
 
 // Tells a replacement, which is alone in its step, which of the GPUs that it sees is its own.
-inline constexpr const char* seat_variable = "SGANG_SEAT";
+inline constexpr const char* gpu_slot_variable = "SGANG_GPU_SLOT";
 
 struct Replica {
   const spec::Role* role = nullptr;

@@ -34,7 +34,7 @@ class Agent {
         hello_{.secret = contact_.secret,
                .launch = launch,
                .task = task,
-               .seat = {.node = host::node_name(), .port = protocol::port_of(port_.get())}} {}
+               .endpoint = {.node = host::node_name(), .port = protocol::port_of(port_.get())}} {}
 
   int run() {
     ::prctl(PR_SET_CHILD_SUBREAPER, 1);
@@ -43,7 +43,7 @@ class Agent {
     if (scratch_) scratch_->leave(last_);
     if (!lapsed_) return 0;
     log_line(fmt::format("sgang: the agent on {} has lost its supervisor at {} port {}",
-                         hello_.seat.node, contact_.address, contact_.port));
+                         hello_.endpoint.node, contact_.address, contact_.port));
     if (record_ && !warned_) rescue(*record_, submission_.job, hello_.launch == 0);
     return exit_failure;
   }
@@ -103,7 +103,7 @@ class Agent {
   void call() {
     next_call_ = now_ + tick_interval;
     Fd socket = protocol::dial(contact_.address, contact_.port);
-    if (socket) hello_.seat.address = protocol::address_of(socket.get());
+    if (socket) hello_.endpoint.address = protocol::address_of(socket.get());
     supervisor_ = protocol::Channel(std::move(socket));
     supervisor_.send(hello_);
     if (warned_) supervisor_.send(protocol::Warned{});

@@ -13,9 +13,9 @@
 #include "comm/protocol/variables.h"
 #include "launcher/host/variables.h"
 #include "launcher/job/secrets.h"
-#include "launcher/rank/entry.h"
-#include "launcher/rank/family.h"
-#include "launcher/rank/image_variables.h"
+#include "launcher/rank/container/config.h"
+#include "launcher/rank/container/image_variables.h"
+#include "launcher/rank/process_tree.h"
 #include "launcher/rank/secret_file.h"
 #include "launcher/rank/unwrap.h"
 #include "launcher/store/logs.h"
@@ -73,7 +73,7 @@ process::Command rank_command(const spec::Submission& submission, const plan::Pl
     command.arguments =
         plan::command_line(job, *replica.role, command.environment, process::sgang_program());
   }
-  if (!enter_first(job, replica, inherited, command) && !job.train && !job.per_node)
+  if (!wrap_in_container(job, replica, inherited, command) && !job.train && !job.per_node)
     unwrap(command);
   // In the child, so that the agent goes on answering for as long as it takes.
   if (!job.node_setup.empty()) {
@@ -94,7 +94,7 @@ Program::Program(const protocol::Start& start, const spec::Submission& submissio
                           plan::replica_at(submission.job, start.place.rank).name(), start.member),
           start.echo) {
   plan::Place place = start.place;
-  // The engine's ranks come and go, and do not wait to be seated.
+  // The engine's ranks come and go, and do not wait to be placed.
   if (engine_) {
     place = plan::place_from_slurm(process::current_environment());
     place.rank = start.place.rank;
@@ -141,7 +141,7 @@ Program::Program(const protocol::Start& start, const spec::Submission& submissio
 }
 
 Program::~Program() {
-  if (!exit_) kill_family();
+  if (!exit_) kill_descendants();
   if (!failure_path_.empty()) ::unlink(failure_path_.c_str());
   if (!secret_path_.empty()) ::unlink(secret_path_.c_str());
 }
@@ -182,9 +182,9 @@ bool Program::pass_on(int signal) const {
   if (signal == SIGUSR1) {
     // That asks for a save. A rank that takes steps has nothing to save until it handles it.
     if (engine_) return true;
-    const Family family;
+    const ProcessTree tree;
     for (const int other : {warning_signal_, SIGTERM}) {
-      if (!find_recipients(family, ::getpid(), other).handlers.empty()) return false;
+      if (!find_recipients(tree, ::getpid(), other).handlers.empty()) return false;
     }
     log_line(
         "sgang: the program handles neither SIGUSR1 nor a warning, so it cannot save; it goes on");
@@ -219,7 +219,7 @@ bool Program::reap(Clock::time_point now) {
 
 std::optional<protocol::Exited> Program::check(Clock::time_point now) {
   if (warning_) warning_->follow();
-  const bool family_left = reap(now);
+  const bool descendants_left = reap(now);
   if (warning_ && warning_->holds(pid_)) stopped_.reset();
   // The engine beats from a thread of its own, so a rank that is only slow is not taken for frozen.
   const auto too_long = [&](const auto& since) { return since && now - *since > silence_; };
@@ -228,13 +228,13 @@ std::optional<protocol::Exited> Program::check(Clock::time_point now) {
   const bool terminated = exit_ && exit_->signal == SIGTERM;
   const bool may_be_saving =
       warning_ || (terminated && (told_to_stop_ || now - exited_at_ < time_to_terminate));
-  if (family_left && (frozen_ || (kill_at_ && now >= kill_at_) || (exit_ && !may_be_saving)))
-    kill_family();
+  if (descendants_left && (frozen_ || (kill_at_ && now >= kill_at_) || (exit_ && !may_be_saving)))
+    kill_descendants();
   if (!exit_ && frozen_) {
     // A process that is stuck in the kernel may take any time to die, and the others are waiting.
     exit_ = process::Exit{.signal = SIGKILL};
   }
-  if (!exit_ || (family_left && may_be_saving && !frozen_)) return std::nullopt;
+  if (!exit_ || (descendants_left && may_be_saving && !frozen_)) return std::nullopt;
   const bool starved =
       !exit_->ok() && !frozen_ && memory_kills_.explain(exit_->status() == 128 + SIGKILL);
   return protocol::Exited{member_, exit_->code,          exit_->signal,

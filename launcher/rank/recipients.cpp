@@ -17,13 +17,13 @@ bool is_among(std::string_view name, std::initializer_list<std::string_view> nam
   return std::ranges::count(names, name) > 0;
 }
 
-fs::path link_of(const Relative& process, const char* name) {
+fs::path link_of(const ProcessInfo& process, const char* name) {
   std::error_code gone;
   return fs::read_symlink(fmt::format("/proc/{}/{}", process.pid, name), gone);
 }
 
 // Empty if it has ended, or if that is no plain file.
-std::string text_of(const Relative& process, const char* name) {
+std::string text_of(const ProcessInfo& process, const char* name) {
   const fs::path path = fmt::format("/proc/{}/{}", process.pid, name);
   try {
     std::error_code gone;
@@ -35,19 +35,19 @@ std::string text_of(const Relative& process, const char* name) {
 
 // Apptainer's own. Two would pass a signal on to a shell that does not, and the others serve the
 // image's files, and would stop.
-bool serves_container(const Relative& process) {
+bool serves_container(const ProcessInfo& process) {
   return is_among(process.name, {"starter", "starter-suid", "appinit", "sinit", "squashfuse",
                                  "squashfuse_ll", "fuse-overlayfs", "fuse2fs", "gocryptfs"});
 }
 
 // Wrappers that would signal a whole process group, and filters that would only tidy up and die.
-bool handles_in_vain(const Relative& process) {
+bool handles_in_vain(const ProcessInfo& process) {
   return is_among(process.name, {"timeout", "tini", "dumb-init", "uv", "pixi", "sort", "split",
                                  "pv", "gzip", "pigz", "bzip2", "xz", "zstd", "less", "more"});
 }
 
 // These signal each worker's whole process group, and kill it after 30 s.
-bool is_launcher(const Relative& process) {
+bool is_launcher(const ProcessInfo& process) {
   const std::vector<std::string> words = split(text_of(process, "cmdline"), '\0');
   if (words.empty() || !fs::path(words[0]).filename().native().starts_with("python")) return false;
   const auto target = std::find_if(words.begin() + 1, words.end(),
@@ -59,7 +59,7 @@ bool is_launcher(const Relative& process) {
 }
 
 // A script's process has the script's name.
-bool is_shell(const Relative& process) {
+bool is_shell(const ProcessInfo& process) {
   return is_among(link_of(process, "exe").filename().native(),
                   {"sh", "bash", "dash", "zsh", "ksh", "ash", "busybox"});
 }
@@ -92,7 +92,7 @@ std::set<std::string> trapped_in(std::string_view script) {
 
 // A shell catches SIGINT in any case, and bash catches every fatal signal for a trap on EXIT. Only
 // the script then tells whether the signal has a trap of its own.
-bool has_trap(const Relative& shell, int signal) {
+bool has_trap(const ProcessInfo& shell, int signal) {
   if (!shell.catches(signal)) return false;
   if (signal != SIGINT && !shell.catches(SIGVTALRM)) return true;
   const std::map<int, std::string> names{{SIGHUP, "hup"},   {SIGINT, "int"},   {SIGQUIT, "quit"},
@@ -107,32 +107,32 @@ bool has_trap(const Relative& shell, int signal) {
 
 // A shell starts such a command with SIGINT and SIGQUIT ignored. bash itself always ignores
 // SIGQUIT.
-bool runs_in_background(const Relative& command) {
+bool runs_in_background(const ProcessInfo& command) {
   return command.ignores(SIGQUIT) && (command.ignores(SIGINT) || !is_shell(command));
 }
 
 // PyTorch gives each handlers for SIGFPE and SIGTERM, which only report its death. Others that
 // catch SIGFPE, such as Python's faulthandler and UCX, catch SIGILL too.
-bool is_loader_worker(const Relative& process, const Relative& parent) {
+bool is_loader_worker(const ProcessInfo& process, const ProcessInfo& parent) {
   return process.name == "pt_data_worker" ||
          (parent.catches(SIGCHLD) && process.catches(SIGFPE) && !process.catches(SIGILL) &&
           link_of(process, "exe") == link_of(parent, "exe"));
 }
 
 // It ends by itself when the writer does.
-bool is_filter(const Relative& process, const Relative& parent) {
+bool is_filter(const ProcessInfo& process, const ProcessInfo& parent) {
   const fs::path input = link_of(process, "fd/0");
   return input.native().starts_with("pipe:") && input != link_of(parent, "fd/0");
 }
 
 class Search {
  public:
-  Search(const Family& family, int signal) : family_(family), signal_(signal) {}
+  Search(const ProcessTree& tree, int signal) : tree_(tree), signal_(signal) {}
 
   // True if it has found a handler.
-  bool below(const Relative& parent, Recipients& found) const {
+  bool below(const ProcessInfo& parent, Recipients& found) const {
     bool any = false;
-    for (const Relative& child : family_.children_of(parent.pid)) {
+    for (const ProcessInfo& child : tree_.children_of(parent.pid)) {
       const bool handled = !is_loader_worker(child, parent) && from(child, found);
       if (!handled && !is_filter(child, parent)) add_with_descendants(child, found.bystanders);
       any |= handled;
@@ -141,7 +141,7 @@ class Search {
   }
 
  private:
-  bool from(const Relative& process, Recipients& found) const {
+  bool from(const ProcessInfo& process, Recipients& found) const {
     if (is_shell(process)) {
       if (!has_trap(process, signal_)) return pass_over(process, found);
       found.handlers.push_back(process);
@@ -163,8 +163,8 @@ class Search {
     return true;
   }
 
-  // It looks again, since the process may have been a shell's fork when the family was read.
-  bool handles(const Relative& process) const {
+  // It looks again, since the process may have been a shell's fork when the tree was read.
+  bool handles(const ProcessInfo& process) const {
     if (!process.catches(signal_) && !process.blocks(signal_)) return false;
     for (;; std::this_thread::sleep_for(1ms)) {
       const auto now = look_up(process.pid);
@@ -178,7 +178,7 @@ class Search {
     }
   }
 
-  bool pass_over(const Relative& process, Recipients& found) const {
+  bool pass_over(const ProcessInfo& process, Recipients& found) const {
     const size_t bystanders = found.bystanders.size();
     if (below(process, found)) return true;
     found.bystanders.resize(bystanders);  // The caller decides for all of them.
@@ -187,15 +187,16 @@ class Search {
 
   // A trap runs only once the command in the foreground has ended, so it cannot pass a signal to
   // it.
-  void below_trap(const Relative& shell, Recipients& found) const {
+  void below_trap(const ProcessInfo& shell, Recipients& found) const {
     bool foreground_handles = false;
     std::vector<pid_t> blockers;
-    for (const Relative& child : family_.children_of(shell.pid)) {
+    for (const ProcessInfo& child : tree_.children_of(shell.pid)) {
       const bool in_background = runs_in_background(child);
       Recipients later;
       if (from(child, in_background ? later : found)) {
         foreground_handles |= !in_background;
-        for (const Relative& handler : later.handlers) found.background.emplace(shell.pid, handler);
+        for (const ProcessInfo& handler : later.handlers)
+          found.background.emplace(shell.pid, handler);
       } else if (!is_filter(child, shell)) {
         add_with_descendants(child, in_background ? found.bystanders : blockers);
       }
@@ -204,29 +205,29 @@ class Search {
       found.blockers.insert(found.blockers.end(), blockers.begin(), blockers.end());
   }
 
-  void add_with_descendants(const Relative& top, std::vector<pid_t>& list) const {
+  void add_with_descendants(const ProcessInfo& top, std::vector<pid_t>& list) const {
     if (!serves_container(top)) list.push_back(top.pid);
-    for (const Relative& process : family_.below(top.pid)) {
+    for (const ProcessInfo& process : tree_.below(top.pid)) {
       if (!serves_container(process)) list.push_back(process.pid);
     }
   }
 
-  const Family& family_;
+  const ProcessTree& tree_;
   int signal_;
   Clock::time_point masks_settle_at_ = Clock::now() + 500ms;
 };
 
 }  // namespace
 
-Recipients find_recipients(const Family& family, pid_t root, int signal) {
+Recipients find_recipients(const ProcessTree& tree, pid_t root, int signal) {
   Recipients found;
-  Search(family, signal).below({.pid = root}, found);
+  Search(tree, signal).below({.pid = root}, found);
   return found;
 }
 
 bool signal_handlers(int signal) {
-  const Recipients found = find_recipients(Family(), ::getpid(), signal);
-  for (const Relative& handler : found.handlers) ::kill(handler.pid, signal);
+  const Recipients found = find_recipients(ProcessTree(), ::getpid(), signal);
+  for (const ProcessInfo& handler : found.handlers) ::kill(handler.pid, signal);
   return !found.handlers.empty();
 }
 
@@ -234,7 +235,7 @@ void signal_everyone(int signal) {
   std::set<pid_t> told;
   // Twice, since what a shell started during the first scan would outlive it.
   for (int scans = 0; scans < 2; ++scans) {
-    for (const Relative& process : Family().below(::getpid())) {
+    for (const ProcessInfo& process : ProcessTree().below(::getpid())) {
       if (!serves_container(process) && told.insert(process.pid).second)
         ::kill(process.pid, signal);
     }

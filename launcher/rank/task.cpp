@@ -21,18 +21,19 @@ namespace {
 
 protocol::Start meet(const std::string& invitation, const plan::Place& place) {
   const std::vector<std::string> parts = split(invitation, ':');
-  // Slurm's own tasks reach srun at this address, and the meeting is on the same host.
+  // Slurm's own tasks reach srun at this address, and the rendezvous is on the same host.
   const std::string address = get_env("SLURM_LAUNCH_NODE_IPADDR").value_or("");
   Fd socket = protocol::dial(address, to_number<int>(parts.front()).value_or(0));
   // Held until all have met, so that no two tasks of a node choose the same.
   const Fd port = protocol::listen_anywhere();
-  const protocol::Seat seat{host::node_name(), socket ? protocol::address_of(socket.get()) : "",
-                            protocol::port_of(port.get())};
+  const protocol::Endpoint endpoint{host::node_name(),
+                                    socket ? protocol::address_of(socket.get()) : "",
+                                    protocol::port_of(port.get())};
   protocol::Channel channel(std::move(socket));
   channel.send(protocol::Hello{.secret = parts.back(),
                                .task = static_cast<uint64_t>(place.rank),
                                .tasks = static_cast<uint64_t>(place.size),
-                               .seat = seat});
+                               .endpoint = endpoint});
   while (channel.open()) {
     pollfd interest = channel.interest();
     ::poll(&interest, 1, -1);
@@ -41,7 +42,8 @@ protocol::Start meet(const std::string& invitation, const plan::Place& place) {
       if (auto* failed = std::get_if<protocol::Failed>(&message)) throw Error("{}", failed->reason);
     }
   }
-  throw Error("{} cannot meet the other tasks at {} port {}", seat.node, address, parts.front());
+  throw Error("{} cannot meet the other tasks at {} port {}", endpoint.node, address,
+              parts.front());
 }
 
 // What srun was asked for, as a job.
@@ -92,7 +94,7 @@ void leave_to_launcher(const spec::Launcher& launcher, const plan::Place& place,
 
 }  // namespace
 
-bool needs_meeting(const std::string& framework, bool has_job) {
+bool needs_rendezvous(const std::string& framework, bool has_job) {
   return has_job || (!framework.empty() && framework != "mpi");
 }
 
@@ -108,13 +110,13 @@ process::Command prepare_task(const Task& task) {
   if (!task.framework.empty()) job.framework = task.framework;
   if (job.framework.empty() && launcher) job.framework = launcher->framework;
   if (text) require_jobs_shape(job, place);
-  const auto invitation = get_env(variables::meeting);
+  const auto invitation = get_env(variables::rendezvous);
   if (invitation) {
     const protocol::Start start = meet(*invitation, place);
     const int restarts = std::exchange(place, start.place).restarts;
     place.restarts = restarts;
     environment = plan::with_changes(std::move(environment), from_hex(start.exports).value_or(""));
-    environment.erase(variables::meeting);
+    environment.erase(variables::rendezvous);
   }
 
   if (launcher) leave_to_launcher(*launcher, place, task.fixed, job, command.arguments);

@@ -17,6 +17,6 @@ struct Task {
 process::Command prepare_task(const Task& task);
 
 // Whether the tasks of such a step must meet before they start.
-bool needs_meeting(const std::string& framework, bool has_job);
+bool needs_rendezvous(const std::string& framework, bool has_job);
 
 }  // namespace sgang::rank

@@ -7,7 +7,7 @@
 #include "launcher/host/scratch.h"
 #include "launcher/host/tool.h"
 #include "launcher/job/secrets.h"
-#include "launcher/rank/entry.h"
+#include "launcher/rank/container/config.h"
 
 namespace sgang::rank {
 namespace {
@@ -72,25 +72,26 @@ fs::path log_directory(const spec::JobSpec& job, const process::Environment& env
 void try_image(const store::Record& record, const spec::JobSpec& job, const spec::Role& role,
                fs::path logdir, process::Command command) {
   const spec::Image& image = job.image_of(role);
-  Entry entry{.runtime = host::choose_runtime(image, command.environment), .directory = "/"};
-  if (entry.runtime.kind == host::Runtime::Kind::host) return;
+  ContainerConfig config{.runtime = host::choose_runtime(image, command.environment),
+                         .directory = "/"};
+  if (config.runtime.kind == host::Runtime::Kind::host) return;
   log_line(fmt::format("the host has no tensorboard, so python3 in {} is tried", image.uri));
-  entry.image = host::image_path(job, image, entry.runtime, command.environment);
+  config.image = host::image_path(job, image, config.runtime, command.environment);
   for (const std::string& word : image.args) {
-    entry.runtime_args.push_back(spec::expand(word, command.environment));
+    config.runtime_args.push_back(spec::expand(word, command.environment));
   }
   // The ranks remove it when they end.
   const host::Scratch scratch(record.path().filename(), ::getpid());
   scratch.leave(false);
-  entry.scratch = scratch.tmpdir().parent_path();
-  entry.mounts = {{command.arguments.at(1), "/.sgang/tensorboard_server.py", true}};
+  config.scratch = scratch.tmpdir().parent_path();
+  config.mounts = {{command.arguments.at(1), "/.sgang/tensorboard_server.py", true}};
   // The program may not have made it yet.
   for (std::error_code ignored; !fs::exists(logdir, ignored);) logdir = logdir.parent_path();
-  entry.shared = {logdir, record.path()};
-  entry.forced = {"SLURMD_NODENAME"};
+  config.shared = {logdir, record.path()};
+  config.forced = {"SLURMD_NODENAME"};
   command.arguments[0] = "python3";
-  command.arguments[1] = entry.mounts.front().target;
-  command.environment[entry_variable] = encode_entry(entry);
+  command.arguments[1] = config.mounts.front().target;
+  command.environment[container_variable] = encode_container(config);
   enter(std::move(command));
 }
 

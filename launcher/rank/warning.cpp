@@ -31,11 +31,11 @@ Fate fate_of(pid_t pid) {
 }  // namespace
 
 Warning::Warning(int signal) : signal_(signal) {
-  const Family family;
-  recipients_ = find_recipients(family, ::getpid(), signal);
+  const ProcessTree tree;
+  recipients_ = find_recipients(tree, ::getpid(), signal);
   if (recipients_.handlers.empty() && signal != SIGTERM) {
     signal_ = SIGTERM;
-    recipients_ = find_recipients(family, ::getpid(), SIGTERM);
+    recipients_ = find_recipients(tree, ::getpid(), SIGTERM);
   }
   if (recipients_.handlers.empty()) {
     recipients_ = {};
@@ -44,7 +44,7 @@ Warning::Warning(int signal) : signal_(signal) {
   // Before Linux 5.3 these fail, and an exit is noticed a moment later.
   for (const auto& [launcher, worker] : recipients_.workers)
     worker_exits_[worker].reset(static_cast<int>(::syscall(SYS_pidfd_open, worker, 0)));
-  for (const Relative& handler : recipients_.handlers) ::kill(handler.pid, signal_);
+  for (const ProcessInfo& handler : recipients_.handlers) ::kill(handler.pid, signal_);
   for (const pid_t blocker : recipients_.blockers) ::kill(blocker, signal_);
 }
 
@@ -59,7 +59,7 @@ void Warning::follow() {
   hold_launchers();
   warn_orphans();
   std::erase_if(recipients_.handlers,
-                [](const Relative& handler) { return fate_of(handler.pid) != Fate::running; });
+                [](const ProcessInfo& handler) { return fate_of(handler.pid) != Fate::running; });
   if (recipients_.handlers.empty() && recipients_.background.empty()) end_bystanders();
 }
 

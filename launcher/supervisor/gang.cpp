@@ -65,7 +65,7 @@ void Gang::launch() {
   mode_ = Mode::running;
   past_steps_ = false_start_ = roll_called_ = false;
   size_ = allocation_.ranks();
-  seating_.reset();
+  placement_.reset();
   const std::string mpi = allocation_.mpi();
   const bool pmix = job_.train && mpi.starts_with("pmix");
   const uint64_t launch = allocation_.launch({.tasks = size_, .mpi = mpi});
@@ -131,12 +131,13 @@ void Gang::start(Slot& slot) {
   slot.due.reset();
   slot.fatal.clear();
   plan::Place place{
-      .rank = slot.rank, .size = std::max(size_, live()), .address = slot.seat.address};
+      .rank = slot.rank, .size = std::max(size_, live()), .address = slot.endpoint.address};
   if (!engine()) {
-    std::vector<protocol::Seat> seats;
-    for (size_t i = 0; !seating_ && i < slots_.size(); ++i) seats.push_back(slots_[i].seat);
-    if (!seating_) seating_.emplace(std::move(seats), own_address_);
-    place = seating_->place(slot.rank, plan::needs_peers(job_));
+    std::vector<protocol::Endpoint> endpoints;
+    for (size_t i = 0; !placement_ && i < slots_.size(); ++i)
+      endpoints.push_back(slots_[i].endpoint);
+    if (!placement_) placement_.emplace(std::move(endpoints), own_address_);
+    place = placement_->place(slot.rank, plan::needs_peers(job_));
   }
   place.restarts = status().restarts;
   server_.send(slot.client,

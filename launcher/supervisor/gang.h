@@ -67,7 +67,7 @@ class Gang {
     int failures = 0;   // in a row, without having joined
     bool retiring = false;
     bool adopted = false;
-    protocol::Seat seat;
+    protocol::Endpoint endpoint;
 
     bool live() const { return phase != Phase::vacant && phase != Phase::done; }
   };
@@ -141,7 +141,7 @@ class Gang {
   Roster roster_;
   uint64_t pmix_generation_ = 0;
   std::string own_address_;
-  std::optional<plan::Seating> seating_;
+  std::optional<plan::Placement> placement_;
   std::vector<int> deciders_;  // the ranks that must succeed
   int size_ = 0;
 

@@ -71,9 +71,9 @@ void Gang::greet(Server::Client client, const protocol::Hello& hello) {
   by_client_[client] = &slot;
   slot.client = client;
   slot.heard = now_;
-  slot.seat = hello.seat;
-  slot.view.node = hello.seat.node;
-  if (slot.launch != 0) slot.home = hello.seat.node;
+  slot.endpoint = hello.endpoint;
+  slot.view.node = hello.endpoint.node;
+  if (slot.launch != 0) slot.home = hello.endpoint.node;
   if (own_address_.empty()) own_address_ = server_.own_address(client).value_or("");
   // srun may wait long for its step, but once one task has begun the others should soon follow.
   for (Slot& other : slots_) {

@@ -37,7 +37,10 @@ class Agents:
             self.sockets.append(agent)
             self.selector.register(agent, selectors.EVENT_READ)
             hello = {"type": "hello", "secret": os.environ["SGANG_SECRET"], "task": task}
-            hello |= {"launch": int(os.environ["SGANG_LAUNCH"]), "seat": {"node": f"n{task // 8}"}}
+            hello |= {
+                "launch": int(os.environ["SGANG_LAUNCH"]),
+                "endpoint": {"node": f"n{task // 8}"},
+            }
             agent.sendall(json.dumps(hello).encode() + b"\n")
 
     def all_say(self, **message: Any) -> None:

@@ -190,7 +190,7 @@ def test_slurm_suspends_and_kills_the_programs_group_with_its_agent(shared):
     wait_for(lambda: not states(), "the program's end")
 
 
-def test_the_meetings_secret_is_in_a_private_file_alone(shared):
+def test_the_rendezvous_secret_is_in_a_private_file_alone(shared):
     line = (
         'stat -c "mode %a" "$SGANG_MEETING_FILE"; cp "$SGANG_MEETING_FILE" secret; env; ps -eo args'
     )

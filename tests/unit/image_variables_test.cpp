@@ -1,4 +1,4 @@
-#include "launcher/rank/image_variables.h"
+#include "launcher/rank/container/image_variables.h"
 
 #include <catch2/catch.hpp>
 
@@ -8,12 +8,12 @@ namespace {
 // What `name` is in a container, for a job that has changed the host's value to `jobs`.
 std::string in_container(const std::string& name, const std::string& hosts,
                          const std::optional<std::string>& jobs, const std::string& images) {
-  const Entry entry{
+  const ContainerConfig config{
       .python_package = "/opt/sgang/python", .forced = {name}, .host_values = {{name, hosts}}};
   process::Environment ranks;
   if (jobs) ranks[name] = *jobs;
   process::Environment environment{{name, images}};
-  force_variables(entry, ranks, environment);
+  force_variables(config, ranks, environment);
   return spec::value_of(environment, name);
 }
 

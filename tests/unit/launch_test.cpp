@@ -123,14 +123,14 @@ TEST_CASE("no command line, array or site file gets past a clear error") {
   }
 }
 
-TEST_CASE("tasks are seated by node, however Slurm spread them") {
-  const plan::Seating seating({{"a", "127.0.0.1", 1}, {"b", "fd00::2", 2}, {"a", "127.0.0.1", 3}},
-                              "10.0.0.1");
-  const plan::Place last = seating.place(2, true);
+TEST_CASE("tasks are placed by node, however Slurm spread them") {
+  const plan::Placement placement(
+      {{"a", "127.0.0.1", 1}, {"b", "fd00::2", 2}, {"a", "127.0.0.1", 3}}, "10.0.0.1");
+  const plan::Place last = placement.place(2, true);
   CHECK(std::tuple(last.node_rank, last.local_rank, last.local_size, last.cross_size, last.even) ==
         std::tuple(0, 1, 2, 1, false));
   CHECK(last.peers == Strings{"10.0.0.1:1", "[fd00::2]:2", "10.0.0.1:3"});
-  CHECK(seating.place(1, false).cross_rank == 1);
+  CHECK(placement.place(1, false).cross_rank == 1);
 }
 
 TEST_CASE("a site's defaults yield to the job") {

@@ -65,7 +65,7 @@ TEST_CASE("servers of another shape are whole, however many workers Slurm gave")
              Catch::Matches("--ntasks=4 --nodes=2 .* : --ntasks=1 --cpus-per-task=3 .*"));
   const std::vector<std::string> homes{"n1", "n1", "n2", "n2", "", "", "n3"};
   CHECK_THAT(step_for(job, plan::replacement(job, 3, homes)),
-             Catch::Matches("--ntasks=1 .*=n2 .*--gres=gpu:2 .*,SGANG_SEAT=1 .*--het-group=0"));
+             Catch::Matches("--ntasks=1 .*=n2 .*--gres=gpu:2 .*,SGANG_GPU_SLOT=1 .*--het-group=0"));
   CHECK_THAT(step_for(job, plan::replacement(job, 6, homes)),
              Catch::Matches("--ntasks=1 .*--cpus-per-task=3 .*--het-group=1") && !Contains("gpu"));
 }
@@ -83,7 +83,7 @@ TEST_CASE("the engine is told of its own role's CPUs and GPU, and of expanded pa
   CHECK(config(0).train.test_data == "/jobs/t");
   CHECK(!plan::engine_config({job}, node).gpu);
   plan::Environment replacing = node;
-  replacing[plan::seat_variable] = "1";
+  replacing[plan::gpu_slot_variable] = "1";
   CHECK(plan::task_environment(job, {.rank = 3}, replacing)["SGANG_GPUS"] == "1");
 }
 

@@ -12,7 +12,7 @@ using supervisor::Server;
 
 const std::vector<protocol::Message> samples{
     protocol::Beat{},
-    protocol::Hello{.secret = "s", .launch = 2, .task = 3, .seat = {"n1", "10.0.0.1", 80}},
+    protocol::Hello{.secret = "s", .launch = 2, .task = 3, .endpoint = {"n1", "10.0.0.1", 80}},
     protocol::Exited{4, 1, 0, false, {"line\none", "\"two\""}},
     protocol::Ready{std::string("\0\xFF\n", 3), "why"},
     protocol::Stepped{7, 9, 0.25, 1e5},

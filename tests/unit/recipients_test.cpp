@@ -24,7 +24,8 @@ int handlers_seen(const std::vector<std::string>& command) {
   const pid_t child = start(command);
   int seen = 0;
   for (int looks = 0; looks < 200; ++looks) {
-    seen += rank::find_recipients(rank::Family(), ::getpid(), SIGTERM).handlers.empty() ? 0 : 1;
+    seen +=
+        rank::find_recipients(rank::ProcessTree(), ::getpid(), SIGTERM).handlers.empty() ? 0 : 1;
   }
   ::kill(-child, SIGKILL);
   CHECK(process::wait_for(child).signal == SIGKILL);
@@ -51,7 +52,7 @@ TEST_CASE("a program that blocks a signal to read it later is its handler") {
       "import os, signal\nsignal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())\n"
       "os.write(9, b'x'); signal.pause()";
   const pid_t child = start({"python3", "-S", "-c", script});
-  CHECK(rank::find_recipients(rank::Family(), ::getpid(), SIGTERM).handlers.size() == 1);
+  CHECK(rank::find_recipients(rank::ProcessTree(), ::getpid(), SIGTERM).handlers.size() == 1);
   ::kill(child, SIGKILL);
   process::wait_for(child);
 }

@@ -259,10 +259,10 @@ TEST_CASE("a rank is shown only its own MIG instance") {
           "{name: j, command: x, framework: pytorch, roles: {w: {per_node: 2, gpus: 1}}}",
           "job.yaml", "/jobs", {.checkpoint_root = "/c"})
           .job;
-  const plan::Seating seating({{"a", "10.0.0.1", 1}, {"a", "10.0.0.1", 2}}, "");
+  const plan::Placement placement({{"a", "10.0.0.1", 1}, {"a", "10.0.0.1", 2}}, "");
   const auto second_rank = [&](const char* devices) {
     auto seen =
-        plan::task_environment(job, seating.place(1, false), {{"CUDA_VISIBLE_DEVICES", devices}});
+        plan::task_environment(job, placement.place(1, false), {{"CUDA_VISIBLE_DEVICES", devices}});
     return Words{seen["CUDA_VISIBLE_DEVICES"], seen["LOCAL_RANK"], seen["SGANG_GPUS"]};
   };
   CHECK(second_rank("MIG-1a,MIG-2b") == Words{"MIG-2b", "0", "0"});

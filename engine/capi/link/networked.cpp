@@ -21,7 +21,7 @@ bool has_spare_cpu(const Group& group) {
   return CPU_COUNT(&allowed) > 1 && get_env("OMP_NUM_THREADS") != "1";
 }
 
-std::string meeting_secret() {
+std::string rendezvous_secret() {
   const auto path = get_env(protocol::variables::secret_file);
   if (!path) {
     throw InputError(
@@ -44,10 +44,10 @@ std::unique_ptr<comm::Membership> connect(Group& group) {
   if (self.agent < 0 && size > 1 && port != 0 && !get_env("PET_NNODES")) {
     self.id = number_from("SGANG_RANK") + 1;
     self.pmix_generation = 0;
-    self.meeting = {get_env("SGANG_MASTER_ADDR").value_or(""), port, static_cast<size_t>(size),
-                    meeting_secret()};
+    self.rendezvous = {get_env("SGANG_MASTER_ADDR").value_or(""), port, static_cast<size_t>(size),
+                       rendezvous_secret()};
   }
-  if (self.agent < 0 && self.pmix_generation == 0 && !self.meeting) return nullptr;
+  if (self.agent < 0 && self.pmix_generation == 0 && !self.rendezvous) return nullptr;
   cuda::Device* const gpu = group.gpu() >= 0 ? &group.device() : nullptr;
   auto backend = engine::make_backend(self, gpu, true, has_spare_cpu(group));
   return comm::make_membership(engine::with_names(std::move(backend), gpu), self);

@@ -1,16 +1,16 @@
 #pragma once
 
-#include "launcher/rank/entry.h"
+#include "launcher/rank/container/config.h"
 
 namespace sgang::rank {
 
 // Where a container has sgang's Python package.
-inline constexpr const char* guest_python = "/.sgang/share/sgang/python";
+inline constexpr const char* mounted_python = "/.sgang/share/sgang/python";
 
 // sgang's own programs run in any image, on the host's libraries, which are mounted for them.
-class Guest {
+class MountedInstall {
  public:
-  explicit Guest(const Entry& entry);
+  explicit MountedInstall(const ContainerConfig& config);
 
   const std::vector<host::Mount>& mounts() const { return mounts_; }
   std::vector<std::string> sgang() const;
@@ -49,8 +49,9 @@ class Container {
 };
 
 // `environment` is the runtime's own.
-std::unique_ptr<Container> open_apptainer(const Entry& entry,
+std::unique_ptr<Container> open_apptainer(const ContainerConfig& config,
                                           const process::Environment& environment);
-std::unique_ptr<Container> open_enroot(const Entry& entry, const process::Environment& environment);
+std::unique_ptr<Container> open_enroot(const ContainerConfig& config,
+                                       const process::Environment& environment);
 
 }  // namespace sgang::rank

@@ -12,7 +12,7 @@
 #include "base/text.h"
 #include "launcher/command/shell_words.h"
 #include "launcher/host/tool.h"
-#include "launcher/rank/container.h"
+#include "launcher/rank/container/container.h"
 
 namespace sgang::rank {
 namespace {
@@ -39,22 +39,22 @@ std::string fstab_field(const std::string& path) {
 class Enroot final : public Container {
  public:
   // Unpacked once for the node's ranks, and removed with the job's other files there.
-  Enroot(const Entry& entry, process::Environment environment)
-      : entry_(entry),
+  Enroot(const ContainerConfig& config, process::Environment environment)
+      : config_(config),
         environment_(std::move(environment)),
-        name_(host::digest(entry.image)),
-        data_(fs::path(entry.scratch) / "enroot") {
+        name_(host::digest(config.image)),
+        data_(fs::path(config.scratch) / "enroot") {
     environment_["ENROOT_DATA_PATH"] = data_;
     // enroot's hook would take it from a login that is itself in a container.
-    if (std::ranges::count(entry.forced, "NVIDIA_VISIBLE_DEVICES") == 0)
+    if (std::ranges::count(config.forced, "NVIDIA_VISIBLE_DEVICES") == 0)
       environment_.erase("NVIDIA_VISIBLE_DEVICES");
     make_directories(data_);
     const Fd lock = lock_image();
     const fs::path ready = data_ / (name_ + ".ready");
     if (fs::exists(ready)) return;
-    host::run_tool(
-        {{entry.runtime.program, "create", "--force", "--name", name_, entry.image}, environment_},
-        "unpack " + entry.image);
+    host::run_tool({{config.runtime.program, "create", "--force", "--name", name_, config.image},
+                    environment_},
+                   "unpack " + config.image);
     open_file(ready, O_WRONLY | O_CREAT);
   }
 
@@ -69,7 +69,7 @@ class Enroot final : public Container {
   std::vector<std::string> entry_point() const override {
     std::vector<std::string> lines = split(start_script(), '\n');
     std::erase_if(lines, [](const std::string& line) { return line.starts_with("cd \""); });
-    if (trim(join(lines, "")).empty()) throw InputError("{} has no entry point", entry_.image);
+    if (trim(join(lines, "")).empty()) throw InputError("{} has no entry point", config_.image);
     return {"/bin/sh", "-c", join(lines, "\n"), "rc"};
   }
 
@@ -79,10 +79,10 @@ class Enroot final : public Container {
     replace_file(settings, configuration(mounts), Durability::cached);
     process::Pipe hold;
     process::Pipe ready;
-    process::Command start{{entry_.runtime.program, "start", "--rw", "--conf", settings},
+    process::Command start{{config_.runtime.program, "start", "--rw", "--conf", settings},
                            environment_};
-    start.arguments.insert(start.arguments.end(), entry_.runtime_args.begin(),
-                           entry_.runtime_args.end());
+    start.arguments.insert(start.arguments.end(), config_.runtime_args.begin(),
+                           config_.runtime_args.end());
     start.arguments.insert(start.arguments.end(),
                            {name_, "sh", "-c", "echo; echo sgang-ready $$; read -r line"});
     start.descriptors = {{STDIN_FILENO, hold.read.get()}, {STDOUT_FILENO, ready.write.get()}};
@@ -129,12 +129,12 @@ class Enroot final : public Container {
                            fstab_field(target), read_only ? ",ro" : "");
     }
     // For enroot's hook, which brings the driver in.
-    const bool nvidia = entry_.gpus && fs::exists("/dev/nvidiactl");
+    const bool nvidia = config_.gpus && fs::exists("/dev/nvidiactl");
     return fmt::format(
         "mounts() {{ printf %s {}; }}\n"
         "environ() {{ echo NVIDIA_VISIBLE_DEVICES={}; {} }}\n"
         "rc() {{ exec \"$@\"; }}\n",
-        spec::quote_for_bash(table), nvidia ? "all" : "void", entry_.gpus ? ask_for_cuda : "");
+        spec::quote_for_bash(table), nvidia ? "all" : "void", config_.gpus ? ask_for_cuda : "");
   }
 
   // Its process id, past whatever the image's profile prints.
@@ -145,10 +145,10 @@ class Enroot final : public Container {
       if (c == '\n' && line.starts_with(mark)) return line.substr(mark.size());
       c == '\n' ? line.clear() : line.push_back(c);
     }
-    throw Error("cannot start {}: enroot {}", entry_.image, process::wait_for(holder).text());
+    throw Error("cannot start {}: enroot {}", config_.image, process::wait_for(holder).text());
   }
 
-  const Entry& entry_;
+  const ContainerConfig& config_;
   process::Environment environment_;
   std::string name_;
   fs::path data_;
@@ -156,9 +156,9 @@ class Enroot final : public Container {
 
 }  // namespace
 
-std::unique_ptr<Container> open_enroot(const Entry& entry,
+std::unique_ptr<Container> open_enroot(const ContainerConfig& config,
                                        const process::Environment& environment) {
-  return std::make_unique<Enroot>(entry, environment);
+  return std::make_unique<Enroot>(config, environment);
 }
 
 }  // namespace sgang::rank

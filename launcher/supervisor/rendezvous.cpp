@@ -1,4 +1,4 @@
-#include "launcher/supervisor/meeting.h"
+#include "launcher/supervisor/rendezvous.h"
 
 #include <fcntl.h>
 
@@ -18,20 +18,20 @@ namespace {
 // From the last task that called. A node's prolog may keep its tasks back for minutes.
 constexpr Duration patience = 5min;
 
-class Meeting {
+class Rendezvous {
  public:
-  Meeting(const spec::JobSpec& job, Server& server, pid_t srun)
+  Rendezvous(const spec::JobSpec& job, Server& server, pid_t srun)
       : job_(job), server_(server), srun_(srun) {}
 
   void run() {
     while (srun_lives() && (size_ == 0 || !clients_.empty())) {
       for (const Server::Event& event : server_.wait(50ms, {-1, 0, 0})) handle(event);
       if (answered_ || size_ == 0) continue;
-      if (seats_.size() == size_) {
+      if (endpoints_.size() == size_) {
         answer();
       } else if (Clock::now() - last_call_ > patience) {
         uint64_t missing = 0;
-        while (seats_.contains(missing)) ++missing;
+        while (endpoints_.contains(missing)) ++missing;
         refuse(fmt::format("task {} has not started after five minutes", missing));
       }
     }
@@ -51,7 +51,7 @@ class Meeting {
     if (hello == nullptr || hello->task >= hello->tasks || (size_ != 0 && hello->tasks != size_))
       return;
     size_ = hello->tasks;
-    seats_[hello->task] = hello->seat;
+    endpoints_[hello->task] = hello->endpoint;
     clients_[event.client] = hello->task;
     last_call_ = Clock::now();
     if (own_address_.empty()) own_address_ = server_.own_address(event.client).value_or("");
@@ -88,12 +88,12 @@ class Meeting {
     } catch (const Error& error) {
       return refuse(error.what());
     }
-    std::vector<protocol::Seat> seats;
-    for (const auto& [task, seat] : seats_) seats.push_back(seat);
-    const plan::Seating seating(std::move(seats), own_address_);
+    std::vector<protocol::Endpoint> endpoints;
+    for (const auto& [task, endpoint] : endpoints_) endpoints.push_back(endpoint);
+    const plan::Placement placement(std::move(endpoints), own_address_);
     for (const auto& [client, task] : clients_) {
-      server_.send(client, protocol::Start{.place = seating.place(static_cast<int>(task),
-                                                                  plan::needs_peers(job_)),
+      server_.send(client, protocol::Start{.place = placement.place(static_cast<int>(task),
+                                                                    plan::needs_peers(job_)),
                                            .exports = exports});
     }
     answered_ = true;
@@ -109,7 +109,7 @@ class Meeting {
   Server& server_;
   pid_t srun_;
   uint64_t size_ = 0;
-  std::map<uint64_t, protocol::Seat> seats_;
+  std::map<uint64_t, protocol::Endpoint> endpoints_;
   std::map<Server::Client, uint64_t> clients_;
   std::string own_address_;
   std::string refusal_;
@@ -119,11 +119,11 @@ class Meeting {
 
 }  // namespace
 
-std::string open_meeting(const spec::JobSpec& job, pid_t srun) {
+std::string open_rendezvous(const spec::JobSpec& job, pid_t srun) {
   Server server(protocol::listen_anywhere(), random_hex(16));
   std::fflush(nullptr);
   const pid_t child = ::fork();
-  if (child < 0) throw_errno("cannot start the tasks' meeting");
+  if (child < 0) throw_errno("cannot start the tasks' rendezvous");
   if (child > 0) {
     process::wait_for(child);
     return fmt::format("{}:{}", server.port(), server.secret());
@@ -138,7 +138,7 @@ std::string open_meeting(const spec::JobSpec& job, pid_t srun) {
   if (!job.has_setup()) ::dup2(nothing.get(), STDERR_FILENO);
   allow_connections(INT32_MAX);
   try {
-    Meeting(job, server, srun).run();
+    Rendezvous(job, server, srun).run();
   } catch (const std::exception& error) {
     log_line(fmt::format("sgang: {}", error.what()));
   }

@@ -1,6 +1,6 @@
 #pragma once
 
-// The processes below an agent. It is their subreaper, so none can leave the family.
+// The processes below an agent. It is their subreaper, so none can leave the tree.
 
 #include <sys/types.h>
 
@@ -12,7 +12,7 @@
 
 namespace sgang::rank {
 
-struct Relative {
+struct ProcessInfo {
   pid_t pid = 0;
   pid_t parent = 0;
   std::string name;
@@ -27,23 +27,23 @@ struct Relative {
 };
 
 // Nothing if the process has ended.
-std::optional<Relative> look_up(pid_t pid);
+std::optional<ProcessInfo> look_up(pid_t pid);
 
 // The node's processes at one moment.
-class Family {
+class ProcessTree {
  public:
-  Family();
+  ProcessTree();
 
-  std::vector<Relative> children_of(pid_t parent) const;
+  std::vector<ProcessInfo> children_of(pid_t parent) const;
   // Parents come before their children.
-  std::vector<Relative> below(pid_t ancestor) const;
+  std::vector<ProcessInfo> below(pid_t ancestor) const;
 
  private:
-  std::multimap<pid_t, Relative> by_parent_;
+  std::multimap<pid_t, ProcessInfo> by_parent_;
 };
 
 // Parents come before their children.
 std::vector<pid_t> descendants_of(pid_t ancestor);
-void kill_family();
+void kill_descendants();
 
 }  // namespace sgang::rank

@@ -5,16 +5,16 @@
 #include "base/error.h"
 #include "base/text.h"
 #include "launcher/host/tool.h"
-#include "launcher/rank/container.h"
+#include "launcher/rank/container/container.h"
 
 namespace sgang::rank {
 namespace {
 
 // Laid out as an installation, since the engine finds its modules from the file that was executed.
-constexpr const char* guest_loader = "/.sgang/libexec/sgang/ld.so";
-constexpr const char* guest_engine = "/.sgang/libexec/sgang/sgang-engine";
-constexpr const char* guest_sgang = "/.sgang/bin/sgang";
-constexpr const char* guest_libraries = "/.sgang/host/";
+constexpr const char* mounted_loader = "/.sgang/libexec/sgang/ld.so";
+constexpr const char* mounted_engine = "/.sgang/libexec/sgang/sgang-engine";
+constexpr const char* mounted_sgang = "/.sgang/bin/sgang";
+constexpr const char* mounted_libraries = "/.sgang/host/";
 
 std::string own_loader() {
   std::string path;
@@ -39,13 +39,13 @@ std::string libraries_of(const std::string& loader, const fs::path& object,
 
 }  // namespace
 
-Guest::Guest(const Entry& entry) {
+MountedInstall::MountedInstall(const ContainerConfig& config) {
   const std::string loader = own_loader();
   const fs::path libraries = process::prefix() / "lib";
-  mounts_ = {{loader, guest_loader, true}, {process::sgang_program(), guest_sgang, true}};
+  mounts_ = {{loader, mounted_loader, true}, {process::sgang_program(), mounted_sgang, true}};
   add_libraries(libraries_of(loader, process::sgang_program()));
-  if (entry.engine) {
-    add_if_present(process::engine_program(), guest_engine);
+  if (config.engine) {
+    add_if_present(process::engine_program(), mounted_engine);
     add_if_present(libraries / "sgang", "/.sgang/lib/sgang");
     add_if_present("/etc/libibverbs.d", "/etc/libibverbs.d");
     // Libraries open further ones by name, as cuDNN does its parts, and so does a model's.
@@ -54,13 +54,13 @@ Guest::Guest(const Entry& entry) {
     }
     add_libraries(libraries_of(loader, process::engine_program()));
     const fs::path compute = libraries / "sgang/libsgang_cuda_compute.so";
-    if (entry.gpus && fs::exists(compute))
+    if (config.gpus && fs::exists(compute))
       add_libraries(libraries_of(loader, compute, "libnccl.so.2"));
   } else if (const fs::path library = libraries / "libsgang.so.1";
-             !entry.python_package.empty() && fs::exists(library)) {
+             !config.python_package.empty() && fs::exists(library)) {
     // One by one, since in a build tree they are links.
-    for (const std::string& name : list_directory(entry.python_package)) {
-      add_if_present(fs::path(entry.python_package) / name, fs::path(guest_python) / name);
+    for (const std::string& name : list_directory(config.python_package)) {
+      add_if_present(fs::path(config.python_package) / name, fs::path(mounted_python) / name);
     }
     add_if_present(library, "/.sgang/lib/libsgang.so.1");
     add_if_present(libraries / "sgang", "/.sgang/lib/sgang");
@@ -68,23 +68,23 @@ Guest::Guest(const Entry& entry) {
   }
 }
 
-void Guest::add_if_present(const fs::path& source, const std::string& target) {
+void MountedInstall::add_if_present(const fs::path& source, const std::string& target) {
   if (fs::exists(source)) mounts_.push_back({fs::canonical(source), target, true});
 }
 
-void Guest::add_libraries_in(const fs::path& directory) {
+void MountedInstall::add_libraries_in(const fs::path& directory) {
   std::error_code error;
   const std::string real = fs::canonical(directory, error);
   const auto has_it = [&](const host::Mount& mount) {
-    return mount.source == real && mount.target.starts_with(guest_libraries);
+    return mount.source == real && mount.target.starts_with(mounted_libraries);
   };
   if (error || !fs::is_directory(real, error) || std::ranges::any_of(mounts_, has_it)) return;
-  const std::string inside = fmt::format("{}{}", guest_libraries, mounts_.size());
+  const std::string inside = fmt::format("{}{}", mounted_libraries, mounts_.size());
   mounts_.push_back({real, inside, true});
   library_path_ += (library_path_.empty() ? "" : ":") + inside;
 }
 
-void Guest::add_libraries(const std::string& listing) {
+void MountedInstall::add_libraries(const std::string& listing) {
   for (const std::string& line : split(listing, '\n')) {
     const size_t arrow = line.find("=> /");
     if (arrow == std::string::npos) continue;
@@ -95,15 +95,15 @@ void Guest::add_libraries(const std::string& listing) {
   }
 }
 
-std::vector<std::string> Guest::sgang() const {
-  return {guest_loader, "--library-path", library_path_, guest_sgang};
+std::vector<std::string> MountedInstall::sgang() const {
+  return {mounted_loader, "--library-path", library_path_, mounted_sgang};
 }
 
-std::vector<std::string> Guest::engine() const {
-  return {guest_loader, "--library-path", library_path_, guest_engine};
+std::vector<std::string> MountedInstall::engine() const {
+  return {mounted_loader, "--library-path", library_path_, mounted_engine};
 }
 
-void Guest::add_images_libraries(process::Command& engine) {
+void MountedInstall::add_images_libraries(process::Command& engine) {
   const std::string images = spec::value_of(engine.environment, "LD_LIBRARY_PATH");
   if (!images.empty()) engine.arguments.at(2) += ":" + images;
 }

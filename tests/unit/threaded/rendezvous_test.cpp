@@ -1,4 +1,4 @@
-#include "comm/bootstrap/meeting.h"
+#include "comm/bootstrap/rendezvous.h"
 
 #include <future>
 
@@ -34,13 +34,13 @@ TEST_CASE("a proof is the SipHash of its text") {
   CHECK_THROWS_AS(protocol::proof_of("", "text"), InputError);
 }
 
-TEST_CASE("a caller without the job's secret cannot join, read or delay the meeting") {
+TEST_CASE("a caller without the job's secret cannot join, read or delay the rendezvous") {
   const int port = protocol::port_of(protocol::listen_at("127.0.0.1", 0).get());
-  const comm::Meeting meeting{"127.0.0.1", port, 2, random_hex(16)};
+  const comm::Rendezvous rendezvous{"127.0.0.1", port, 2, random_hex(16)};
   auto host =
-      std::async(std::launch::async, [&] { return comm::meet(meeting, {1, "first", "a"}); });
+      std::async(std::launch::async, [&] { return comm::meet(rendezvous, {1, "first", "a"}); });
 
-  comm::Meeting of_another_job = meeting;
+  comm::Rendezvous of_another_job = rendezvous;
   of_another_job.secret = random_hex(16);
   CHECK_THROWS_WITH(comm::meet(of_another_job, {2, "other", "x"}), Catch::Contains("secret"));
 
@@ -49,14 +49,14 @@ TEST_CASE("a caller without the job's secret cannot join, read or delay the meet
   std::vector<protocol::Channel> callers;
   for (const auto& messages : std::vector<std::vector<protocol::Message>>{
            {}, {greeting}, {guess, greeting}, {guess, guess, greeting}, {guess}}) {
-    callers.emplace_back(protocol::dial(meeting.address, port));
+    callers.emplace_back(protocol::dial(rendezvous.address, port));
     for (const protocol::Message& message : messages) callers.back().send(message);
     callers.back().drain();
   }
 
   // Longer than a stranger's messages may be.
   const std::string address(5000, 'b');
-  for (const comm::Generation& all : {comm::meet(meeting, {2, "second", address}), host.get()}) {
+  for (const comm::Generation& all : {comm::meet(rendezvous, {2, "second", address}), host.get()}) {
     REQUIRE(all.members.size() == 2);
     CHECK(all.members[0].address == "a");
     CHECK(all.members[1].address == address);
@@ -64,7 +64,7 @@ TEST_CASE("a caller without the job's secret cannot join, read or delay the meet
   for (protocol::Channel& caller : callers) {
     for (const protocol::Message& message : hear_out(caller)) {
       CHECK(std::holds_alternative<protocol::Hello>(message));
-      CHECK(protocol::encode(message).find(meeting.secret) == std::string::npos);
+      CHECK(protocol::encode(message).find(rendezvous.secret) == std::string::npos);
     }
   }
 }

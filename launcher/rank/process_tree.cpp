@@ -1,4 +1,4 @@
-#include "launcher/rank/family.h"
+#include "launcher/rank/process_tree.h"
 
 #include <csignal>
 
@@ -25,21 +25,21 @@ uint64_t signal_mask(std::string_view status, std::string_view name) {
 
 }  // namespace
 
-std::optional<Relative> look_up(pid_t pid) {
+std::optional<ProcessInfo> look_up(pid_t pid) {
   try {
     const std::string status = read_file(fmt::format("/proc/{}/status", pid));
-    return Relative{.pid = pid,
-                    .parent = to_number<pid_t>(field(status, "\nPPid:")).value_or(0),
-                    .name = std::string(field(status, "Name:")),
-                    .caught = signal_mask(status, "\nSigCgt:"),
-                    .blocked = signal_mask(status, "\nSigBlk:"),
-                    .ignored = signal_mask(status, "\nSigIgn:")};
+    return ProcessInfo{.pid = pid,
+                       .parent = to_number<pid_t>(field(status, "\nPPid:")).value_or(0),
+                       .name = std::string(field(status, "Name:")),
+                       .caught = signal_mask(status, "\nSigCgt:"),
+                       .blocked = signal_mask(status, "\nSigBlk:"),
+                       .ignored = signal_mask(status, "\nSigIgn:")};
   } catch (const Error&) {
     return std::nullopt;
   }
 }
 
-Family::Family() {
+ProcessTree::ProcessTree() {
   for (const std::string& name : list_directory("/proc")) {
     const auto pid = to_number<pid_t>(name);
     if (const auto process = pid ? look_up(*pid) : std::nullopt) {
@@ -48,17 +48,17 @@ Family::Family() {
   }
 }
 
-std::vector<Relative> Family::children_of(pid_t parent) const {
-  std::vector<Relative> children;
+std::vector<ProcessInfo> ProcessTree::children_of(pid_t parent) const {
+  std::vector<ProcessInfo> children;
   for (auto [it, end] = by_parent_.equal_range(parent); it != end; ++it)
     children.push_back(it->second);
   return children;
 }
 
-std::vector<Relative> Family::below(pid_t ancestor) const {
-  std::vector<Relative> found = children_of(ancestor);
+std::vector<ProcessInfo> ProcessTree::below(pid_t ancestor) const {
+  std::vector<ProcessInfo> found = children_of(ancestor);
   for (size_t next = 0; next < found.size(); ++next) {
-    const std::vector<Relative> children = children_of(found[next].pid);
+    const std::vector<ProcessInfo> children = children_of(found[next].pid);
     found.insert(found.end(), children.begin(), children.end());
   }
   return found;
@@ -66,11 +66,11 @@ std::vector<Relative> Family::below(pid_t ancestor) const {
 
 std::vector<pid_t> descendants_of(pid_t ancestor) {
   std::vector<pid_t> found;
-  for (const Relative& process : Family().below(ancestor)) found.push_back(process.pid);
+  for (const ProcessInfo& process : ProcessTree().below(ancestor)) found.push_back(process.pid);
   return found;
 }
 
-void kill_family() {
+void kill_descendants() {
   for (const pid_t pid : descendants_of(::getpid())) ::kill(pid, SIGKILL);
 }
 

@@ -9,10 +9,10 @@
 
 namespace sgang::rank {
 
-inline constexpr const char* entry_variable = "SGANG_ENTRY";
+inline constexpr const char* container_variable = "SGANG_CONTAINER";
 
 // What `sgang enter` is told. It holds no secret's value.
-struct Entry {
+struct ContainerConfig {
   host::Runtime runtime;
   std::string image;
   std::vector<std::string> runtime_args;
@@ -33,13 +33,13 @@ struct Entry {
   std::map<std::string, std::string> host_values;
 };
 
-std::string encode_entry(const Entry& entry);
-Entry decode_entry(std::string_view text);
+std::string encode_container(const ContainerConfig& config);
+ContainerConfig decode_container(std::string_view text);
 
 // Changes a rank's command to go through `sgang enter`, if it has to, and says whether it did.
 // `inherited` is its environment before the job changed it. Throws Error.
-bool enter_first(const spec::JobSpec& job, const plan::Replica& replica,
-                 const process::Environment& inherited, process::Command& command);
+bool wrap_in_container(const spec::JobSpec& job, const plan::Replica& replica,
+                       const process::Environment& inherited, process::Command& command);
 
 // `sgang enter`, and `sgang entered`, which Apptainer runs.
 [[noreturn]] void enter(process::Command command);

@@ -7,7 +7,7 @@
 namespace sgang::comm {
 
 // Where ranks that have neither a supervisor nor PMIx find each other. Rank 0 listens there.
-struct Meeting {
+struct Rendezvous {
   std::string address;
   int port = 0;
   size_t size = 1;
@@ -16,6 +16,6 @@ struct Meeting {
 };
 
 // The first generation. A member's id is its rank plus one. The port is free again on return.
-Generation meet(const Meeting& meeting, const Member& self);
+Generation meet(const Rendezvous& rendezvous, const Member& self);
 
 }  // namespace sgang::comm

@@ -1,9 +1,9 @@
-#include "launcher/rank/image_variables.h"
+#include "launcher/rank/container/image_variables.h"
 
 #include <algorithm>
 
 #include "base/text.h"
-#include "launcher/rank/container.h"
+#include "launcher/rank/container/container.h"
 
 namespace sgang::rank {
 namespace {
@@ -38,17 +38,18 @@ std::string with_images_part(const std::string& value, const std::string& hosts,
 
 }  // namespace
 
-void force_variables(const Entry& entry, const process::Environment& ranks,
+void force_variables(const ContainerConfig& config, const process::Environment& ranks,
                      process::Environment& environment) {
   const process::Environment image = environment;
   // What the runtime has not passed on, as with --cleanenv.
   for (const auto& [name, value] : ranks) {
     if (name.starts_with("SGANG_")) environment[name] = value;
   }
-  for (const std::string& name : entry.forced) {
+  for (const std::string& name : config.forced) {
     if (!ranks.contains(name)) {
       environment.erase(name);
-    } else if (const auto hosts = entry.host_values.find(name); hosts != entry.host_values.end()) {
+    } else if (const auto hosts = config.host_values.find(name);
+               hosts != config.host_values.end()) {
       environment[name] =
           with_images_part(ranks.at(name), hosts->second, spec::value_of(image, name));
     } else {
@@ -61,13 +62,13 @@ void force_variables(const Entry& entry, const process::Environment& ranks,
     append_missing({driver_directory}, libraries);
     environment["LD_LIBRARY_PATH"] = join(libraries, ":");
   }
-  if (entry.python_package.empty()) return;
+  if (config.python_package.empty()) return;
   Directories modules = directories_in(environment, "PYTHONPATH");
   if (environment.contains("PYTHONPATH"))
     append_missing(directories_in(image, "PYTHONPATH"), modules);
   // The package looks for its library from where it is, which only the mounted one can.
-  std::erase(modules, entry.python_package);
-  append_missing({guest_python}, modules);
+  std::erase(modules, config.python_package);
+  append_missing({mounted_python}, modules);
   environment["PYTHONPATH"] = join(modules, ":");
 }
 

@@ -1,4 +1,4 @@
-#include "launcher/rank/visit.h"
+#include "launcher/rank/container/namespaces.h"
 
 #include <fcntl.h>
 #include <sched.h>
@@ -7,7 +7,7 @@
 #include "base/text.h"
 #include "comm/protocol/variables.h"
 #include "launcher/plan/task.h"
-#include "launcher/rank/family.h"
+#include "launcher/rank/process_tree.h"
 
 namespace sgang::rank {
 namespace {
@@ -39,7 +39,7 @@ Fd namespace_of(const fs::path& process, const char* kind) {
 
 }  // namespace
 
-process::Environment visit(pid_t program) {
+process::Environment join_namespaces(pid_t program) {
   const fs::path process = about(contained(program));
   process::Environment environment = plan::with_changes({}, read_file(process / "environ"));
   // What ties the rank to its agent and its step would mislead a program that is started here.

@@ -1,4 +1,4 @@
-#include "comm/bootstrap/meeting.h"
+#include "comm/bootstrap/rendezvous.h"
 
 #include <sys/socket.h>
 
@@ -17,7 +17,7 @@ namespace sgang::comm {
 namespace {
 
 // The others may still be loading their data.
-constexpr Duration meeting_time = 30min;
+constexpr Duration rendezvous_time = 30min;
 constexpr size_t longest_hello = 1024;
 constexpr size_t largest_greeting = size_t{1} << 20;
 // The oldest make room for more. A rank that was among them calls again.
@@ -26,8 +26,9 @@ constexpr size_t nonce_bytes = 16;
 
 // A caller sends a nonce. Rank 0 answers with its own and a proof, the caller with its proof and
 // its address, and rank 0, when all have come, with the generation. Nonces and proofs go in Hellos.
-std::string proof_by(std::string_view side, const Meeting& meeting, const std::string& nonces) {
-  return protocol::proof_of(meeting.secret, fmt::format("{} {}", side, nonces));
+std::string proof_by(std::string_view side, const Rendezvous& rendezvous,
+                     const std::string& nonces) {
+  return protocol::proof_of(rendezvous.secret, fmt::format("{} {}", side, nonces));
 }
 
 struct Caller {
@@ -35,13 +36,13 @@ struct Caller {
   std::string expected_proof;
   bool trusted = false;
 
-  void examine(const protocol::Message& message, const Meeting& meeting) {
+  void examine(const protocol::Message& message, const Rendezvous& rendezvous) {
     const auto* const hello = std::get_if<protocol::Hello>(&message);
     if (hello != nullptr && expected_proof.empty()) {
       const std::string nonce = random_hex(nonce_bytes);
-      expected_proof = proof_by("caller", meeting, hello->secret + nonce);
+      expected_proof = proof_by("caller", rendezvous, hello->secret + nonce);
       channel.send(
-          protocol::Hello{.secret = nonce + proof_by("host", meeting, hello->secret + nonce)});
+          protocol::Hello{.secret = nonce + proof_by("host", rendezvous, hello->secret + nonce)});
       return;
     }
     trusted = hello != nullptr && protocol::equal_in_constant_time(hello->secret, expected_proof);
@@ -51,31 +52,31 @@ struct Caller {
   }
 };
 
-void hear(Caller& caller, const Meeting& meeting, std::map<MemberId, Member>& members) {
+void hear(Caller& caller, const Rendezvous& rendezvous, std::map<MemberId, Member>& members) {
   for (const protocol::Message& message : caller.channel.pump()) {
     if (!caller.trusted) {
-      if (caller.channel.open()) caller.examine(message, meeting);
+      if (caller.channel.open()) caller.examine(message, rendezvous);
       continue;
     }
     const auto* const greeting = std::get_if<protocol::Issue>(&message);
     if (greeting == nullptr || greeting->generation.members.size() != 1) continue;
     const Member& member = greeting->generation.members.front();
-    if (member.id > 0 && member.id <= meeting.size) members.emplace(member.id, member);
+    if (member.id > 0 && member.id <= rendezvous.size) members.emplace(member.id, member);
   }
 }
 
-Generation host(const Meeting& meeting, const Member& self, Clock::time_point deadline) {
-  Fd listener = protocol::listen_at(meeting.address, meeting.port);
+Generation host(const Rendezvous& rendezvous, const Member& self, Clock::time_point deadline) {
+  Fd listener = protocol::listen_at(rendezvous.address, rendezvous.port);
   std::vector<Caller> callers;
   std::map<MemberId, Member> members{{self.id, self}};
-  while (members.size() < meeting.size) {
+  while (members.size() < rendezvous.size) {
     if (Clock::now() > deadline)
-      throw Error("only {} of {} ranks have come to meet", members.size(), meeting.size);
+      throw Error("only {} of {} ranks have come to meet", members.size(), rendezvous.size);
     std::vector<pollfd> fds{{listener.get(), POLLIN, 0}};
     for (const Caller& caller : callers) fds.push_back(caller.channel.interest());
     ::poll(fds.data(), fds.size(), poll_timeout(deadline));
     for (size_t i = 0; i < callers.size(); ++i) {
-      if (fds[i + 1].revents != 0) hear(callers[i], meeting, members);
+      if (fds[i + 1].revents != 0) hear(callers[i], rendezvous, members);
     }
     std::erase_if(callers, [](const Caller& caller) { return !caller.channel.open(); });
     if (Fd socket(::accept4(listener.get(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK));
@@ -95,9 +96,9 @@ Generation host(const Meeting& meeting, const Member& self, Clock::time_point de
 }
 
 // Nothing if rank 0 is not there yet, or has hung up.
-std::optional<Generation> call(const Meeting& meeting, const Member& self,
+std::optional<Generation> call(const Rendezvous& rendezvous, const Member& self,
                                Clock::time_point deadline) {
-  protocol::Channel channel(protocol::dial(meeting.address, meeting.port), longest_hello);
+  protocol::Channel channel(protocol::dial(rendezvous.address, rendezvous.port), longest_hello);
   const std::string nonce = random_hex(nonce_bytes);
   channel.send(protocol::Hello{.secret = nonce});
   for (bool trusted = false; channel.open() && Clock::now() < deadline;) {
@@ -114,31 +115,33 @@ std::optional<Generation> call(const Meeting& meeting, const Member& self,
       if (hello == nullptr || hello->secret.size() <= nonce.size()) return std::nullopt;
       const std::string nonces = nonce + hello->secret.substr(0, nonce.size());
       trusted = protocol::equal_in_constant_time(hello->secret.substr(nonce.size()),
-                                                 proof_by("host", meeting, nonces));
+                                                 proof_by("host", rendezvous, nonces));
       if (!trusted) {
         throw Error("what answers at {} does not have this job's secret",
-                    protocol::with_port(meeting.address, meeting.port));
+                    protocol::with_port(rendezvous.address, rendezvous.port));
       }
       channel.set_limit(protocol::Channel::largest_message);
-      channel.send(protocol::Hello{.secret = proof_by("caller", meeting, nonces)});
+      channel.send(protocol::Hello{.secret = proof_by("caller", rendezvous, nonces)});
     }
   }
   return std::nullopt;
 }
 
-Generation visit(const Meeting& meeting, const Member& self, Clock::time_point deadline) {
+Generation call_until(const Rendezvous& rendezvous, const Member& self,
+                      Clock::time_point deadline) {
   for (Duration pause = 1ms; Clock::now() < deadline;
        pause = std::min<Duration>(2 * pause, 100ms)) {
-    if (auto generation = call(meeting, self, deadline)) return *std::move(generation);
+    if (auto generation = call(rendezvous, self, deadline)) return *std::move(generation);
     std::this_thread::sleep_for(pause);
   }
-  throw Error("rank 0 has not answered at {}", protocol::with_port(meeting.address, meeting.port));
+  throw Error("rank 0 has not answered at {}",
+              protocol::with_port(rendezvous.address, rendezvous.port));
 }
 
 }  // namespace
 
-Generation meet(const Meeting& meeting, const Member& self) {
-  return (self.id == 1 ? host : visit)(meeting, self, Clock::now() + meeting_time);
+Generation meet(const Rendezvous& rendezvous, const Member& self) {
+  return (self.id == 1 ? host : call_until)(rendezvous, self, Clock::now() + rendezvous_time);
 }
 
 }  // namespace sgang::comm
