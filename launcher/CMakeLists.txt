@@ -7,11 +7,15 @@ sgang_part(plan plan USES sgang_jobfile sgang_protocol)
 sgang_part(process process USES sgang_base)
 sgang_part(slurm slurm USES sgang_process sgang_command)
 sgang_part(store store USES sgang_slurm sgang_plan PRIVATE PkgConfig::xxhash)
+sgang_pure_part(state queue/state LINKS sgang_store
+                HEADERS base/error.h base/text.h engine/config/config.h launcher/job/job_spec.h
+                        launcher/job/resources.h launcher/job/units.h launcher/slurm/job_info.h
+                        launcher/store/status.h)
 sgang_part(host host USES sgang_plan sgang_process sgang_fabric
            PRIVATE sgang_checkpoint PkgConfig::xxhash ${CMAKE_DL_LIBS})
 sgang_part(report report USES sgang_store sgang_host)
 sgang_part(provenance provenance USES sgang_store sgang_host sgang_checkpoint)
-sgang_part(supervisor supervisor USES sgang_provenance)
+sgang_part(supervisor supervisor USES sgang_provenance sgang_state)
 sgang_part(rank rank USES sgang_store sgang_host)
 file(GLOB container_sources CONFIGURE_DEPENDS rank/container/*.cpp)
 target_sources(sgang_rank PRIVATE ${container_sources})

@@ -54,7 +54,7 @@ store::Status await_supervisor(const Record& record) {
 void settle(const Record& record, State state, const std::string& word, std::optional<int> code) {
   store::Status status = record.status();
   status.settle(state, word, code);
-  status.note(word);
+  status.note(unix_ms(), word);
   record.save(status);
 }
 

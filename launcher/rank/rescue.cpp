@@ -40,7 +40,7 @@ bool try_rescue(const store::Record& record, const spec::JobSpec& job, bool gues
     status.settle(may_continue ? State::Restarting : State::Failed, reason,
                   may_continue ? std::nullopt : std::optional(exit_failure));
     const std::string line = (may_continue ? "requeued: " : "failed: ") + reason;
-    status.note(line);
+    status.note(unix_ms(), line);
     status.boot_id.clear();
     replace_file(store::log_path(record, "sgang", ++status.ledger.supervisors),
                  store::stamp_line(line), Durability::cached);

@@ -86,7 +86,7 @@ Record Record::create(spec::Submission& submission, const Origin& origin,
   ::chmod(draft.path_.c_str(), 0700);
   draft.save(submission);
   Status status{.heartbeat_ms = unix_ms()};
-  status.note("submitted");
+  status.note(unix_ms(), "submitted");
   draft.save(status);
   draft.save(origin);
   draft.save(owner);

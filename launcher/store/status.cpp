@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <array>
 
-#include "base/clock.h"
 #include "base/error.h"
 #include "base/json.h"
 #include "launcher/store/environment.h"
@@ -51,15 +50,15 @@ SGANG_JSON_FIELDS(LastWord, heartbeat_ms, state, end_ms)
 SGANG_JSON_FIELDS(History::Point, time_ms, step, loss, samples_per_second)
 SGANG_JSON_FIELDS(History, interval_ms, points, checkpoints)
 
-void Status::note(const std::string& text) {
+void Status::note(int64_t time_ms, const std::string& text) {
   if (events.size() == most_events) events.erase(events.begin());
-  events.push_back({unix_ms(), text});
+  events.push_back({time_ms, text});
 }
 
-void Status::count_restart(const std::string& cause, bool replacement) {
+void Status::count_restart(int64_t time_ms, const std::string& cause, bool replacement) {
   ++(replacement ? replacements : restarts);
   if (setbacks.size() == most_events) setbacks.erase(setbacks.begin());
-  setbacks.push_back({unix_ms(), step, replacement, cause});
+  setbacks.push_back({time_ms, step, replacement, cause});
 }
 
 int64_t Status::last_change_ms() const {

@@ -137,8 +137,8 @@ struct Status {
   Ledger ledger;
   Heard heard;
 
-  void note(const std::string& text);
-  void count_restart(const std::string& cause, bool replacement = false);
+  void note(int64_t time_ms, const std::string& text);
+  void count_restart(int64_t time_ms, const std::string& cause, bool replacement = false);
   // For a job that has ended, when it did.
   int64_t last_change_ms() const;
   // Sets the job's state and that of every rank that has not ended.

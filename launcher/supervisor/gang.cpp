@@ -221,7 +221,7 @@ void Gang::finish_draining() {
     mode_ = Mode::over;
     publish();
   } else if (now_ >= relaunch_at_) {
-    status().count_restart(status().reason);
+    status().count_restart(unix_ms(), status().reason);
     launch();
   }
 }
@@ -236,7 +236,7 @@ void Gang::check_success() {
     if (!job_.stepping || !ledger().formed || slots_.front().adopted)
       return end({Ending::Kind::succeeded});
     const auto told = std::ranges::find_if(slots_, [](const Slot& s) { return !s.fatal.empty(); });
-    return end(after_steps(status(), told != slots_.end() ? told->fatal : ""));
+    return end(queue::after_steps(status(), told != slots_.end() ? told->fatal : ""));
   }
   if (deciders_.empty()) return;
   if (std::ranges::none_of(deciders_, [this](int rank) { return slots_[rank].live(); })) {

@@ -4,11 +4,14 @@
 
 #include "launcher/plan/place.h"
 #include "launcher/process/stopwatch.h"
-#include "launcher/supervisor/ending.h"
+#include "launcher/queue/state/verdict.h"
+#include "launcher/supervisor/allocation.h"
 #include "launcher/supervisor/roster.h"
 #include "launcher/supervisor/server.h"
 
 namespace sgang::supervisor {
+
+using queue::Ending;
 
 // A job's ranks in one allocation: starts them, watches them, and replaces or restarts them.
 // gang.cpp starts and stops them; gang_events.cpp takes in what their agents say; gang_recovery.cpp

@@ -100,49 +100,49 @@ void Gang::hear(Slot& slot, const protocol::Message& message) {
   journal_.tally().hear(message, slot.view.node, Clock::now());
   if (std::holds_alternative<protocol::Beat>(message)) return;
   changed_ |= !std::holds_alternative<protocol::Stepped>(message);
-  std::visit(
-      protocol::Overloaded{
-          [&](const protocol::Started& started) {
-            slot.view.pid = started.pid;
-            slot.view.state = State::Running;
-          },
-          [&](const protocol::Exited& exit) { exited(slot, exit); },
-          [&](const protocol::Warned&) { warned(slot); },
-          [&](const protocol::Failed& failed) { slot.fatal = failed.reason; },
-          [&](const protocol::Ready& news) { ready(slot, news); },
-          [&](const protocol::Joined& news) { joined(slot, news); },
-          [&](const protocol::Concluded&) { leave_steps(slot); },
-          [&](const protocol::Resumed& resumed) {
-            status().resumed_from = status().saved_step = status().step = resumed.step;
-            status().note(fmt::format("resumed from the checkpoint of step {}", resumed.step));
-          },
-          [&](const protocol::Stepped& stepped) {
-            progressed_ = now_;
-            fruitless_.clear();
-            status().step = stepped.step;
-            status().total_steps = stepped.total;
-            status().loss = stepped.loss;
-            status().samples_per_second = stepped.samples_per_second;
-            status().lr = stepped.lr;
-            status().loss_scale = stepped.loss_scale;
-            status().skipped_steps = stepped.skipped_steps;
-            status().memory = stepped.memory;
-            status().gpu_memory = stepped.gpu_memory;
-            if (stepped.step <= ledger().highest_step) return;
-            ledger().highest_step = stepped.step;
-            ledger().strikes = 0;
-          },
-          [&](const protocol::Evaluated& result) {
-            progressed_ = now_;
-            status().accuracy = result.accuracy;
-          },
-          [&](const protocol::Saved& saved) {
-            status().saved_step = saved.step;
-            status().step = std::max(status().step, saved.step);
-          },
-          [](const auto&) {},
-      },
-      message);
+  std::visit(protocol::Overloaded{
+                 [&](const protocol::Started& started) {
+                   slot.view.pid = started.pid;
+                   slot.view.state = State::Running;
+                 },
+                 [&](const protocol::Exited& exit) { exited(slot, exit); },
+                 [&](const protocol::Warned&) { warned(slot); },
+                 [&](const protocol::Failed& failed) { slot.fatal = failed.reason; },
+                 [&](const protocol::Ready& news) { ready(slot, news); },
+                 [&](const protocol::Joined& news) { joined(slot, news); },
+                 [&](const protocol::Concluded&) { leave_steps(slot); },
+                 [&](const protocol::Resumed& resumed) {
+                   status().resumed_from = status().saved_step = status().step = resumed.step;
+                   status().note(unix_ms(), fmt::format("resumed from the checkpoint of step {}",
+                                                        resumed.step));
+                 },
+                 [&](const protocol::Stepped& stepped) {
+                   progressed_ = now_;
+                   fruitless_.clear();
+                   status().step = stepped.step;
+                   status().total_steps = stepped.total;
+                   status().loss = stepped.loss;
+                   status().samples_per_second = stepped.samples_per_second;
+                   status().lr = stepped.lr;
+                   status().loss_scale = stepped.loss_scale;
+                   status().skipped_steps = stepped.skipped_steps;
+                   status().memory = stepped.memory;
+                   status().gpu_memory = stepped.gpu_memory;
+                   if (stepped.step <= ledger().highest_step) return;
+                   ledger().highest_step = stepped.step;
+                   ledger().strikes = 0;
+                 },
+                 [&](const protocol::Evaluated& result) {
+                   progressed_ = now_;
+                   status().accuracy = result.accuracy;
+                 },
+                 [&](const protocol::Saved& saved) {
+                   status().saved_step = saved.step;
+                   status().step = std::max(status().step, saved.step);
+                 },
+                 [](const auto&) {},
+             },
+             message);
 }
 
 void Gang::ready(Slot& slot, const protocol::Ready& ready) {
@@ -206,7 +206,7 @@ void Gang::exited(Slot& slot, const protocol::Exited& exit) {
 
   if (clean && mode_ == Mode::running && policy(slot) == "always" &&
       !std::ranges::binary_search(deciders_, slot.rank)) {
-    status().count_restart(slot.name + " exited, and its policy is always", true);
+    status().count_restart(unix_ms(), slot.name + " exited, and its policy is always", true);
     slot.member = 0;
     return rest(slot, ++slot.failures);
   }

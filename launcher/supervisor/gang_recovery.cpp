@@ -53,7 +53,7 @@ bool Gang::strike(const Slot& slot, const std::string& reason, int code) {
   if (policy(slot) != "never" && ledger().strikes <= job_.restart.max + (goes_on ? 1 : 0)) {
     // A job of fixed size that has lost a node is counted when it starts again elsewhere.
     if (engine() && ledger().formed && (job_.elastic() || !lost_nodes_.contains(slot.view.node))) {
-      status().count_restart(reason, job_.elastic());
+      status().count_restart(unix_ms(), reason, job_.elastic());
     }
     return true;
   }

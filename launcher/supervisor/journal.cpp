@@ -30,7 +30,7 @@ Journal::~Journal() {
 }
 
 void Journal::note(const std::string& text) {
-  status_.note(text);
+  status_.note(unix_ms(), text);
   if (echo_) log_line("sgang: " + text);
   const std::scoped_lock lock(mutex_);
   for (const std::string& line : split(text, '\n')) unlogged_ += store::stamp_line(line);

@@ -20,6 +20,8 @@
 namespace sgang::supervisor {
 namespace {
 
+using queue::Circumstances;
+using queue::Verdict;
 using Action = Verdict::Action;
 using Kind = Ending::Kind;
 using store::State;
@@ -189,9 +191,9 @@ class Supervisor {
     const bool again = status.ledger.launches > 0;
     const bool explained = status.ledger.decision || status.state == State::Restarting;
     if (again) {
-      status.count_restart(explained && !status.reason.empty()
-                               ? status.reason
-                               : "Slurm requeued it before it could say why");
+      status.count_restart(unix_ms(), explained && !status.reason.empty()
+                                          ? status.reason
+                                          : "Slurm requeued it before it could say why");
     }
     if (std::ranges::count(status.slurm_jobs, allocation_.id().number) == 0) {
       status.slurm_jobs.push_back(allocation_.id().number);

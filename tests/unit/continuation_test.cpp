@@ -1,7 +1,7 @@
 #include "engine/train/continuation.h"
 
 #include "engine/checkpoint/retention.h"
-#include "launcher/supervisor/ending.h"
+#include "launcher/queue/state/verdict.h"
 #include "support/support.h"
 
 namespace sgang::test {
@@ -77,16 +77,16 @@ TEST_CASE("a reproducible run that resumes on another kind of GPU says so") {
 }
 
 TEST_CASE("a program that exits with 0 has not succeeded while its last step is unsaved") {
-  using Kind = supervisor::Ending::Kind;
+  using Kind = queue::Ending::Kind;
   store::Status status;
-  CHECK(supervisor::after_steps(status, "").kind == Kind::succeeded);
+  CHECK(queue::after_steps(status, "").kind == Kind::succeeded);
   status.step = 7;
   status.saved_step = 5;
-  const supervisor::Ending ending = supervisor::after_steps(status, "the disk is full");
+  const queue::Ending ending = queue::after_steps(status, "the disk is full");
   CHECK(ending.kind == Kind::failed);
   CHECK_THAT(ending.reason, Contains("step 7 unsaved: the disk is full"));
   status.saved_step = 7;
-  CHECK(supervisor::after_steps(status, "").kind == Kind::succeeded);
+  CHECK(queue::after_steps(status, "").kind == Kind::succeeded);
 }
 
 TEST_CASE("between its sweeps, retention keeps what a sweep would") {

@@ -1,10 +1,10 @@
-#include "launcher/supervisor/ending.h"
+#include "launcher/queue/state/verdict.h"
 
 #include <csignal>
 
 #include "base/text.h"
 
-namespace sgang::supervisor {
+namespace sgang::queue {
 namespace {
 
 using Action = Verdict::Action;
@@ -110,4 +110,4 @@ Verdict judge(Ending ending, const spec::JobSpec& job, const store::Status& stat
   return {State::Suspended, ending.reason + "; run it again to continue", exit_resumable};
 }
 
-}  // namespace sgang::supervisor
+}  // namespace sgang::queue

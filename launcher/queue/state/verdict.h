@@ -1,11 +1,13 @@
 #pragma once
 
 #include <string>
-#include <vector>
 
-#include "launcher/supervisor/allocation.h"
+#include "base/error.h"
+#include "launcher/job/job_spec.h"
+#include "launcher/slurm/job_info.h"
+#include "launcher/store/status.h"
 
-namespace sgang::supervisor {
+namespace sgang::queue {
 
 // Why the ranks stopped in this allocation.
 struct Ending {
@@ -53,8 +55,7 @@ struct Circumstances {
   void hear(std::optional<slurm::JobInfo> answer);
 };
 
-// Pure.
 Verdict judge(Ending ending, const spec::JobSpec& job, const store::Status& status,
               const Circumstances& circumstances);
 
-}  // namespace sgang::supervisor
+}  // namespace sgang::queue

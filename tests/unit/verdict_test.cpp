@@ -1,18 +1,18 @@
-#include "launcher/supervisor/ending.h"
+#include "launcher/queue/state/verdict.h"
 
 #include "support/support.h"
 
 namespace sgang::test {
 
 TEST_CASE("what becomes of a job depends on why it stopped") {
-  using Kind = supervisor::Ending::Kind;
-  using Action = supervisor::Verdict::Action;
+  using Kind = queue::Ending::Kind;
+  using Action = queue::Verdict::Action;
   using store::State;
   spec::JobSpec job{.train = engine::TrainConfig{}};
   store::Status status;
-  supervisor::Circumstances circumstances;
+  queue::Circumstances circumstances;
   const auto after = [&](Kind kind) {
-    const supervisor::Verdict verdict = judge({kind}, job, status, circumstances);
+    const queue::Verdict verdict = judge({kind}, job, status, circumstances);
     return std::pair(verdict.state, verdict.action);
   };
   const std::pair requeued{State::Restarting, Action::requeue};
