@@ -67,7 +67,8 @@ void Job::read_data(const fs::path& cache) {
     throw InputError("{} has {} tokens, and the model has room for {}", bert.vocabulary,
                      data.vocabulary.size(), bert.embeddings);
   }
-  if (config.train.model == "bert") config.files = describe_bert(bert, data.vocabulary);
+  if (config.train.model.kind == ModelKind::bert)
+    config.files = describe_bert(bert, data.vocabulary);
   if (!data.vocabulary.empty()) config.files[vocabulary_file] = join(data.vocabulary, "\n") + '\n';
   if (!data.classes.empty()) config.files[classes_file] = join(data.classes, "\n") + '\n';
 }

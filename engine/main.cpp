@@ -29,7 +29,7 @@ int check(Config given) {
       if (job.config.checkpoint.dir.empty()) return;
       if (checkpoint::is_committed(job.config.checkpoint.dir) ||
           !checkpoint::Directory(job.config.checkpoint.dir).committed().empty()) {
-        if (!train.has_own_model() || fs::exists(train.model)) describe_origins(job.config);
+        if (!train.has_own_model() || fs::exists(train.model.library)) describe_origins(job.config);
         require_resumable(job.config, job.strategy.get());
       }
     };
@@ -73,9 +73,8 @@ bool follows_another(const comm::Identity& self) {
 void prepare(Job& job, const Hardware& hardware) {
   const TrainConfig& train = job.config.train;
   std::vector<fs::path> inputs;
-  for (const std::string& path :
-       {train.data, train.test_data, train.bert.pretrained, train.bert.vocabulary,
-        train.has_own_model() ? train.model : ""}) {
+  for (const std::string& path : {train.data, train.test_data, train.bert.pretrained,
+                                  train.bert.vocabulary, train.model.library}) {
     if (!path.empty()) inputs.emplace_back(path);
   }
   try {
@@ -102,7 +101,8 @@ int train(Config config) {
   const Hardware hardware(config);
   // Parameter servers have no GPU, which NCCL needs at both ends.
   const auto membership = comm::make_membership(
-      make_backend(self, hardware.gpu.get(), config.train.strategy != "ps", config.threads > 1),
+      make_backend(self, hardware.gpu.get(), config.train.strategy != StrategyKind::ps,
+                   config.threads > 1),
       self);
   try {
     use_threads(config.threads);

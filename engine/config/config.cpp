@@ -4,6 +4,16 @@
 
 namespace sgang::engine {
 
+ModelChoice ModelChoice::parse(const std::string& text) {
+  if (const auto built_in = find_enum<ModelKind>(text)) return {*built_in};
+  return {ModelKind::library, text};
+}
+
+static void to_json(Json& json, const ModelChoice& model) { json = model.text(); }
+static void from_json(const Json& json, ModelChoice& model) {
+  model = ModelChoice::parse(json.get<std::string>());
+}
+
 SGANG_JSON_FIELDS(OptimizerConfig, type, lr, momentum, beta1, beta2, eps, weight_decay)
 SGANG_JSON_FIELDS(ScheduleConfig, type, warmup, warmup_shape, warmup_from, final_lr, steps, lag)
 SGANG_JSON_FIELDS(LossScaleConfig, dynamic, initial, window, hysteresis, least)

@@ -7,13 +7,52 @@
 #include <string_view>
 #include <vector>
 
+#include "base/enum_names.h"
+
 namespace sgang::engine {
 
 // The engine reads its Config, as JSON, from this variable.
 inline constexpr const char* config_variable = "SGANG_ENGINE_CONFIG";
 
+enum class OptimizerType : uint8_t { adam, adamw, sgd };
+SGANG_ENUM_NAMES(OptimizerType, "adam", "adamw", "sgd")
+
+enum class ScheduleType : uint8_t { constant, linear, cosine };
+SGANG_ENUM_NAMES(ScheduleType, "constant", "linear", "cosine")
+
+enum class WarmupShape : uint8_t { linear, log };
+SGANG_ENUM_NAMES(WarmupShape, "linear", "log")
+
+enum class Precision : uint8_t { fp32, bf16, fp16 };
+SGANG_ENUM_NAMES(Precision, "fp32", "bf16", "fp16")
+
+// The type in which gradients travel.
+enum class Compression : uint8_t { none, fp16, bf16 };
+SGANG_ENUM_NAMES(Compression, "none", "fp16", "bf16")
+
+enum class StrategyKind : uint8_t { allreduce, ps, zero1, zero2, zero3 };
+SGANG_ENUM_NAMES(StrategyKind, "allreduce", "ps", "zero1", "zero2", "zero3")
+
+constexpr bool is_zero(StrategyKind strategy) {
+  using enum StrategyKind;
+  return strategy == zero1 || strategy == zero2 || strategy == zero3;
+}
+
+enum class ModelKind : uint8_t { mlp, cnn, bert, library };
+SGANG_ENUM_NAMES(ModelKind, "mlp", "cnn", "bert", "")
+
+// A built-in model, or the user's own in a shared library.
+struct ModelChoice {
+  ModelKind kind = ModelKind::mlp;
+  std::string library;  // its path; empty for a built-in model
+
+  // Any text that is not the name of a built-in model is a library's path.
+  static ModelChoice parse(const std::string& text);
+  std::string text() const { return library.empty() ? std::string(enum_name(kind)) : library; }
+};
+
 struct OptimizerConfig {
-  std::string type = "adam";  // or adamw, sgd
+  OptimizerType type = OptimizerType::adam;
   double lr = 0.001;
   double momentum = 0;
   double beta1 = 0.9;
@@ -24,9 +63,9 @@ struct OptimizerConfig {
 
 // The learning rate rises from `warmup_from` to optimizer.lr, and then falls to `final_lr`.
 struct ScheduleConfig {
-  std::string type = "constant";        // or linear, cosine
-  uint64_t warmup = 0;                  // updates
-  std::string warmup_shape = "linear";  // or log
+  ScheduleType type = ScheduleType::constant;
+  uint64_t warmup = 0;  // updates
+  WarmupShape warmup_shape = WarmupShape::linear;
   double warmup_from = 0;
   double final_lr = 0;
   uint64_t steps = 0;  // where the fall ends; 0 for the job's last step
@@ -98,7 +137,7 @@ inline bool is_server(std::string_view rank) {
 
 // The job file's `train` section.
 struct TrainConfig {
-  std::string model = "mlp";                   // or cnn, bert, or the path of a shared library
+  ModelChoice model;
   std::map<std::string, std::string> options;  // for a shared library
   std::vector<uint64_t> hidden = {500};
   BertConfig bert;
@@ -115,20 +154,20 @@ struct TrainConfig {
   uint64_t micro_batch = 0;  // the most samples in one pass of the model; 0 for no limit
   OptimizerConfig optimizer;
   ScheduleConfig schedule;
-  double clip = 0;                 // the largest norm of the whole gradient; 0 for no limit
-  std::string precision = "fp32";  // or bf16, fp16
+  double clip = 0;  // the largest norm of the whole gradient; 0 for no limit
+  Precision precision = Precision::fp32;
   LossScaleConfig loss_scale;
-  std::string strategy = "allreduce";  // or ps, zero1, zero2, zero3
-  bool offload = false;                // ZeRO on a GPU keeps the optimizer on the host
+  StrategyKind strategy = StrategyKind::allreduce;
+  bool offload = false;  // ZeRO on a GPU keeps the optimizer on the host
   ServersConfig ps;
-  std::string compression = "none";
+  Compression compression = Compression::none;
   uint64_t seed = 1;
   bool reproducible = false;
   uint64_t shards = 8;
   uint64_t evaluate_every = 0;  // steps; 0 for the end of each epoch
 
-  double first_loss_scale() const { return precision == "fp16" ? loss_scale.initial : 1; }
-  bool has_own_model() const { return model.find('/') != std::string::npos; }
+  double first_loss_scale() const { return precision == Precision::fp16 ? loss_scale.initial : 1; }
+  bool has_own_model() const { return model.kind == ModelKind::library; }
 };
 
 // The job file's `checkpoint` section.

@@ -182,22 +182,24 @@ class Finder {
 
  private:
   bool suits(DataFormat format) const {
-    return train_.has_own_model() || (format == DataFormat::text) == (train_.model == "bert");
+    return train_.has_own_model() ||
+           (format == DataFormat::text) == (train_.model.kind == ModelKind::bert);
   }
 
   [[noreturn]] void refuse_model(const fs::path& path) const {
-    if (train_.model == "bert") {
+    if (train_.model.kind == ModelKind::bert) {
       throw InputError("{} is numbers, but bert trains on text in .txt files", path.native());
     }
     throw InputError(
         "{} is text, but {} trains on IDX, .npy or .csv files; if it is a table, end its name in "
         ".csv or .tsv, and for prose set train.model to bert",
-        path.native(), train_.model);
+        path.native(), train_.model.text());
   }
 
   [[noreturn]] void throw_nothing(const fs::path& directory) const {
     for (const std::string& name : list_directory(directory)) refuse_archive(directory / name);
-    if (train_.model == "bert") throw InputError("{} has no .txt file", directory.native());
+    if (train_.model.kind == ModelKind::bert)
+      throw InputError("{} has no .txt file", directory.native());
     throw InputError("{} has no train-images-idx3-ubyte, plain or .gz, and no .npy{} file",
                      directory.native(), train_.has_own_model() ? ", .csv or .txt" : " or .csv");
   }
@@ -261,7 +263,7 @@ class Finder {
   Source from_file(const fs::path& path) const {
     refuse_archive(path);
     NamedFile file(path);
-    if (!file.format && train_.model == "bert") {
+    if (!file.format && train_.model.kind == ModelKind::bert) {
       refuse_markup(path);
       file.format = DataFormat::text;
     }

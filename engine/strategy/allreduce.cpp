@@ -47,10 +47,10 @@ class Replicated : public Strategy {
 };
 
 // The units lie side by side already, so nothing is packed but to be compressed.
-comm::Fusion::Options fusion_for(const std::string& compression, cuda::Device* device) {
+comm::Fusion::Options fusion_for(Compression compression, cuda::Device* device) {
   comm::Fusion::Options options{.bucket_bytes = 0, .device = device};
-  if (compression == "fp16") options.compression = comm::DataType::float16;
-  if (compression == "bf16") options.compression = comm::DataType::bfloat16;
+  if (compression == Compression::fp16) options.compression = comm::DataType::float16;
+  if (compression == Compression::bf16) options.compression = comm::DataType::bfloat16;
   return options;
 }
 

@@ -98,10 +98,10 @@ std::vector<Share> cut_into_passes(Share whole, size_t most, std::optional<size_
 
 std::unique_ptr<Strategy> make_strategy(const TrainConfig& config, const std::vector<Unit>& units,
                                         Processors processors) {
-  if (config.strategy == "allreduce") return make_allreduce(config, units, processors.model);
-  if (config.strategy == "ps") return std::make_unique<ParameterServers>(config, units, processors);
-  if (config.strategy.starts_with("zero")) return make_zero(config, units, processors);
-  throw InputError("there is no strategy named {}", config.strategy);
+  if (is_zero(config.strategy)) return make_zero(config, units, processors);
+  if (config.strategy == StrategyKind::ps)
+    return std::make_unique<ParameterServers>(config, units, processors);
+  return make_allreduce(config, units, processors.model);
 }
 
 }  // namespace sgang::engine

@@ -16,9 +16,9 @@ class Zero final : public Strategy {
   Zero(const TrainConfig& train, const std::vector<Unit>& units, Processors processors)
       : Strategy(train, units, processors.model,
                  train.offload ? processors.host : processors.model),
-        whole_weights_(train.strategy != "zero3"),
+        whole_weights_(train.strategy != StrategyKind::zero3),
         // A sum over a rank's own passes would depend on how many ranks there are.
-        whole_gradients_(train.strategy == "zero1" && !train.reproducible) {}
+        whole_gradients_(train.strategy == StrategyKind::zero1 && !train.reproducible) {}
 
   std::span<const TensorView> acquire(size_t unit, Direction direction) override {
     const std::span<const TensorView> views = Strategy::acquire(unit, direction);

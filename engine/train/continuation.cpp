@@ -126,7 +126,7 @@ std::strong_ordering compare_with_end(const TrainConfig& train, const checkpoint
 void describe_origins(Config& config) {
   const TrainConfig& train = config.train;
   Settings& settings = config.settings;
-  if (train.model == "bert") settings[pretrained_key] = "none";
+  if (train.model.kind == ModelKind::bert) settings[pretrained_key] = "none";
   if (const BertConfig& bert = train.bert; !bert.pretrained.empty()) {
     std::vector<fs::path> files;
     for (const std::string& name : list_directory(bert.pretrained)) {
@@ -138,10 +138,10 @@ void describe_origins(Config& config) {
         with_checksum(bert.pretrained, files, fmt::format("{} {}", bert.heads, bert.epsilon));
   }
   if (train.has_own_model()) {
-    settings[library_key] = with_checksum(train.model, {train.model}, "");
+    settings[library_key] = with_checksum(train.model.library, {train.model.library}, "");
     settings[job_key] = config.owner;
   }
-  settings[servers_key] = train.strategy == "ps" && train.ps.async
+  settings[servers_key] = train.strategy == StrategyKind::ps && train.ps.async
                               ? fmt::format("async with staleness {} and scale_lr {}",
                                             train.ps.staleness, train.ps.scale_lr)
                               : "synchronous";
@@ -150,7 +150,7 @@ void describe_origins(Config& config) {
 void describe_data(Config& config, const std::string& fingerprint, uint64_t samples) {
   const TrainConfig& train = config.train;
   config.settings[data_key] = fingerprint;
-  if (train.schedule.type == "constant" || train.schedule.steps != 0) return;
+  if (train.schedule.type == ScheduleType::constant || train.schedule.steps != 0) return;
   config.settings[schedule_key] = fmt::format(
       "step {}", train.steps != 0 ? train.steps : train.epochs * divide_up(samples, train.batch));
 }

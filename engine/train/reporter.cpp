@@ -20,7 +20,7 @@ void Reporter::begin(int ranks, uint64_t step, uint64_t last_step) {
     return log_line(fmt::format(
         "nothing is left to train at step {}; raise train.epochs or train.steps to go on", step));
   }
-  log_line(fmt::format("training {} on {} from step {} to {}", config_.train.model,
+  log_line(fmt::format("training {} on {} from step {} to {}", config_.train.model.text(),
                        counted(ranks, "rank"), step, last_step));
   events_.start_at(step + 1);
 }
@@ -52,7 +52,7 @@ void Reporter::tell(bool at_once) {
   if (!report && !record && !log) return;
   last_.memory = peak_memory();
   last_.gpu_memory = compute_.peak_bytes();
-  const bool scaled = config_.train.precision == "fp16";
+  const bool scaled = config_.train.precision == Precision::fp16;
   const auto mebibytes = [](uint64_t bytes) { return static_cast<double>(bytes) / (1 << 20); };
 
   if (report) {

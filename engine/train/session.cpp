@@ -43,7 +43,7 @@ bool Session::wants_agreement(Clock::time_point last_one) const {
 
 Session::Decision Session::decide(Position next, double lr, double loss_scale) {
   const TrainConfig& train = config_.train;
-  const bool scaled = train.precision == "fp16";
+  const bool scaled = train.precision == Precision::fp16;
   Decision decision{{.lr = lr, .unscale = static_cast<float>(1 / loss_scale)}, progress()};
   auto& [update, after] = decision;
   const float largest = scaled || train.clip != 0 ? strategy_.largest_gradient() : 0;

@@ -105,7 +105,7 @@ void State::receive_from(int peer) {
 // that is a step behind can still take it.
 bool State::carry_on() {
   const Report ahead = best();
-  const uint64_t slack = config_.train.strategy == "ps" ? 1 : 0;
+  const uint64_t slack = config_.train.strategy == StrategyKind::ps ? 1 : 0;
   const auto missing = [&](const Report& report) {
     return report.holds && (!report.whole || report.progress.step + slack < ahead.progress.step);
   };
@@ -201,7 +201,7 @@ void State::read(const fs::path& path, const checkpoint::Manifest& manifest,
   };
   const TrainConfig& train = config_.train;
   const bool was_scaled = setting_of(manifest.settings, "train.precision") == "fp16";
-  if (!was_scaled || train.precision != "fp16" || !train.loss_scale.dynamic ||
+  if (!was_scaled || train.precision != Precision::fp16 || !train.loss_scale.dynamic ||
       changed("train.loss_scale.initial")) {
     own.progress.loss_scale = train.first_loss_scale();
   } else if (changed("train.loss_scale.least")) {

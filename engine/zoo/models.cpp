@@ -86,11 +86,17 @@ std::unique_ptr<Model> from_library(Zoo& zoo, const std::string& path) {
 }  // namespace
 
 std::unique_ptr<Model> make_model(Zoo& zoo, const TrainConfig& config) {
-  if (config.has_own_model()) return from_library(zoo, config.model);
-  if (config.model == "mlp") return with_dense_head(zoo, {}, config.hidden);
-  if (config.model == "cnn") return with_dense_head(zoo, convolutions(zoo), {128});
-  if (config.model == "bert") return bert(zoo, config.bert);
-  throw InputError("there is no model named {}", config.model);
+  switch (config.model.kind) {
+    case ModelKind::mlp:
+      return with_dense_head(zoo, {}, config.hidden);
+    case ModelKind::cnn:
+      return with_dense_head(zoo, convolutions(zoo), {128});
+    case ModelKind::bert:
+      return bert(zoo, config.bert);
+    case ModelKind::library:
+      break;
+  }
+  return from_library(zoo, config.model.library);
 }
 
 }  // namespace sgang::engine::zoo

@@ -6,9 +6,9 @@
 namespace sgang::engine::zoo {
 namespace {
 
-cuda::DataType type_of(const std::string& precision) {
-  if (precision == "bf16") return cuda::DataType::bfloat16;
-  return precision == "fp16" ? cuda::DataType::float16 : cuda::DataType::float32;
+cuda::DataType type_of(Precision precision) {
+  if (precision == Precision::bf16) return cuda::DataType::bfloat16;
+  return precision == Precision::fp16 ? cuda::DataType::float16 : cuda::DataType::float32;
 }
 
 class Catalogue final : public Zoo {

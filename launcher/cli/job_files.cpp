@@ -67,11 +67,11 @@ spec::JobFile read_one_job(const JobArguments& arguments) {
   return std::move(files[0]);
 }
 
-std::string checked_framework(const std::string& option, const std::string& name) {
-  std::string word = lower(name);
-  if (word.empty() || std::ranges::count(spec::framework_names(), word) > 0) return word;
+spec::Framework checked_framework(const std::string& option, const std::string& name) {
+  const std::string word = lower(name);
+  if (const auto framework = find_enum<spec::Framework>(word)) return *framework;
   throw InputError("{} cannot be {}; {}", option, quote(name),
-                   suggest(word, spec::framework_names()));
+                   suggest(word, enum_names<spec::Framework>()));
 }
 
 int validate(const JobArguments& arguments) {

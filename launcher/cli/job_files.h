@@ -28,6 +28,6 @@ void take_code_and_checkpoints(const spec::JobFile& file, spec::Submission& subm
 int submit_jobs(const std::vector<spec::JobFile>& files, const JobArguments& arguments, bool wait);
 
 // Throws InputError unless it is one, or empty.
-std::string checked_framework(const std::string& option, const std::string& name);
+spec::Framework checked_framework(const std::string& option, const std::string& name);
 
 }  // namespace sgang::cli

@@ -44,7 +44,11 @@ void take_options(const Words& words, size_t& at, RunArguments& run) {
     if (option.name == "set") {
       run.job.overrides.push_back(value);
     } else if (option.name == "framework" || option.name == "sgang-framework") {
-      run.framework = value == "none" ? value : checked_framework("--" + option.name, value);
+      run.framework.reset();
+      if (!value.empty()) {
+        run.framework =
+            value == "none" ? spec::Framework::none : checked_framework("--" + option.name, value);
+      }
     } else if (option.name == "sgang-job") {
       run.plugin_job = value;
     } else if (option.name == "resume" || option.name == "fresh") {

@@ -14,9 +14,9 @@ struct RunArguments {
     std::vector<std::string> command;
   };
   std::vector<Component> components;
-  JobArguments job;  // with one file, or none
-  std::string framework;
-  std::string plugin_job;  // the argument of --sgang-job
+  JobArguments job;                          // with one file, or none
+  std::optional<spec::Framework> framework;  // `none` overrides the environment's
+  std::string plugin_job;                    // the argument of --sgang-job
   bool help = false;
 };
 

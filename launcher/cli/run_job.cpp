@@ -45,7 +45,7 @@ void share_gpus(const spec::SlurmOption& option, spec::JobSpec& job) {
                      option.name, option.value.value_or(""));
   }
   role.gpus = {gpus->count / sharers, gpus->type};
-  if (option.name != "gpus") job.gpu_request = option.name;
+  if (option.name != "gpus") job.gpu_request = parse_enum<spec::GpuRequest>(option.name);
 }
 
 bool has_command(const std::string& path) {
@@ -65,8 +65,9 @@ spec::JobFile read_with_options(RunArguments& run, bool allocates) {
     arguments.other_command = has_command(arguments.files.front());
     arguments.overrides.push_back("command=" + dump_json(spec::literal_words(command)));
   }
-  if (!run.framework.empty() && run.framework != "none")
-    arguments.flags.push_back({"--framework", {"framework"}, run.framework});
+  if (run.framework && *run.framework != spec::Framework::none)
+    arguments.flags.push_back(
+        {"--framework", {"framework"}, std::string(enum_name(*run.framework))});
   spec::SlurmOptions gpus;
   for (const spec::SlurmOption& option : options) {
     std::string value = option.value.value_or("true");

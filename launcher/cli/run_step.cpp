@@ -114,16 +114,18 @@ int run_step(RunArguments run) {
     job = job_for_steps(file);
   }
   spec::JobSpec shared = job.value_or(spec::JobSpec{});
-  if (run.framework.empty())
-    run.framework = lower(get_env(protocol::variables::framework).value_or(""));
-  if (!run.framework.empty() && run.framework != "none") shared.framework = run.framework;
+  if (const auto name = get_env(protocol::variables::framework);
+      !run.framework && name && lower(*name) != "none") {
+    run.framework = checked_framework(protocol::variables::framework, *name);
+  }
+  if (run.framework && *run.framework != spec::Framework::none) shared.framework = *run.framework;
   bool wrapped = true;
   for (Component& component : run.components) {
     // These two look at the program that srun is given.
     wrapped &= !has_option(component, {"multi-prog", "bcast"});
     const auto launcher = spec::find_launcher(component.command);
     if (!launcher || shared.per_node) continue;
-    if (shared.framework.empty()) shared.framework = launcher->framework;
+    if (shared.framework == spec::Framework::none) shared.framework = launcher->framework;
     const bool may_stay = launcher->runs_per_node() && !launcher->unsupported.empty();
     if (const std::string obstacle = launcher->obstacle(); !obstacle.empty() && !may_stay) {
       throw InputError("{}", obstacle);
@@ -134,7 +136,7 @@ int run_step(RunArguments run) {
   if (last.empty() && !has_option(run.components[0], {"version"})) {
     throw InputError("sgang run needs a command or a job file; see `sgang run --help`");
   }
-  if (!wrapped && (job || !shared.framework.empty())) {
+  if (!wrapped && (job || shared.framework != spec::Framework::none)) {
     throw InputError(
         "with --multi-prog or --bcast only the plugin can set the tasks up: srun "
         "--sgang-framework");
@@ -158,8 +160,8 @@ int run_step(RunArguments run) {
       srun.arguments.push_back(std::move(word));
     if (component.command.empty()) continue;
     if (wrapped)
-      srun.arguments.insert(srun.arguments.end(),
-                            {process::sgang_program(), "task", shared.framework});
+      srun.arguments.insert(srun.arguments.end(), {process::sgang_program(), "task",
+                                                   std::string(enum_name(shared.framework))});
     for (const std::string& word : command)
       srun.arguments.push_back(wrapped ? escape_colon(word) : word);
   }

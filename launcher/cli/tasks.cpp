@@ -28,7 +28,7 @@ int execute_as_srun(process::Command command) {
 }  // namespace
 
 int task(std::vector<std::string> words) {
-  const std::string framework = words.at(0);
+  const auto framework = parse_enum<spec::Framework>(words.at(0));
   words.erase(words.begin());
   for (std::string& word : words) word = unescape_colon(word);
   host::raise_memlock();

@@ -70,7 +70,7 @@ class StepCheck {
     need(job_.deadline.has_value(), "deadline", "a deadline");
     need(job_.stepping.has_value(), "checkpoint.every", "the checkpoints of sgang.Run");
     need(is_own("success") && job_.success != "all", "success", "an end before all have ended");
-    const bool restarts = job_.restart.policy != "never" && job_.restart.max > 0;
+    const bool restarts = job_.restart.policy != spec::RestartPolicy::never && job_.restart.max > 0;
     for (const std::string key : {"restart.policy", "restart.max"}) {
       need(restarts && is_own(key), key, "restarts");
     }
@@ -89,7 +89,7 @@ class StepCheck {
     for (const spec::Role& role : job_.roles) {
       const std::string key = "roles." + role.name + ".";
       need(!role.volumes.empty(), key + "volumes", "volumes");
-      need(!role.restart.empty() && role.restart != "never" && job_.restart.max > 0,
+      need(role.restart && role.restart != spec::RestartPolicy::never && job_.restart.max > 0,
            key + "restart", "restarts");
       // The one command that srun is given can stand in for one command alone.
       need(job_.roles.size() > 1 && (!role.command.empty() || !role.args.empty()),

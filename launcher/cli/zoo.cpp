@@ -78,7 +78,7 @@ int zoo_list(const std::string& directory, bool json) {
   if (!fs::is_directory(directory)) throw InputError("there is no directory {}", directory);
   Table table{{"NAME", "MODEL"}};
   Json list = Json::array();
-  for (const std::string& name : spec::built_in_models()) {
+  for (const std::string& name : enum_names<engine::ModelKind>()) {
     table.push_back({name, "built in"});
     list.push_back({{"name", name}, {"path", nullptr}});
   }

@@ -12,7 +12,7 @@ namespace {
 // Options are named without their leading dashes, and with "-" for "_".
 struct Dialect {
   std::string_view name;
-  std::string_view framework;
+  Framework framework = Framework::none;
   std::string_view ranks;
   std::string_view nodes;
   std::string_view per_node;
@@ -26,7 +26,7 @@ struct Dialect {
 
 constexpr Dialect torchrun{
     .name = "torchrun",
-    .framework = "pytorch",
+    .framework = Framework::pytorch,
     .nodes = "nnodes",
     .per_node = "nproc-per-node nproc",
     .ignored_values =
@@ -37,7 +37,7 @@ constexpr Dialect torchrun{
 
 constexpr Dialect accelerate{
     .name = "accelerate launch",
-    .framework = "pytorch",
+    .framework = Framework::pytorch,
     .ranks = "num-processes",
     .nodes = "num-machines",
     .ignored_values =
@@ -51,7 +51,7 @@ constexpr Dialect accelerate{
 
 constexpr Dialect deepspeed{
     .name = "deepspeed",
-    .framework = "deepspeed",
+    .framework = Framework::deepspeed,
     .nodes = "num-nodes",
     .per_node = "num-gpus num-accelerators",
     .host_file = "hostfile H",
@@ -60,7 +60,7 @@ constexpr Dialect deepspeed{
 
 constexpr Dialect horovodrun{
     .name = "horovodrun",
-    .framework = "horovod",
+    .framework = Framework::horovod,
     .ranks = "np num-proc",
     .host_file = "hostfile",
     .ignored_values =
@@ -75,7 +75,7 @@ constexpr Dialect horovodrun{
 
 constexpr Dialect mpirun{
     .name = "mpirun",
-    .framework = "mpi",
+    .framework = Framework::mpi,
     .ranks = "np n c",
     .per_node = "N npernode ppn",
     .host_file = "hostfile machinefile f",

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "launcher/command/shell_script.h"
+#include "launcher/job/job_spec.h"
 
 namespace sgang::spec {
 
@@ -16,7 +17,7 @@ struct Launcher {
   enum class Starts : uint8_t { script, module, program };
 
   std::string name;
-  std::string framework;
+  Framework framework = Framework::none;
   size_t words = 1;  // that its name takes in the command
 
   // What it asks for. 0 where it does not say, or says it with a variable.
@@ -42,7 +43,7 @@ struct Launcher {
   std::string unsupported;
 
   // Whether one of it on each node can find the others with no ssh.
-  bool runs_per_node() const { return framework == "pytorch"; }
+  bool runs_per_node() const { return framework == Framework::pytorch; }
   // Why it cannot be replaced by its target, or empty.
   std::string obstacle() const;
 };

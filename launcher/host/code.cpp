@@ -375,9 +375,10 @@ std::string take_snapshot(spec::JobSpec& job, const fs::path& target, const fs::
     // Also itself, which rsync has given the mode of its source.
     make_private_directory(target);
     job.snapshot = target;
-    if (job.train && lies_in(job.train->model, job.code->from)) {
-      const fs::path model = rebased(job.train->model, job.code->from, target);
-      if (fs::exists(model)) job.train->model = spec::escape_variables(model.native());
+    if (job.train && job.train->has_own_model() &&
+        lies_in(job.train->model.library, job.code->from)) {
+      const fs::path model = rebased(job.train->model.library, job.code->from, target);
+      if (fs::exists(model)) job.train->model.library = spec::escape_variables(model.native());
     }
     return taken;
   } catch (const fs::filesystem_error& error) {

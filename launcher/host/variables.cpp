@@ -61,7 +61,8 @@ void bind(pid_t pid, const std::vector<int>& near, int wanted, int sharers, int 
 
 void join_fabric(const spec::JobSpec& job, const plan::Place& place, pid_t pid,
                  plan::Environment& environment) {
-  if (job.fabric == "none") return;
+  if (job.fabric == spec::Fabric::none) return;
+  const std::string wanted(enum_name(job.fabric));
   const std::string copy = spec::value_of(environment, "SGANG_SYSFS");
   if (!copy.empty() && !fs::is_directory(copy))
     throw InputError("SGANG_SYSFS: there is no directory {}", copy);
@@ -69,14 +70,15 @@ void join_fabric(const spec::JobSpec& job, const plan::Place& place, pid_t pid,
   const auto gpu = gpu_on_the_node(environment);
   fabric::Choice choice =
       gpu && *gpu < machine.gpus.size()
-          ? fabric::choose_for_gpus(machine, job.fabric)[*gpu]
-          : fabric::choose_for_ranks(machine, job.fabric, place.local_size).at(place.local_rank);
-  if (choice.port == nullptr && job.fabric != "auto" && job.fabric != "tcp") {
+          ? fabric::choose_for_gpus(machine, wanted)[*gpu]
+          : fabric::choose_for_ranks(machine, wanted, place.local_size).at(place.local_rank);
+  if (choice.port == nullptr && job.fabric != spec::Fabric::automatic &&
+      job.fabric != spec::Fabric::tcp) {
     throw InputError("the job has fabric: {}, and {} has no such port that sgang can use ({})",
                      job.fabric, node_name(), choice.reason);
   }
   auto variables =
-      fabric::variables_for(machine, job.fabric, choice, protocol::interface_of(place.address));
+      fabric::variables_for(machine, wanted, choice, protocol::interface_of(place.address));
   // A launcher's ranks would all inherit the first one's port.
   if (job.per_node) {
     variables.erase("UCX_NET_DEVICES");
@@ -98,7 +100,7 @@ void join_fabric(const spec::JobSpec& job, const plan::Place& place, pid_t pid,
 void add_directories(const spec::JobSpec& job, const Scratch& scratch,
                      plan::Environment& environment) {
   environment["SGANG_TMPDIR"] = scratch.tmpdir();
-  if (job.framework.empty()) return;
+  if (job.framework == spec::Framework::none) return;
   // By default these are in the home directory, where the nodes' compilers trip over each other.
   const fs::path caches = cache_directory();
   for (const auto& [name, directory] : {std::pair("TRITON_CACHE_DIR", "triton"),

@@ -226,9 +226,9 @@ class LineTranslator {
     if (kind == "etjob") elastic_range();
     if (kind == "deepspeedjob") common_.default_variable("NCCL_ASYNC_ERROR_HANDLING", "1");
     if (kind == "etjob" || kind == "deepspeedjob") restart_policies();
-    const char* const framework = kind == "mpijob"         ? "mpi"
-                                  : kind == "deepspeedjob" ? "deepspeed"
-                                                           : "horovod";
+    const auto framework = kind == "mpijob"         ? spec::Framework::mpi
+                           : kind == "deepspeedjob" ? spec::Framework::deepspeed
+                                                    : spec::Framework::horovod;
     add_launched(job_, common_, std::max(common_.resources.gpus.count, 1), framework, warnings_);
   }
 

@@ -120,7 +120,7 @@ void JobReader::mpi(const std::string& version) {
        {"launcherCreationPolicy", "launcherOnMaster", "launcherResources", "mountsOnLauncher"}) {
     ignore(key, "the launcher takes no allocation");
   }
-  add_launched(job_, std::move(workers), std::max(each, 1), "mpi", warnings_);
+  add_launched(job_, std::move(workers), std::max(each, 1), spec::Framework::mpi, warnings_);
 }
 
 Pods JobReader::early_workers(int& slots) {

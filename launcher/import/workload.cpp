@@ -297,7 +297,8 @@ Pods merge_launcher(Pods launcher, Pods workers, bool joins, Warnings& warnings)
   return workers;
 }
 
-void add_launched(Node& job, Pods workers, int slots, std::string framework, Warnings& warnings) {
+void add_launched(Node& job, Pods workers, int slots, spec::Framework framework,
+                  Warnings& warnings) {
   const auto launcher = workers.launcher();
   const Location command = workers.command_location();
   if (workers.count == 0) workers.where.refuse("the job has no workers");
@@ -330,7 +331,8 @@ void add_launched(Node& job, Pods workers, int slots, std::string framework, War
   unwrap_args(workers);
 
   // An MPI program picks its GPU by its rank on the node, so it must see all of the node's.
-  const bool pinned = slots > 1 || (workers.resources.gpus.count > 0 && framework != "deepspeed");
+  const bool pinned =
+      slots > 1 || (workers.resources.gpus.count > 0 && framework != spec::Framework::deepspeed);
   Node role = role_of(workers, slots, pinned);
   put(role, "replicas", workers.where, ranks);
   if (ranks < slots) {
@@ -338,7 +340,7 @@ void add_launched(Node& job, Pods workers, int slots, std::string framework, War
   } else if (ranks % slots != 0) {
     remove_entry(role, "per_node");
   }
-  put(job, "framework", job.location, framework);
+  put(job, "framework", job.location, std::string(enum_name(framework)));
   Node section = map_at(workers.where);
   put_entry(section, workers.role, std::move(role));
   add_roles(job, std::move(section));

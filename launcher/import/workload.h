@@ -21,6 +21,7 @@ Scope pytorch_variables();
 // The workers of an MPIJob, with their launcher's command. With `joins` it is one of them.
 Pods merge_launcher(Pods launcher, Pods workers, bool joins, Warnings& warnings);
 // For a launcher that would start `slots` ranks in each worker. `workers` has its command.
-void add_launched(Node& job, Pods workers, int slots, std::string framework, Warnings& warnings);
+void add_launched(Node& job, Pods workers, int slots, spec::Framework framework,
+                  Warnings& warnings);
 
 }  // namespace sgang::import

@@ -29,25 +29,9 @@ const std::map<std::string, int>& warning_signals() {
   return signals;
 }
 
-const std::vector<std::string>& framework_names() {
-  static const std::vector<std::string> names{"pytorch", "tensorflow", "deepspeed", "horovod",
-                                              "mpi",     "lightning",  "jax"};
-  return names;
-}
-
-const std::vector<std::string>& built_in_models() {
-  static const std::vector<std::string> names{"mlp", "cnn", "bert"};
-  return names;
-}
-
-bool is_built_in(const std::string& model) {
-  return std::ranges::count(built_in_models(), model) > 0;
-}
-
 std::vector<std::string*> paths_in(engine::TrainConfig& train) {
   std::vector<std::string*> paths{&train.data, &train.test_data, &train.bert.pretrained,
-                                  &train.bert.vocabulary};
-  if (!is_built_in(train.model)) paths.push_back(&train.model);
+                                  &train.bert.vocabulary, &train.model.library};
   std::erase_if(paths, [](const std::string* path) { return path->empty(); });
   return paths;
 }
@@ -79,6 +63,12 @@ std::vector<Volume> JobSpec::volumes_of(const Role& role) const {
   return all;
 }
 
+bool JobSpec::allows_recovery_in_place() const {
+  return train || (roles.size() == 1 && !per_node && success == "all" &&
+                   restart_policy(roles.front()) != RestartPolicy::always &&
+                   restart.signal == "TERM" && restart.requeue_on_exit.empty());
+}
+
 int JobSpec::ranks() const {
   int total = 0;
   for (const Role& role : roles) total += role.tasks();
@@ -99,6 +89,11 @@ bool JobSpec::heterogeneous() const {
   return std::ranges::any_of(roles.begin() + 1, roles.end(), [this](const Role& role) {
     return !role.can_share_with(roles.front());
   });
+}
+
+bool decides_success(const JobSpec& job, const Role& role, int index) {
+  if (job.success == "all") return job.restart_policy(role) != RestartPolicy::always;
+  return job.success == role.name || job.success == fmt::format("{}-{}", role.name, index);
 }
 
 }  // namespace sgang::spec

@@ -5,11 +5,36 @@
 #include <string>
 #include <vector>
 
+#include "base/enum_names.h"
 #include "engine/config/config.h"
 #include "launcher/job/resources.h"
 #include "launcher/job/units.h"
 
 namespace sgang::spec {
+
+enum class Framework : uint8_t {
+  none,
+  pytorch,
+  tensorflow,
+  deepspeed,
+  horovod,
+  mpi,
+  lightning,
+  jax
+};
+SGANG_ENUM_NAMES(Framework, "", "pytorch", "tensorflow", "deepspeed", "horovod", "mpi", "lightning",
+                 "jax")
+
+enum class RestartPolicy : uint8_t { on_failure, never, always, exit_code };
+SGANG_ENUM_NAMES(RestartPolicy, "on-failure", "never", "always", "exit-code")
+
+// The network between nodes.
+enum class Fabric : uint8_t { automatic, infiniband, roce, tcp, none };
+SGANG_ENUM_NAMES(Fabric, "auto", "infiniband", "roce", "tcp", "none")
+
+// The option by which Slurm is asked for GPUs.
+enum class GpuRequest : uint8_t { automatic, gres, gpus_per_node, gpus_per_task };
+SGANG_ENUM_NAMES(GpuRequest, "auto", "gres", "gpus-per-node", "gpus-per-task")
 
 // A list is executed as it is, and a string by bash.
 struct Command {
@@ -52,7 +77,7 @@ struct Role {
   Gpus gpus;
   std::optional<Mebibytes> memory;  // 0 for all that a node has
   Command command;
-  std::string restart;  // empty for the job's restart.policy
+  std::optional<RestartPolicy> restart;  // unset for the job's restart.policy
   SlurmOptions slurm;
   // The replicas that one Slurm task stands for: a whole node's under `launch: per-node`.
   int bundle = 1;
@@ -74,15 +99,12 @@ struct Role {
 
 // The signals that a program may be warned with, by their names without "SIG".
 const std::map<std::string, int>& warning_signals();
-const std::vector<std::string>& framework_names();
 
-const std::vector<std::string>& built_in_models();
-bool is_built_in(const std::string& model);
 // The settings that name a file or a directory, and are not empty.
 std::vector<std::string*> paths_in(engine::TrainConfig& train);
 
 struct Restart {
-  std::string policy = "on-failure";
+  RestartPolicy policy = RestartPolicy::on_failure;
   int max = 3;
   // The cap on requeues at the time limit and on request. Unset: none for a command, and no cap for
   // the engine.
@@ -133,13 +155,13 @@ struct JobSpec {
   std::string name;
   SlurmOptions slurm;
   SlurmOptions srun;
-  std::string gpu_request = "auto";
+  GpuRequest gpu_request = GpuRequest::automatic;
   std::vector<Role> roles;
   std::optional<engine::TrainConfig> train;
   std::optional<Stepping> stepping;
   engine::CheckpointConfig checkpoint;
   Command command;
-  std::string framework;
+  Framework framework = Framework::none;
   bool per_node = false;  // the command is a launcher, to start once on each node
   Modules modules;
   std::string setup;
@@ -154,7 +176,7 @@ struct JobSpec {
   std::vector<Volume> volumes;
   std::optional<Code> code;
   std::optional<TensorBoard> tensorboard;
-  std::string fabric = "auto";
+  Fabric fabric = Fabric::automatic;
   Restart restart;
   std::optional<Seconds> deadline;
   std::string success = "all";    // or a role, or a replica
@@ -177,11 +199,13 @@ struct JobSpec {
   Variables env_of(const Role& role) const;
   SecretVariables secrets_of(const Role& role) const;
   std::vector<Volume> volumes_of(const Role& role) const;
-  const std::string& restart_policy(const Role& role) const {
-    return role.restart.empty() ? restart.policy : role.restart;
+  RestartPolicy restart_policy(const Role& role) const {
+    return role.restart.value_or(restart.policy);
   }
   // Whether the ranks pass through generations, and sgang writes their checkpoints.
   bool takes_steps() const { return train || stepping; }
+  // Whether the job's settings let survivors go on without a restart, if the program can.
+  bool allows_recovery_in_place() const;
   bool has_setup() const { return !setup.empty() || !modules.empty(); }
 
   // Slurm's tasks, each with an agent. At most; an elastic job may run with fewer.
@@ -193,5 +217,8 @@ struct JobSpec {
   // Whether the roles need more than one component in the allocation.
   bool heterogeneous() const;
 };
+
+// Whether this replica must exit with 0 for the job to succeed.
+bool decides_success(const JobSpec& job, const Role& role, int index);
 
 }  // namespace sgang::spec

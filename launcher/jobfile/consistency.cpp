@@ -45,8 +45,8 @@ void complete_shape(const JobFile& file, Role& role, bool has_replicas) {
 
 // For what has to know how many replicas share a node.
 void complete_placement(const JobSpec& job, Role& role) {
-  const bool gpus_by_node =
-      role.gpus.count > 0 && (job.gpu_request == "gres" || job.gpu_request == "gpus-per-node");
+  const bool gpus_by_node = role.gpus.count > 0 && (job.gpu_request == GpuRequest::gres ||
+                                                    job.gpu_request == GpuRequest::gpus_per_node);
   if (role.per_node == 0 && (job.per_node || gpus_by_node)) {
     role.per_node = 1;
     role.nodes = role.max_replicas;

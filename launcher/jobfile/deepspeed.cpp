@@ -13,6 +13,11 @@
 namespace sgang::spec {
 namespace {
 
+using engine::OptimizerType;
+using engine::Precision;
+using engine::ScheduleType;
+using engine::StrategyKind;
+
 // Keys of the job are written as under `train`, and the file's own in full.
 class Merger {
  public:
@@ -137,13 +142,14 @@ class Merger {
     const auto type = config_.value("optimizer.type");
     const Field& source = type ? *type : *section;
     engine::OptimizerConfig& own = train_.optimizer;
-    const std::string name = type ? type->choice({"adam", "adamw", "sgd"}) : own.type;
+    const OptimizerType name = type ? type->choice<OptimizerType>() : own.type;
     // An option may choose another kind than the one that these parameters are for.
-    const bool applies = !fixed("optimizer.type") || (own.type == "sgd") == (name == "sgd");
+    const bool applies = !fixed("optimizer.type") ||
+                         (own.type == OptimizerType::sgd) == (name == OptimizerType::sgd);
 
     const auto decay = config_.value("optimizer.params.weight_decay");
     if (decay) choose("optimizer.weight_decay", own.weight_decay, decay->real(), *decay);
-    if (name == "sgd") {
+    if (name == OptimizerType::sgd) {
       set("optimizer.type", name, source);
       const auto momentum = config_.value("optimizer.params.momentum");
       if (applies) copy(momentum, "optimizer.momentum");
@@ -153,15 +159,17 @@ class Merger {
     // It chooses between two implementations, whose defaults differ in one value.
     const auto torch = config_.value("optimizer.params.torch_adam");
     const auto mode = config_.value("optimizer.params.adam_w_mode");
-    const bool decoupled = name == "adamw" || (mode ? mode->boolean() : type.has_value());
+    const bool decoupled =
+        name == OptimizerType::adamw || (mode ? mode->boolean() : type.has_value());
     if (applies && unsaid("optimizer.params.weight_decay", "optimizer.weight_decay")) {
       own.weight_decay = decoupled && torch && torch->boolean() ? 0.01 : 0;
       set("optimizer.weight_decay", own.weight_decay, source);
     }
     // Without decay the two are the same.
     if (own.weight_decay != 0) {
-      set("optimizer.type", decoupled ? "adamw" : "adam", source);
-    } else if (!given("optimizer.type") || own.type == "sgd" || !given("optimizer.weight_decay")) {
+      set("optimizer.type", decoupled ? OptimizerType::adamw : OptimizerType::adam, source);
+    } else if (!given("optimizer.type") || own.type == OptimizerType::sgd ||
+               !given("optimizer.weight_decay")) {
       set("optimizer.type", name, source);
     }
     const auto eps = config_.value("optimizer.params.eps");
@@ -189,7 +197,9 @@ class Merger {
     const bool decays = name == "warmupdecaylr";
     peak_rate(cosine ? std::nullopt : type, decays);
     if (!type) return;
-    const std::string shape = cosine ? "cosine" : decays ? "linear" : "constant";
+    const ScheduleType shape = cosine   ? ScheduleType::cosine
+                               : decays ? ScheduleType::linear
+                                        : ScheduleType::constant;
     choose("schedule.type", train_.schedule.type, shape, *type);
 
     const double lr = train_.optimizer.lr;
@@ -202,7 +212,7 @@ class Merger {
     const std::string ratio = "scheduler.params.cos_min_ratio";
     const auto total = config_.value("scheduler.params.total_num_steps");
     const auto end = cosine ? config_.value(ratio) : start;
-    if (train_.schedule.type == "constant") return;
+    if (train_.schedule.type == ScheduleType::constant) return;
     if (total) set("schedule.steps", total->whole(1, most_steps), *total);
     if (end) set("schedule.final_lr", end->real() * (cosine ? lr : 1), *end);
     if (cosine && unsaid(ratio, "schedule.final_lr")) set("schedule.final_lr", 1e-4 * lr, *type);
@@ -245,7 +255,7 @@ class Merger {
     }
     if (warmup == 0) return false;
     set("schedule.lag", true, type);
-    if (named) set("schedule.warmup_shape", named->choice({"linear", "log"}), *named);
+    if (named) set("schedule.warmup_shape", named->choice<engine::WarmupShape>(), *named);
     if (warmup > 1 && unsaid(shape, "schedule.warmup_shape")) {
       set("schedule.warmup_shape", "log", type);
     }
@@ -269,15 +279,17 @@ class Merger {
     if (fp16 && bf16 && fp16->boolean() && bf16->boolean()) {
       bf16->node().location.refuse("fp16 and bf16 are both enabled; keep one");
     }
-    std::string& held = train_.precision;
-    if (fp16 && fp16->boolean()) choose("precision", held, "fp16", *fp16);
-    if (bf16 && bf16->boolean()) choose("precision", held, "bf16", *bf16);
-    if (fp16 && !fp16->boolean() && held == "fp16") choose("precision", held, "fp32", *fp16);
-    if (bf16 && !bf16->boolean() && held == "bf16") choose("precision", held, "fp32", *bf16);
+    Precision& held = train_.precision;
+    if (fp16 && fp16->boolean()) choose("precision", held, Precision::fp16, *fp16);
+    if (bf16 && bf16->boolean()) choose("precision", held, Precision::bf16, *bf16);
+    if (fp16 && !fp16->boolean() && held == Precision::fp16)
+      choose("precision", held, Precision::fp32, *fp16);
+    if (bf16 && !bf16->boolean() && held == Precision::bf16)
+      choose("precision", held, Precision::fp32, *bf16);
     loss_scale();
     // The engine sums in fp32, so this may name that, or else DeepSpeed's default.
     if (const auto sums = config_.value("data_types.grad_accum_dtype");
-        sums && sums->choice({"fp32", "fp16", "bf16"}) != held) {
+        sums && sums->choice<Precision>() != held) {
       require_neutral(*sums);
     }
   }
@@ -290,7 +302,7 @@ class Merger {
     const auto window = config_.value("fp16.loss_scale_window");
     const auto hysteresis = config_.value("fp16.hysteresis");
     const auto least = config_.value("fp16.min_loss_scale");
-    if (!section || train_.precision != "fp16") return;
+    if (!section || train_.precision != Precision::fp16) return;
     bool& dynamic = train_.loss_scale.dynamic;
     if (scale) choose("loss_scale.dynamic", dynamic, scale->real() == 0, *scale);
     if (scale && scale->real() != 0) set("loss_scale.initial", scale->text(), *scale);
@@ -326,12 +338,13 @@ class Merger {
     }
   }
 
-  bool sharded() const { return train_.strategy.starts_with("zero"); }
+  bool sharded() const { return is_zero(train_.strategy); }
 
   void stage(int number, const Field& from) {
     if (number == 0 && !sharded()) return;
-    choose("strategy", train_.strategy, number == 0 ? "allreduce" : fmt::format("zero{}", number),
-           from);
+    constexpr std::array by_stage{StrategyKind::allreduce, StrategyKind::zero1, StrategyKind::zero2,
+                                  StrategyKind::zero3};
+    choose("strategy", train_.strategy, by_stage.at(number), from);
   }
 
   void offload(bool wanted, const Field& from) {
@@ -342,9 +355,9 @@ class Merger {
   void communication() {
     const auto field = config_.value("communication_data_type");
     if (!field || fixed("compression")) return;
-    const std::string type = field->choice({"fp32", "fp16", "bf16"});
-    if (type == "fp32") return set("compression", "none", *field);
-    if (train_.strategy == "allreduce" && !train_.reproducible) {
+    const Precision type = field->choice<Precision>();
+    if (type == Precision::fp32) return set("compression", "none", *field);
+    if (train_.strategy == StrategyKind::allreduce && !train_.reproducible) {
       return set("compression", type, *field);
     }
     // That is DeepSpeed's default, so the file means the same without the key.

@@ -167,13 +167,14 @@ class Translator {
   void model() {
     const std::string flag = "--model_def";
     const std::string name = required(flag);
-    if (is_built_in(lower(name))) return set(flag, "train.model", lower(name));
+    if (std::ranges::count(enum_names<engine::ModelKind>(), lower(name)) > 0)
+      return set(flag, "train.model", lower(name));
     if (names_a_library(name)) return library(name);
     const bool digits = name.find("mnist") != std::string::npos;
     refuse(flag,
            fmt::format("sgang runs no Keras code, so it cannot train {}. Name {} or a .so{}; for "
                        "another model, {}",
-                       quote(name), join(built_in_models(), ", "),
+                       quote(name), join(enum_names<engine::ModelKind>(), ", "),
                        digits ? " (cnn is the nearest to ElasticDL's MNIST model, with --set "
                                 "train.optimizer.type=sgd --set train.optimizer.lr=0.01)"
                               : "",

@@ -61,7 +61,7 @@ std::map<std::string, std::string> result_settings(const JobSpec& job) {
     }
   });
   // A library may move.
-  if (job.train) settings["train.model"] = fs::path(job.train->model).filename();
+  if (job.train) settings["train.model"] = fs::path(job.train->model.text()).filename();
   // The number of threads decides the order of sums.
   if (job.train ? job.train->reproducible : job.stepping && job.stepping->reproducible) {
     settings["cpus"] = std::to_string(job.roles.front().cpus);
@@ -78,6 +78,9 @@ std::string encode_submission(const Submission& submission) {
              {"directory", job.directory},
              {"array_index", job.array_index},
              {"joining_jobs", job.policy.joining_jobs},
+             {"requeues", job.policy.requeues},
+             {"sandbox", job.policy.sandbox},
+             {"dashboard", job.policy.dashboard},
              {"poll", job.policy.poll.count()},
              {"job", to_json(job)}});
   if (submission.other_command) json["other_command"] = true;
@@ -99,6 +102,9 @@ Submission decode_submission(std::string_view text) {
         read_job(to_node(json.at("job")), json.at("directory").get<std::string>(), {}).job;
     if (json.contains("array_index")) json.at("array_index").get_to(job.array_index);
     if (json.contains("joining_jobs")) json.at("joining_jobs").get_to(job.policy.joining_jobs);
+    if (json.contains("requeues")) json.at("requeues").get_to(job.policy.requeues);
+    job.policy.sandbox = json.value("sandbox", true);
+    job.policy.dashboard = json.value("dashboard", true);
     job.snapshot = json.value("snapshot", "");
     job.stage = json.value("stage", "");
     job.policy.poll = Seconds(json.value("poll", job.policy.poll.count()));

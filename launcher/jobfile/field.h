@@ -1,5 +1,6 @@
 #pragma once
 
+#include "base/enum_names.h"
 #include "launcher/job/units.h"
 #include "launcher/yaml/node.h"
 
@@ -33,6 +34,10 @@ class Field {
   double real() const;
   // One of `names`, in any case.
   std::string choice(const std::vector<std::string>& names) const;
+  template <NamedEnum Enum>
+  Enum choice() const {
+    return parse_enum<Enum>(choice(enum_names<Enum>()));
+  }
   Seconds duration() const;
   Mebibytes memory() const;
   std::vector<Field> items() const;

@@ -173,12 +173,12 @@ Json write_modules(Target t) {
   return when(!t.job.modules.empty(), Json{{"purge", purge}, {"use", use}, {"load", load}});
 }
 
-std::string read_policy(const Field& field) {
+RestartPolicy read_policy(const Field& field) {
   // As Kubeflow spells them.
   const std::string word = field.is(Kind::scalar) ? lower(field.text()) : "";
-  if (word == "onfailure") return "on-failure";
-  if (word == "exitcode") return "exit-code";
-  return field.choice({"on-failure", "never", "always", "exit-code"});
+  if (word == "onfailure") return RestartPolicy::on_failure;
+  if (word == "exitcode") return RestartPolicy::exit_code;
+  return field.choice<RestartPolicy>();
 }
 
 // clang-format off
@@ -195,7 +195,7 @@ std::vector<Key> general_keys() {
      [](F f, Target t) { t.job.srun = read_srun_options(f); },
      [](Target t) { return write_options(t.job.srun, is_srun_option); }},
     {"gpu_request", "How to ask Slurm for GPUs: `auto`, `gres`, `gpus-per-node` or `gpus-per-task`.",
-     [](F f, Target t) { t.job.gpu_request = f.choice({"auto", "gres", "gpus-per-node", "gpus-per-task"}); },
+     [](F f, Target t) { t.job.gpu_request = f.choice<GpuRequest>(); },
      [](Target t) { return Json(t.job.gpu_request); }},
 
     {"roles.*.replicas", "How many processes. For `train` and `sgang.Run`, `{min: 2, max: 8}` makes it elastic.",
@@ -217,7 +217,7 @@ std::vector<Key> general_keys() {
      [](Target t) { return write_command(t.role.command); }},
     {"roles.*.restart", "This role's own `restart.policy`.",
      [](F f, Target t) { t.role.restart = read_policy(f); },
-     [](Target t) { return given_text(t.role.restart); }},
+     [](Target t) { return Json(t.role.restart); }},
     {"roles.*.slurm", "This role's own `partition`, `constraint`, `qos`, `reservation` or `nodelist`.",
      [](F f, Target t) { t.role.slurm = read_role_options(f); },
      [](Target t) { return write_options(t.role.slurm, is_sbatch_option); }},
@@ -247,8 +247,8 @@ std::vector<Key> general_keys() {
      [](F f, Target t) { t.job.command = read_command(f); },
      [](Target t) { return write_command(t.job.command); }},
     {"framework", "Whose variables the ranks get: `pytorch`, `tensorflow`, `deepspeed`, `horovod`, `mpi`, `lightning` or `jax`.",
-     [](F f, Target t) { t.job.framework = f.choice(framework_names()); },
-     [](Target t) { return given_text(t.job.framework); }},
+     [](F f, Target t) { t.job.framework = f.choice<Framework>(); },
+     [](Target t) { return when(t.job.framework != Framework::none, t.job.framework); }},
     {"launch", "`per-rank`, or `per-node` for a command that is a launcher and is to be left as it is.",
      [](F f, Target t) { t.job.per_node = f.choice({"per-rank", "per-node"}) == "per-node"; },
      [](Target t) { return Json(t.job.per_node ? "per-node" : "per-rank"); }},
@@ -274,7 +274,7 @@ std::vector<Key> general_keys() {
      [](Target t) { return when(!t.job.workdir.empty(), t.job.workdir); }},
 
     {"fabric", "The network between nodes: `auto`, `infiniband`, `roce`, `tcp`, or `none` to set no variable.",
-     [](F f, Target t) { t.job.fabric = f.choice({"auto", "infiniband", "roce", "tcp", "none"}); },
+     [](F f, Target t) { t.job.fabric = f.choice<Fabric>(); },
      [](Target t) { return Json(t.job.fabric); }},
     {"success", "Who must exit with 0 for the job to succeed: `all`, a role, or a replica such as `worker-0`.",
      [](F f, Target t) { t.job.success = f.text(); },
@@ -333,9 +333,12 @@ Json default_of(const Key& key) {
   // A key that applies only beside another has its default there.
   const std::vector<engine::TrainConfig> samples{
       {},
-      {.model = "bert", .precision = "fp16", .strategy = "ps"},
-      {.schedule = {.type = "linear", .warmup = 1}, .strategy = "zero1"},
-      {.strategy = "ps", .ps = {.async = true}}};
+      {.model = {engine::ModelKind::bert},
+       .precision = engine::Precision::fp16,
+       .strategy = engine::StrategyKind::ps},
+      {.schedule = {.type = engine::ScheduleType::linear, .warmup = 1},
+       .strategy = engine::StrategyKind::zero1},
+      {.strategy = engine::StrategyKind::ps, .ps = {.async = true}}};
   for (const engine::TrainConfig& train : samples) {
     JobSpec job{.train = train};
     Role role;

@@ -22,7 +22,7 @@ void check_tensorflow_roles(const JobFile& file) {
 
 // TensorFlow's parameter servers and evaluator never exit.
 std::string default_success(const JobSpec& job) {
-  if (job.framework != "tensorflow") return "all";
+  if (job.framework != Framework::tensorflow) return "all";
   for (const char* name : {"chief", "master", "worker"}) {
     if (std::ranges::find(job.roles, name, &Role::name) != job.roles.end()) return name;
   }
@@ -45,7 +45,7 @@ bool take_from_launcher(JobFile& file, Role& role, const std::vector<Launcher>& 
       file.where(role.command.empty() ? "command" : "roles." + role.name + ".command");
   bool has_replicas = file.given({"roles", role.name, "replicas"});
   for (const Launcher& launcher : launchers) {
-    if (job.framework.empty()) job.framework = launcher.framework;
+    if (job.framework == Framework::none) job.framework = launcher.framework;
     if (const std::string obstacle = launcher.obstacle(); !job.per_node && !obstacle.empty()) {
       where.refuse("{}", obstacle);
     }
@@ -85,7 +85,7 @@ bool take_from_launcher(JobFile& file, Role& role, const std::vector<Launcher>& 
 
 void complete_program(JobFile& file) {
   JobSpec& job = file.job;
-  if (job.framework == "tensorflow") check_tensorflow_roles(file);
+  if (job.framework == Framework::tensorflow) check_tensorflow_roles(file);
   if (!file.given({"success"})) job.success = default_success(job);
   std::vector<std::string> names{"all"};
   for (const Role& role : job.roles) {
@@ -98,11 +98,6 @@ void complete_program(JobFile& file) {
   if (job.success == "all") return;
   file.where("success").refuse("success cannot be {}; {}", quote(job.success),
                                suggest(job.success, names));
-}
-
-bool decides_success(const JobSpec& job, const Role& role, int index) {
-  if (job.success == "all") return job.restart_policy(role) != "always";
-  return job.success == role.name || job.success == fmt::format("{}-{}", role.name, index);
 }
 
 }  // namespace sgang::spec

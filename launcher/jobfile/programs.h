@@ -16,7 +16,4 @@ bool take_from_launcher(JobFile& file, Role& role, const std::vector<Launcher>& 
 // Once the roles are complete: checks them against the framework, and settles `success`.
 void complete_program(JobFile& file);
 
-// Whether the job succeeds only when this replica has.
-bool decides_success(const JobSpec& job, const Role& role, int index);
-
 }  // namespace sgang::spec

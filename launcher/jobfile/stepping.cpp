@@ -25,7 +25,8 @@ void complete_stepping(JobFile& file) {
   if (job.roles.size() > 1) refuse("roles." + job.roles[1].name, "has one role");
   if (job.per_node) refuse("launch", "needs launch: per-rank");
   if (job.success != "all") refuse("success", "needs success: all");
-  if (job.restart_policy(workers) == "always") refuse("restart.policy", "cannot restart always");
+  if (job.restart_policy(workers) == RestartPolicy::always)
+    refuse("restart.policy", "cannot restart always");
   if (job.restart.signal != "TERM") refuse("restart.signal", "needs no signal to save");
   if (!job.restart.requeue_on_exit.empty())
     refuse("restart.requeue_on_exit", "is requeued without asking");

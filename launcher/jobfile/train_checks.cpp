@@ -25,20 +25,20 @@ void refuse_keys_for_commands(const JobFile& file) {
   const JobSpec& job = file.job;
   if (!job.command.empty()) file.where("command").refuse("a job has train or command, not both");
   for (const std::string key : {"framework", "launch", "success"}) {
-    const bool plain = job.framework.empty() && !job.per_node && job.success == "all";
+    const bool plain = job.framework == Framework::none && !job.per_node && job.success == "all";
     if (!plain && file.given({key})) file.where(key).refuse("{} is for a command, not train", key);
   }
   for (const Role& role : job.roles) {
-    if (const std::string& policy = job.restart_policy(role);
-        policy != "on-failure" && policy != "never") {
+    if (const RestartPolicy policy = job.restart_policy(role);
+        policy != RestartPolicy::on_failure && policy != RestartPolicy::never) {
       file.where("restart.policy").refuse("the policy {} is for a command, not train", policy);
     }
   }
 }
 
-void check_server_role(const JobFile& file, const Role& role, const std::string& strategy) {
+void check_server_role(const JobFile& file, const Role& role, engine::StrategyKind strategy) {
   const std::string path = "roles." + role.name;
-  if (strategy != "ps") {
+  if (strategy != engine::StrategyKind::ps) {
     file.where(path).refuse("the role ps is for train.strategy: ps, not {}", strategy);
   }
   if (role.min_replicas != role.max_replicas) {
@@ -47,7 +47,7 @@ void check_server_role(const JobFile& file, const Role& role, const std::string&
   if (role.gpus.count > 0) file.where(path + ".gpus").refuse("a parameter server uses no GPU");
 }
 
-void arrange_roles(JobFile& file, const std::string& strategy) {
+void arrange_roles(JobFile& file, engine::StrategyKind strategy) {
   std::vector<Role>& roles = file.job.roles;
   std::optional<Role> servers;
   if (const auto it = std::ranges::find(roles, engine::server_role, &Role::name);
@@ -59,7 +59,8 @@ void arrange_roles(JobFile& file, const std::string& strategy) {
   if (roles.empty()) roles.emplace_back();
   if (roles.size() > 1) {
     file.where("roles." + roles[1].name)
-        .refuse("the {} strategy takes one role{}", strategy, strategy == "ps" ? " beside ps" : "");
+        .refuse("the {} strategy takes one role{}", strategy,
+                strategy == engine::StrategyKind::ps ? " beside ps" : "");
   }
   const Role workers = roles.front();
   if (workers.gpus.count > 1) {
@@ -67,7 +68,7 @@ void arrange_roles(JobFile& file, const std::string& strategy) {
         .refuse("the engine runs one rank for each GPU; write gpus: 1, and {} times the replicas",
                 workers.gpus.count);
   }
-  if (strategy != "ps") return;
+  if (strategy != engine::StrategyKind::ps) return;
   // Like a worker, so that it needs no node of its own.
   roles.push_back(servers.value_or(Role{.name = std::string(engine::server_role),
                                         .cpus = workers.cpus,
@@ -91,22 +92,25 @@ void check_bert(const JobFile& file, const engine::BertConfig& bert) {
 }
 
 void check_model(const JobFile& file, const TrainConfig& train) {
-  const std::string model = is_built_in(train.model) ? "the " + train.model : "your own model";
-  only_if(file, train.model == "mlp", "hidden", "is for the mlp, not " + model);
-  only_if(file, train.model == "bert", "bert", "is for model: bert, not " + model);
-  only_if(file, !is_built_in(train.model), "options", "is for your own model, not " + model);
-  if (train.model == "bert") check_bert(file, train.bert);
+  const std::string model = train.has_own_model() ? "your own model" : "the " + train.model.text();
+  only_if(file, train.model.kind == engine::ModelKind::mlp, "hidden",
+          "is for the mlp, not " + model);
+  only_if(file, train.model.kind == engine::ModelKind::bert, "bert",
+          "is for model: bert, not " + model);
+  only_if(file, train.has_own_model(), "options", "is for your own model, not " + model);
+  if (train.model.kind == engine::ModelKind::bert) check_bert(file, train.bert);
 }
 
 void complete_optimizer(const JobFile& file, engine::OptimizerConfig& optimizer) {
   for (const std::string key : {"momentum", "beta1", "beta2", "eps"}) {
     const bool for_sgd = key == "momentum";
-    if (for_sgd != (optimizer.type == "sgd") && has_key(file, "optimizer." + key)) {
+    if (for_sgd != (optimizer.type == engine::OptimizerType::sgd) &&
+        has_key(file, "optimizer." + key)) {
       file.where("train.optimizer." + key)
           .refuse("{} is for {}, not for {}", key, for_sgd ? "sgd" : "adam", optimizer.type);
     }
   }
-  if (optimizer.type == "adamw" && !has_key(file, "optimizer.weight_decay")) {
+  if (optimizer.type == engine::OptimizerType::adamw && !has_key(file, "optimizer.weight_decay")) {
     optimizer.weight_decay = 0.01;
   }
 }
@@ -114,18 +118,18 @@ void complete_optimizer(const JobFile& file, engine::OptimizerConfig& optimizer)
 void check_schedule(const JobFile& file, const engine::ScheduleConfig& schedule) {
   only_if(file, schedule.warmup != 0, "schedule.warmup_shape schedule.warmup_from schedule.lag",
           "needs schedule.warmup");
-  only_if(file, schedule.type != "constant", "schedule.final_lr schedule.steps",
+  only_if(file, schedule.type != engine::ScheduleType::constant, "schedule.final_lr schedule.steps",
           "is for a schedule of type linear or cosine");
-  only_if(file, schedule.warmup_shape != "log" || schedule.warmup > 1, "schedule.warmup",
-          "must be at least 2 for the shape log");
+  only_if(file, schedule.warmup_shape != engine::WarmupShape::log || schedule.warmup > 1,
+          "schedule.warmup", "must be at least 2 for the shape log");
   only_if(file, schedule.steps > schedule.warmup || schedule.lag, "schedule.steps",
           fmt::format("must be more than the warm-up, which is {}", schedule.warmup));
 }
 
 void check_loss_scale(const JobFile& file, const TrainConfig& train) {
   const engine::LossScaleConfig& scale = train.loss_scale;
-  only_if(file, train.precision == "fp16", "loss_scale",
-          "is for precision: fp16, not " + train.precision);
+  only_if(file, train.precision == engine::Precision::fp16, "loss_scale",
+          fmt::format("is for precision: fp16, not {}", train.precision));
   only_if(file, scale.dynamic, "loss_scale.window loss_scale.hysteresis loss_scale.least",
           "is for a dynamic scale");
   only_if(
@@ -134,12 +138,15 @@ void check_loss_scale(const JobFile& file, const TrainConfig& train) {
 }
 
 void check_strategy(JobFile& file, const TrainConfig& train) {
-  const std::string not_this = ", not " + train.strategy;
-  only_if(file, !train.offload || train.strategy.starts_with("zero"), "offload",
+  const std::string not_this = fmt::format(", not {}", train.strategy);
+  only_if(file, !train.offload || is_zero(train.strategy), "offload",
           "is for the strategies zero1, zero2 and zero3" + not_this);
-  only_if(file, train.compression == "none" || train.strategy == "allreduce", "compression",
-          "is for the strategy allreduce" + not_this);
-  only_if(file, train.strategy == "ps", "ps", "is for the strategy ps" + not_this);
+  only_if(file,
+          train.compression == engine::Compression::none ||
+              train.strategy == engine::StrategyKind::allreduce,
+          "compression", "is for the strategy allreduce" + not_this);
+  only_if(file, train.strategy == engine::StrategyKind::ps, "ps",
+          "is for the strategy ps" + not_this);
   only_if(file, train.ps.async, "ps.staleness ps.scale_lr", "is for ps.async: true");
   only_if(file, !train.ps.async, "ps.grads_to_wait",
           "is for synchronous servers; with async, each gradient is applied as it comes");
@@ -155,7 +162,7 @@ void check_strategy(JobFile& file, const TrainConfig& train) {
 }
 
 void check_reproducible(const JobFile& file, const TrainConfig& train) {
-  if (train.compression != "none") {
+  if (train.compression != engine::Compression::none) {
     file.where("train.compression")
         .refuse("compression rounds by rank, so it cannot be reproducible");
   }
@@ -182,7 +189,7 @@ const yaml::Node* train_entry(const JobFile& file, std::string_view key) {
 }
 
 void add_model_defaults(const JobFile& file, TrainConfig& train) {
-  if (train.model != "bert") return;
+  if (train.model.kind != engine::ModelKind::bert) return;
   train.bert.pretrained_dropout = !train.bert.pretrained.empty() && !has_key(file, "bert.dropout");
   // As in DeepSpeed's tutorial.
   if (!has_key(file, "optimizer.lr")) train.optimizer.lr = 1e-4;

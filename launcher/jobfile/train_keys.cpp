@@ -39,11 +39,12 @@ double scale_in(const Field& field) {
 void read_model(const Field& field, Target t) {
   const std::string text = field.text();
   if (names_a_library(text) || text.ends_with('}')) {
-    t.train().model = field.file_path(t.job.directory);
+    t.train().model = {engine::ModelKind::library, field.file_path(t.job.directory)};
   } else if (text.find_first_of("./") == std::string::npos) {
-    t.train().model = field.choice(built_in_models());
+    t.train().model = {field.choice<engine::ModelKind>()};
   } else {
-    field.expected(join(built_in_models(), ", ") + " or the path of a .so from `sgang zoo build`");
+    field.expected(join(enum_names<engine::ModelKind>(), ", ") +
+                   " or the path of a .so from `sgang zoo build`");
   }
 }
 
@@ -86,11 +87,11 @@ engine::ScheduleConfig& schedule(Target t) { return t.train().schedule; }
 engine::LossScaleConfig& scale(Target t) { return t.train().loss_scale; }
 engine::ServersConfig& servers(Target t) { return t.train().ps; }
 
-bool is_bert(Target t) { return t.train().model == "bert"; }
+bool is_bert(Target t) { return t.train().model.kind == engine::ModelKind::bert; }
 bool is_new_bert(Target t) { return is_bert(t) && bert(t).pretrained.empty(); }
-bool is_adam(Target t) { return t.optimizer().type != "sgd"; }
+bool is_adam(Target t) { return t.optimizer().type != engine::OptimizerType::sgd; }
 bool warms_up(Target t) { return schedule(t).warmup != 0; }
-bool is_fp16(Target t) { return t.train().precision == "fp16"; }
+bool is_fp16(Target t) { return t.train().precision == engine::Precision::fp16; }
 bool is_dynamic(Target t) { return is_fp16(t) && scale(t).dynamic; }
 
 Json unless_zero(auto value) { return when(value != 0, value); }
@@ -114,12 +115,12 @@ std::vector<Key> train_keys() {
   using enum Counts;
   return {
     {"train.model", "`mlp`, `cnn`, `bert`, or the path of your own model, a `.so`.",
-     read_model, [](Target t) { return Json(t.train().model); }, always},
+     read_model, [](Target t) { return Json(t.train().model.text()); }, always},
     {"train.options", "For your own model: a map of text, which is handed to it.",
      read_model_options,
      [](Target t) { return when(!t.train().options.empty(), t.train().options); }, always},
     {"train.hidden", "The widths of the `mlp`'s hidden layers: a number or a list.",
-     read_hidden, [](Target t) { return when(t.train().model == "mlp", t.train().hidden); }, always},
+     read_hidden, [](Target t) { return when(t.train().model.kind == engine::ModelKind::mlp, t.train().hidden); }, always},
 
     {"train.bert.pretrained", "A Hugging Face folder to start from. It decides the sizes and the tokenizer.",
      [](F f, Target t) { bert(t).pretrained = f.file_path(t.job.directory); },
@@ -188,7 +189,7 @@ std::vector<Key> train_keys() {
      [](Target t) { return unless_zero(t.train().micro_batch); }},
 
     {"train.optimizer.type", "`adam`, `adamw` or `sgd`. `optimizer: sgd` is short for this.",
-     [](F f, Target t) { t.optimizer().type = f.choice({"adam", "adamw", "sgd"}); },
+     [](F f, Target t) { t.optimizer().type = f.choice<engine::OptimizerType>(); },
      [](Target t) { return Json(t.optimizer().type); }, always},
     {"train.optimizer.lr", "The learning rate. For `bert`, 0.0001 by default.",
      [](F f, Target t) { t.optimizer().lr = positive(f); },
@@ -211,20 +212,20 @@ std::vector<Key> train_keys() {
      [](Target t) { return Json(t.optimizer().weight_decay); }, always},
 
     {"train.schedule.type", "How the rate falls after the warm-up: `constant`, `linear` or `cosine`. `schedule: cosine` is short for this.",
-     [](F f, Target t) { schedule(t).type = f.choice({"constant", "linear", "cosine"}); },
+     [](F f, Target t) { schedule(t).type = f.choice<engine::ScheduleType>(); },
      [](Target t) { return Json(schedule(t).type); }, unless_default},
     {"train.schedule.warmup", "Updates over which the rate rises to `optimizer.lr`.",
      [](F f, Target t) { schedule(t).warmup = f.whole(0, most_steps); },
      [](Target t) { return Json(schedule(t).warmup); }, unless_default},
     {"train.schedule.warmup_shape", "`linear` or `log`.",
-     [](F f, Target t) { schedule(t).warmup_shape = f.choice({"linear", "log"}); },
+     [](F f, Target t) { schedule(t).warmup_shape = f.choice<engine::WarmupShape>(); },
      [](Target t) { return when(warms_up(t), schedule(t).warmup_shape); }, unless_default},
     {"train.schedule.warmup_from", "The rate of the first update.",
      [](F f, Target t) { schedule(t).warmup_from = not_negative(f); },
      [](Target t) { return when(warms_up(t), schedule(t).warmup_from); }, unless_default},
     {"train.schedule.final_lr", "The rate that it falls to.",
      [](F f, Target t) { schedule(t).final_lr = not_negative(f); },
-     [](Target t) { return when(schedule(t).type != "constant", schedule(t).final_lr); }, unless_default},
+     [](Target t) { return when(schedule(t).type != engine::ScheduleType::constant, schedule(t).final_lr); }, unless_default},
     {"train.schedule.steps", "Where the fall ends. By default at the job's last step, so that a longer job falls more slowly.",
      [](F f, Target t) { schedule(t).steps = f.whole(1, most_steps); },
      [](Target t) { return unless_zero(schedule(t).steps); }, always},
@@ -236,7 +237,7 @@ std::vector<Key> train_keys() {
      [](F f, Target t) { t.train().clip = not_negative(f); },
      [](Target t) { return unless_zero(t.train().clip); }, always},
     {"train.precision", "`fp32`, `bf16` or `fp16`. The optimizer keeps the weights in fp32.",
-     [](F f, Target t) { t.train().precision = f.choice({"fp32", "bf16", "fp16"}); },
+     [](F f, Target t) { t.train().precision = f.choice<engine::Precision>(); },
      [](Target t) { return Json(t.train().precision); }, unless_default},
     {"train.loss_scale.dynamic", "For `fp16`: whether the scale adapts. `loss_scale: 1024` is short for a fixed one.",
      [](F f, Target t) { scale(t).dynamic = f.boolean(); },
@@ -255,14 +256,14 @@ std::vector<Key> train_keys() {
      [](Target t) { return when(is_dynamic(t), scale(t).least); }, unless_default},
 
     {"train.strategy", "`allreduce`; `ps`, for parameter servers; or `zero1`, `zero2` or `zero3`, which shard the optimizer, the gradients too, and the weights too.",
-     [](F f, Target t) { t.train().strategy = f.choice({"allreduce", "ps", "zero1", "zero2", "zero3"}); },
+     [](F f, Target t) { t.train().strategy = f.choice<engine::StrategyKind>(); },
      [](Target t) { return Json(t.train().strategy); }},
     {"train.offload", "For ZeRO: keep the optimizer in the host's memory. Without GPUs it changes nothing.",
      [](F f, Target t) { t.train().offload = f.boolean(); },
-     [](Target t) { return when(t.train().strategy.starts_with("zero"), t.train().offload); }},
+     [](Target t) { return when(is_zero(t.train().strategy), t.train().offload); }},
     {"train.ps.async", "The servers apply each gradient as it comes, and each is a whole batch.",
      [](F f, Target t) { servers(t).async = f.boolean(); },
-     [](Target t) { return when(t.train().strategy == "ps", servers(t).async); }},
+     [](Target t) { return when(t.train().strategy == engine::StrategyKind::ps, servers(t).async); }},
     {"train.ps.grads_to_wait", "Without `async`: the parts that a batch is cut into. By default, one for each worker.",
      [](F f, Target t) { servers(t).grads_to_wait = f.whole(1, most_samples); },
      [](Target t) { return unless_zero(servers(t).grads_to_wait); }},
@@ -273,8 +274,8 @@ std::vector<Key> train_keys() {
      [](F f, Target t) { servers(t).scale_lr = f.boolean(); },
      [](Target t) { return when(servers(t).async, servers(t).scale_lr); }},
     {"train.compression", "For `allreduce`: `fp16` or `bf16` halves the bytes of the gradients that travel; or `none`.",
-     [](F f, Target t) { t.train().compression = f.choice({"none", "fp16", "bf16"}); },
-     [](Target t) { return when(t.train().compression != "none", t.train().compression); }, always},
+     [](F f, Target t) { t.train().compression = f.choice<engine::Compression>(); },
+     [](Target t) { return when(t.train().compression != engine::Compression::none, t.train().compression); }, always},
 
     {"train.deepspeed_config", "A DeepSpeed JSON file, which gives some of these keys. See [DeepSpeed's settings](deepspeed.md).",
      [](F f, Target t) { f.file_path(t.job.directory); /* merged once the roles are known */ },

@@ -23,10 +23,12 @@ class Variables {
 
   void add() {
     assign_gpus();
-    const std::string& framework = job_.framework;
-    const bool is_mpi = framework == "mpi" || framework == "horovod" || replaces_mpirun();
-    const bool is_torch =
-        framework == "pytorch" || framework == "deepspeed" || framework == "lightning";
+    const spec::Framework framework = job_.framework;
+    const bool is_mpi = framework == spec::Framework::mpi ||
+                        framework == spec::Framework::horovod || replaces_mpirun();
+    const bool is_torch = framework == spec::Framework::pytorch ||
+                          framework == spec::Framework::deepspeed ||
+                          framework == spec::Framework::lightning;
     // DeepSpeed insists that the local rank is LOCAL_RANK.
     if (is_mpi && !job_.per_node && !job_.takes_steps()) {
       open_mpi(is_torch ? device_rank_ : place_.local_rank);
@@ -34,10 +36,10 @@ class Variables {
     if (place_.master.port == 0) return;
     if (job_.per_node) return for_a_launcher();
     if (is_torch) pytorch();
-    if (framework == "deepspeed") deepspeed();
-    if (framework == "horovod") horovod();
-    if (framework == "tensorflow") tensorflow();
-    if (framework == "jax") jax();
+    if (framework == spec::Framework::deepspeed) deepspeed();
+    if (framework == spec::Framework::horovod) horovod();
+    if (framework == spec::Framework::tensorflow) tensorflow();
+    if (framework == spec::Framework::jax) jax();
   }
 
  private:
@@ -123,9 +125,10 @@ class Variables {
   bool replaces_mpirun() const {
     const spec::Command& command = job_.command_of(*replica_.role);
     const auto launcher = spec::find_launcher(command.arguments);
-    return (launcher && launcher->framework == "mpi") ||
-           std::ranges::any_of(spec::find_launchers(command.script),
-                               [](const auto& one) { return one.launcher.framework == "mpi"; });
+    return (launcher && launcher->framework == spec::Framework::mpi) ||
+           std::ranges::any_of(spec::find_launchers(command.script), [](const auto& one) {
+             return one.launcher.framework == spec::Framework::mpi;
+           });
   }
 
   // For scripts. MPI itself asks PMI.

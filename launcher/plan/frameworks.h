@@ -11,9 +11,11 @@ namespace sgang::plan {
 void add_framework_variables(const spec::JobSpec& job, const Place& place,
                              spec::Environment& environment);
 
-inline bool needs_peers(const spec::JobSpec& job) { return job.framework == "tensorflow"; }
-inline bool needs_mpi(const std::string& framework) {
-  return framework == "mpi" || framework == "horovod";
+inline bool needs_peers(const spec::JobSpec& job) {
+  return job.framework == spec::Framework::tensorflow;
+}
+inline bool needs_mpi(spec::Framework framework) {
+  return framework == spec::Framework::mpi || framework == spec::Framework::horovod;
 }
 
 }  // namespace sgang::plan

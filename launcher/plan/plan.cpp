@@ -64,15 +64,15 @@ void export_secrets(Options& options, const JobSpec& job) {
   given->value = (nothing ? "" : list + ",") + spec::secrets_variable;
 }
 
-void add_gpus(Options& options, const std::string& request, const Role& role, int tasks_per_node) {
+void add_gpus(Options& options, spec::GpuRequest request, const Role& role, int tasks_per_node) {
   const int each = role.gpus.count * role.bundle;
   if (each == 0) return;
   const std::string type = role.gpus.type.empty() ? "" : role.gpus.type + ":";
   // By node where possible: GPUs that are given by task are hidden from each other, and NCCL then
   // has no peer-to-peer.
-  if (tasks_per_node == 0 || request == "gpus-per-task") {
+  if (tasks_per_node == 0 || request == spec::GpuRequest::gpus_per_task) {
     add(options, "gpus-per-task", fmt::format("{}{}", type, each));
-  } else if (request == "gpus-per-node") {
+  } else if (request == spec::GpuRequest::gpus_per_node) {
     add(options, "gpus-per-node", fmt::format("{}{}", type, each * tasks_per_node));
   } else {
     add(options, "gres", fmt::format("gpu:{}{}", type, each * tasks_per_node));
@@ -141,8 +141,9 @@ Options step_options(const JobSpec& job, const Role& role, const Step& step, int
   add(options, "cpus-per-task", role.task_cpus());
   // Slurm would give a replacement the node's first GPU, free or not. So it asks for all that the
   // role has there, and takes the one at its slot.
-  const bool regroups = step.gpu_slots > 1 && job.gpu_request == "gpus-per-task";
-  add_gpus(options, regroups ? "gres" : job.gpu_request, role, per_node * step.gpu_slots);
+  const bool regroups = step.gpu_slots > 1 && job.gpu_request == spec::GpuRequest::gpus_per_task;
+  add_gpus(options, regroups ? spec::GpuRequest::gres : job.gpu_request, role,
+           per_node * step.gpu_slots);
   bind_typed_gpus(options);
   // A step that names any generic resource gets only those that it names.
   if (const auto* others = job.slurm_option("gres"); others != nullptr && role.gpus.count > 0)

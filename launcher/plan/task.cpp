@@ -145,14 +145,15 @@ engine::Config engine_config(const spec::Submission& submission, const Environme
   const auto role = std::ranges::find(
       job.roles, spec::value_of(environment, protocol::variables::role), &spec::Role::name);
   const bool is_rank = role != job.roles.end();
-  engine::Config config{.train = job.train.value_or(engine::TrainConfig{}),
-                        .checkpoint = job.checkpoint,
-                        .settings = spec::result_settings(job),
-                        .accept_changes = submission.resume,
-                        .owner = submission.id,
-                        .threads = (is_rank ? *role : job.roles.front()).cpus,
-                        .gpu = is_rank && role->gpus.count > 0,
-                        .needs_rdma = job.fabric == "infiniband" || job.fabric == "roce"};
+  engine::Config config{
+      .train = job.train.value_or(engine::TrainConfig{}),
+      .checkpoint = job.checkpoint,
+      .settings = spec::result_settings(job),
+      .accept_changes = submission.resume,
+      .owner = submission.id,
+      .threads = (is_rank ? *role : job.roles.front()).cpus,
+      .gpu = is_rank && role->gpus.count > 0,
+      .needs_rdma = job.fabric == spec::Fabric::infiniband || job.fabric == spec::Fabric::roce};
   if (job.stepping) {
     config.train.reproducible = job.stepping->reproducible;
     config.train.shards = job.stepping->shards;

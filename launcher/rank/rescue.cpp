@@ -33,7 +33,7 @@ bool try_rescue(const store::Record& record, const spec::JobSpec& job, bool gues
   if (!info || !info->running()) return true;
 
   const bool may_continue = job.slurm_option("no-requeue") == nullptr &&
-                            job.restart.policy != "never" &&
+                            job.restart.policy != spec::RestartPolicy::never &&
                             ++status.ledger.strikes <= job.restart.max;
   const std::string reason = "lost its batch host " + info->batch_host;
   const auto announce = [&] {

@@ -47,11 +47,11 @@ protocol::Start meet(const std::string& invitation, const plan::Place& place) {
 }
 
 // What srun was asked for, as a job.
-spec::JobSpec job_of_step(const plan::Place& place, const std::string& framework) {
+spec::JobSpec job_of_step(const plan::Place& place, spec::Framework framework) {
   const std::string name = get_env("SLURM_JOB_NAME").value_or("");
   // With no framework and no count of CPUs, the number of threads stays the program's own choice.
   const int cpus = to_number<int>(get_env("SLURM_CPUS_PER_TASK").value_or(""))
-                       .value_or(framework.empty() ? 0 : 1);
+                       .value_or(framework == spec::Framework::none ? 0 : 1);
   return {.name = spec::is_name(name) ? name : "step",
           .roles = {{.min_replicas = place.size, .max_replicas = place.size, .cpus = cpus}}};
 }
@@ -94,8 +94,8 @@ void leave_to_launcher(const spec::Launcher& launcher, const plan::Place& place,
 
 }  // namespace
 
-bool needs_rendezvous(const std::string& framework, bool has_job) {
-  return has_job || (!framework.empty() && framework != "mpi");
+bool needs_rendezvous(spec::Framework framework, bool has_job) {
+  return has_job || (framework != spec::Framework::none && framework != spec::Framework::mpi);
 }
 
 process::Command prepare_task(const Task& task) {
@@ -107,8 +107,8 @@ process::Command prepare_task(const Task& task) {
   const auto text = get_env(variables::job);
   spec::JobSpec job = text ? slurm::as_current_task(spec::decode_submission(*text).job)
                            : job_of_step(place, task.framework);
-  if (!task.framework.empty()) job.framework = task.framework;
-  if (job.framework.empty() && launcher) job.framework = launcher->framework;
+  if (task.framework != spec::Framework::none) job.framework = task.framework;
+  if (job.framework == spec::Framework::none && launcher) job.framework = launcher->framework;
   if (text) require_jobs_shape(job, place);
   const auto invitation = get_env(variables::rendezvous);
   if (invitation) {

@@ -2,21 +2,22 @@
 
 // A task of a step that has no supervisor: of `sgang run COMMAND`, or of srun with the plugin.
 
+#include "launcher/job/job_spec.h"
 #include "launcher/process/process.h"
 
 namespace sgang::rank {
 
 struct Task {
   std::vector<std::string> command;
-  std::string framework;  // empty for the job's, or else that of a launcher in the command
-  bool fixed = false;     // the plugin can change a task's environment, and not its command
-  pid_t pid = 0;          // of the process that will run the command
+  spec::Framework framework{};  // none for the job's, or else that of a launcher in the command
+  bool fixed = false;           // the plugin can change a task's environment, and not its command
+  pid_t pid = 0;                // of the process that will run the command
 };
 
 // Meets the other tasks, runs `node_setup`, and says what to execute.
 process::Command prepare_task(const Task& task);
 
 // Whether the tasks of such a step must meet before they start.
-bool needs_rendezvous(const std::string& framework, bool has_job);
+bool needs_rendezvous(spec::Framework framework, bool has_job);
 
 }  // namespace sgang::rank

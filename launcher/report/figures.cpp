@@ -11,8 +11,8 @@ namespace sgang::report {
 using store::State;
 
 std::string kind_of(const spec::JobSpec& job) {
-  if (job.train) return fs::path(job.train->model).filename();
-  return job.framework.empty() ? "command" : job.framework;
+  if (job.train) return fs::path(job.train->model.text()).filename();
+  return job.framework == spec::Framework::none ? "command" : std::string(enum_name(job.framework));
 }
 
 Resources requested(const spec::JobSpec& job) {

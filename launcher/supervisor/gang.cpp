@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "base/text.h"
-#include "launcher/jobfile/programs.h"
 #include "launcher/plan/frameworks.h"
 #include "launcher/plan/task.h"
 
@@ -226,7 +225,7 @@ void Gang::finish_draining() {
   }
 }
 
-const std::string& Gang::policy(const Slot& slot) const {
+spec::RestartPolicy Gang::policy(const Slot& slot) const {
   return job_.restart_policy(*plan::replica_at(job_, slot.rank).role);
 }
 

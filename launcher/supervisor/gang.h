@@ -90,7 +90,7 @@ class Gang {
   void enlist(Slot& slot);
   void admit(Slot& slot);
   void start(Slot& slot);
-  const std::string& policy(const Slot& slot) const;
+  spec::RestartPolicy policy(const Slot& slot) const;
   void check_success();
   void signal(const Slot& slot);
   void release(Slot& slot, Phase next);

@@ -204,7 +204,7 @@ void Gang::exited(Slot& slot, const protocol::Exited& exit) {
   if (job_.takes_steps() && slot.retiring && !roster_.veteran(slot.member))
     return release(slot, Phase::vacant);
 
-  if (clean && mode_ == Mode::running && policy(slot) == "always" &&
+  if (clean && mode_ == Mode::running && policy(slot) == spec::RestartPolicy::always &&
       !std::ranges::binary_search(deciders_, slot.rank)) {
     status().count_restart(unix_ms(), slot.name + " exited, and its policy is always", true);
     slot.member = 0;

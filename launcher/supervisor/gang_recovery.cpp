@@ -29,7 +29,7 @@ void Gang::give_up(const Slot& failed, Ending ending) {
 // it.
 void Gang::give_up_alone(Ending ending) {
   fruitless_.clear();
-  const bool replicated = !job_.train || job_.train->strategy == "allreduce";
+  const bool replicated = !job_.train || job_.train->strategy == engine::StrategyKind::allreduce;
   if (!replicated || !ledger().formed) return end(std::move(ending));
   stop(std::move(ending));
   const Slot& oldest = *std::ranges::min_element(
@@ -50,7 +50,8 @@ bool Gang::strike(const Slot& slot, const std::string& reason, int code) {
     ++ledger().strikes;
     struck_at_ = {ledger().members, roster_.generation()};
   }
-  if (policy(slot) != "never" && ledger().strikes <= job_.restart.max + (goes_on ? 1 : 0)) {
+  if (policy(slot) != spec::RestartPolicy::never &&
+      ledger().strikes <= job_.restart.max + (goes_on ? 1 : 0)) {
     // A job of fixed size that has lost a node is counted when it starts again elsewhere.
     if (engine() && ledger().formed && (job_.elastic() || !lost_nodes_.contains(slot.view.node))) {
       status().count_restart(unix_ms(), reason, job_.elastic());
@@ -101,7 +102,7 @@ void Gang::program_failed(Slot& slot, const std::string& what, const std::string
   }
   // From 128 on it was a signal, which says nothing about the program. Nor does a crash after a
   // warning, whose signal may have killed the program's helpers.
-  if (policy(slot) == "exit-code" && code < 128 && mode_ == Mode::running)
+  if (policy(slot) == spec::RestartPolicy::exit_code && code < 128 && mode_ == Mode::running)
     return give_up(slot, {Ending::Kind::failed, reason + detail, code});
   if (!engine() || !ledger().formed) return relaunch(slot, reason + detail, code);
 

@@ -49,7 +49,7 @@ void run(const Options& options) {
   const auto get = [&](const char* name, const char* otherwise = "") {
     return options.contains(name) ? options.at(name) : otherwise;
   };
-  TrainConfig train{.model = get("model", "mlp"),
+  TrainConfig train{.model = ModelChoice::parse(get("model", "mlp")),
                     .bert = {.sequence = std::stoull(get("sequence", "128")),
                              .vocabulary = get("vocabulary"),
                              .vocabulary_size = std::stoull(get("vocabulary_size", "30522")),

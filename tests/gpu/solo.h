@@ -12,7 +12,7 @@ namespace sgang::test {
 // A BERT with no size that is a multiple of a vector's.
 inline engine::TrainConfig small_bert() {
   return {
-      .model = "bert",
+      .model = {engine::ModelKind::bert},
       .bert = {
           .layers = 2, .heads = 3, .hidden = 18, .feed_forward = 29, .mask = 0.3, .positions = 15}};
 }

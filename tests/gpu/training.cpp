@@ -134,7 +134,8 @@ struct Case {
 std::vector<Case> in_each_precision(const std::vector<Case>& models) {
   std::vector<Case> cases;
   for (const Case& model : models) {
-    for (const char* precision : {"fp32", "bf16", "fp16"})
+    for (const auto precision :
+         {engine::Precision::fp32, engine::Precision::bf16, engine::Precision::fp16})
       cases.emplace_back(model).config.precision = precision;
   }
   return cases;
@@ -164,12 +165,13 @@ void check_training(cuda::Compute& compute) {
   Twin twin(compute);
   check_surveys(compute, twin);
   Reference reference;
-  for (auto [config, shape, samples] : in_each_precision({{{.hidden = {37, 21}}, {9, 11}, 7},
-                                                          {{.model = "cnn"}, {11, 10}, 3},
-                                                          {small_bert(), {.tokens = 13}, 3}})) {
+  for (auto [config, shape, samples] :
+       in_each_precision({{{.hidden = {37, 21}}, {9, 11}, 7},
+                          {{.model = {engine::ModelKind::cnn}}, {11, 10}, 3},
+                          {small_bert(), {.tokens = 13}, 3}})) {
     Solo(twin, config, shape, samples).step();
-    config.optimizer = {.type = "sgd", .momentum = 0.9};
-    if (config.model == "mlp") Solo(twin, config, shape, samples).step();
+    config.optimizer = {.type = engine::OptimizerType::sgd, .momentum = 0.9};
+    if (config.model.kind == engine::ModelKind::mlp) Solo(twin, config, shape, samples).step();
 
     Solo tested(compute, config, shape, samples);
     Solo plain(reference, config, shape, samples);
@@ -179,8 +181,8 @@ void check_training(cuda::Compute& compute) {
     for (int step = 0; step < 2; ++step) error += std::abs(tested.step() / plain.step() - 1);
     error += error_of(tested.weights.download(size), plain.weights.download(size), start, false);
     // In 16 bits, a difference in the last place of fp32 may round the other way.
-    if (!(error < (config.precision == "fp32" ? 1e-3 : 2e-2))) {
-      throw Error("two steps of {} in {} differ from the reference's by {}", config.model,
+    if (!(error < (config.precision == engine::Precision::fp32 ? 1e-3 : 2e-2))) {
+      throw Error("two steps of {} in {} differ from the reference's by {}", config.model.text(),
                   config.precision, error);
     }
   }
@@ -193,16 +195,17 @@ std::string time_training(cuda::Compute& compute) {
   std::string lines;
   for (const auto& [config, shape, samples] :
        in_each_precision({{{}, {28, 28}, 64},
-                          {{.model = "cnn"}, {28, 28}, 64},
-                          {{.model = "bert"}, {.tokens = 128}, 8}})) {
+                          {{.model = {engine::ModelKind::cnn}}, {28, 28}, 64},
+                          {{.model = {engine::ModelKind::bert}}, {.tokens = 128}, 8}})) {
     Solo solo(compute, config, shape, samples, config.bert.vocabulary_size);
     solo.step();
     int steps = 0;
     const auto began = Clock::now();
     for (; Clock::now() < began + 1s; ++steps) solo.step();
     solo.weights.download(1);
-    lines += fmt::format("{} in {}, batch {}: {} us a step\n", config.model, config.precision,
-                         samples, std::lround(1e6 * to_seconds(Clock::now() - began) / steps));
+    lines +=
+        fmt::format("{} in {}, batch {}: {} us a step\n", config.model.text(), config.precision,
+                    samples, std::lround(1e6 * to_seconds(Clock::now() - began) / steps));
   }
   return lines;
 }

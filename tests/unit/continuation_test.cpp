@@ -22,11 +22,12 @@ checkpoint::Manifest saved_by(const engine::Config& config, uint64_t step) {
 
 TEST_CASE("a model's library is known by its content, but may be rebuilt under its own job") {
   const TemporaryDirectory root;
-  const engine::TrainConfig train{.model = root / "model.so", .steps = 9};
-  write_file(train.model, "one");
+  const engine::TrainConfig train{.model = {engine::ModelKind::library, root / "model.so"},
+                                  .steps = 9};
+  write_file(train.model.library, "one");
   const checkpoint::Manifest manifest = saved_by(described(train, "first"), 5);
   CHECK_NOTHROW(require_continuable(described(train, "second"), "c", manifest));
-  write_file(train.model, "two");
+  write_file(train.model.library, "two");
   engine::Config config = described(train, "second");
   CHECK_THROWS_WITH(require_continuable(config, "c", manifest),
                     Contains("the library of train.model was"));
@@ -37,7 +38,8 @@ TEST_CASE("a model's library is known by its content, but may be rebuilt under i
 }
 
 TEST_CASE("a longer job is a change only where its rate has begun to fall toward the old end") {
-  engine::TrainConfig train{.steps = 20, .batch = 8, .schedule = {.type = "cosine", .warmup = 5}};
+  engine::TrainConfig train{
+      .steps = 20, .batch = 8, .schedule = {.type = engine::ScheduleType::cosine, .warmup = 5}};
   const engine::Config first = described(train);
   train.steps = 40;
   CHECK_NOTHROW(require_continuable(described(train), "c", saved_by(first, 6)));
@@ -52,7 +54,7 @@ TEST_CASE("a longer job is a change only where its rate has begun to fall toward
 TEST_CASE("asynchronous servers are a change, and other strategies are not") {
   engine::TrainConfig train{.steps = 9};
   const checkpoint::Manifest manifest = saved_by(described(train), 5);
-  train.strategy = "ps";
+  train.strategy = engine::StrategyKind::ps;
   CHECK_NOTHROW(require_continuable(described(train), "c", manifest));
   train.ps.async = true;
   CHECK_THROWS_WITH(require_continuable(described(train), "c", manifest),

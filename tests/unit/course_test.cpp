@@ -14,28 +14,30 @@ TEST_CASE("the learning rate warms up, and then falls to its final value") {
   CHECK(after(5) == Approx(0.5));
   CHECK(after(10) == 1);
   CHECK(after(109) == 1);
-  config.schedule.type = "linear";
+  config.schedule.type = engine::ScheduleType::linear;
   CHECK(after(35) == Approx(0.8));
   CHECK(after(500) == Approx(0.2));
-  config.schedule.type = "cosine";
+  config.schedule.type = engine::ScheduleType::cosine;
   CHECK(after(35) == Approx(0.2 + 0.4 * (1 + std::sqrt(0.5))));
-  config.schedule.warmup_shape = "log";
+  config.schedule.warmup_shape = engine::WarmupShape::log;
   CHECK(after(2) == Approx(std::log10(3)));
 }
 
 TEST_CASE("a schedule that lags has DeepSpeed's rates") {
   struct Run {
-    const char* type;
+    engine::ScheduleType type;
     uint64_t steps;
     std::vector<double> rates;
   };
   // How far DeepSpeed 0.20.3 moved a weight under SGD, in each update.
-  for (const Run& run : {Run{"constant", 0, {0.1, 0.1, 0.6678, 1, 1, 1, 1, 1}},
-                         Run{"linear", 6, {0.1, 0.1, 0.6678, 1, 1, 0.7, 0.4, 0.1}},
-                         Run{"cosine", 6, {0, 0.1, 0.6678, 1, 0.775, 0.325, 0.1, 0.1}},
-                         Run{"cosine", 3, {0, 0.1, 0.6678, 1, 0.1, 0.1, 0.1, 0.1}}}) {
-    const engine::TrainConfig config{.optimizer = {.lr = 1},
-                                     .schedule = {run.type, 3, "log", 0.1, 0.1, run.steps, true}};
+  for (const Run& run :
+       {Run{engine::ScheduleType::constant, 0, {0.1, 0.1, 0.6678, 1, 1, 1, 1, 1}},
+        Run{engine::ScheduleType::linear, 6, {0.1, 0.1, 0.6678, 1, 1, 0.7, 0.4, 0.1}},
+        Run{engine::ScheduleType::cosine, 6, {0, 0.1, 0.6678, 1, 0.775, 0.325, 0.1, 0.1}},
+        Run{engine::ScheduleType::cosine, 3, {0, 0.1, 0.6678, 1, 0.1, 0.1, 0.1, 0.1}}}) {
+    const engine::TrainConfig config{
+        .optimizer = {.lr = 1},
+        .schedule = {run.type, 3, engine::WarmupShape::log, 0.1, 0.1, run.steps, true}};
     for (uint64_t done = 0; done < run.rates.size(); ++done) {
       CAPTURE(run.type, done);
       CHECK(engine::learning_rate(config, done, 8) == Approx(run.rates[done]).margin(1e-4));

@@ -65,7 +65,7 @@ TEST_CASE("mangled data is either read or refused by name") {
     refused = refused_copies(directory / "rows.csv", "1,5;2;cat\n3;4,25;dog\n5;6;cat\n", train);
   }
   SECTION("text") {
-    train.model = "bert";
+    train.model = {engine::ModelKind::bert};
     train.bert.sequence = 6;
     refused = refused_copies(directory / "book.txt",
                              "Ça va, naïve 漢字 [MASK] 한국어 😀 banana bandana\n", train);

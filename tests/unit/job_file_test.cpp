@@ -161,15 +161,15 @@ TEST_CASE("a mistake is refused with its place and cause") {
 TEST_CASE("a model and an optimizer bring their own defaults, and sections have short forms") {
   const auto bert = *train_job("model: BERT, optimizer: adamw, schedule: cosine").train;
   CHECK(std::tuple(bert.batch, bert.optimizer.lr, bert.optimizer.weight_decay,
-                   bert.schedule.type) == std::tuple(8U, 1e-4, 0.01, "cosine"));
+                   bert.schedule.type) == std::tuple(8U, 1e-4, 0.01, engine::ScheduleType::cosine));
   const auto own =
       *train_job("model: b/m.so, options: {width: 3}, precision: fp16, loss_scale: 8").train;
-  CHECK(own.model == "/jobs/b/m.so");
+  CHECK(own.model.library == "/jobs/b/m.so");
   CHECK(own.options.at("width") == "3");
   CHECK(std::tuple(own.loss_scale.dynamic, own.loss_scale.initial) == std::tuple(false, 8.0));
   CHECK(
       parse(clean_job, {"train.schedule=linear", "train.schedule.warmup=5"}).train->schedule.type ==
-      "linear");
+      engine::ScheduleType::linear);
 }
 
 TEST_CASE("a key of train that does not apply is refused") {
@@ -258,7 +258,7 @@ TEST_CASE("--set overrides the file, and what the file says another way") {
   CHECK(set.train->hidden == std::vector<uint64_t>{8, 4});
   CHECK(set.env[0].second == "b: c");
   CHECK(parse(with("{type: adam, lr: 0.001}", "sgd"), {"train.optimizer.lr=0.5"})
-            .train->optimizer.type == "sgd");
+            .train->optimizer.type == engine::OptimizerType::sgd);
   CHECK_THROWS_WITH(parse(job, {"train.epoch=1"}),
                     "--set train.epoch: unknown key \"epoch\" in train; did you mean \"epochs\"?");
   CHECK_THROWS_WITH(parse(job, {"train"}), Contains("expected KEY=VALUE"));

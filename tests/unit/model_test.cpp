@@ -55,7 +55,7 @@ TEST_CASE("the host's arithmetic passes the checks that a GPU's must, and a wron
 TEST_CASE("the models have the documented shapes") {
   CHECK(shapes_of({}) == "500x784 10x500 ");
   CHECK(shapes_of({.hidden = {30, 20}}) == "30x784 20x30 10x20 ");
-  CHECK(shapes_of({.model = "cnn"}) == "32x1x3x3 64x32x3x3 128x1600 10x128 ");
+  CHECK(shapes_of({.model = {engine::ModelKind::cnn}}) == "32x1x3x3 64x32x3x3 128x1600 10x128 ");
 }
 
 TEST_CASE("gradients match finite differences") {
@@ -63,8 +63,10 @@ TEST_CASE("gradients match finite differences") {
       {{"mlp", 7, 1}, {"mlp", 1, 1}, {"cnn", 5, 1}, {"cnn", 11, 2}, {"bert", 4, 1}}));
   engine::use_threads(threads);
   const auto host = engine::make_host_compute();
-  Solo bench = name == "bert" ? Solo(*host, small_bert(), {.tokens = 13}, samples)
-                              : Solo(*host, {.model = name, .hidden = {37, 21}}, {28, 31}, samples);
+  Solo bench = name == "bert"
+                   ? Solo(*host, small_bert(), {.tokens = 13}, samples)
+                   : Solo(*host, {.model = engine::ModelChoice::parse(name), .hidden = {37, 21}},
+                          {28, 31}, samples);
   // BERT starts with weights so small that some gradients would be lost in rounding.
   for (size_t i = 0; name == "bert" && i < bench.layout.size(); ++i)
     bench.weights.data()[i] += 0.3F * engine::uniform(5, i);
@@ -111,10 +113,12 @@ TEST_CASE("gradients match finite differences") {
 
 TEST_CASE("the optimizers follow their textbook formulas") {
   const auto config = GENERATE(
-      engine::OptimizerConfig{.type = "sgd", .lr = 0.1},
-      engine::OptimizerConfig{.type = "sgd", .lr = 0.1, .momentum = 0.9, .weight_decay = 0.01},
+      engine::OptimizerConfig{.type = engine::OptimizerType::sgd, .lr = 0.1},
+      engine::OptimizerConfig{
+          .type = engine::OptimizerType::sgd, .lr = 0.1, .momentum = 0.9, .weight_decay = 0.01},
       engine::OptimizerConfig{.lr = 0.01, .eps = 1e-2, .weight_decay = 0.01},
-      engine::OptimizerConfig{.type = "adamw", .lr = 0.01, .weight_decay = 0.5});
+      engine::OptimizerConfig{
+          .type = engine::OptimizerType::adamw, .lr = 0.01, .weight_decay = 0.5});
   const auto host = engine::make_host_compute();
   constexpr size_t count = 37;
   Random random(9);
@@ -124,12 +128,12 @@ TEST_CASE("the optimizers follow their textbook formulas") {
     std::vector<float> gradients;
     for (auto& [weight, first, second] : wanted) {
       double gradient = gradients.emplace_back(8 * random.real()) / 8;
-      if (config.type == "adamw") {
+      if (config.type == engine::OptimizerType::adamw) {
         weight -= config.lr * config.weight_decay * weight;
       } else {
         gradient += config.weight_decay * weight;
       }
-      if (config.type == "sgd") {
+      if (config.type == engine::OptimizerType::sgd) {
         weight -= config.lr * (first = config.momentum * first + gradient);
         continue;
       }

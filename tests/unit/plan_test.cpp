@@ -79,7 +79,7 @@ TEST_CASE("the engine is told of its own role's CPUs and GPU, and of expanded pa
   };
   CHECK(std::tuple(config(3).gpu, config(3).threads) == std::tuple(true, 1));
   CHECK(std::tuple(config(4).gpu, config(4).threads) == std::tuple(false, 3));
-  CHECK(config(0).train.model == "/jobs/zoo/m.so");
+  CHECK(config(0).train.model.library == "/jobs/zoo/m.so");
   CHECK(config(0).train.test_data == "/jobs/t");
   CHECK(!plan::engine_config({job}, node).gpu);
   plan::Environment replacing = node;

@@ -31,7 +31,7 @@ std::vector<std::string> shared_with_container(const spec::JobSpec& job,
                                  spec::value_of(environment, "SGANG_CHECKPOINT_DIR"),
                                  spec::value_of(environment, "PMIX_SERVER_TMPDIR")};
   paths.push_back(config.directory);
-  if (!job.framework.empty()) {
+  if (job.framework != spec::Framework::none) {
     make_directories(host::cache_directory());
     paths.push_back(host::cache_directory());
   }

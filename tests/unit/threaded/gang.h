@@ -68,13 +68,13 @@ class Watched final : public engine::Model {
 
 // Members are numbered from 1, workers first.
 struct Ranks {
-  std::string strategy = "allreduce";
+  engine::StrategyKind strategy = engine::StrategyKind::allreduce;
   int workers = 1;
   Meddler meddle;
   bool gpus = false;
   fs::path directory;  // of checkpoints, if they are to be kept
 
-  int servers() const { return strategy == "ps" ? 2 : 0; }
+  int servers() const { return strategy == engine::StrategyKind::ps ? 2 : 0; }
 };
 
 // Its weights at the end, if it has lived and has them all on the host.
@@ -88,7 +88,7 @@ inline std::vector<float> be_rank(const engine::Config& config, const Ranks& ran
   cuda::Compute& compute = on_gpu ? gpu : *host;
   const auto membership = comm::make_membership(
       on_gpu ? comm::with_staging(std::move(backend), gpu) : std::move(backend), identity);
-  const bool text = config.train.model == "bert";
+  const bool text = config.train.model.kind == engine::ModelKind::bert;
   const engine::Data data{std::make_unique<Noise>(text), std::make_unique<Noise>(text)};
   const auto zoo =
       engine::zoo::open(compute, config.train, data.train->shape(), numbered_words(Noise::words));

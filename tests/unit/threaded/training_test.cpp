@@ -3,7 +3,9 @@
 namespace sgang::test {
 namespace {
 
-constexpr std::array strategies{"allreduce", "zero1", "zero2", "zero3", "ps"};
+using enum engine::StrategyKind;
+
+constexpr std::array strategies{allreduce, zero1, zero2, zero3, ps};
 
 double relative_difference(const Trained& trained, const Trained& wanted) {
   double worst = 0;
@@ -18,12 +20,12 @@ double relative_difference(const Trained& trained, const Trained& wanted) {
 engine::TrainConfig twenty_sgd_steps(const std::string& model) {
   engine::TrainConfig config = small_bert();
   config.bert.layers = 1;
-  config.model = model;
+  config.model = engine::ModelChoice::parse(model);
   config.hidden = {50, 20};
   config.steps = 20;
   config.batch = 16;
   config.evaluate_every = 15;
-  config.optimizer = {.type = "sgd", .lr = 0.02, .momentum = 0.9};
+  config.optimizer = {.type = engine::OptimizerType::sgd, .lr = 0.02, .momentum = 0.9};
   return config;
 }
 
@@ -45,16 +47,16 @@ void kill_first_and_third(comm::MemberId id, const engine::Batch& batch, float& 
 TEST_CASE("every synchronous strategy matches one process after 20 SGD steps") {
   const engine::TrainConfig config = twenty_sgd_steps(GENERATE("mlp", "cnn", "bert"));
   const Trained alone = train_on({}, config);
-  int workers = static_cast<unsigned char>(config.model.front());
-  for (const char* strategy : strategies) {
+  int workers = static_cast<unsigned char>(config.model.text().front());
+  for (const auto strategy : strategies) {
     workers = 2 + (workers + 2) % 3;
-    CAPTURE(config.model, strategy, workers);
+    CAPTURE(config.model.text(), strategy, workers);
     CHECK(relative_difference(train_on({strategy, workers}, config), alone) < 1e-5);
   }
   const Meddler drop = [](comm::MemberId id, const engine::Batch&, float& scale) {
     if (id == 3) scale = 0;
   };
-  CHECK(relative_difference(train_on({"allreduce", 3, drop}, config), alone) > 1e-3);
+  CHECK(relative_difference(train_on({allreduce, 3, drop}, config), alone) > 1e-3);
 }
 
 TEST_CASE("accumulation changes nothing, and clipping is the same under every strategy") {
@@ -65,7 +67,7 @@ TEST_CASE("accumulation changes nothing, and clipping is the same under every st
   CHECK(relative_difference(alone, unclipped) > 1e-2);
   config.micro_batch = 2;
   config.ps.grads_to_wait = 2;
-  for (const char* strategy : strategies) {
+  for (const auto strategy : strategies) {
     CAPTURE(strategy);
     CHECK(relative_difference(train_on({strategy, 3}, config), alone) < 1e-5);
   }
@@ -73,7 +75,7 @@ TEST_CASE("accumulation changes nothing, and clipping is the same under every st
 
 TEST_CASE("a clipped step has the length of the limit") {
   engine::TrainConfig config = twenty_sgd_steps("mlp");
-  config.optimizer = {.type = "sgd", .lr = 2};
+  config.optimizer = {.type = engine::OptimizerType::sgd, .lr = 2};
   config.clip = 0.01;
   config.steps = 1;
   const std::vector<float> before = train_on({}, config).weights;
@@ -87,8 +89,8 @@ TEST_CASE("a clipped step has the length of the limit") {
 TEST_CASE("a reproducible run has the same bits under any strategy, through deaths") {
   const engine::TrainConfig config = reproducible_adam(GENERATE("cnn", "bert"));
   const std::vector<float> alone = train_on({}, config).weights;
-  for (const char* strategy : strategies) {
-    CAPTURE(config.model, strategy);
+  for (const auto strategy : strategies) {
+    CAPTURE(config.model.text(), strategy);
     CHECK((train_on({strategy, 4, kill_first_and_third}, config).weights == alone));
   }
 }
@@ -117,8 +119,8 @@ TEST_CASE("no strategy touches a GPU's memory from the host, with offload or wit
   config.shards = 3;
   config.micro_batch = config.reproducible ? 0 : 5;
   const Trained alone = train_on({}, config);
-  for (const char* strategy : strategies) {
-    if (config.offload && !std::string_view(strategy).starts_with("zero")) continue;
+  for (const auto strategy : strategies) {
+    if (config.offload && !is_zero(strategy)) continue;
     CAPTURE(strategy, config.reproducible, config.offload);
     CHECK(relative_difference(train_on({strategy, 2, {}, true}, config), alone) < 1e-5);
   }
@@ -127,9 +129,9 @@ TEST_CASE("no strategy touches a GPU's memory from the host, with offload or wit
 TEST_CASE("fp16 skips the steps that overflow, and 16 bits stay close to fp32") {
   engine::TrainConfig config = twenty_sgd_steps("mlp");
   const Trained exact = train_on({}, config);
-  for (const char* precision : {"bf16", "fp16"}) {
+  for (const auto precision : {engine::Precision::bf16, engine::Precision::fp16}) {
     config.precision = precision;
-    const Trained rounded = train_on({"zero2", 2}, config);
+    const Trained rounded = train_on({zero2, 2}, config);
     CHECK(relative_difference(rounded, exact) > 1e-6);
     CHECK(relative_difference(rounded, exact) < 3e-2);
     CHECK(rounded.progress.skipped == 0);
@@ -140,7 +142,7 @@ TEST_CASE("fp16 skips the steps that overflow, and 16 bits stay close to fp32") 
   CHECK(alone.skipped >= 5);
   CHECK(alone.loss_scale == std::ldexp(1, 25 - static_cast<int>(alone.skipped)));
   CHECK(alone.updates == 20 - alone.skipped);
-  for (const char* strategy : {"zero3", "ps"})
+  for (const auto strategy : {zero3, ps})
     CHECK(train_on({strategy, 2}, config).progress.loss_scale == alone.loss_scale);
 }
 
@@ -149,10 +151,10 @@ TEST_CASE("asynchronous servers use every sample once, with late and dead worker
   config.steps = 24;
   config.ps = {.async = true, .staleness = GENERATE(0U, 8U)};
   // Without momentum, and with a rate this low, the order of the steps hardly matters.
-  config.optimizer = {.type = "sgd", .lr = 1e-4};
+  config.optimizer = {.type = engine::OptimizerType::sgd, .lr = 1e-4};
   const Trained alone = train_on({}, config);
   const double distance =
-      relative_difference(train_on({"ps", 4, kill_first_and_third}, config), alone);
+      relative_difference(train_on({ps, 4, kill_first_and_third}, config), alone);
   config.steps = 23;
   CHECK(distance < relative_difference(train_on({}, config), alone) / 20);
 }
@@ -166,7 +168,7 @@ TEST_CASE("a loss that is not finite leaves the last good checkpoint as the newe
     if (++passes == 12) scale = spoiler;
   };
   CHECK_THROWS_WITH(
-      train_on({"allreduce", 1, spoil, false, directory.path()}, twenty_sgd_steps("mlp")),
+      train_on({allreduce, 1, spoil, false, directory.path()}, twenty_sgd_steps("mlp")),
       Contains("not finite"));
   CHECK(newest_in(directory.path()).progress.step == 6);
 }
