@@ -8,7 +8,7 @@ sgang_part(process process USES sgang_base)
 sgang_part(slurm slurm USES sgang_process sgang_command)
 sgang_part(store store USES sgang_slurm sgang_plan PRIVATE PkgConfig::xxhash)
 sgang_pure_part(state queue/state LINKS sgang_store
-                HEADERS base/error.h base/text.h engine/config/config.h launcher/job/job_spec.h
+                HEADERS base/enum_names.h base/error.h base/text.h engine/config/config.h launcher/job/job_spec.h
                         launcher/job/resources.h launcher/job/units.h launcher/slurm/job_info.h
                         launcher/store/status.h)
 sgang_part(host host USES sgang_plan sgang_process sgang_fabric
