@@ -30,6 +30,16 @@ class Membership {
   virtual bool regroup_requested() const = 0;
 
   virtual void report(const protocol::Message& message) = 0;
+
+  // The newest step that the supervisor knows this submission to have saved or resumed from, or 0.
+  virtual uint64_t saved_step() const { return 0; }
+
+  // How many steps this rank has committed. It goes to the supervisor with each heartbeat.
+  void set_step(uint64_t step) { step_.store(step, std::memory_order_relaxed); }
+  uint64_t step() const { return step_.load(std::memory_order_relaxed); }
+
+ private:
+  std::atomic<uint64_t> step_ = 0;
 };
 
 struct Identity {
@@ -41,6 +51,8 @@ struct Identity {
   int agent = -1;
   // In place of PMIx.
   std::optional<Rendezvous> rendezvous;
+  // Membership::saved_step() as of the start of this process.
+  uint64_t saved_step = 0;
 
   // As a rank agent, srun or mpirun left it. With none of them the process is alone.
   static Identity from_environment();

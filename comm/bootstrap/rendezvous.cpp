@@ -58,7 +58,7 @@ void hear(Caller& caller, const Rendezvous& rendezvous, std::map<MemberId, Membe
       if (caller.channel.open()) caller.examine(message, rendezvous);
       continue;
     }
-    const auto* const greeting = std::get_if<protocol::Issue>(&message);
+    const auto* const greeting = std::get_if<protocol::Peers>(&message);
     if (greeting == nullptr || greeting->generation.members.size() != 1) continue;
     const Member& member = greeting->generation.members.front();
     if (member.id > 0 && member.id <= rendezvous.size) members.emplace(member.id, member);
@@ -89,7 +89,7 @@ Generation host(const Rendezvous& rendezvous, const Member& self, Clock::time_po
   std::erase_if(callers, [](const Caller& caller) { return !caller.trusted; });
   Generation all{.number = 1};
   for (const auto& [id, member] : members) all.members.push_back(member);
-  const protocol::Channel::Line line = protocol::Channel::line_of(protocol::Issue{all});
+  const protocol::Channel::Line line = protocol::Channel::line_of(protocol::Peers{all});
   for (Caller& caller : callers) caller.channel.send(line);
   for (Caller& caller : callers) caller.channel.drain();
   return all;
@@ -106,8 +106,8 @@ std::optional<Generation> call(const Rendezvous& rendezvous, const Member& self,
     ::poll(&interest, 1, poll_timeout(deadline));
     for (const protocol::Message& message : channel.pump()) {
       if (trusted) {
-        if (const auto* answer = std::get_if<protocol::Issue>(&message)) return answer->generation;
-        channel.send(protocol::Issue{{.members = {self}}});
+        if (const auto* answer = std::get_if<protocol::Peers>(&message)) return answer->generation;
+        channel.send(protocol::Peers{{.members = {self}}});
         continue;
       }
       // A call to a port of this host on which nobody listens may be connected to itself.

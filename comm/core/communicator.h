@@ -93,6 +93,8 @@ class Endpoint {
  public:
   virtual ~Endpoint() = default;
   virtual std::string address() const = 0;
+  // Equal for endpoints that can share memory, or 0 if the back end has no use for that.
+  virtual uint64_t host() const { return 0; }
   // May be called once.
   virtual std::unique_ptr<Communicator> connect(Generation generation, MemberId self) = 0;
 };

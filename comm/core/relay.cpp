@@ -9,6 +9,7 @@ class WrappedEndpoint final : public Endpoint {
       : inner_(std::move(inner)), wrapper_(std::move(wrapper)) {}
 
   std::string address() const override { return inner_->address(); }
+  uint64_t host() const override { return inner_->host(); }
   std::unique_ptr<Communicator> connect(Generation generation, MemberId self) override {
     return wrapper_(inner_->connect(std::move(generation), self));
   }

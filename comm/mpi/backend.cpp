@@ -5,8 +5,10 @@
 
 #include <array>
 #include <deque>
+#include <numeric>
 
 #include "base/memory.h"
+#include "comm/core/address_book.h"
 #include "comm/core/library.h"
 #include "comm/core/shared_object.h"
 #include "comm/core/signature.h"
@@ -101,7 +103,10 @@ class MpiLibrary final : public Library {
   MpiLibrary(const Generation& generation, int rank)
       : rank_(rank), size_(static_cast<int>(generation.members.size())) {
     std::vector<int> ranks;
-    for (const Member& member : generation.members) ranks.push_back(std::stoi(member.address));
+    std::vector<int> all(size_);
+    std::iota(all.begin(), all.end(), 0);
+    for (const std::string& address : addresses_of(generation, all))
+      ranks.push_back(std::stoi(address));
     MPI_Group all = nullptr;
     MPI_Group chosen = nullptr;
     mpi_.check(mpi_.MPI_Comm_group(mpi_.world, &all));

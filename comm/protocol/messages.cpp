@@ -16,10 +16,14 @@ static std::string read_address(const Json& json) {
 }
 
 static void to_json(Json& json, const Member& member) {
-  json = {{"id", member.id}, {"name", member.name}, {"address", to_hex(member.address)}};
+  json = {{"id", member.id},
+          {"name", member.name},
+          {"address", to_hex(member.address)},
+          {"host", member.host}};
 }
 static void from_json(const Json& json, Member& member) {
-  member = {json.at("id").get<MemberId>(), json.at("name").get<std::string>(), read_address(json)};
+  member = {json.at("id").get<MemberId>(), json.at("name").get<std::string>(), read_address(json),
+            json.at("host").get<uint64_t>()};
 }
 SGANG_JSON_FIELDS(Generation, number, members, nccl_id)
 
@@ -27,8 +31,15 @@ SGANG_JSON_FIELDS(Generation, number, members, nccl_id)
 
 namespace sgang::protocol {
 
+static void to_json(Json& json, const Address& address) {
+  json = {{"rank", address.rank}, {"address", to_hex(address.bytes)}};
+}
+static void from_json(const Json& json, Address& address) {
+  address = {json.at("rank").get<int>(), comm::read_address(json)};
+}
+
 SGANG_JSON_FIELDS(GpuUse, uuid, name, utilization, memory_used, memory_total)
-SGANG_JSON_FIELDS(Beat, gpus)
+SGANG_JSON_FIELDS(Beat, gpus, step)
 SGANG_JSON_FIELDS(Endpoint, node, address, port)
 SGANG_JSON_FIELDS(Place, rank, size, local_rank, local_size, node_rank, nodes, restarts, cross_rank,
                   cross_size, even, address, master, peers, on_node_known)
@@ -36,7 +47,7 @@ SGANG_JSON_FIELDS(Hello, protocol, secret, launch, task, tasks, endpoint, member
 SGANG_JSON_FIELDS(Release, last)
 SGANG_JSON_FIELDS(Started, member, pid)
 SGANG_JSON_FIELDS(Exited, member, code, signal, frozen, last_lines, out_of_memory)
-SGANG_JSON_FIELDS(Start, member, place, pmix_generation, echo, record, job, exports)
+SGANG_JSON_FIELDS(Start, member, place, pmix_generation, echo, record, job, exports, saved_step)
 SGANG_JSON_FIELDS(Signal, number)
 SGANG_JSON_FIELDS(Declare, recovery)
 SGANG_JSON_FIELDS(Joined, generation, step, transport)
@@ -46,24 +57,33 @@ SGANG_JSON_FIELDS(Stepped, step, total, loss, samples_per_second, lr, loss_scale
 SGANG_JSON_FIELDS(Evaluated, step, loss, accuracy)
 SGANG_JSON_FIELDS(Saved, step)
 SGANG_JSON_FIELDS(Failed, reason)
-SGANG_JSON_FIELDS(Issue, generation)
+SGANG_JSON_FIELDS(Fetch, generation, ranks)
+SGANG_JSON_FIELDS(RoleSize, name, count)
+SGANG_JSON_FIELDS(SlotRange, first, count)
+SGANG_JSON_FIELDS(MemberRun, slot, id, host, block_size, blocks, cycle)
+SGANG_JSON_FIELDS(Difference, base, roles, first_server, removed, added)
+SGANG_JSON_FIELDS(Issue, generation, rank, size, difference, addresses)
+SGANG_JSON_FIELDS(Addresses, generation, addresses)
+SGANG_JSON_FIELDS(Peers, generation)
 SGANG_JSON_FIELDS(Abort, generation, lost, reason)
 SGANG_JSON_FIELDS(Regroup, generation)
 
 static void to_json(Json& json, const Ready& ready) {
-  json = {{"address", to_hex(ready.address)}, {"cause", ready.cause}};
+  json = {{"address", to_hex(ready.address)}, {"cause", ready.cause}, {"host", ready.host}};
 }
 static void from_json(const Json& json, Ready& ready) {
-  ready = {comm::read_address(json), json.at("cause").get<std::string>()};
+  ready = {comm::read_address(json), json.at("cause").get<std::string>(),
+           json.at("host").get<uint64_t>()};
 }
 
 namespace {
 
 // In the order of Message's alternatives.
 constexpr auto type_names = std::to_array<std::string_view>(
-    {"beat",  "hello",   "started", "exited",  "warned",    "start",  "signal", "release",
-     "ready", "joined",  "resumed", "stepped", "evaluated", "saved",  "failed", "issue",
-     "abort", "regroup", "stop",    "dismiss", "concluded", "declare"});
+    {"beat",    "hello", "started",   "exited",  "warned",  "start",     "signal",
+     "release", "ready", "joined",    "resumed", "stepped", "evaluated", "saved",
+     "failed",  "issue", "abort",     "regroup", "stop",    "dismiss",   "concluded",
+     "declare", "fetch", "addresses", "peers"});
 static_assert(type_names.size() == std::variant_size_v<Message>);
 
 template <size_t Index = 0>

@@ -16,7 +16,7 @@ namespace sgang::protocol {
 
 using comm::MemberId;
 
-inline constexpr int version = 1;
+inline constexpr int version = 2;
 
 struct GpuUse {
   std::string uuid;
@@ -29,6 +29,7 @@ struct GpuUse {
 // Between any two neighbours: the sender is alive.
 struct Beat {
   std::vector<GpuUse> gpus;  // now and then, from an agent
+  uint64_t step = 0;         // how many steps the rank has committed, as far as is known
 };
 
 // Where a task is, and a port that is free for its program.
@@ -99,6 +100,8 @@ struct Start {
   std::string record;
   std::string job;
   std::string exports;  // in hexadecimal: what `setup` changed, where srun has not passed that on
+  // The newest step that this submission is known to have saved or resumed from, or 0.
+  uint64_t saved_step = 0;
 };
 struct Signal {
   int number = 0;
@@ -121,6 +124,12 @@ struct Declare {
 struct Ready {
   std::string address;
   std::string cause;  // why it left, if it was not asked to
+  uint64_t host = 0;  // Endpoint::host()
+};
+// Asks for the addresses of these ranks. The answer is Addresses, or the generation's Abort.
+struct Fetch {
+  uint64_t generation = 0;
+  std::vector<int> ranks;
 };
 struct Joined {
   uint64_t generation = 0;
@@ -146,6 +155,7 @@ struct Evaluated {
   double loss = 0;
   double accuracy = 0;
 };
+// The supervisor sends this too, ahead of the Issue for a member that has no state.
 struct Saved {
   uint64_t step = 0;
 };
@@ -158,8 +168,49 @@ struct Concluded {};
 
 // From the supervisor to the engine.
 
+struct RoleSize {
+  std::string name;
+  int count = 0;
+};
+struct SlotRange {
+  int first = 0;
+  int count = 0;
+};
+// Members with consecutive slots and ids, in blocks of equal size. Each block is on the host after
+// the last block's, and if `cycle` is not 0, the hosts start again after that many.
+struct MemberRun {
+  int slot = 0;
+  MemberId id = 0;
+  int host = 0;
+  int block_size = 1;
+  int blocks = 1;
+  int cycle = 0;
+};
+// A list of members, by how it differs from another. MemberList applies it.
+struct Difference {
+  uint64_t base = 0;            // the generation that it differs from, or 0 for an empty list
+  std::vector<RoleSize> roles;  // only if `base` is 0
+  int first_server = 0;         // the slots from here on are parameter servers'
+  // Both are in the order of their slots. An added member replaces any that had its slot.
+  std::vector<SlotRange> removed;
+  std::vector<MemberRun> added;
+};
+struct Address {
+  int rank = 0;
+  std::string bytes;
+};
+
+// The answer to Ready: the receiver is `rank` of `size` in this generation.
 struct Issue {
-  comm::Generation generation;
+  uint64_t generation = 0;
+  int rank = 0;
+  int size = 0;
+  Difference difference;
+  std::vector<Address> addresses;  // rank 0's and some others; the rest can be fetched
+};
+struct Addresses {
+  uint64_t generation = 0;
+  std::vector<Address> addresses;
 };
 // Leave this generation at once.
 struct Abort {
@@ -176,9 +227,14 @@ struct Stop {};
 // The answer to Ready when the sender is no longer needed.
 struct Dismiss {};
 
+// Between ranks that form a generation without a supervisor: one of them or all, with addresses.
+struct Peers {
+  comm::Generation generation;
+};
+
 using Message = std::variant<Beat, Hello, Started, Exited, Warned, Start, Signal, Release, Ready,
                              Joined, Resumed, Stepped, Evaluated, Saved, Failed, Issue, Abort,
-                             Regroup, Stop, Dismiss, Concluded, Declare>;
+                             Regroup, Stop, Dismiss, Concluded, Declare, Fetch, Addresses, Peers>;
 
 std::string encode(const Message& message);
 // Throws Error for anything that is not a message.

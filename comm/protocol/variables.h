@@ -16,6 +16,7 @@ inline constexpr const char* job = "SLURM_SGANG_JOB";
 inline constexpr const char* agent_fd = "SGANG_AGENT_FD";
 inline constexpr const char* member = "SGANG_MEMBER";
 inline constexpr const char* pmix_generation = "SGANG_PMIX_GENERATION";
+inline constexpr const char* saved_step = "SGANG_SAVED_STEP";
 inline constexpr const char* role = "SGANG_ROLE";
 inline constexpr const char* role_index = "SGANG_ROLE_INDEX";
 

@@ -8,6 +8,7 @@
 #include <mutex>
 #include <thread>
 
+#include "comm/core/address_book.h"
 #include "comm/ucx/executor.h"
 
 namespace sgang::comm {
@@ -94,11 +95,13 @@ class UcxCommunicator final : public Communicator {
       interruption_ = cause;
       interrupted_ = true;
       links_->worker().wake();
+      if (generation_.address_book) generation_.address_book->interrupt(cause);
     });
   }
 
   std::string transport(int peer) override {
     const Turn turn(*this);
+    executor_.look_up({peer});
     return links_->transport(peer);
   }
 
@@ -174,6 +177,7 @@ class UcxEndpoint final : public Endpoint {
       : links_(std::make_unique<ucx::Links>(context, options.host)), options_(options) {}
 
   std::string address() const override { return links_->address(); }
+  uint64_t host() const override { return links_->memory().address().host; }
   std::unique_ptr<Communicator> connect(Generation generation, MemberId self) override {
     return std::make_unique<UcxCommunicator>(std::move(links_), std::move(generation), self,
                                              options_);

@@ -22,7 +22,10 @@ class LinksChannel final : public ControlChannel {
   std::string address() const override { return links_.address(); }
 
   void connect(const Generation& generation, int rank) override {
-    links_.connect(generation, rank);
+    // The communicator's back end may not have needed the hosts.
+    generation_ = generation;
+    for (Member& member : generation_.members) member.host = Links::host_in(member.address);
+    links_.connect(generation_, rank);
     const size_t size = generation.members.size();
     queues_.resize(size);
     requests_.resize(size);
@@ -136,6 +139,7 @@ class LinksChannel final : public ControlChannel {
     }
   }
 
+  Generation generation_;
   // The worker may use the queues until it has gone, and the requests use the worker.
   std::deque<Queues> queues_;
   Links links_;

@@ -3,6 +3,19 @@
 #include <algorithm>
 
 namespace sgang::comm::ucx {
+namespace {
+
+std::vector<int> peers_in(const std::vector<Round>& rounds) {
+  std::vector<int> peers;
+  for (const Round& round : rounds) {
+    for (const int peer : {round.send.peer, round.receive.peer}) {
+      if (peer >= 0) peers.push_back(peer);
+    }
+  }
+  return peers;
+}
+
+}  // namespace
 
 Executor::Executor(Links& links, const Generation& generation, int rank, const UcxOptions& options)
     : links_(links),
@@ -16,6 +29,15 @@ Executor::~Executor() {
   if (!failure_ && idle()) links_.flush(5s);
 }
 
+void Executor::look_up(std::vector<int> peers) {
+  try {
+    links_.look_up(std::move(peers));
+  } catch (const Broken& cause) {
+    fail(cause);
+    throw;
+  }
+}
+
 std::shared_ptr<const std::vector<Round>> Executor::plan_for(const Operation& operation) {
   constexpr size_t most_plans = 64;
   const Buffer& buffer = operation.buffer;
@@ -24,11 +46,15 @@ std::shared_ptr<const std::vector<Round>> Executor::plan_for(const Operation& op
         peer == operation.peer)
       return rounds;
   }
-  if (is_exchange(operation, links_.topology(), algorithm_)) return nullptr;
+  if (is_exchange(operation, links_.topology(), algorithm_)) {
+    if (!links_.knows_all()) look_up(links_.topology().beside(rank_));
+    return nullptr;
+  }
+  auto rounds = std::make_shared<const std::vector<Round>>(
+      schedule(operation, rank_, links_.topology(), algorithm_));
+  if (!links_.knows_all()) look_up(peers_in(*rounds));
   if (plans_.size() == most_plans) plans_.clear();
-  plans_.push_back({operation.verb, buffer.type, buffer.count, operation.peer,
-                    std::make_shared<const std::vector<Round>>(
-                        schedule(operation, rank_, links_.topology(), algorithm_))});
+  plans_.push_back({operation.verb, buffer.type, buffer.count, operation.peer, std::move(rounds)});
   return plans_.back().rounds;
 }
 
@@ -96,10 +122,19 @@ bool Executor::advance() {
   return happened;
 }
 
+bool Executor::watch() {
+  try {
+    return !failure_ && watch_waiting();
+  } catch (const Broken& cause) {
+    // The stall watch was waiting for an address.
+    fail(cause);
+    return true;
+  }
+}
+
 // A peer is blamed only if there is nothing more to read after it was seen gone: its last message,
 // or a note that it left because of another, may be just behind that news.
-bool Executor::watch() {
-  if (failure_) return false;
+bool Executor::watch_waiting() {
   std::vector<Running*> waiting;
   if (!collectives_.empty()) waiting.push_back(&collectives_.front());
   for (Running& running : pairwise_) waiting.push_back(&running);
@@ -185,7 +220,8 @@ void Executor::end(std::exception_ptr failure, const Note& note) {
   for (int peer = 0; peer < size; ++peer) {
     const bool neighbour = (peer + 1) % size == rank_ || (rank_ + 1) % size == peer;
     const bool lost = note.kind == Note::Kind::lost && peer == note.rank;
-    if (peer != rank_ && !lost &&
+    // An address is not waited for now. Where one can be lacking, a supervisor tells everyone.
+    if (peer != rank_ && !lost && links_.knows(peer) &&
         (neighbour || links_.place(peer) >= 0 || links_.worker().connected(peer))) {
       peers.push_back(peer);
     }

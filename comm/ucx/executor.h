@@ -26,6 +26,9 @@ class Executor {
   bool finished(Ticket ticket) const;
   bool idle() const { return collectives_.empty() && pairwise_.empty(); }
 
+  // As Links::look_up(), and an interrupted wait also becomes the generation's failure.
+  void look_up(std::vector<int> peers);
+
   // Keeps only the first failure, and tells the neighbours of it.
   void fail(const Broken& cause);
   const std::exception_ptr& failure() const { return failure_; }
@@ -50,6 +53,7 @@ class Executor {
   };
 
   std::shared_ptr<const std::vector<Round>> plan_for(const Operation& operation);
+  bool watch_waiting();
   bool advance(Queue& queue, Queue::iterator running);
   bool is_held_up(Queue::iterator pairwise) const;
   void hear(const Note& note);

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cstring>
 
+#include "comm/core/address_book.h"
+
 namespace sgang::comm::ucx {
 namespace {
 
@@ -15,6 +17,13 @@ ucp_tag_t make_tag(int sender, Lane lane, Signature signature = {}) {
          static_cast<ucp_tag_t>(lane) << signature_bits | static_cast<ucp_tag_t>(signature);
 }
 
+MemoryAddress memory_in(const std::string& address) {
+  MemoryAddress memory;
+  if (address.size() <= sizeof memory) throw Error("a peer's address is not one of UCX's");
+  std::memcpy(&memory, address.data(), sizeof memory);
+  return memory;
+}
+
 }  // namespace
 
 Links::Links(const Context& context, const std::string& host) : memory_(host), worker_(context) {}
@@ -24,26 +33,51 @@ std::string Links::address() const {
          worker_.address();
 }
 
+uint64_t Links::host_in(const std::string& address) { return memory_in(address).host; }
+
 void Links::connect(const Generation& generation, int rank) {
+  const std::vector<Member>& members = generation.members;
   std::vector<uint64_t> hosts;
-  std::vector<MemoryAddress> near;
-  std::vector<std::string> far;
-  for (const Member& member : generation.members) {
-    MemoryAddress address;
-    if (member.address.size() <= sizeof address) throw Error("{} has no address", member.name);
-    std::memcpy(&address, member.address.data(), sizeof address);
-    hosts.push_back(address.host);
-    const bool is_near = address.host == memory_.address().host;
-    places_.push_back(is_near ? static_cast<int>(near.size()) : -1);
-    if (is_near) near.push_back(address);
-    far.push_back(is_near ? "" : member.address.substr(sizeof address));
+  int near = 0;
+  for (const Member& member : members) {
+    hosts.push_back(member.host);
+    places_.push_back(member.host == members[rank].host ? near++ : -1);
   }
+  generation_ = &generation;
   rank_ = rank;
   topology_.emplace(hosts);
   has_network_ = topology_->hosts().size() > 1;
   memory_.set_peers(near, place(rank));
-  worker_.set_peers(std::move(far));
+  worker_.set_peers(members.size());
+  known_.assign(members.size(), false);
+  unknown_ = members.size();
+  for (int peer = 0; peer < topology_->size(); ++peer) {
+    if (peer == rank) {
+      set_address(peer, address());
+    } else if (!members[peer].address.empty()) {
+      set_address(peer, members[peer].address);
+    }
+  }
   if (has_network_) listen();
+}
+
+void Links::set_address(int peer, const std::string& address) {
+  const MemoryAddress memory = memory_in(address);
+  if (place(peer) >= 0) {
+    memory_.set_address(place(peer), memory);
+  } else {
+    worker_.set_address(peer, address.substr(sizeof memory));
+  }
+  known_[peer] = true;
+  --unknown_;
+}
+
+void Links::look_up(std::vector<int> peers) {
+  std::erase_if(peers, [this](int peer) { return knows(peer); });
+  std::ranges::sort(peers);
+  peers.erase(std::ranges::unique(peers).begin(), peers.end());
+  const std::vector<std::string> addresses = addresses_of(*generation_, peers);
+  for (size_t i = 0; i < peers.size(); ++i) set_address(peers[i], addresses[i]);
 }
 
 Request Links::send(int peer, Lane lane, Signature signature, const void* data, size_t bytes) {
@@ -118,7 +152,7 @@ void Links::progress_until(const std::function<bool()>& done, Duration longest) 
 void Links::take_leave(const std::vector<int>& peers, const Note& why, Duration longest) {
   for (const int peer : peers) tell(peer, why);
   if (!has_network_) return;
-  const auto knows = [&](int peer) {
+  const auto has_heard = [&](int peer) {
     return place(peer) >= 0 || leaving_.contains(peer) || worker_.health(peer) != UCS_OK;
   };
   const auto is_sent = [](const Request& request) { return request.status() != UCS_INPROGRESS; };
@@ -126,7 +160,7 @@ void Links::take_leave(const std::vector<int>& peers, const Note& why, Duration 
       [&] {
         while (hear()) {
         }
-        return std::ranges::all_of(peers, knows) && std::ranges::all_of(telling_, is_sent);
+        return std::ranges::all_of(peers, has_heard) && std::ranges::all_of(telling_, is_sent);
       },
       longest);
 }

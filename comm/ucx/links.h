@@ -31,7 +31,16 @@ class Links {
   Links(const Context& context, const std::string& host);
 
   std::string address() const;
+  // The host key in such an address.
+  static uint64_t host_in(const std::string& address);
+  // The generation must last for as long as look_up() is called.
   void connect(const Generation& generation, int rank);
+
+  // A peer's address must be known before anything is sent to it or awaited from it. This fetches
+  // those that are not, and throws Broken if the wait is interrupted.
+  void look_up(std::vector<int> peers);
+  bool knows(int peer) const { return known_[peer]; }
+  bool knows_all() const { return unknown_ == 0; }
 
   int rank() const { return rank_; }
   const Topology& topology() const { return *topology_; }
@@ -62,6 +71,7 @@ class Links {
   void flush(Duration longest);
 
  private:
+  void set_address(int peer, const std::string& address);
   void listen();
   void progress_until(const std::function<bool()>& done, Duration longest);
 
@@ -70,6 +80,9 @@ class Links {
   Note heard_;
   std::list<Note> told_;
   Worker worker_;
+  const Generation* generation_ = nullptr;
+  std::vector<bool> known_;
+  size_t unknown_ = 0;
   std::optional<Topology> topology_;
   std::vector<int> places_;
   int rank_ = 0;

@@ -77,7 +77,7 @@ struct SharedMemory::Mailbox {
 
 struct SharedMemory::Peer {
   MemoryAddress address;
-  bool tried = false;
+  bool to_open = false;  // its address is known, and has not been tried
   std::shared_ptr<char> header;
   std::shared_ptr<char> mapped;  // the mailbox that we write to; null if it cannot be reached
   Fd bell;
@@ -120,19 +120,24 @@ SharedMemory::SharedMemory(const std::string& host)
 
 SharedMemory::~SharedMemory() = default;
 
-void SharedMemory::set_peers(const std::vector<MemoryAddress>& peers, int own) {
-  for (const MemoryAddress& peer : peers) peers_.emplace_back().address = peer;
+void SharedMemory::set_peers(size_t count, int own) {
+  peers_.resize(count);
   place_ = own;
   // Only the pages that are used take memory.
-  bytes_ = header_bytes + peers.size() * Mailbox::bytes();
+  bytes_ = header_bytes + count * Mailbox::bytes();
   if (::ftruncate(memory_.get(), static_cast<off_t>(bytes_)) != 0)
     throw_errno("cannot share memory");
   own_ = map(memory_.get(), 0, bytes_);
 }
 
+void SharedMemory::set_address(int place, const MemoryAddress& address) {
+  peers_[place].address = address;
+  peers_[place].to_open = true;
+}
+
 SharedMemory::Peer& SharedMemory::reach(int place) {
   Peer& peer = peers_[place];
-  if (std::exchange(peer.tried, true)) return peer;
+  if (!std::exchange(peer.to_open, false)) return peer;
   const auto open = [&](int number, int flags, mode_t kind) {
     const std::string path = fmt::format("/proc/{}/fd/{}", peer.address.pid, number);
     struct stat status{};

@@ -54,8 +54,11 @@ class SharedMemory {
   ~SharedMemory();
 
   const MemoryAddress& address() const { return address_; }
-  // The host's ranks, and this one's place among them. Peers are named by their place from here on.
-  void set_peers(const std::vector<MemoryAddress>& peers, int own);
+  // How many ranks the host has, and this one's place among them. Peers are named by their place
+  // from here on.
+  void set_peers(size_t count, int own);
+  // Until then a peer can be read from, but seems to have gone.
+  void set_address(int place, const MemoryAddress& address);
 
   // False if there is no room, or the peer has gone.
   bool push(int place, Lane lane, Signature signature, std::span<const char> bytes);

@@ -1,6 +1,7 @@
 #include "comm/ucx/stall.h"
 
 #include <bit>
+#include <numeric>
 
 #include "base/text.h"
 
@@ -21,7 +22,10 @@ void StallWatch::tick(uint64_t number, Signature signature, Clock::duration wait
     settled_ = asked_ = number;
     asked_after_ = waited;
     started_.assign(size, 0);
-    for (int peer = 0; peer < size; ++peer) {
+    std::vector<int> everyone(size);
+    std::iota(everyone.begin(), everyone.end(), 0);
+    links_.look_up(everyone);
+    for (const int peer : everyone) {
       if (peer != rank_) links_.tell(peer, {.kind = Note::Kind::question, .ours = number});
     }
   }
@@ -45,6 +49,7 @@ void StallWatch::tick(uint64_t number, Signature signature, Clock::duration wait
 void StallWatch::hear(const Note& note, uint64_t started) {
   if (note.kind == Note::Kind::question) {
     settled_ = std::max(settled_, note.ours);
+    links_.look_up({note.sender});
     links_.tell(note.sender, {.kind = Note::Kind::answer, .ours = started});
   } else if (!started_.empty()) {
     started_.at(note.sender) = note.ours;

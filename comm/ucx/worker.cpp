@@ -153,10 +153,6 @@ std::string Worker::address() const {
   return bytes;
 }
 
-void Worker::set_peers(std::vector<std::string> addresses) {
-  for (std::string& address : addresses) peers_.push_back({.address = std::move(address)});
-}
-
 void Worker::connect(int peer) {
   Peer& target = peers_[peer];
   if (target.endpoint != nullptr || target.health != UCS_OK) return;

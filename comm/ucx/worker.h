@@ -44,7 +44,9 @@ class Worker {
   ~Worker();
 
   std::string address() const;
-  void set_peers(std::vector<std::string> addresses);
+  // Once. A peer needs its address before it is connected to.
+  void set_peers(size_t count) { peers_.resize(count); }
+  void set_address(int peer, std::string address) { peers_[peer].address = std::move(address); }
 
   // Connecting is also what makes UCX watch a peer.
   void connect(int peer);

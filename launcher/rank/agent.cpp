@@ -68,7 +68,7 @@ class Agent {
     const spec::Restart& restart = submission_.job.restart;
     if (now_ >= next_beat_) {
       next_beat_ = now_ + restart.beat_interval();
-      supervisor_.send(program_ ? protocol::Beat{program_->gpu_use()} : protocol::Beat{});
+      supervisor_.send(program_ ? protocol::Beat{program_->gpu_use(), step_} : protocol::Beat{});
     }
     // Longer than the supervisor waits for us, so that it has always evicted a rank that gives up.
     if (!leaving_ && now_ - heard_ > restart.silence + 2 * restart.beat_interval()) {
@@ -134,7 +134,7 @@ class Agent {
                    },
                    [&](const auto&) {
                      if (const auto* issue = std::get_if<protocol::Issue>(&message)) {
-                       hello_.generation = issue->generation.number;
+                       hello_.generation = issue->generation;
                        standing_.erase(protocol::Message(protocol::Ready{}).index());
                      }
                      if (program_) program_->channel().send(message);
@@ -145,6 +145,7 @@ class Agent {
 
   void start(const protocol::Start& order) {
     standing_.clear();
+    step_ = 0;
     hello_.member = order.member;
     hello_.generation = order.pmix_generation;
     record_.emplace(order.record);
@@ -183,7 +184,9 @@ class Agent {
       if (std::holds_alternative<protocol::Ready>(message) ||
           std::holds_alternative<protocol::Failed>(message)) {
         tell(message);
-      } else if (!std::holds_alternative<protocol::Beat>(message)) {
+      } else if (const auto* beat = std::get_if<protocol::Beat>(&message)) {
+        step_ = beat->step;
+      } else {
         supervisor_.send(message);
       }
     }
@@ -208,6 +211,7 @@ class Agent {
   Clock::time_point next_beat_;
   Clock::time_point next_call_;
   std::optional<Clock::time_point> suspend_at_;
+  uint64_t step_ = 0;  // as the program last said
   bool warned_ = false;
   bool leaving_ = false;
   bool last_ = true;

@@ -125,6 +125,7 @@ Program::Program(const protocol::Start& start, const spec::Submission& submissio
     command.environment[variables::agent_fd] = std::to_string(channel_fd);
     command.environment[variables::member] = std::to_string(start.member);
     command.environment[variables::pmix_generation] = std::to_string(start.pmix_generation);
+    command.environment[variables::saved_step] = std::to_string(start.saved_step);
   } else {
     // By name, since a wrapper may close descriptors. Without one a failure is only restarted.
     failure_path_ = scratch.tmpdir().parent_path() / ("failure-" + random_hex(4));

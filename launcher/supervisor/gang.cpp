@@ -10,6 +10,12 @@ namespace sgang::supervisor {
 
 using store::State;
 
+static std::vector<protocol::RoleSize> role_sizes(const spec::JobSpec& job) {
+  std::vector<protocol::RoleSize> sizes;
+  for (const spec::Role& role : job.roles) sizes.push_back({role.name, role.tasks()});
+  return sizes;
+}
+
 Gang::Gang(const spec::Submission& submission, Journal& journal, Server& server,
            Allocation& allocation, bool echo)
     : submission_(submission),
@@ -18,7 +24,7 @@ Gang::Gang(const spec::Submission& submission, Journal& journal, Server& server,
       server_(server),
       allocation_(allocation),
       echo_(echo),
-      roster_(journal.ledger().generation) {
+      roster_(role_sizes(job_), journal.ledger().generation) {
   for (int rank = 0; rank < job_.ranks(); ++rank) {
     const plan::Replica replica = plan::replica_at(job_, rank);
     slots_.push_back({rank, replica.name(), {replica.role->name, replica.index}});
@@ -38,10 +44,7 @@ int Gang::live_workers() const {
   return count([this](const Slot& slot) { return slot.live() && !serves(slot); });
 }
 
-bool Gang::has_veterans() const {
-  return std::ranges::any_of(slots_,
-                             [&](const Slot& slot) { return roster_.veteran(slot.member); });
-}
+bool Gang::has_veterans() const { return roster_.joined() > 0; }
 
 void Gang::expect(Slot& slot, uint64_t launch, uint64_t task) {
   slot = {.rank = slot.rank,
@@ -57,7 +60,7 @@ void Gang::expect(Slot& slot, uint64_t launch, uint64_t task) {
 
 void Gang::enlist(Slot& slot) {
   slot.member = ++ledger().members;
-  if (engine()) roster_.add(slot.member, slot.name);
+  if (engine()) roster_.add(slot.member, slot.rank);
 }
 
 void Gang::launch() {
@@ -69,8 +72,8 @@ void Gang::launch() {
   const bool pmix = job_.train && mpi.starts_with("pmix");
   const uint64_t launch = allocation_.launch({.tasks = size_, .mpi = mpi});
   ledger().formed = false;
-  roster_ = Roster(roster_.generation());
-  roster_.set_quorum(size_);
+  roster_ = Roster(role_sizes(job_), roster_.generation());
+  set_quorum(size_);
   for (Slot& slot : slots_) {
     const std::optional<int> task = plan::task_of(job_, size_, slot.rank);
     expect(slot, launch, task.value_or(0));
@@ -97,7 +100,7 @@ void Gang::adopt() {
     ++ledger().launches;
     return decided ? end(*decided) : launch();
   }
-  roster_.set_quorum(job_.least_ranks(), job_.servers());
+  set_quorum(job_.least_ranks(), job_.servers());
   for (const store::Holder& holder : holders) {
     Slot& slot = slots_.at(holder.rank);
     expect(slot, holder.launch, holder.task);
@@ -107,7 +110,7 @@ void Gang::adopt() {
     for (const store::RankStatus& known : status().ranks) {
       if (known.role == slot.view.role && known.index == slot.view.index) slot.view = known;
     }
-    if (engine() && slot.member != 0) roster_.adopt(slot.member, slot.name, 0);
+    if (engine() && slot.member != 0) roster_.adopt(slot.member, slot.rank, 0);
   }
   if (decided) stop(*decided);
 }
@@ -146,7 +149,8 @@ void Gang::start(Slot& slot) {
                                .echo = echo_,
                                .record = journal_.record().path(),
                                .job = encoded_job_,
-                               .exports = allocation_.exports_for_agents()});
+                               .exports = allocation_.exports_for_agents(),
+                               .saved_step = status().saved_step.value_or(0)});
 }
 
 void Gang::release(Slot& slot, Phase next) {
@@ -181,13 +185,13 @@ void Gang::stop(Ending ending) {
     if (!slot.live()) continue;
     if (!engine() && slot.phase == Phase::running) {
       if (!signal_at_) signal(slot);
-    } else if (roster_.veteran(slot.member)) {
+    } else if (roster_.has_joined(slot.member)) {
       server_.send(slot.client, protocol::Stop{});
     } else {
       release(slot, Phase::vacant);
     }
   }
-  roster_.set_quorum(1);
+  set_quorum(1);
 }
 
 void Gang::signal(const Slot& slot) {
@@ -202,7 +206,7 @@ void Gang::end(Ending ending) {
 void Gang::drain() {
   mode_ = Mode::draining;
   deadline_ = now_ + 10s;
-  roster_ = Roster(roster_.generation());
+  roster_ = Roster(role_sizes(job_), roster_.generation());
   for (Slot& slot : slots_) {
     if (slot.phase != Phase::vacant) release(slot, Phase::done);
   }
@@ -277,6 +281,7 @@ void Gang::tick() {
   }
   if (mode_ == Mode::stopping) watch_stop();
   if (mode_ == Mode::draining) finish_draining();
+  set_quorum(quorum_.members, quorum_.servers);
   deliver_letters();
 
   if (now_ >= next_beat_) {
@@ -289,17 +294,29 @@ void Gang::tick() {
   if (since >= least_gap && (changed_ || since >= job_.restart.beat_interval())) publish();
 }
 
+// The others wait for rank 0's replacement, unless one has failed already.
+void Gang::set_quorum(size_t members, int servers) {
+  const Slot& first = slots_.front();
+  quorum_ = {members, servers,
+             mode_ == Mode::running && first.live() && !first.retiring && first.failures < 2};
+  roster_.set_quorum(quorum_);
+}
+
 void Gang::deliver_letters() {
-  const std::vector<Roster::Letter> letters = roster_.take_letters();
+  const std::vector<Outgoing> letters = roster_.take_messages();
   if (letters.empty()) return;
   std::map<MemberId, Slot*> by_member;
   for (Slot& slot : slots_) by_member[slot.member] = &slot;
   const protocol::Message* encoded = nullptr;
   protocol::Channel::Line line;
-  for (const auto& [to, message] : letters) {
+  for (const auto& [to, slot, message] : letters) {
     const auto it = by_member.find(to);
     if (it == by_member.end()) continue;
-    if (std::holds_alternative<protocol::Issue>(*message)) progressed_ = now_;
+    if (std::holds_alternative<protocol::Issue>(*message)) {
+      progressed_ = now_;
+      if (status().saved_step && !roster_.has_state(to))
+        server_.send(it->second->client, protocol::Saved{*status().saved_step});
+    }
     if (std::holds_alternative<protocol::Abort>(*message)) it->second->aborted = now_;
     if (std::exchange(encoded, message.get()) != message.get())
       line = protocol::Channel::line_of(*message);

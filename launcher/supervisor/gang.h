@@ -97,6 +97,7 @@ class Gang {
   void watch_stop();
   void drain();
   void finish_draining();
+  void set_quorum(size_t members, int servers = 0);
   void deliver_letters();
   void publish();
 
@@ -142,6 +143,7 @@ class Gang {
   std::set<Server::Client> leaving_;
   std::set<std::string> lost_nodes_;
   Roster roster_;
+  Quorum quorum_;
   uint64_t pmix_generation_ = 0;
   std::string own_address_;
   std::optional<plan::Placement> placement_;

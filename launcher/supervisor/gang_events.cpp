@@ -86,7 +86,7 @@ void Gang::greet(Server::Client client, const protocol::Hello& hello) {
   if (!slot.adopted) return admit(slot);
 
   const MemberId listed = std::exchange(slot.member, hello.member);
-  if (engine() && hello.member != 0) roster_.adopt(hello.member, slot.name, hello.generation);
+  if (engine() && hello.member != 0) roster_.adopt(hello.member, slot.rank, hello.generation);
   if (listed != hello.member) roster_.lose(listed, slot.name + " has been replaced");
   if (hello.member == 0) return admit(slot);
   slot.phase = Phase::running;
@@ -109,6 +109,7 @@ void Gang::hear(Slot& slot, const protocol::Message& message) {
                  [&](const protocol::Warned&) { warned(slot); },
                  [&](const protocol::Failed& failed) { slot.fatal = failed.reason; },
                  [&](const protocol::Ready& news) { ready(slot, news); },
+                 [&](const protocol::Fetch& fetch) { roster_.fetch(slot.member, fetch); },
                  [&](const protocol::Joined& news) { joined(slot, news); },
                  [&](const protocol::Concluded&) { leave_steps(slot); },
                  [&](const protocol::Resumed& resumed) {
@@ -154,7 +155,7 @@ void Gang::ready(Slot& slot, const protocol::Ready& ready) {
                                                      slot.name, ready.cause)});
     if (!slot.live()) return;
   }
-  roster_.ready(slot.member, ready.address, ready.cause);
+  roster_.ready(slot.member, ready);
 }
 
 void Gang::joined(Slot& slot, const protocol::Joined& joined) {
@@ -167,22 +168,22 @@ void Gang::joined(Slot& slot, const protocol::Joined& joined) {
   // One rank can get this far only if all have finalized PMIx.
   if (std::exchange(ledger().formed, true)) {
     const auto members = std::ranges::count_if(
-        slots_, [&](const Slot& other) { return roster_.veteran(other.member); });
+        slots_, [&](const Slot& other) { return roster_.has_joined(other.member); });
     journal_.note(fmt::format("generation {}: {} from step {}", joined.generation,
                               counted(members, "rank"), joined.step));
   }
-  if (mode_ == Mode::running) roster_.set_quorum(job_.least_ranks(), job_.servers());
+  if (mode_ == Mode::running) set_quorum(job_.least_ranks(), job_.servers());
   roster_.confirm(joined.generation);
 }
 
 void Gang::leave_steps(const Slot& slot) {
-  if (!engine() || mode_ >= Mode::draining || !roster_.veteran(slot.member)) return;
+  if (!engine() || mode_ >= Mode::draining || !roster_.has_joined(slot.member)) return;
   // What the script does after its loop may be the work of the rank that is missing.
   if (slot.aborted && mode_ == Mode::running)
     return relaunch(slot, "a rank was lost as training ended", exit_failure);
   past_steps_ = true;
   for (Slot& other : slots_) {
-    if (other.live() && !roster_.veteran(other.member)) release(other, Phase::vacant);
+    if (other.live() && !roster_.has_joined(other.member)) release(other, Phase::vacant);
   }
   roster_.close();
 }
@@ -201,7 +202,7 @@ void Gang::exited(Slot& slot, const protocol::Exited& exit) {
   if (job_.stepping && !ledger().formed && how.ok()) past_steps_ = true;
   // A command that has not concluded has failed, whatever a shell around it makes of that.
   const bool clean = engine() ? job_.train && (how.ok() || how.code == exit_resumable) : how.ok();
-  if (job_.takes_steps() && slot.retiring && !roster_.veteran(slot.member))
+  if (job_.takes_steps() && slot.retiring && !roster_.has_joined(slot.member))
     return release(slot, Phase::vacant);
 
   if (clean && mode_ == Mode::running && policy(slot) == spec::RestartPolicy::always &&
@@ -232,7 +233,7 @@ void Gang::exited(Slot& slot, const protocol::Exited& exit) {
     mode_ = Mode::stopping;
     deadline_ = now_ + job_.restart.silence;
     for (Slot& other : slots_) {
-      if (other.live() && !roster_.veteran(other.member)) release(other, Phase::vacant);
+      if (other.live() && !roster_.has_joined(other.member)) release(other, Phase::vacant);
     }
     roster_.close();
   } else if (!engine() && slot.fatal.empty() &&

@@ -18,7 +18,7 @@ Duration back_off(int failures) {
 // The job fails, but ranks that have outlived the failure save their steps first.
 void Gang::give_up(const Slot& failed, Ending ending) {
   const bool survivors = std::ranges::any_of(
-      slots_, [&](const Slot& other) { return other.live() && roster_.veteran(other.member); });
+      slots_, [&](const Slot& other) { return other.live() && roster_.has_joined(other.member); });
   if (!engine() || !ledger().formed || mode_ != Mode::running || failed.live() || !survivors)
     return end(std::move(ending));
   stop(std::move(ending));
@@ -45,7 +45,7 @@ bool Gang::strike(const Slot& slot, const std::string& reason, int code) {
   const int survivors = count([](const Slot& other) { return other.phase == Phase::running; });
   const bool goes_on = job_.elastic() && ledger().formed && survivors >= job_.least_ranks();
   const bool echo = slot.member <= struck_at_.first && roster_.generation() == struck_at_.second;
-  const bool harmless = goes_on && !roster_.veteran(slot.member) && has_veterans();
+  const bool harmless = goes_on && !roster_.has_joined(slot.member) && has_veterans();
   if (!echo && !harmless) {
     ++ledger().strikes;
     struck_at_ = {ledger().members, roster_.generation()};
@@ -87,7 +87,7 @@ void Gang::program_failed(Slot& slot, const std::string& what, const std::string
   slot.view.state = State::Failed;
   slot.phase = Phase::done;
   // A newcomer's trouble, such as a node that lacks the data, is no reason to end the others' work.
-  if (!slot.fatal.empty() && (roster_.veteran(slot.member) || !has_veterans()))
+  if (!slot.fatal.empty() && (roster_.has_joined(slot.member) || !has_veterans()))
     return fail_for_good(slot, code);
   // But a job of fixed size has no other place for it.
   if (!slot.fatal.empty() && !job_.elastic() && mode_ == Mode::running) {
@@ -212,7 +212,7 @@ void Gang::watch_progress() {
 void Gang::retire(Slot& slot) {
   slot.retiring = true;
   give_back_ |= slot.launch != 0;
-  if (roster_.veteran(slot.member)) {
+  if (roster_.has_joined(slot.member)) {
     roster_.retire(slot.member);
   } else {
     release(slot, Phase::vacant);

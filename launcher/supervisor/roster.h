@@ -2,38 +2,54 @@
 
 #include <map>
 #include <memory>
+#include <unordered_map>
 #include <utility>
 #include <vector>
 
-#include "comm/protocol/messages.h"
+#include "comm/protocol/member_list.h"
 
 namespace sgang::supervisor {
 
 using comm::MemberId;
+
+// Who must be waiting before a generation is issued.
+struct Quorum {
+  size_t members = 1;
+  int servers = 0;         // parameter servers among them
+  bool rank_zero = false;  // the member in slot 0
+};
+
+struct Outgoing {
+  MemberId to = 0;
+  int slot = 0;  // -1 in the Dismiss for a member that the roster does not know
+  // Members that get the same message share it, so that it need be encoded only once.
+  std::shared_ptr<const protocol::Message> message;
+};
 
 // The membership protocol, as a pure state machine: it is told what happened, and says what to
 // send.
 //
 // A generation is issued only when no living member is still in the one before. So at most one is
 // ever at work, and every survivor's state is there to be compared.
+//
+// A call takes logarithmic time, except that each generation is walked once to issue it, once to
+// confirm it, once to regroup it and once to abort it.
 class Roster {
  public:
-  struct Letter {
-    MemberId to = 0;
-    // One generation goes to all its members, and grows with their number.
-    std::shared_ptr<const protocol::Message> message;
-  };
+  // `roles` are in the order of their slots. An Issue carries up to `addresses_at_once` addresses,
+  // and always rank 0's.
+  explicit Roster(std::vector<protocol::RoleSize> roles, uint64_t last_generation = 0,
+                  size_t addresses_at_once = 64);
 
-  explicit Roster(uint64_t last_generation = 0) : generation_(last_generation) {}
-
-  // A process that will ask to join.
-  void add(MemberId id, std::string name);
+  // A process that will ask to join. Two members of one slot must never be waiting together.
+  void add(MemberId id, int slot);
   // Makes everyone added so far a generation, which they form among themselves through PMIx.
   uint64_t assume_generation();
   // A process that was at work under an earlier supervisor, in this generation if it is known.
-  void adopt(MemberId id, std::string name, uint64_t generation);
+  void adopt(MemberId id, int slot, uint64_t generation);
 
-  void ready(MemberId id, std::string address, const std::string& cause);
+  void ready(MemberId id, const protocol::Ready& ready);
+  void fetch(MemberId id, const protocol::Fetch& fetch);
   void lose(MemberId id, const std::string& reason);
   // Ends the generation without blaming anyone.
   void interrupt(const std::string& reason) { abort(0, reason); }
@@ -41,39 +57,98 @@ class Roster {
   void retire(MemberId id);
   // A member has reported that its generation got under way, so all in it have the state.
   void confirm(uint64_t generation);
-  // The fewest members to issue a generation to, and the fewest parameter servers among them.
-  void set_quorum(size_t members, int servers = 0);
+  void set_quorum(Quorum quorum);
   // No more generations: whoever asks for one is dismissed.
   void close();
 
-  std::vector<Letter> take_letters() { return std::exchange(letters_, {}); }
+  std::vector<Outgoing> take_messages() { return std::exchange(outgoing_, {}); }
+  bool has_messages() const { return !outgoing_.empty(); }
   uint64_t generation() const { return generation_; }
-  // Whether it has been in a generation.
-  bool veteran(MemberId id) const;
+
+  // Whether it has been in a generation, and how many living members have.
+  bool has_joined(MemberId id) const;
+  size_t joined() const { return counts_.joined; }
+  // The same for a generation that got under way.
+  bool has_state(MemberId id) const;
+  size_t with_state() const { return counts_.with_state; }
+  // Whether it has said Ready and has had no answer.
+  bool waiting(MemberId id) const;
 
  private:
   enum class Phase : uint8_t { starting, waiting, working, regrouping, aborting };
   struct Entry {
-    std::string name;
+    int slot = 0;
     Phase phase = Phase::starting;
-    std::string address;
-    bool veteran = false;
+    bool joined = false;
     bool has_state = false;
     bool retiring = false;
+    bool has_list = false;  // it was sent the list of the last generation issued
+    uint64_t host_key = 0;
+    std::string address;  // while it waits
+
+    bool inside() const { return phase >= Phase::working; }
   };
+  // How many members are in each condition that a decision depends on.
+  struct Counts {
+    size_t inside = 0;
+    size_t working = 0;
+    size_t aborting = 0;
+    size_t waiting = 0;
+    size_t waiting_newcomers = 0;
+    size_t waiting_servers = 0;
+    size_t waiting_in_slot_zero = 0;
+    size_t joined = 0;
+    size_t joined_retiring = 0;
+    size_t with_state = 0;
+    size_t staying_with_state = 0;
+  };
+  struct Host {
+    int number = 0;
+    uint64_t last_used = 0;  // a generation
+    int lowest_rank = -1;    // in that generation
+  };
+  using Members = std::map<MemberId, Entry>;
 
-  static bool inside(const Entry& entry) { return entry.phase >= Phase::working; }
-  void post(MemberId to, protocol::Message message);
+  const Entry* find(MemberId id) const;
+  void count(const Entry& entry, int sign);
+  // Every change to an entry goes through these, which keep the counts true.
+  template <typename Change>
+  void update(Entry& entry, Change change);
+  void insert(MemberId id, Entry entry);
+  void erase(Members::iterator member);
+
+  void post(MemberId to, int slot, protocol::Message message);
+  void dismiss(Members::iterator member);
+  void dismiss_retiring();
   void abort(MemberId lost, const std::string& reason);
+  void regroup();
   void advance();
-  void dismiss_if(bool (*unwanted)(const Entry&));
+  bool has_quorum() const;
+  void issue();
+  std::vector<protocol::ListedMember> list_waiting();
+  std::vector<int> link_ranks_by_host(const std::vector<protocol::ListedMember>& by_rank);
+  std::vector<protocol::Address> addresses_for(int rank, int first_on_host,
+                                               const std::vector<int>& next_on_host) const;
 
-  std::map<MemberId, Entry> members_;
-  std::vector<Letter> letters_;
+  std::vector<protocol::RoleSize> roles_;
+  int first_server_ = 0;
+  size_t addresses_at_once_;
   uint64_t generation_;
-  size_t quorum_ = 1;
-  int servers_ = 0;
+  Quorum quorum_;
   bool closed_ = false;
+
+  Members members_;
+  Counts counts_;
+  std::vector<MemberId> retiring_;  // may also have some that have gone
+  std::vector<Outgoing> outgoing_;
+
+  // Of the last generation issued. Its addresses outlast their members' next Ready, since a peer
+  // may still be in the last step.
+  uint64_t issued_ = 0;
+  std::vector<protocol::ListedMember> listed_;  // by slot
+  std::vector<std::string> addresses_;          // by rank
+  std::unordered_map<uint64_t, Host> hosts_;    // by key
+  int next_host_ = 0;
 };
 
 }  // namespace sgang::supervisor

@@ -19,8 +19,8 @@ inline std::vector<std::string> on_threads(
   std::vector<std::unique_ptr<comm::Endpoint>> endpoints;
   for (size_t rank = 0; rank < backends.size(); ++rank) {
     endpoints.push_back(backends[rank]->open());
-    generation.members.push_back(
-        {rank + 10, "worker-" + std::to_string(rank), endpoints.back()->address()});
+    generation.members.push_back({rank + 10, "worker-" + std::to_string(rank),
+                                  endpoints.back()->address(), endpoints.back()->host()});
   }
   std::barrier all_done(std::ssize(backends));
   const auto run = [&](size_t number) {

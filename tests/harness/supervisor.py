@@ -37,7 +37,7 @@ class Outcome:
     reason: str = ""
     # By member, as subprocess gives them: -9 for SIGKILL. Without those that the supervisor ended.
     exits: dict[int, int] = field(default_factory=dict)
-    # The members of each generation.
+    # The members of each generation, by rank.
     generations: list[list[int]] = field(default_factory=list)
     # What each member said, without heartbeats and addresses.
     messages: list[tuple[int, Message]] = field(default_factory=list)
@@ -54,12 +54,13 @@ class Outcome:
 @dataclass
 class Rank:
     member: int
-    index: int
+    index: int  # its slot, which a replacement inherits
     pid: int
     exited: int  # a descriptor that is readable once it has
     channel: socket.socket | None
     unread: bytes = b""
     address: str | None = None  # while it waits for a generation
+    host: int = 0
     inside: bool = False
     told: Literal["", "regroup", "abort"] = ""  # to leave its generation
     joined: bool = False  # it has been in a generation
@@ -99,6 +100,7 @@ class Supervisor:
     def __post_init__(self) -> None:
         self._live: dict[int, Rank] = {}
         self._members = 0
+        self._saved_step = 0
         self._outcome = Outcome()
         self._owner = os.urandom(8).hex()
         self._formed = self._stopping = self._concluded = self._ended = False
@@ -232,6 +234,7 @@ class Supervisor:
 
     def _hear(self, rank: Rank, message: Message) -> None:
         address = message.pop("address", None)
+        rank.host = message.pop("host", rank.host)
         self._outcome.messages.append((rank.member, message))
         match message["type"]:
             case "ready":
@@ -240,6 +243,8 @@ class Supervisor:
                     self._abort(0, message["cause"])
             case "joined":
                 self._formed = True
+            case "saved" | "resumed":
+                self._saved_step = message["step"]
             case "warned":
                 self.stop()
             case "failed":
@@ -297,16 +302,40 @@ class Supervisor:
                 if not rank.told:
                     rank.told = "regroup"
                     rank.send("regroup", generation=len(generations))
-        if inside or len(waiting) < self._quorum():
-            return
-        generations.append([rank.member for rank in waiting])
-        members = [
-            {"id": rank.member, "name": f"worker-{rank.index}", "address": rank.address}
-            for rank in waiting
-        ]
-        for rank in waiting:
+        # The others wait for a replacement of rank 0 that is on its way.
+        awaited = any(r.index == 0 and r.address is None and not r.retiring for r in ranks)
+        if not (inside or awaited) and len(waiting) >= self._quorum():
+            self._issue(sorted(waiting, key=lambda rank: rank.index))
+
+    def _issue(self, by_slot: list[Rank]) -> None:
+        """Always as a whole list with every address, which the protocol allows."""
+        size = len(by_slot)
+        in_place = {rank.index: rank for rank in by_slot}
+        fillers = [rank for rank in by_slot if rank.index >= size]
+        by_rank = [in_place.get(number) or fillers.pop() for number in range(size)]
+        self._outcome.generations.append([rank.member for rank in by_rank])
+        hosts = list(dict.fromkeys(rank.host for rank in by_slot))
+        slots = by_slot[-1].index + 1
+        difference = {
+            "roles": [{"name": "worker", "count": slots}],
+            "first_server": slots,
+            "added": [
+                {"slot": r.index, "id": r.member, "host": hosts.index(r.host)} for r in by_slot
+            ],
+        }
+        addresses = [{"rank": number, "address": r.address} for number, r in enumerate(by_rank)]
+        for number, rank in enumerate(by_rank):
+            if not rank.joined:
+                rank.send("saved", step=self._saved_step)
             rank.address, rank.inside, rank.joined = None, True, True
-            rank.send("issue", generation={"number": len(generations), "members": members})
+            rank.send(
+                "issue",
+                generation=len(self._outcome.generations),
+                rank=number,
+                size=size,
+                difference=difference,
+                addresses=addresses,
+            )
 
     def _restart_all(self) -> None:
         self._outcome.restarted = True

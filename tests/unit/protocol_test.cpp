@@ -16,7 +16,11 @@ const std::vector<protocol::Message> samples{
     protocol::Exited{4, 1, 0, false, {"line\none", "\"two\""}},
     protocol::Ready{std::string("\0\xFF\n", 3), "why"},
     protocol::Stepped{7, 9, 0.25, 1e5},
-    protocol::Issue{{5, {{1, "worker-0", "\x80"}, {9, "worker-1", ""}}, "id"}},
+    protocol::Peers{{5, {{1, "worker-0", "\x80", ~0ULL}, {9, "worker-1", ""}}, "id"}},
+    protocol::Issue{
+        5, 1, 6, {4, {{"worker", 8}}, 8, {{2, 1}}, {{3, 9, 1, 2, 2, 0}}}, {{0, "\x80"}}},
+    protocol::Fetch{5, {2, 3}},
+    protocol::Addresses{5, {{2, "a"}, {3, "b"}}},
     protocol::Abort{5, 9, "lost"},
 };
 

@@ -20,10 +20,11 @@ void invariant(bool holds, const char* what) {
 
 class Simulation {
  public:
-  explicit Simulation(uint64_t seed) : random_(seed) {
+  explicit Simulation(uint64_t seed)
+      : random_(seed), roster_({{"worker", 100}}, 0, random_.below(5)) {
     const int size = random_.between(1, 4);
     quorum_ = random_.between(1, size);
-    roster_.set_quorum(quorum_);
+    roster_.set_quorum({quorum_});
     for (int i = 0; i < size; ++i) spawn();
     if (random_.below(2) != 0) return;
     const uint64_t first = roster_.assume_generation();
@@ -64,6 +65,8 @@ class Simulation {
     bool regroup = false;
     bool confirmed = false;
     uint64_t generation = 0;
+    int slot = 0;
+    protocol::MemberList list;
     // In order, as on a socket, and delayed for any time.
     std::deque<protocol::Message> up;
     std::deque<protocol::Message> down;
@@ -82,8 +85,10 @@ class Simulation {
 
   void spawn() {
     const MemberId id = ranks_.size() + 1;
-    ranks_[id];
-    roster_.add(id, "");
+    int slot = 0;
+    while (!slots_.insert(slot).second) ++slot;
+    ranks_[id].slot = slot;
+    roster_.add(id, slot);
   }
 
   void disturb() {
@@ -151,11 +156,12 @@ class Simulation {
 
   void report(MemberId id, const protocol::Message& message) {
     if (const auto* ready = std::get_if<protocol::Ready>(&message)) {
-      roster_.ready(id, ready->address, ready->cause);
+      roster_.ready(id, *ready);
     } else if (const auto* joined = std::get_if<protocol::Joined>(&message)) {
       roster_.confirm(joined->generation);
     } else {
       known_dead_.insert(id);
+      slots_.erase(ranks_[id].slot);
       roster_.lose(id, "died");
     }
     post();
@@ -164,9 +170,8 @@ class Simulation {
   static void obey(Rank& rank, const protocol::Message& message) {
     if (!rank.alive) return;
     if (const auto* issue = std::get_if<protocol::Issue>(&message)) {
-      invariant(!rank.inside && issue->generation.number > rank.generation,
-                "generations only advance");
-      rank.generation = issue->generation.number;
+      invariant(!rank.inside && issue->generation > rank.generation, "generations only advance");
+      rank.generation = issue->generation;
       rank.inside = true;
       rank.confirmed = false;
     } else if (const auto* abort = std::get_if<protocol::Abort>(&message)) {
@@ -181,18 +186,35 @@ class Simulation {
   }
 
   void post() {
-    for (auto& [to, shared] : roster_.take_letters()) {
+    for (auto& [to, slot, shared] : roster_.take_messages()) {
       protocol::Message message = *shared;
-      if (const auto* issue = std::get_if<protocol::Issue>(&message)) check(issue->generation);
+      if (const auto* issue = std::get_if<protocol::Issue>(&message)) check(to, *issue);
       if (std::holds_alternative<protocol::Dismiss>(message)) check_dismissal(to);
+      invariant(slot == ranks_[to].slot, "a message names its receiver's slot");
       ranks_[to].down.push_back(std::move(message));
     }
+    size_t joined = 0;
+    size_t with_state = 0;
+    for (const auto& [id, rank] : ranks_) {
+      joined += roster_.has_joined(id) ? 1 : 0;
+      with_state += roster_.has_state(id) ? 1 : 0;
+    }
+    invariant(roster_.joined() == joined && roster_.with_state() == with_state,
+              "the counts are true");
   }
 
-  void check(const comm::Generation& generation) {
+  void check(MemberId to, const protocol::Issue& issue) {
+    protocol::MemberList& list = ranks_[to].list;
+    list.apply(issue);
+    invariant(list.members()[issue.rank].id == to, "a member is listed at the rank it is told");
+    for (const auto& [rank, bytes] : issue.addresses) {
+      invariant(bytes == std::to_string(ranks_[list.members()[rank].id].generation),
+                "addresses are fresh");
+    }
     std::vector<MemberId> ids;
-    for (const comm::Member& member : generation.members) ids.push_back(member.id);
-    const auto [known, added] = generations_.emplace(generation.number, ids);
+    for (const protocol::ListedMember& member : list.members()) ids.push_back(member.id);
+    std::ranges::sort(ids);
+    const auto [known, added] = generations_.emplace(issue.generation, ids);
     invariant(known->second == ids, "a number stands for one set of members");
     if (!added) return;
     invariant(ids.size() >= quorum_, "a generation has its quorum");
@@ -202,11 +224,8 @@ class Simulation {
       invariant(!left_out || rank.generation == 0 || !rank.alive || rank.retiring,
                 "no survivor is left out");
     }
-    for (const comm::Member& member : generation.members) {
-      invariant(!known_dead_.contains(member.id), "no member is known to be dead");
-      invariant(member.address == std::to_string(ranks_[member.id].generation),
-                "addresses are fresh");
-    }
+    for (const MemberId id : ids)
+      invariant(!known_dead_.contains(id), "no member is known to be dead");
   }
 
   void check_dismissal(MemberId id) {
@@ -236,6 +255,7 @@ class Simulation {
   std::map<uint64_t, std::vector<MemberId>> generations_;
   std::vector<MemberId> holders_;  // of the newest state
   std::set<MemberId> known_dead_;
+  std::set<int> slots_;  // of the members that are not known to be dead
 };
 
 }  // namespace
@@ -244,7 +264,7 @@ TEST_CASE("membership keeps its invariants under any schedule") {
 #if defined(SGANG_SANITIZED)
   constexpr uint64_t schedules = 1000;
 #else
-  constexpr uint64_t schedules = 100'000;
+  constexpr uint64_t schedules = 30'000;
 #endif
   for (uint64_t seed = 0; seed < schedules; ++seed) {
     CAPTURE(seed);

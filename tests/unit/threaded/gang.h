@@ -72,7 +72,9 @@ struct Ranks {
   int workers = 1;
   Meddler meddle;
   bool gpus = false;
-  fs::path directory;  // of checkpoints, if they are to be kept
+  fs::path directory;            // of checkpoints, if they are to be kept
+  size_t addresses_at_once = 0;  // so the ranks fetch all but rank 0's
+  int hosts = 1;                 // which the ranks take turns at
 
   int servers() const { return strategy == engine::StrategyKind::ps ? 2 : 0; }
 };
@@ -114,14 +116,14 @@ inline void supervise(supervisor::Roster& roster,
     ::poll(fds.data(), fds.size(), -1);
     for (auto& [id, channel] : channels) {
       for (const protocol::Message& message : channel.pump()) {
-        if (const auto* ready = std::get_if<protocol::Ready>(&message))
-          roster.ready(id, ready->address, ready->cause);
-        if (std::holds_alternative<protocol::Joined>(message)) roster.set_quorum(1);
+        if (const auto* ready = std::get_if<protocol::Ready>(&message)) roster.ready(id, *ready);
+        if (const auto* fetch = std::get_if<protocol::Fetch>(&message)) roster.fetch(id, *fetch);
+        if (std::holds_alternative<protocol::Joined>(message)) roster.set_quorum({});
       }
       if (finished) roster.close();
       if (!channel.open()) roster.lose(id, "it has gone");
     }
-    for (const auto& [to, message] : roster.take_letters()) channels[to].send(*message);
+    for (const auto& [to, slot, message] : roster.take_messages()) channels[to].send(*message);
     std::erase_if(channels, [](const auto& entry) { return !entry.second.open(); });
   }
 }
@@ -151,11 +153,13 @@ inline Trained train_on(const Ranks& ranks, engine::TrainConfig train) {
   train.strategy = ranks.strategy;
   const engine::Config config{std::move(train), {.dir = directory, .every_steps = 6}};
   const int size = ranks.workers + ranks.servers();
-  supervisor::Roster roster;
-  roster.set_quorum(size);
+  supervisor::Roster roster({{"worker", ranks.workers}, {"ps", ranks.servers()}}, 0,
+                            ranks.addresses_at_once);
+  roster.set_quorum({static_cast<size_t>(size)});
   std::vector<std::unique_ptr<comm::Backend>> backends;
   for (int rank = 0; rank < size; ++rank)
-    backends.push_back(comm::make_ucx_backend({rank % 2 == 1}));
+    backends.push_back(comm::make_ucx_backend(
+        {.background_progress = rank % 2 == 1, .host = std::to_string(rank % ranks.hosts)}));
   std::atomic<bool> finished = false;
   std::vector<std::future<std::vector<float>>> threads;
   std::map<comm::MemberId, protocol::Channel> channels;
@@ -164,7 +168,7 @@ inline Trained train_on(const Ranks& ranks, engine::TrainConfig train) {
     std::array<int, 2> ends{};
     REQUIRE(::socketpair(AF_UNIX, SOCK_STREAM, 0, ends.data()) == 0);
     channels[id] = protocol::Channel(Fd(ends[0]));
-    roster.add(id, fmt::format("{}-{}", rank < ranks.workers ? "worker" : "ps", rank));
+    roster.add(id, rank);
     threads.push_back(std::async(std::launch::async, be_rank, config, ranks,
                                  std::move(backends[rank]),
                                  comm::Identity{.id = id, .agent = ends[1]}, std::ref(finished)));

@@ -44,7 +44,7 @@ TEST_CASE("a caller without the job's secret cannot join, read or delay the rend
   of_another_job.secret = random_hex(16);
   CHECK_THROWS_WITH(comm::meet(of_another_job, {2, "other", "x"}), Catch::Contains("secret"));
 
-  const protocol::Issue greeting{{.members = {{2, "other", "x"}}}};
+  const protocol::Peers greeting{{.members = {{2, "other", "x"}}}};
   const protocol::Hello guess{.secret = random_hex(16)};
   std::vector<protocol::Channel> callers;
   for (const auto& messages : std::vector<std::vector<protocol::Message>>{

@@ -32,8 +32,10 @@ TEST_CASE("a peer may die between connecting to a worker and being connected to"
   const comm::ucx::Context context = tcp_context();
   comm::ucx::Worker survivor(context);
   std::optional<comm::ucx::Worker> peer(std::in_place, context);
-  survivor.set_peers({peer->address()});
-  peer->set_peers({survivor.address()});
+  survivor.set_peers(1);
+  survivor.set_address(0, peer->address());
+  peer->set_peers(1);
+  peer->set_address(0, survivor.address());
 
   peer->connect(0);
   const auto quiet = Clock::now() + 200ms;
@@ -56,8 +58,10 @@ TEST_CASE("a peer may die while a message to it is half sent") {
   const comm::ucx::Context context = tcp_context();
   comm::ucx::Worker survivor(context);
   std::optional<comm::ucx::Worker> peer(std::in_place, context);
-  survivor.set_peers({peer->address()});
-  peer->set_peers({survivor.address()});
+  survivor.set_peers(1);
+  survivor.set_address(0, peer->address());
+  peer->set_peers(1);
+  peer->set_address(0, survivor.address());
   const auto deadline = Clock::now() + 60s;
   survivor.connect(0);
   peer->connect(0);
