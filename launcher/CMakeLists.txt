@@ -11,12 +11,13 @@ sgang_pure_part(state queue/state LINKS sgang_store
                 HEADERS base/enum_names.h base/error.h base/text.h engine/config/config.h launcher/job/job_spec.h
                         launcher/job/resources.h launcher/job/units.h launcher/slurm/job_info.h
                         launcher/store/status.h)
+sgang_part(queue queue USES sgang_store sgang_state)
 sgang_part(host host USES sgang_plan sgang_process sgang_fabric
            PRIVATE sgang_checkpoint PkgConfig::xxhash ${CMAKE_DL_LIBS})
-sgang_part(report report USES sgang_store sgang_host)
-sgang_part(provenance provenance USES sgang_store sgang_host sgang_checkpoint)
-sgang_part(supervisor supervisor USES sgang_provenance sgang_state)
-sgang_part(rank rank USES sgang_store sgang_host)
+sgang_part(report report USES sgang_queue sgang_host)
+sgang_part(provenance provenance USES sgang_queue sgang_host sgang_checkpoint)
+sgang_part(supervisor supervisor USES sgang_provenance)
+sgang_part(rank rank USES sgang_queue sgang_host)
 file(GLOB container_sources CONFIGURE_DEPENDS rank/container/*.cpp)
 target_sources(sgang_rank PRIVATE ${container_sources})
 sgang_part(sandbox sandbox USES sgang_process)

@@ -5,12 +5,12 @@
 #include "base/json.h"
 #include "base/text.h"
 #include "launcher/cli/commands.h"
-#include "launcher/cli/rivals.h"
+#include "launcher/cli/conflicts.h"
 #include "launcher/host/tool.h"
 #include "launcher/provenance/default_folder.h"
 #include "launcher/provenance/history.h"
+#include "launcher/queue/observer.h"
 #include "launcher/report/listing.h"
-#include "launcher/store/observer.h"
 
 namespace sgang::cli {
 namespace {
@@ -65,7 +65,7 @@ class Move {
 };
 
 void require_adoptable(const std::vector<store::Record>& records, const Move& move) {
-  for (const auto& [record, status] : store::Observer().observe(records)) {
+  for (const auto& [record, status] : queue::Observer().observe(records)) {
     if (!store::has_ended(status.state) && status.state != store::State::Suspended) {
       throw InputError("{} has not ended; first wait for it, or `sgang suspend {}`", record.name(),
                        record.id());
@@ -85,6 +85,7 @@ int adopt(const std::string& old_folder) {
   const fs::path from = provenance::without_links(fs::absolute(old_folder));
   const fs::path to = fs::current_path();
   if (host::lies_in(to, from)) throw InputError("this folder is {}, or inside it", from.native());
+  const auto lock = store::CommandLock::everything();
   const Move move(from, to);
   std::vector<store::Record> records;
   for (const std::string& name : list_directory(store::jobs())) {

@@ -3,12 +3,13 @@
 #include "base/json.h"
 #include "base/text.h"
 #include "launcher/cli/commands.h"
+#include "launcher/cli/control.h"
 #include "launcher/cli/ranks.h"
 #include "launcher/cli/run.h"
-#include "launcher/cli/steer.h"
 #include "launcher/plan/task.h"
+#include "launcher/queue/batch_job.h"
+#include "launcher/queue/observer.h"
 #include "launcher/rank/container/namespaces.h"
-#include "launcher/store/queue.h"
 
 namespace sgang::cli {
 namespace {
@@ -35,7 +36,7 @@ const store::RankStatus& running_rank(const store::Record& record, const store::
 // The rank may be in a joining job, or in any part of a heterogeneous one.
 slurm::JobInfo slurm_job_on(const std::string& node, const store::Record& record,
                             const store::Status& status) {
-  const auto batch = store::batch_job(record.origin());
+  const auto batch = queue::batch_job(record.origin());
   const auto is_ours = [&](uint64_t id) { return std::ranges::count(status.slurm_jobs, id) > 0; };
   for (const slurm::JobInfo& job : slurm::query_own(node)) {
     if (batch && batch->task
@@ -53,8 +54,8 @@ slurm::JobInfo slurm_job_on(const std::string& node, const store::Record& record
 
 int attach(const std::string& name, const std::string& rank_name,
            const std::vector<std::string>& command, bool json) {
-  const store::Record record = record_to_steer(name);
-  const store::Status status = store::observe(record);
+  const store::Record record = record_to_control(name);
+  const store::Status status = queue::observe(record);
   const store::RankStatus& rank = running_rank(record, status, rank_name);
   const slurm::JobInfo job = slurm_job_on(rank.node, record, status);
   const std::vector<std::string> parts = split(job.id, '+');

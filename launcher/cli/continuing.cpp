@@ -7,7 +7,7 @@
 #include "launcher/plan/task.h"
 #include "launcher/provenance/continuation.h"
 #include "launcher/provenance/default_folder.h"
-#include "launcher/store/array.h"
+#include "launcher/queue/array.h"
 
 namespace sgang::cli {
 namespace {
@@ -71,7 +71,7 @@ void claim_checkpoints(const spec::JobFile& file, spec::Submission& submission) 
         spec::canonical_job(submission.job).find("ARRAY_TASK_ID") == std::string::npos;
     std::optional<provenance::Request> request;
     bool continues = true;
-    for (const spec::Submission& task : store::tasks_of(submission)) {
+    for (const spec::Submission& task : queue::tasks_of(submission)) {
       const auto directory = directory_here(task.job);
       const auto request_once = [&] {
         return request && alike ? *request : request.emplace(request_here(task.job, *directory));

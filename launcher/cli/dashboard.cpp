@@ -2,7 +2,7 @@
 #include "base/json.h"
 #include "base/text.h"
 #include "launcher/cli/commands.h"
-#include "launcher/store/lookup.h"
+#include "launcher/queue/lookup.h"
 
 namespace sgang::cli {
 
@@ -14,7 +14,7 @@ int dashboard(const std::string& only, const DashboardArguments& arguments, bool
     throw InputError("--idle takes a duration of up to a day, such as 2h, not {}",
                      quote(arguments.idle));
   }
-  if (!only.empty()) store::require_job(only, store::Purpose::read).only_record();
+  if (!only.empty()) queue::require_job(only, queue::Purpose::read).only_record();
   process::Command server{{process::prefix() / "libexec/sgang/sgang-dashboard",
                            dump_json({{"only", only},
                                       {"port", arguments.port},

@@ -5,7 +5,6 @@
 #include "base/text.h"
 #include "launcher/cli/commands.h"
 #include "launcher/cli/resources.h"
-#include "launcher/cli/rivals.h"
 #include "launcher/cli/table.h"
 #include "launcher/host/buckets.h"
 #include "launcher/host/image.h"
@@ -13,9 +12,10 @@
 #include "launcher/host/volumes.h"
 #include "launcher/import/documents.h"
 #include "launcher/jobfile/volume_keys.h"
-#include "launcher/report/belongings.h"
-#include "launcher/store/lookup.h"
-#include "launcher/store/queue.h"
+#include "launcher/queue/batch_job.h"
+#include "launcher/queue/lookup.h"
+#include "launcher/queue/observer.h"
+#include "launcher/report/outputs.h"
 
 namespace sgang::cli {
 namespace {
@@ -73,7 +73,7 @@ void send_what_earlier_runs_left(const store::Record& record, const spec::JobSpe
   // Newest first, so that where two have changed a file, the bucket gets the later one's.
   std::ranges::reverse(records);
   for (const store::Record& earlier : records) {
-    if (report::unsent_data(earlier).empty() || is_active(earlier)) continue;
+    if (report::unsent_data(earlier).empty() || queue::is_active(earlier)) continue;
     host::send_earlier_copies(job, report::job_in(earlier), push_lock(),
                               process::current_environment());
   }
@@ -110,9 +110,9 @@ int data_list(const std::vector<std::string>& manifests, bool json) {
 }
 
 int data_push(const std::string& name) {
-  const store::Record record = store::find_job(name, store::Purpose::steer).only_record();
+  const store::Record record = queue::find_job(name, queue::Purpose::control).only_record();
   // A suspended job that is resumed takes a new copy.
-  if (is_active(record) && store::observe(record).state != store::State::Suspended) {
+  if (queue::is_active(record) && queue::observe(record).state != store::State::Suspended) {
     throw InputError("{} has not ended; it copies its data back when it does", name);
   }
   const spec::JobSpec job = report::job_in(record);

@@ -6,14 +6,15 @@
 #include "base/clock.h"
 #include "launcher/cli/progress.h"
 #include "launcher/cli/table.h"
+#include "launcher/queue/observer.h"
+#include "launcher/queue/state/inference.h"
 #include "launcher/store/logs.h"
-#include "launcher/store/observer.h"
 
 namespace sgang::cli {
 
 store::Status watch(const store::Record& record,
                     const std::function<bool(const store::Status&)>& enough) {
-  store::Observer observer(store::site().policy.poll);
+  queue::Observer observer(store::site().policy.poll);
   const auto started = Clock::now();
   for (;;) {
     const auto waited = Clock::now() - started;
@@ -22,7 +23,7 @@ store::Status watch(const store::Record& record,
     if (status.state != store::State::Pending || waited >= 3s) {
       status = observer.observe({record}).front().status;
     }
-    if (enough(status) || at_rest(status)) return status;
+    if (enough(status) || queue::at_rest(status)) return status;
     std::this_thread::sleep_for(std::clamp<Clock::duration>(waited / 50, 20ms, 1s));
   }
 }
@@ -36,8 +37,8 @@ store::Status follow(const store::Record& record) {
       progress.hide();
       fmt::print("[{}] {}\n", line.source, log_text(line.text));
     });
-    const std::string wait = status.heard.error.empty() ? describe_wait(status) : status.reason;
-    const std::string& topic = status.heard.error.empty() ? status.heard.waits_for : wait;
+    const std::string wait = status.slurm.error.empty() ? describe_wait(status) : status.reason;
+    const std::string& topic = status.slurm.error.empty() ? status.slurm.waits_for : wait;
     if (!wait.empty() && std::exchange(told, topic) != topic) {
       progress.hide();
       fmt::print("[sgang] waiting: {}\n", wait);

@@ -6,11 +6,6 @@
 
 namespace sgang::cli {
 
-// It will not run again unless someone acts.
-inline bool at_rest(const store::Status& status) {
-  return store::has_ended(status.state) || status.state == store::State::Suspended;
-}
-
 // Watches the record until the job is at rest, or `enough` is true of it, and returns that status.
 // It asks Slurm only while no supervisor runs, and at most twice a minute.
 store::Status watch(const store::Record& record,

@@ -2,11 +2,11 @@
 #include "launcher/cli/commands.h"
 #include "launcher/cli/table.h"
 #include "launcher/provenance/folder.h"
-#include "launcher/report/belongings.h"
+#include "launcher/queue/lookup.h"
 #include "launcher/report/failure.h"
 #include "launcher/report/figures.h"
 #include "launcher/report/job.h"
-#include "launcher/store/lookup.h"
+#include "launcher/report/outputs.h"
 
 namespace sgang::cli {
 namespace {
@@ -22,12 +22,12 @@ std::string when(int64_t ms) {
 
 void add_state(Table& rows, const store::Status& status,
                const std::optional<report::Failure>& failure) {
-  const store::Heard& heard = status.heard;
+  const store::SlurmView& slurm = status.slurm;
   rows.push_back({"State:", std::string(store::name_of(status.state))});
-  if (!heard.waits_for.empty()) {
-    const std::string meaning = report::explain_wait(heard.waits_for);
-    rows.push_back({"Reason:", heard.waits_for + (meaning.empty() ? "" : ": " + meaning)});
-    rows.push_back({"May start:", heard.expected_start_ms ? when(*heard.expected_start_ms)
+  if (!slurm.waits_for.empty()) {
+    const std::string meaning = report::explain_wait(slurm.waits_for);
+    rows.push_back({"Reason:", slurm.waits_for + (meaning.empty() ? "" : ": " + meaning)});
+    rows.push_back({"May start:", slurm.expected_start_ms ? when(*slurm.expected_start_ms)
                                                           : "Slurm has no estimate"});
   } else if (!status.reason.empty()) {
     // The lines under it are the failed rank's last, which are shown below.
@@ -93,7 +93,7 @@ void add_progress(Table& rows, const store::Status& status) {
     rows.push_back({"Accuracy:", fmt::format("{:.2f}%", 100 * *status.accuracy)});
 }
 
-void add_places(Table& rows, const store::Observed& job) {
+void add_places(Table& rows, const queue::Observed& job) {
   const auto& [record, status] = job;
   const std::string checkpoints = report::checkpoints_of(record, status);
   // A program's own checkpoints are known only by their files.
@@ -148,7 +148,7 @@ void print_details(const store::Status& status) {
   }
 }
 
-void print_job(const store::Observed& job) {
+void print_job(const queue::Observed& job) {
   const auto& [record, status] = job;
   const auto failure = report::failure_of(job);
   Table rows{{"Name:", record.name()}, {"Project:", record.owner().text()}};
@@ -168,7 +168,7 @@ void print_array(const std::string& name, const std::vector<store::Record>& reco
   Json tasks = Json::array();
   Table table{{"TASK", "STATE", "RESTARTS", "REASON"}};
   std::vector<store::State> states;
-  for (const store::Observed& task : store::Observer().observe(records)) {
+  for (const queue::Observed& task : queue::Observer().observe(records)) {
     const store::Status& status = task.status;
     states.push_back(status.state);
     if (json) tasks.push_back(report::describe(task));
@@ -186,12 +186,12 @@ void print_array(const std::string& name, const std::vector<store::Record>& reco
 }  // namespace
 
 int get(const std::string& name, bool json) {
-  const store::Job named = store::require_job(name, store::Purpose::read);
+  const queue::Job named = queue::require_job(name, queue::Purpose::read);
   if (named.is_array) {
     print_array(named.name, named.records, json);
     return 0;
   }
-  const store::Observed job = store::Observer().observe(named.records).front();
+  const queue::Observed job = queue::Observer().observe(named.records).front();
   if (json) {
     fmt::print("{}\n", dump_json(report::describe(job), 2));
   } else {

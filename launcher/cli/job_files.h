@@ -3,6 +3,7 @@
 #include "launcher/cli/commands.h"
 #include "launcher/jobfile/encode.h"
 #include "launcher/jobfile/job_file.h"
+#include "launcher/store/command_lock.h"
 
 namespace sgang::cli {
 
@@ -18,8 +19,13 @@ void preflight(const spec::JobFile& file, const spec::Submission& submission);
 // Refuses a job that its partition's limits would keep waiting for ever.
 void require_within_limits(const spec::JobFile& file);
 
-// Makes every check on a job that is about to be started, for each task if it is an array.
+// Checks a job that is about to be started, for each task if it is an array.
 spec::Submission prepare(const spec::JobFile& file, const JobArguments& arguments);
+
+// Refuses a prepared job whose name or checkpoint directory a live job has. No other command can
+// take them until the lock is dropped, by when each job must have its record.
+store::CommandLock reserve(const std::vector<spec::JobFile>& files,
+                           const std::vector<spec::Submission>& submissions);
 
 // Takes the snapshot of a job that has been prepared, and with that settles its checkpoints.
 void take_code_and_checkpoints(const spec::JobFile& file, spec::Submission& submission);

@@ -6,7 +6,7 @@
 #include "launcher/cli/follow.h"
 #include "launcher/cli/ranks.h"
 #include "launcher/cli/table.h"
-#include "launcher/store/lookup.h"
+#include "launcher/queue/lookup.h"
 
 namespace sgang::cli {
 namespace {
@@ -42,7 +42,7 @@ std::function<bool(const std::string&)> chosen_sources(const store::Record& reco
 }  // namespace
 
 int logs(const std::string& name, const LogArguments& arguments, bool json) {
-  const std::vector<store::Record> records = store::require_job(name, store::Purpose::read).records;
+  const std::vector<store::Record> records = queue::require_job(name, queue::Purpose::read).records;
   store::LogFilter filter{.source = chosen_sources(records.front(), arguments),
                           .text = arguments.search};
   if (!arguments.since.empty()) filter.since_ms = moment_of(arguments.since);

@@ -5,16 +5,16 @@
 #include "base/text.h"
 #include "launcher/cli/commands.h"
 #include "launcher/cli/table.h"
+#include "launcher/queue/lookup.h"
 #include "launcher/report/figures.h"
 #include "launcher/report/listing.h"
 #include "launcher/report/usage.h"
-#include "launcher/store/lookup.h"
 
 namespace sgang::cli {
 namespace {
 
 report::Listing list_with_warnings() {
-  store::Observer observer;
+  queue::Observer observer;
   report::Listing listing = report::list_jobs(observer);
   for (const std::string& warning : listing.warnings) log_line("sgang: warning: " + warning);
   return listing;
@@ -139,7 +139,7 @@ int top_job(const std::string& name, bool json) {
   const Json rows = report::usage_by_job(
       name.empty()
           ? list_with_warnings().unfinished
-          : store::Observer().observe(store::require_job(name, store::Purpose::read).records));
+          : queue::Observer().observe(queue::require_job(name, queue::Purpose::read).records));
   if (json) {
     fmt::print("{}\n", dump_json(rows, 2));
     return 0;

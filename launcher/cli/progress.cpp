@@ -131,12 +131,12 @@ void ProgressLine::hide() {
 }
 
 std::string describe_wait(const store::Status& status) {
-  const store::Heard& heard = status.heard;
-  if (heard.waits_for.empty() || heard.waits_for == "None") return "";
-  const std::string meaning = report::explain_wait(heard.waits_for);
-  std::string text = meaning.empty() ? heard.waits_for : heard.waits_for + ": " + meaning;
-  if (heard.expected_start_ms)
-    text += "; it may start at " + short_time(*heard.expected_start_ms) + " UTC";
+  const store::SlurmView& slurm = status.slurm;
+  if (slurm.waits_for.empty() || slurm.waits_for == "None") return "";
+  const std::string meaning = report::explain_wait(slurm.waits_for);
+  std::string text = meaning.empty() ? slurm.waits_for : slurm.waits_for + ": " + meaning;
+  if (slurm.expected_start_ms)
+    text += "; it may start at " + short_time(*slurm.expected_start_ms) + " UTC";
   return text;
 }
 

@@ -9,16 +9,17 @@
 #include "engine/checkpoint/directory.h"
 #include "engine/checkpoint/frozen.h"
 #include "launcher/cli/commands.h"
-#include "launcher/cli/rivals.h"
+#include "launcher/cli/conflicts.h"
+#include "launcher/cli/control.h"
 #include "launcher/cli/snapshots.h"
-#include "launcher/cli/steer.h"
 #include "launcher/host/tool.h"
 #include "launcher/provenance/default_folder.h"
 #include "launcher/provenance/history.h"
-#include "launcher/report/belongings.h"
-#include "launcher/store/array.h"
-#include "launcher/store/lookup.h"
-#include "launcher/store/observer.h"
+#include "launcher/queue/array.h"
+#include "launcher/queue/lookup.h"
+#include "launcher/queue/observer.h"
+#include "launcher/queue/state/attempt.h"
+#include "launcher/report/outputs.h"
 
 namespace sgang::cli {
 namespace {
@@ -176,9 +177,9 @@ void remove_record(const store::Record& record, std::set<fs::path>& snapshots) {
   if (!snapshot.empty()) snapshots.insert(snapshot);
 }
 
-std::vector<store::Observed> observe_readable(const std::vector<store::Record>& records) {
+std::vector<queue::Observed> observe_readable(const std::vector<store::Record>& records) {
   std::vector<std::string> unreadable;
-  return store::Observer().observe(records, &unreadable);
+  return queue::Observer().observe(records, &unreadable);
 }
 
 Json deletion(const std::string& name, bool cancelled, size_t records,
@@ -192,22 +193,16 @@ Json deletion(const std::string& name, bool cancelled, size_t records,
           {"code_kept", std::vector<std::string>(code_kept.begin(), code_kept.end())}};
 }
 
-Json delete_job(const std::string& name, const std::vector<store::Record>& records,
-                const std::vector<store::Record>& all_to_delete, const DeleteArguments& arguments) {
-  const bool active = end_jobs(observe_readable(records));
+Json delete_job(const std::string& name, const std::vector<store::Record>& records, bool active,
+                const DeleteArguments& arguments) {
   std::set<fs::path> directories;
   for (const store::Record& record : records) {
     try {
-      await_last_write(record);
       if (const auto directory = checkpoints_of(record)) directories.insert(*directory);
     } catch (const Error&) {
       continue;  // Deleting is how one gets rid of a damaged record.
     }
   }
-  // Again, since it may have started, or failed to copy its data back, in the meantime.
-  if (!arguments.force) std::ranges::for_each(records, require_nothing_lost);
-  if (active && arguments.checkpoints) require_removable(records, all_to_delete);
-
   std::vector<std::string> checkpoints;
   for (const fs::path& directory : directories) {
     if (!is_bucket(directory) && provenance::is_empty(directory)) {
@@ -247,6 +242,7 @@ std::optional<fs::path> kept_from_deleted_job(const std::string& name) {
 
 int delete_jobs(const std::vector<std::string>& names, const DeleteArguments& arguments,
                 bool json) {
+  store::CommandLock lock(names);
   // Everything is checked before anything goes.
   std::vector<std::pair<std::string, std::vector<store::Record>>> doomed;
   std::vector<store::Record> all;
@@ -256,7 +252,7 @@ int delete_jobs(const std::vector<std::string>& names, const DeleteArguments& ar
       left_over.emplace_back(name, *folder);
       continue;
     }
-    store::Job job = store::find_job(name, store::Purpose::destroy);
+    queue::Job job = queue::find_job(name, queue::Purpose::destroy);
     auto& records = doomed.emplace_back(job.name, std::move(job.earlier)).second;
     records.insert(records.end(), job.records.begin(), job.records.end());
     all.insert(all.end(), records.begin(), records.end());
@@ -264,12 +260,30 @@ int delete_jobs(const std::vector<std::string>& names, const DeleteArguments& ar
   if (arguments.checkpoints) require_removable(all, all);
   for (const auto& [record, status] : observe_readable(all)) {
     require_this_cluster(record, status);
-    if (!status.heard.error.empty()) {
+    if (!status.slurm.error.empty()) {
       throw Error("{} may still be in the queue, and Slurm cannot be asked: {}", record.name(),
-                  status.heard.error);
+                  status.slurm.error);
     }
     if (store::has_ended(status.state) && !arguments.force) require_nothing_lost(record);
   }
+  std::set<fs::path> cancelled;
+  for (const auto& [name, records] : doomed) {
+    if (!end_jobs(observe_readable(records)).any) continue;
+    for (const store::Record& record : records) cancelled.insert(record.path());
+  }
+  for (const store::Record& record : all) queue::failure_of([&] { await_last_write(record); });
+  // Again, since a job may have started, or failed to copy its data back, in the meantime.
+  if (!arguments.force) std::ranges::for_each(all, require_nothing_lost);
+  if (arguments.checkpoints) {
+    // Only now, so that no submission has to wait for these jobs to stop.
+    lock.lock_all_directories();
+    require_removable(all, all);
+    for (const auto& [name, folder] : left_over) {
+      if (kept_from_deleted_job(name) == folder) continue;
+      throw InputError("another job has just taken {}", folder.native());
+    }
+  }
+
   Json results = Json::array();
   for (const auto& [name, folder] : left_over) {
     remove_checkpoints(folder);
@@ -279,7 +293,7 @@ int delete_jobs(const std::vector<std::string>& names, const DeleteArguments& ar
     // It may have been named twice, or as a task and with its array.
     std::erase_if(records, [](const store::Record& record) { return !fs::exists(record.path()); });
     if (records.empty()) continue;
-    results.push_back(delete_job(name, records, all, arguments));
+    results.push_back(delete_job(name, records, cancelled.contains(records[0].path()), arguments));
   }
   for (const Json& result : json ? Json::array() : results) {
     fmt::print("{} {}deleted\n", result["name"].get<std::string>(),
@@ -293,7 +307,7 @@ int delete_jobs(const std::vector<std::string>& names, const DeleteArguments& ar
                  directory.get<std::string>());
     }
   }
-  store::forget_empty_arrays();
+  queue::forget_empty_arrays();
   if (json) fmt::print("{}\n", dump_json(results, 2));
   return 0;
 }
@@ -303,13 +317,14 @@ int prune(const PruneArguments& arguments, bool json) {
   const auto age = age_text == "0" ? spec::Seconds(0) : spec::parse_duration(age_text);
   if (!age)
     throw InputError("--older-than takes a duration such as 30d or 12h, not {}", quote(age_text));
+  const auto lock = dry_run ? store::CommandLock({}) : store::CommandLock::everything();
   const int64_t limit = unix_ms() - Duration(*age).count();
   std::vector<store::Record> candidates;
   size_t elsewhere = 0;
   for (const std::string& name : list_directory(store::jobs())) {
     for (store::Record& record : store::Record::all(name)) {
       if (record.submitted_ms() > limit) continue;
-      if (all || store::is_from_here(record)) {
+      if (all || queue::is_from_here(record)) {
         candidates.push_back(std::move(record));
       } else {
         ++elsewhere;
@@ -319,11 +334,11 @@ int prune(const PruneArguments& arguments, bool json) {
   std::vector<std::string> warnings;
   std::set<fs::path> snapshots;
   Json results = Json::array();
-  for (const auto& [record, status] : store::Observer().observe(candidates, &warnings)) {
+  for (const auto& [record, status] : queue::Observer().observe(candidates, &warnings)) {
     // A suspended job that has been submitted again can never be resumed.
     const bool over = store::has_ended(status.state) ||
                       (status.state == store::State::Suspended && !record.is_latest());
-    if (!status.heard.error.empty()) {
+    if (!status.slurm.error.empty()) {
       warnings.push_back(fmt::format("{} is kept, for Slurm cannot be asked", record.id()));
     }
     if (!over || status.last_change_ms() > limit) continue;
@@ -345,7 +360,7 @@ int prune(const PruneArguments& arguments, bool json) {
     log_line("kept code that has been written to, in " + changed.native());
   }
   for (const std::string& problem : warnings) log_line("sgang: warning: " + problem);
-  if (!dry_run) store::forget_empty_arrays();
+  if (!dry_run) queue::forget_empty_arrays();
   if (json) fmt::print("{}\n", dump_json(results, 2));
   if (!json && results.empty() && warnings.empty())
     fmt::print("no job {}ended more than {} ago\n", all ? "" : "of this project ", age_text);

@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "base/text.h"
-#include "launcher/cli/rivals.h"
 #include "launcher/cli/snapshots.h"
 #include "launcher/command/shell_words.h"
 #include "launcher/host/buckets.h"
@@ -13,7 +12,8 @@
 #include "launcher/host/tool.h"
 #include "launcher/host/volumes.h"
 #include "launcher/job/secrets.h"
-#include "launcher/report/belongings.h"
+#include "launcher/queue/observer.h"
+#include "launcher/report/outputs.h"
 #include "launcher/slurm/client.h"
 #include "launcher/store/record.h"
 
@@ -157,7 +157,7 @@ void require_resources(const spec::JobFile& file) { const Survey survey(file, tr
 void warn_of_unsent_data(const std::string& name, const store::Owner& owner,
                          const spec::JobSpec& next) {
   for (const store::Record& record : store::Record::all(name, owner)) {
-    if (report::unsent_data(record).empty() || is_active(record) || sends_it(next, record))
+    if (report::unsent_data(record).empty() || queue::is_active(record) || sends_it(next, record))
       continue;
     log_line(
         fmt::format("warning: an earlier {} has data that is not in its bucket; "

@@ -105,6 +105,7 @@ int run_job(RunArguments run) {
     file.where("slurm.array").refuse("an array cannot run in the foreground; use sgang submit");
   }
   spec::Submission submission = prepare(file, run.job);
+  std::optional lock = reserve({file}, {submission});
   carry_secrets(submission.job);
   if (allocation) {
     const auto number = [](const char* name) { return to_number<int>(get_env(name).value_or("")); };
@@ -114,13 +115,16 @@ int run_job(RunArguments run) {
                          {.tasks = number("SLURM_NTASKS"), .nodes = number("SLURM_JOB_NUM_NODES")});
     }
     take_code_and_checkpoints(file, submission);
-    return keep_in_foreground(
-        store::Record::create(submission, {.sandbox = store::sandbox_id(), .foreground = true}));
+    const store::Record record =
+        store::Record::create(submission, {.sandbox = store::sandbox_id(), .foreground = true});
+    lock.reset();
+    return keep_in_foreground(record);
   }
   // The record is made inside the allocation, so a refusal or a Ctrl-C while waiting leaves none.
   slurm::require_command("salloc");
   require_within_limits(file);
   take_code_and_checkpoints(file, submission);
+  lock.reset();
   process::Command salloc{plan::as_arguments(plan::salloc_options(submission.job))};
   salloc.arguments.insert(salloc.arguments.begin(), {"salloc", "--kill-command=TERM"});
   constexpr int job_fd = 9;

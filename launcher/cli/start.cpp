@@ -2,19 +2,20 @@
 
 #include "base/text.h"
 #include "comm/protocol/variables.h"
+#include "launcher/cli/conflicts.h"
 #include "launcher/cli/continuing.h"
 #include "launcher/cli/follow.h"
 #include "launcher/cli/job_files.h"
 #include "launcher/cli/progress.h"
 #include "launcher/cli/resources.h"
-#include "launcher/cli/rivals.h"
 #include "launcher/cli/table.h"
 #include "launcher/host/buckets.h"
 #include "launcher/provenance/default_folder.h"
+#include "launcher/queue/array.h"
+#include "launcher/queue/batch_job.h"
+#include "launcher/queue/observer.h"
+#include "launcher/queue/state/inference.h"
 #include "launcher/rank/program.h"
-#include "launcher/store/array.h"
-#include "launcher/store/observer.h"
-#include "launcher/store/queue.h"
 #include "launcher/supervisor/supervisor.h"
 
 namespace sgang::cli {
@@ -22,20 +23,47 @@ namespace {
 
 using store::Record;
 
-void require_alone(const spec::JobFile& file, const spec::Submission& submission,
-                   const store::Owner& owner, const Rivals& rivals) {
+// Why a job cannot start beside those that are live, and the key to blame.
+struct Conflict {
+  std::string key;
+  std::string text;
+};
+
+std::optional<Conflict> find_conflict(const spec::Submission& submission, const store::Owner& owner,
+                                      const DirectoryUsers& users) {
   const spec::JobSpec& job = submission.job;
   const char* const beside = submission.other_command
                                  ? "; to evaluate beside it, write a second job file with its "
                                    "checkpoint.dir and no other key of checkpoint"
                                  : "";
-  if (const auto last = Record::latest(job.name, owner); last && is_active(*last)) {
-    file.where("name").refuse(
-        "a job named {0} has not ended; see `sgang get {0}`, or end it with `sgang cancel {0}`{1}",
-        job.name, beside);
+  if (const auto last = Record::latest(job.name, owner); last && queue::is_active(*last)) {
+    return Conflict{"name",
+                    fmt::format("a job named {0} has not ended; see `sgang get {0}`, or end "
+                                "it with `sgang cancel {0}`{1}",
+                                job.name, beside)};
   }
-  if (const auto rival = rivals.of(job, submission.resume))
-    file.where("checkpoint.dir").refuse("{}{}", *rival, beside);
+  if (const auto text = users.conflict_with(job, submission.resume))
+    return Conflict{"checkpoint.dir", *text + beside};
+  return std::nullopt;
+}
+
+void require_alone(const spec::JobFile& file, const spec::Submission& submission,
+                   const store::Owner& owner, const DirectoryUsers& users) {
+  if (const auto conflict = find_conflict(submission, owner, users))
+    file.where(conflict->key).refuse("{}", conflict->text);
+}
+
+// `sgang run` holds no lock while it waits for its allocation, so it checks again.
+Record create_in_foreground(spec::Submission& submission, const store::Owner& owner,
+                            slurm::JobId id) {
+  store::CommandLock lock({submission.job.name});
+  lock_checkpoints(lock, {submission.job});
+  if (const auto conflict = find_conflict(submission, owner, DirectoryUsers(owner))) {
+    discard_snapshot(submission.job);
+    throw InputError("{}", conflict->text);
+  }
+  freeze_code(submission.job, {});
+  return Record::create(submission, {std::nullopt, store::sandbox_id(), true, id.task});
 }
 
 // Refuses two jobs of one command line that could not both be live.
@@ -66,15 +94,15 @@ std::optional<int> number_in(const char* variable) {
 
 int await(const std::vector<Record>& records) {
   int exit_code = 0;
-  std::vector<store::Observed> known;  // of the rest, once one has ended without ever starting
+  std::vector<queue::Observed> known;  // of the rest, once one has ended without ever starting
   for (size_t i = 0; i < records.size(); ++i) {
     const Record& record = records[i];
     if (records.size() > 1) fmt::print("{}:\n", record.name());
-    const bool never_ran =
-        !known.empty() && at_rest(known[i].status) && known[i].status.ledger.supervisors == 0;
+    const bool never_ran = !known.empty() && queue::at_rest(known[i].status) &&
+                           known[i].status.ledger.supervisors == 0;
     const store::Status status = never_ran ? known[i].status : follow(record);
     if (!never_ran && status.ledger.supervisors == 0 && record.origin().array_task) {
-      known = store::Observer().observe(records);
+      known = queue::Observer().observe(records);
     }
     const int code = status.exit_code.value_or(exit_failure);
     if (code != 0) {
@@ -99,16 +127,35 @@ spec::Submission prepare(const spec::JobFile& file, const JobArguments& argument
   submission.keeps_group = slurm::limits_memory_by_process_group();
   const store::Owner owner = store::Owner::here(file.job.directory);
   choose_checkpoints(file, submission, owner);
-  const Rivals rivals(owner);
   bool first = true;
-  for (const spec::Submission& task : store::tasks_of(submission)) {
+  for (const spec::Submission& task : queue::tasks_of(submission)) {
     // The check reads the data, which is worth doing again only against a checkpoint.
     const std::string& directory = task.job.checkpoint.dir;
     if (std::exchange(first, false) || fs::exists(directory)) preflight(file, task);
-    require_alone(file, task, owner, rivals);
-    if (host::has_buckets(task.job)) warn_of_unsent_data(task.job.name, owner, task.job);
   }
   return submission;
+}
+
+store::CommandLock reserve(const std::vector<spec::JobFile>& files,
+                           const std::vector<spec::Submission>& submissions) {
+  std::vector<std::string> names;
+  std::vector<spec::JobSpec> tasks;
+  for (const spec::Submission& submission : submissions) {
+    names.push_back(submission.job.name);
+    for (spec::Submission& task : queue::tasks_of(submission)) tasks.push_back(std::move(task.job));
+  }
+  store::secure_home();
+  store::CommandLock lock(names);
+  lock_checkpoints(lock, tasks);
+  for (size_t i = 0; i < files.size(); ++i) {
+    const store::Owner owner = store::Owner::here(files[i].job.directory);
+    const DirectoryUsers users(owner);
+    for (const spec::Submission& task : queue::tasks_of(submissions[i])) {
+      require_alone(files[i], task, owner, users);
+      if (host::has_buckets(task.job)) warn_of_unsent_data(task.job.name, owner, task.job);
+    }
+  }
+  return lock;
 }
 
 void take_code_and_checkpoints(const spec::JobFile& file, spec::Submission& submission) {
@@ -133,13 +180,14 @@ int submit_jobs(const std::vector<spec::JobFile>& files, const JobArguments& arg
     together.add(file, submissions.back());
     require_within_limits(file);
   }
+  std::optional lock = reserve(files, submissions);
   std::vector<Record> records;
   size_t queued = 0;
   try {
     for (size_t i = 0; i < files.size(); ++i) take_code_and_checkpoints(files[i], submissions[i]);
     for (; queued < submissions.size(); ++queued) {
       carry_secrets(submissions[queued].job);
-      const std::vector<Record> made = store::submit(submissions[queued]);
+      const std::vector<Record> made = queue::submit(submissions[queued]);
       fmt::print("submitted {} as Slurm job {}\n", submissions[queued].job.name,
                  made.front().origin().slurm_job.value_or(0));
       records.insert(records.end(), made.begin(), made.end());
@@ -148,6 +196,7 @@ int submit_jobs(const std::vector<spec::JobFile>& files, const JobArguments& arg
     for (; queued < submissions.size(); ++queued) discard_snapshot(submissions[queued].job);
     throw;
   }
+  lock.reset();
   return wait ? await(records) : 0;
 }
 
@@ -155,7 +204,7 @@ int batch(const std::string& record, const std::string& foreground_job) {
   const auto id = slurm::current_job();
   if (!id) throw InputError("this script is for sbatch");
   if (!record.empty()) {
-    return supervisor::keep(id->task ? store::task_record(record, *id->task) : Record(record));
+    return supervisor::keep(id->task ? queue::task_record(record, *id->task) : Record(record));
   }
   const bool foreground = !foreground_job.empty();
   spec::Submission submission =
@@ -164,18 +213,15 @@ int batch(const std::string& record, const std::string& foreground_job) {
   // The output of `sgang render`, handed to sbatch by the user, finds its record again by its id.
   const store::Owner owner = store::Owner::here(submission.job.directory);
   const auto last = Record::latest(submission.job.name, owner);
-  if (last && number_in("SLURM_RESTART_COUNT") > 0 && store::batch_job(last->origin()) == id) {
+  if (last && number_in("SLURM_RESTART_COUNT") > 0 && queue::batch_job(last->origin()) == id) {
     return supervisor::keep(*last);
   }
-  if (!foreground) {
-    provenance::take_default_folder(submission, owner);
-    submission.keeps_group = slurm::limits_memory_by_process_group();
-  }
+  if (foreground) return keep_in_foreground(create_in_foreground(submission, owner, *id));
+  provenance::take_default_folder(submission, owner);
+  submission.keeps_group = slurm::limits_memory_by_process_group();
   freeze_code(submission.job, {});
-  const Record made =
-      Record::create(submission, {foreground ? std::nullopt : std::optional(id->number),
-                                  store::sandbox_id(), foreground, id->task});
-  return foreground ? keep_in_foreground(made) : supervisor::keep(made);
+  return supervisor::keep(
+      Record::create(submission, {id->number, store::sandbox_id(), false, id->task}));
 }
 
 int engine(const JobArguments& arguments) {
@@ -215,7 +261,7 @@ int engine(const JobArguments& arguments) {
   if (file) {
     const store::Owner owner = unsupervised_owner(*file);
     choose_checkpoints(*file, submission, owner);
-    require_alone(*file, submission, owner, Rivals(owner));
+    require_alone(*file, submission, owner, DirectoryUsers(owner));
   }
   start_unsupervised(file ? &*file : nullptr, submission, place.rank == 0);
   submission.job = slurm::as_current_task(submission.job);

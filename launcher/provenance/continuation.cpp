@@ -10,7 +10,7 @@
 #include "launcher/provenance/default_folder.h"
 #include "launcher/provenance/file_kinds.h"
 #include "launcher/provenance/purpose.h"
-#include "launcher/store/lookup.h"
+#include "launcher/queue/lookup.h"
 
 namespace sgang::provenance {
 namespace {
@@ -158,7 +158,7 @@ void Continuation::require_own(const History& makers) {
     const bool may_return =
         last->project != owner_.project
             ? fs::exists(last->project)
-            : store::other_cluster_of(store::Record(store::jobs() / last->record)).has_value();
+            : queue::other_cluster_of(store::Record(store::jobs() / last->record)).has_value();
     if (may_return) theirs = last;
   } else if (!makers.empty() && !began(makers)) {
     theirs = &makers.front();
@@ -196,6 +196,11 @@ bool Continuation::check() {
     if (const auto lines = differences(*last); !lines.empty()) refuse(makers, *last, lines);
   }
   return true;
+}
+
+bool Continuation::has_begun() const {
+  return !submission_.id.empty() &&
+         std::ranges::count(load_history(folder_), submission_.id, &Entry::record) > 0;
 }
 
 std::optional<fs::path> Continuation::move_aside() {

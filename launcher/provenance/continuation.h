@@ -20,6 +20,9 @@ class Continuation {
   // Throws InputError, with the differences, if it may not. Returns whether it has a checkpoint
   // to go on from.
   bool check();
+  // Whether begin() has run for this submission. Unlike its record, this is kept with the
+  // checkpoints, so it holds even if the home was full.
+  bool has_begun() const;
   // For --fresh. Returns where the old checkpoints are now, if there were any.
   std::optional<fs::path> move_aside();
   // Checks, and enters the submission in the history. `again` says that it has run before, so that

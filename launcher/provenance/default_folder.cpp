@@ -9,7 +9,7 @@
 #include "launcher/host/tool.h"
 #include "launcher/job/expand.h"
 #include "launcher/provenance/history.h"
-#include "launcher/store/array.h"
+#include "launcher/queue/array.h"
 
 namespace sgang::provenance {
 namespace {
@@ -46,7 +46,7 @@ Contents contents_of(const fs::path& directory) {
 // For a folder that is older than the claims: whoever last wrote to it, or else last asked to.
 std::optional<Owner> owner_by_records(const std::string& name) {
   std::vector<store::Record> records = store::Record::all(name);
-  for (const auto& [stamp, tasks] : store::arrays_named(name)) records.push_back(tasks.front());
+  for (const auto& [stamp, tasks] : queue::arrays_named(name)) records.push_back(tasks.front());
   std::erase_if(records, [&](const store::Record& record) {
     try {
       record.status();

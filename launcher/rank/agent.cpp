@@ -44,7 +44,7 @@ class Agent {
     if (!lapsed_) return 0;
     log_line(fmt::format("sgang: the agent on {} has lost its supervisor at {} port {}",
                          hello_.endpoint.node, contact_.address, contact_.port));
-    if (record_ && !warned_) rescue(*record_, submission_.job, hello_.launch == 0);
+    if (record_ && !warned_) fall_back(*record_, submission_.job, hello_.launch == 0);
     return exit_failure;
   }
 

@@ -12,6 +12,6 @@ namespace sgang::rank {
 int run_agent(const std::optional<store::Record>& joining);
 
 // After the supervisor's lease has lapsed: if it is really gone, moves the job to a new batch job.
-void rescue(const store::Record& record, const spec::JobSpec& job, bool guest);
+void fall_back(const store::Record& record, const spec::JobSpec& job, bool joining);
 
 }  // namespace sgang::rank

@@ -4,7 +4,6 @@
 
 #include "base/text.h"
 #include "launcher/report/figures.h"
-#include "launcher/store/aftermath.h"
 #include "launcher/store/logs.h"
 
 namespace sgang::report {
@@ -42,7 +41,7 @@ std::string lack_of_memory(std::string line, const Failure& failure = {}) {
 
 }  // namespace
 
-std::optional<Failure> failure_of(const store::Observed& job) {
+std::optional<Failure> failure_of(const queue::Observed& job) {
   const auto& [record, status] = job;
   if (status.state != store::State::Failed) return std::nullopt;
 
@@ -74,7 +73,7 @@ std::optional<Failure> failure_of(const store::Observed& job) {
   failure.last_lines.assign(lines.end() - std::min(lines_shown, std::ssize(lines)), lines.end());
   // Slurm's lines have no times, and a job that ends for its time limit may have got over them.
   if ((!failure.node.empty() || status.setbacks.empty()) &&
-      !lack_of_memory(store::slurm_parting_words(record, last_start_ms)).empty()) {
+      !lack_of_memory(record.slurm_output_since(last_start_ms).value_or("")).empty()) {
     failure.out_of_memory = "host";
   }
   for (const std::string& line : split(status.reason, '\n')) {

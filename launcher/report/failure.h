@@ -1,6 +1,6 @@
 #pragma once
 
-#include "launcher/store/observer.h"
+#include "launcher/queue/observer.h"
 
 namespace sgang::report {
 
@@ -14,6 +14,6 @@ struct Failure {
 };
 
 // Nothing unless the job has failed.
-std::optional<Failure> failure_of(const store::Observed& job);
+std::optional<Failure> failure_of(const queue::Observed& job);
 
 }  // namespace sgang::report

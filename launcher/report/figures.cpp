@@ -28,7 +28,7 @@ std::map<std::string, Resources> held(const spec::JobSpec& job, const store::Sta
   std::map<std::string, Resources> by_node;
   // A requeued job still lists the ranks of its last allocation.
   const bool waits =
-      status.state != State::Running && (status.ledger.decision || !status.heard.waits_for.empty());
+      status.state != State::Running && (status.ledger.decision || !status.slurm.waits_for.empty());
   if (waits || status.state >= State::Suspended) return by_node;
   for (const store::RankStatus& rank : status.ranks) {
     const auto role = std::ranges::find(job.roles, rank.role, &spec::Role::name);

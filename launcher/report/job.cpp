@@ -1,9 +1,9 @@
 #include "launcher/report/job.h"
 
 #include "base/text.h"
-#include "launcher/report/belongings.h"
 #include "launcher/report/failure.h"
 #include "launcher/report/figures.h"
+#include "launcher/report/outputs.h"
 #include "launcher/report/tunnel.h"
 
 namespace sgang::report {
@@ -24,11 +24,11 @@ Json ranks_of(const store::Status& status) {
   return ranks;
 }
 
-Json wait_of(const store::Heard& heard) {
-  if (heard.waits_for.empty()) return {};
-  return {{"reason", heard.waits_for},
-          {"meaning", text_or_null(explain_wait(heard.waits_for))},
-          {"expected_start", time_or_null(heard.expected_start_ms)}};
+Json wait_of(const store::SlurmView& slurm) {
+  if (slurm.waits_for.empty()) return {};
+  return {{"reason", slurm.waits_for},
+          {"meaning", text_or_null(explain_wait(slurm.waits_for))},
+          {"expected_start", time_or_null(slurm.expected_start_ms)}};
 }
 
 Json gpus_of(const spec::JobSpec& job, const store::Status& status) {
@@ -54,7 +54,7 @@ Json to_json(const store::GpuStatus& gpu) {
           {"memory_total", gpu.memory_total}};
 }
 
-Json tensorboard_of(const store::Observed& job) {
+Json tensorboard_of(const queue::Observed& job) {
   const auto& [record, status] = job;
   const bool live = status.state < store::State::Suspended && record.supervised(status);
   if (!live || !record.submission().job.tensorboard) return {};
@@ -69,14 +69,14 @@ Json tensorboard_of(const store::Observed& job) {
           {"error", text_or_null(board.error)}};
 }
 
-Json unsent_data_of(const store::Observed& job) {
+Json unsent_data_of(const queue::Observed& job) {
   if (!store::has_ended(job.status.state)) return {};
   const std::vector<std::string> copies = unsent_data(job.record);
   if (copies.empty()) return {};
   return {{"directories", copies}, {"command", push_command(job.record)}};
 }
 
-Json describe(const store::Observed& job) {
+Json describe(const queue::Observed& job) {
   const auto& [record, status] = job;
   const spec::JobSpec spec = record.submission().job;
   Json events = Json::array();
@@ -107,9 +107,9 @@ Json describe(const store::Observed& job) {
           {"state", store::name_of(status.state)},
           {"reason", status.reason},
           {"exit_code", status.exit_code},
-          {"waiting", wait_of(status.heard)},
+          {"waiting", wait_of(status.slurm)},
           {"failure", failure},
-          {"slurm_error", text_or_null(status.heard.error)},
+          {"slurm_error", text_or_null(status.slurm.error)},
           {"slurm_jobs", status.slurm_jobs},
           {"submitted", format_utc(record.submitted_ms())},
           {"started", time_or_null(started_ms(status))},

@@ -222,7 +222,7 @@ Name read_name(int jobs, const std::string& name, std::span<const Indexed> known
   return found;
 }
 
-void observe_the_rest(store::Observer& observer, const std::vector<std::string>& names,
+void observe_the_rest(queue::Observer& observer, const std::vector<std::string>& names,
                       std::vector<Name>& found, Listing& listing) {
   std::vector<store::Record> rest;
   std::map<std::string, Entry*> entries;
@@ -233,19 +233,19 @@ void observe_the_rest(store::Observer& observer, const std::vector<std::string>&
     }
   }
   std::set<std::string> slurm_errors;
-  for (store::Observed& job : observer.observe(rest, &listing.warnings)) {
+  for (queue::Observed& job : observer.observe(rest, &listing.warnings)) {
     Entry& entry = *entries.at(job.record.id());
     try {
       if (!entry.shape) entry.shape = shape_of(job.record.submission().job);
       entry.summary = summarize(job.record, job.status, *entry.shape);
-      if (!job.status.heard.error.empty()) {
-        slurm_errors.insert(job.status.heard.error);
+      if (!job.status.slurm.error.empty()) {
+        slurm_errors.insert(job.status.slurm.error);
         entry.summary->reason = "as last stored";
       }
       // What was only inferred from Slurm's silence may be seen otherwise from another host.
       if (!store::has_ended(job.status.state)) {
         listing.unfinished.push_back(std::move(job));
-      } else if (job.status.heard.ended_ms != 0 || store::has_ended(job.record.status().state)) {
+      } else if (job.status.slurm.ended_ms != 0 || store::has_ended(job.record.status().state)) {
         entry.line = to_line(*entry.summary);
       }
     } catch (const Error& error) {
@@ -260,7 +260,7 @@ void observe_the_rest(store::Observer& observer, const std::vector<std::string>&
 
 }  // namespace
 
-Listing list_jobs(store::Observer& observer) {
+Listing list_jobs(queue::Observer& observer) {
   const fs::path jobs = store::jobs();
   const fs::path index_path = index_file();
   auto listed = std::async(std::launch::async, list_directory, jobs);

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "base/json.h"
-#include "launcher/store/observer.h"
+#include "launcher/queue/observer.h"
 
 namespace sgang::report {
 
@@ -29,13 +29,13 @@ struct Summary {
 
 struct Listing {
   std::vector<Summary> jobs;                // the latest submission of each, oldest first
-  std::vector<store::Observed> unfinished;  // those of them that have not ended
+  std::vector<queue::Observed> unfinished;  // those of them that have not ended
   std::vector<std::string> warnings;
 };
 
 // The summaries of jobs that have ended are kept in an index in the home, so that their records
 // need not be read again. It is only a cache: each line is checked against its record's file.
-Listing list_jobs(store::Observer& observer);
+Listing list_jobs(queue::Observer& observer);
 
 // To be removed by whoever changes a record in another way than through its status.
 fs::path index_file();

@@ -32,7 +32,7 @@ std::vector<store::GpuStatus> gpus_in_use(const store::Status& status) {
 
 }  // namespace
 
-Json usage_by_job(const std::vector<store::Observed>& jobs) {
+Json usage_by_job(const std::vector<queue::Observed>& jobs) {
   Json rows = Json::array();
   for (const auto& [record, status] : jobs) {
     const spec::JobSpec job = record.submission().job;
@@ -58,7 +58,7 @@ Json usage_by_job(const std::vector<store::Observed>& jobs) {
 }
 
 Json usage_by_node(const std::vector<slurm::Node>& nodes,
-                   const std::vector<store::Observed>& jobs) {
+                   const std::vector<queue::Observed>& jobs) {
   std::map<std::string, std::vector<std::string>> names;
   std::map<std::string, std::vector<store::GpuStatus>> devices;
   for (const auto& [record, status] : jobs) {

@@ -197,6 +197,12 @@ bool limits_memory_by_process_group() {
   }
 }
 
+spec::Seconds node_timeout() {
+  // It reads "300 sec".
+  const std::string text = setting("SlurmdTimeout");
+  return spec::Seconds(to_number<int>(text.substr(0, text.find(' '))).value_or(0));
+}
+
 std::optional<JobId> current_job() {
   const auto number = [](const char* name) {
     return to_number<uint64_t>(get_env(name).value_or(""));

@@ -49,11 +49,13 @@ int count_waiting(const std::vector<uint64_t>& arrays);
 // One line for each partition, of NAME=VALUE words.
 std::string describe_partitions();
 
-// These two make one request between them, at most.
+// These three make one request between them, at most.
 // Empty where Slurm is not installed.
 std::string cluster_name();
 // Whether it holds a task to its memory by polling the task's own process group, and no other.
 bool limits_memory_by_process_group();
+// SlurmdTimeout: how long Slurm may take to notice that a node has died.
+spec::Seconds node_timeout();
 
 // These make no request.
 std::optional<JobId> current_job();

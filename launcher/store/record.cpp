@@ -17,6 +17,7 @@ namespace {
 
 // Generous, since it is compared between the clocks of two hosts.
 constexpr int64_t heartbeat_lapse_ms = 30'000;
+constexpr off_t request_bytes = 512;
 
 template <typename Decode>
 auto load(const fs::path& path, const Decode& decode_text) {
@@ -156,12 +157,13 @@ int64_t Record::time_of(const std::string& stamp) {
   return parse_utc(time).value_or(0);
 }
 
+void Record::refresh() const { open_file(path_, O_RDONLY | O_DIRECTORY); }
+
 spec::Submission Record::submission() const {
   return load(path_ / "job.json", spec::decode_submission);
 }
 Status Record::status() const {
-  // Opening the directory makes an NFS client notice that the file has been replaced.
-  open_file(path_, O_RDONLY | O_DIRECTORY);
+  refresh();
   return load(status_file(), decode<Status>);
 }
 Origin Record::origin() const { return load(path_ / "origin.json", decode<Origin>); }
@@ -181,14 +183,31 @@ std::optional<EnvironmentDigests> Record::environment() const {
 Contact Record::contact() const { return load(path_ / "contact", decode<Contact>); }
 
 std::optional<Request> Record::request() const {
-  return load_if_there<Request>(path_ / "request.json");
+  try {
+    return decode_request(read_file(path_ / "request.json"));
+  } catch (const Error&) {
+    return std::nullopt;
+  }
 }
-std::optional<LastWord> Record::last_word() const {
-  return load_if_there<LastWord>(path_ / "last-word.json");
+std::optional<SlurmEnd> Record::slurm_end() const {
+  return load_if_there<SlurmEnd>(path_ / "last-word.json");
 }
 std::optional<Board> Record::board() const { return load_if_there<Board>(tensorboard_file()); }
 History Record::history() const {
   return load_if_there<History>(path_ / "history.json").value_or(History{});
+}
+
+std::optional<std::string> Record::slurm_output_since(int64_t since_ms) const {
+  constexpr off_t most = 16384;
+  const Fd file(::open(slurm_output().c_str(), O_RDONLY | O_CLOEXEC));
+  struct stat about{};
+  if (::fstat(file.get(), &about) != 0) return std::nullopt;
+  if ((about.st_mtime + 1) * 1000 < since_ms) return "";
+  std::string text(most, '\0');
+  const ssize_t got =
+      ::pread(file.get(), text.data(), most, std::max<off_t>(about.st_size - most, 0));
+  text.resize(static_cast<size_t>(std::max<ssize_t>(got, 0)));
+  return text;
 }
 
 void Record::save(const Status& status, Durability durability) const {
@@ -208,10 +227,19 @@ void Record::save(const EnvironmentDigests& environment) const {
 }
 void Record::save(const Contact& contact) const { overwrite(path_ / "contact", encode(contact)); }
 void Record::save(const Request& request) const {
-  overwrite(path_ / "request.json", encode(request));
+  // Over the old text, and never shorter, so that it needs no new space on a full disk.
+  const fs::path path = path_ / "request.json";
+  Fd file = open_file(path, O_WRONLY | O_CREAT, 0600);
+  struct stat about{};
+  if (::fstat(file.get(), &about) != 0) throw_errno("cannot write {}", path.native());
+  const std::string text =
+      fmt::format("{:{}}\n", encode_request(request), std::max(about.st_size, request_bytes) - 1);
+  if (!write_fully(file.get(), text) || ::close(file.release()) != 0) {
+    throw_errno("cannot write {}", path.native());
+  }
 }
-void Record::save(const LastWord& word) const {
-  replace_file(path_ / "last-word.json", encode(word), Durability::cached);
+void Record::save(const SlurmEnd& end) const {
+  replace_file(path_ / "last-word.json", encode(end), Durability::cached);
 }
 void Record::save(const History& history) const {
   replace_file(path_ / "history.json", encode(history), Durability::cached);
@@ -221,9 +249,11 @@ void Record::forget_contact() const { ::unlink((path_ / "contact").c_str()); }
 
 void Record::remove() const {
   // Hidden first, so that no reader finds half a record.
-  const fs::path doomed = path_.parent_path() / (".removed-" + path_.filename().native());
+  fs::path doomed = path_.parent_path() / (".removed-" + path_.filename().native());
   if (::rename(path_.c_str(), doomed.c_str()) != 0 && errno != ENOENT) {
-    throw_errno("cannot remove {}", path_.native());
+    // A full disk may have no room for the new name.
+    if (errno != ENOSPC && errno != EDQUOT) throw_errno("cannot remove {}", path_.native());
+    doomed = path_;
   }
   std::error_code ignored;
   fs::remove_all(doomed, ignored);

@@ -51,6 +51,8 @@ class Record {
   // Exists once someone has taken on replacing that batch job with a new one.
   fs::path succession(uint64_t slurm_job) const;
 
+  // Makes an NFS client notice the files that have been made or replaced in it.
+  void refresh() const;
   spec::Submission submission() const;
   Status status() const;
   Origin origin() const;
@@ -61,9 +63,12 @@ class Record {
   Contact contact() const;
   // Nothing if it is being written just now.
   std::optional<Request> request() const;
-  std::optional<LastWord> last_word() const;
+  std::optional<SlurmEnd> slurm_end() const;
   History history() const;
   std::optional<Board> board() const;
+  // The end of what Slurm has printed for the job. Empty if it has printed nothing since that time,
+  // and nothing if there is no such file.
+  std::optional<std::string> slurm_output_since(int64_t since_ms) const;
 
   void save(const Status& status, Durability durability = Durability::synced) const;
   void save(const spec::Submission& submission) const;
@@ -72,7 +77,7 @@ class Record {
   void save(const EnvironmentDigests& environment) const;
   void save(const Contact& contact) const;
   void save(const Request& request) const;
-  void save(const LastWord& word) const;
+  void save(const SlurmEnd& end) const;
   void save(const History& history) const;
   void save(const Board& board) const;
   void forget_contact() const;

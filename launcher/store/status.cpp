@@ -1,5 +1,7 @@
 #include "launcher/store/status.h"
 
+#include <xxhash.h>
+
 #include <algorithm>
 #include <array>
 
@@ -46,7 +48,7 @@ SGANG_JSON_FIELDS(EnvironmentDigests, variables)
 SGANG_JSON_FIELDS(Request, cancel, suspend, replicas, partition)
 SGANG_JSON_FIELDS(Contact, address, port, secret)
 SGANG_JSON_FIELDS(Board, node, port, path, logdir, error)
-SGANG_JSON_FIELDS(LastWord, heartbeat_ms, state, end_ms)
+SGANG_JSON_FIELDS(SlurmEnd, heartbeat_ms, state, end_ms, slurm_job)
 SGANG_JSON_FIELDS(History::Point, time_ms, step, loss, samples_per_second)
 SGANG_JSON_FIELDS(History, interval_ms, points, checkpoints)
 
@@ -62,7 +64,7 @@ void Status::count_restart(int64_t time_ms, const std::string& cause, bool repla
 }
 
 int64_t Status::last_change_ms() const {
-  return std::max({heartbeat_ms, events.empty() ? 0 : events.back().time_ms, heard.ended_ms});
+  return std::max({heartbeat_ms, events.empty() ? 0 : events.back().time_ms, slurm.ended_ms});
 }
 
 void Status::settle(State final_state, const std::string& why, std::optional<int> code) {
@@ -96,11 +98,34 @@ T decode(std::string_view text) {
   }
 }
 
+// A request is written in place, so a reader may get parts of two. The digest comes first, where it
+// has the same place in both.
+static std::string request_digest(Json fields) {
+  fields.erase("version");
+  fields.erase("digest");
+  const std::string text = dump_json(fields);
+  return fmt::format("{:016x}", XXH3_64bits(text.data(), text.size()));
+}
+
+std::string encode_request(const Request& request) {
+  Json json{{"version", record_version}, {"digest", request_digest(request)}};
+  json.update(Json(request));
+  return dump_json(json);
+}
+
+Request decode_request(std::string_view text) {
+  auto request = decode<Request>(text);
+  const Json json = parse_json(text);
+  if (json.contains("digest") && json.at("digest") != request_digest(json)) {
+    throw Error("it is being written");
+  }
+  return request;
+}
+
 template std::string encode(const Status&);
 template std::string encode(const Origin&);
-template std::string encode(const Request&);
 template std::string encode(const Contact&);
-template std::string encode(const LastWord&);
+template std::string encode(const SlurmEnd&);
 template std::string encode(const History&);
 template std::string encode(const Board&);
 template std::string encode(const Owner&);
@@ -108,11 +133,10 @@ template std::string encode(const EnvironmentDigests&);
 template Owner decode(std::string_view);
 template EnvironmentDigests decode(std::string_view);
 template Board decode(std::string_view);
-template LastWord decode(std::string_view);
+template SlurmEnd decode(std::string_view);
 template History decode(std::string_view);
 template Status decode(std::string_view);
 template Origin decode(std::string_view);
-template Request decode(std::string_view);
 template Contact decode(std::string_view);
 
 }  // namespace sgang::store

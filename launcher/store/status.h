@@ -96,8 +96,8 @@ struct Ledger {
   uint64_t useful_steps = 0;
 };
 
-// What an Observer has heard from Slurm. It is never stored.
-struct Heard {
+// What Slurm has said of a job that has no supervisor. It is never stored.
+struct SlurmView {
   std::string waits_for;  // Slurm's reason, while the job is in the queue
   std::optional<int64_t> expected_start_ms;
   int64_t ended_ms = 0;
@@ -135,7 +135,7 @@ struct Status {
   int64_t heartbeat_ms = 0;
   std::string boot_id;  // of the supervisor's machine
   Ledger ledger;
-  Heard heard;
+  SlurmView slurm;
 
   void note(int64_t time_ms, const std::string& text);
   void count_restart(int64_t time_ms, const std::string& cause, bool replacement = false);
@@ -181,10 +181,11 @@ struct Board {
 };
 
 // How Slurm said that the job ended, where its supervisor could not. Kept, since Slurm forgets.
-struct LastWord {
+struct SlurmEnd {
   int64_t heartbeat_ms = 0;  // of the status that it corrects
   std::string state;
   int64_t end_ms = 0;
+  std::optional<uint64_t> slurm_job;
 };
 
 // The course of the training. It is thinned as it grows, so its size is bounded.
@@ -206,5 +207,9 @@ template <typename T>
 std::string encode(const T& value);
 template <typename T>
 T decode(std::string_view text);
+
+// With a digest. Decoding throws Error for a text that is partly one request and partly another.
+std::string encode_request(const Request& request);
+Request decode_request(std::string_view text);
 
 }  // namespace sgang::store

@@ -13,7 +13,9 @@
 #include "launcher/plan/task.h"
 #include "launcher/process/signals.h"
 #include "launcher/provenance/continuation.h"
-#include "launcher/store/queue.h"
+#include "launcher/queue/batch_job.h"
+#include "launcher/queue/record_access.h"
+#include "launcher/queue/state/move.h"
 #include "launcher/supervisor/gang.h"
 #include "launcher/supervisor/tensorboard.h"
 
@@ -162,7 +164,7 @@ class Supervisor {
     });
     if (adopts) return;
     store::Ledger& ledger = journal_.ledger();
-    if (submission_.fresh && !ledger.moved_aside) {
+    if (submission_.fresh && !ledger.moved_aside && !continuation_->has_begun()) {
       const auto aside = continuation_->move_aside();
       journal_.note(aside ? "moved the old checkpoints to " + aside->native()
                           : "--fresh found no checkpoints in " + directory.native());
@@ -359,7 +361,8 @@ class Supervisor {
     if (action == Action::none) return;
     const store::Record& record = journal_.record();
     if (action == Action::resubmit) {
-      store::succeed(record, allocation_.id());
+      queue::RecordAccess access(record);
+      queue::move_job(access, allocation_.id(), journal_.ledger());
     } else {
       std::vector<std::string> arguments{action == Action::hold ? "requeuehold" : "requeue"};
       // Otherwise it would bring back a job that has been cancelled since we asked.
@@ -369,7 +372,7 @@ class Supervisor {
     }
     // `sgang cancel` writes this before it tells Slurm, so one of us tells it after the requeue.
     if (!record.request().value_or(store::Request{}).cancel) return;
-    if (const auto job = store::batch_job(record.origin())) slurm::cancel(*job);
+    if (const auto job = queue::batch_job(record.origin())) slurm::cancel(*job);
   }
 
   process::Signals signals_{SIGCHLD, SIGTERM, SIGINT, SIGHUP, SIGUSR1};

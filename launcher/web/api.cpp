@@ -5,11 +5,11 @@
 #include <ranges>
 
 #include "base/text.h"
+#include "launcher/queue/lookup.h"
 #include "launcher/report/figures.h"
 #include "launcher/report/job.h"
 #include "launcher/report/usage.h"
 #include "launcher/store/logs.h"
-#include "launcher/store/lookup.h"
 
 namespace sgang::web {
 namespace {
@@ -29,7 +29,7 @@ std::string as_seen(std::string_view text) {
 
 store::Record Api::find(const std::string& name) const {
   if (!only_.empty() && name != only_) throw InputError("this viewer shows only {}", only_);
-  return store::find_job(name, store::Purpose::read).only_record();
+  return queue::find_job(name, queue::Purpose::read).only_record();
 }
 
 Json Api::jobs(const std::string& search) {
@@ -60,7 +60,7 @@ Json Api::jobs(const std::string& search) {
 
 Json Api::job(const std::string& name) {
   const store::Record record = find(name);
-  const store::Observed observed = [&] {
+  const queue::Observed observed = [&] {
     const std::scoped_lock lock(mutex_);
     // So that the one question which is due covers the list as well.
     const store::Status stored = record.status();

@@ -29,7 +29,7 @@ class Api {
   Duration poll_;
 
   std::mutex mutex_;  // guards all below
-  store::Observer observer_;
+  queue::Observer observer_;
   std::optional<Clock::time_point> nodes_asked_;
   std::vector<slurm::Node> nodes_;
   std::string nodes_error_;

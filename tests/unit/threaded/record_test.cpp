@@ -1,9 +1,9 @@
 #include "../support/support.h"
 #include "launcher/jobfile/job_file.h"
+#include "launcher/queue/observer.h"
 #include "launcher/store/log_spool.h"
 #include "launcher/store/logs.h"
 #include "launcher/store/output.h"
-#include "launcher/store/queue.h"
 #include "launcher/supervisor/journal.h"
 
 namespace sgang::test {
@@ -14,7 +14,7 @@ TEST_CASE("the journal and the ranks' output end up in the record") {
   spec::Submission submission{
       spec::parse_job("{name: a, command: x}", "job.yaml", "/", {{}, "/c"}).job};
   const store::Record record = store::Record::create(submission, {.foreground = true});
-  CHECK(store::observe(record).state == store::State::Pending);
+  CHECK(queue::observe(record).state == store::State::Pending);
   record.save(store::Request{.replicas = 3});
   {
     supervisor::Journal journal(record, 1, false);

@@ -1,11 +1,11 @@
-#include "launcher/report/belongings.h"
+#include "launcher/report/outputs.h"
 
 #include "base/error.h"
 #include "launcher/host/buckets.h"
 #include "launcher/host/tool.h"
 #include "launcher/host/volumes.h"
 #include "launcher/job/secrets.h"
-#include "launcher/store/lookup.h"
+#include "launcher/queue/lookup.h"
 
 namespace sgang::report {
 
@@ -41,7 +41,7 @@ std::vector<std::string> unsent_data(const store::Record& record) {
 }
 
 std::string push_command(const store::Record& record) {
-  const bool by_name = record.is_latest() && store::is_from_here(record);
+  const bool by_name = record.is_latest() && queue::is_from_here(record);
   return "sgang data push " + (by_name ? record.name() : record.id());
 }
 

@@ -2,25 +2,26 @@
 
 // Keeps two live jobs from sharing a checkpoint directory.
 
+#include "launcher/store/command_lock.h"
 #include "launcher/store/record.h"
 
 namespace sgang::cli {
-
-// Also a suspended job that Slurm still holds.
-bool is_active(const store::Record& record);
 
 // Whether two jobs of one project can be live in one directory. Two programs can, such as training
 // and its evaluation, and with --resume any plain commands. Otherwise one would continue the other.
 bool can_share_checkpoints(const spec::JobSpec& one, const spec::JobSpec& other, bool resume);
 
+// Locks the checkpoint directories of these jobs, as far as they are known on this host.
+void lock_checkpoints(store::CommandLock& lock, const std::vector<spec::JobSpec>& jobs);
+
 // The jobs that have not ended, read once for any number of questions.
-class Rivals {
+class DirectoryUsers {
  public:
-  explicit Rivals(store::Owner owner);
+  explicit DirectoryUsers(store::Owner owner);
 
   // Says which other active job uses the checkpoint directory of this one of the owner's, if one
   // does.
-  std::optional<std::string> of(const spec::JobSpec& job, bool resume) const;
+  std::optional<std::string> conflict_with(const spec::JobSpec& job, bool resume) const;
 
  private:
   struct Candidate {

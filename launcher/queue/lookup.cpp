@@ -1,20 +1,20 @@
-#include "launcher/store/lookup.h"
+#include "launcher/queue/lookup.h"
 
 #include <algorithm>
 #include <ranges>
 
 #include "base/text.h"
-#include "launcher/store/array.h"
-#include "launcher/store/observer.h"
-#include "launcher/store/queue.h"
+#include "launcher/queue/array.h"
+#include "launcher/queue/batch_job.h"
+#include "launcher/queue/observer.h"
 
-namespace sgang::store {
+namespace sgang::queue {
 namespace {
 
 // Every submission of that name, each as a job of its own, newest first.
 std::vector<Job> submissions_named(const std::string& name) {
   std::vector<Job> found;
-  for (const Record& record : Record::all(name)) {
+  for (const store::Record& record : store::Record::all(name)) {
     found.push_back({name, record.path().filename(), record.owner(), false, {record}});
   }
   for (auto& [stamp, tasks] : arrays_named(name)) {
@@ -45,7 +45,7 @@ Job by_full_name(const std::string& given) {
   std::vector<Job> submissions = submissions_named(path.parent_path().filename());
   const auto named = std::ranges::find(submissions, stamp, &Job::stamp);
   if (named == submissions.end()) {
-    throw InputError("there is no record {} in {}", quote(given), jobs().native());
+    throw InputError("there is no record {} in {}", quote(given), store::jobs().native());
   }
   // The latest submission stands for the whole job, and an earlier one only for itself.
   for (Job& job : by_owner(submissions)) {
@@ -55,8 +55,8 @@ Job by_full_name(const std::string& given) {
 }
 
 [[noreturn]] void refuse_unknown(const std::string& name) {
-  const auto near = nearest(name, list_directory(jobs()));
-  throw InputError("there is no job named {} in {}{}", quote(name), home().native(),
+  const auto near = nearest(name, list_directory(store::jobs()));
+  throw InputError("there is no job named {} in {}{}", quote(name), store::home().native(),
                    near ? fmt::format("; did you mean \"{}\"?", *near) : "");
 }
 
@@ -73,7 +73,7 @@ std::string listed(const std::vector<Job>& some) {
 }
 
 // A sandbox is no place that one can go back to, so its jobs can be tidied up from anywhere.
-bool ran_in_sandbox(const Record& record) {
+bool ran_in_sandbox(const store::Record& record) {
   try {
     return !record.origin().sandbox.empty();
   } catch (const Error&) {
@@ -82,7 +82,7 @@ bool ran_in_sandbox(const Record& record) {
 }
 
 // While slurmctld does not answer, a job of any cluster would pass for this one's.
-void require_known_cluster(const Record& record) {
+void require_known_cluster(const store::Record& record) {
   if (record.owner().cluster.empty() || ran_in_sandbox(record)) return;
   try {
     slurm::cluster_name();
@@ -92,15 +92,15 @@ void require_known_cluster(const Record& record) {
   }
 }
 
-bool is_here(const Owner& owner) {
-  const std::string folder = this_folder();
+bool is_here(const store::Owner& owner) {
+  const std::string folder = store::this_folder();
   return !folder.empty() && (owner.project == folder || owner.submitted_from == folder);
 }
 
 // Its own ranks may start anywhere.
 bool runs_this_process(const Job& job) {
   const auto current = slurm::current_job();
-  return current && job.owner.on(this_cluster()) && !job.is_array &&
+  return current && job.owner.on(store::this_cluster()) && !job.is_array &&
          get_env("SGANG_JOB_NAME") == job.name && batch_job(job.records[0].origin()) == current;
 }
 
@@ -111,7 +111,8 @@ std::vector<Job> nearby(const std::vector<Job>& all, bool from_inside) {
   if (!found.empty()) return found;
   std::ranges::copy_if(all, std::back_inserter(found),
                        [](const Job& job) { return is_here(job.owner); });
-  for (fs::path above = this_folder(); from_inside && found.empty() && above.has_relative_path();) {
+  for (fs::path above = store::this_folder();
+       from_inside && found.empty() && above.has_relative_path();) {
     above = above.parent_path();
     std::ranges::copy_if(all, std::back_inserter(found),
                          [&](const Job& job) { return job.owner.project == above; });
@@ -119,7 +120,8 @@ std::vector<Job> nearby(const std::vector<Job>& all, bool from_inside) {
   if (!from_inside || !found.empty()) return found;
   // An older record does not say where it was submitted, which is seldom anywhere but above.
   std::ranges::copy_if(all, std::back_inserter(found), [](const Job& job) {
-    return job.owner.submitted_from.empty() && job.owner.project.starts_with(this_folder() + "/");
+    return job.owner.submitted_from.empty() &&
+           job.owner.project.starts_with(store::this_folder() + "/");
   });
   return found;
 }
@@ -128,7 +130,9 @@ std::vector<Job> on_this_cluster(std::vector<Job> some, bool or_in_sandbox) {
   const auto any_cluster = [](const Job& job) { return job.owner.cluster.empty(); };
   const auto in_sandbox = [](const Job& job) { return ran_in_sandbox(job.records[0]); };
   if (std::ranges::all_of(some, any_cluster)) return some;
-  const auto away = [cluster = this_cluster()](const Job& job) { return !job.owner.on(cluster); };
+  const auto away = [cluster = store::this_cluster()](const Job& job) {
+    return !job.owner.on(cluster);
+  };
   const bool none_here = or_in_sandbox && std::ranges::all_of(some, away);
   std::erase_if(some, [&](const Job& job) { return none_here ? !in_sandbox(job) : away(job); });
   return some;
@@ -136,8 +140,9 @@ std::vector<Job> on_this_cluster(std::vector<Job> some, bool or_in_sandbox) {
 
 bool is_live(const Job& job) {
   std::vector<std::string> unreadable;
-  return std::ranges::any_of(Observer().observe(job.records, &unreadable),
-                             [](const Observed& seen) { return !has_ended(seen.status.state); });
+  return std::ranges::any_of(
+      Observer().observe(job.records, &unreadable),
+      [](const Observed& seen) { return !store::has_ended(seen.status.state); });
 }
 
 std::vector<Job> to_read(const std::vector<Job>& all) {
@@ -161,7 +166,7 @@ std::vector<Job> to_cancel(const std::vector<Job>& all) {
 
 }  // namespace
 
-const Record& Job::only_record() const {
+const store::Record& Job::only_record() const {
   if (!is_array) return records.front();
   throw InputError("{} is an array; name one of its tasks, such as {}", name, records[0].name());
 }
@@ -171,9 +176,10 @@ Job find_job(const std::string& name, Purpose purpose) {
   const std::vector<Job> all = by_owner(submissions_named(name));
   if (all.empty()) refuse_unknown(name);
   const std::vector<Job> meant =
-      purpose == Purpose::read     ? to_read(all)
-      : purpose == Purpose::cancel ? to_cancel(all)
-                                   : on_this_cluster(nearby(all, purpose == Purpose::steer), true);
+      purpose == Purpose::read ? to_read(all)
+      : purpose == Purpose::cancel
+          ? to_cancel(all)
+          : on_this_cluster(nearby(all, purpose == Purpose::control), true);
   if (meant.empty()) {
     throw InputError(
         "no job named {} belongs to this folder and cluster; go to its project, or give its full "
@@ -201,18 +207,18 @@ Job require_job(const std::string& name, Purpose purpose) {
   return job;
 }
 
-bool is_from_here(const Record& record) {
-  const Owner owner = record.owner();
-  return is_here(owner) &&
-         (owner.cluster.empty() || ran_in_sandbox(record) || owner.cluster == this_cluster());
+bool is_from_here(const store::Record& record) {
+  const store::Owner owner = record.owner();
+  return is_here(owner) && (owner.cluster.empty() || ran_in_sandbox(record) ||
+                            owner.cluster == store::this_cluster());
 }
 
-std::optional<std::string> other_cluster_of(const Record& record) {
-  const Owner owner = record.owner();
-  if (owner.cluster.empty() || ran_in_sandbox(record) || owner.on(this_cluster())) {
+std::optional<std::string> other_cluster_of(const store::Record& record) {
+  const store::Owner owner = record.owner();
+  if (owner.cluster.empty() || ran_in_sandbox(record) || owner.on(store::this_cluster())) {
     return std::nullopt;
   }
   return owner.cluster;
 }
 
-}  // namespace sgang::store
+}  // namespace sgang::queue

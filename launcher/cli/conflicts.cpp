@@ -1,19 +1,10 @@
-#include "launcher/cli/rivals.h"
+#include "launcher/cli/conflicts.h"
 
 #include "launcher/provenance/code.h"
 #include "launcher/provenance/folder.h"
-#include "launcher/store/queue.h"
+#include "launcher/queue/observer.h"
 
 namespace sgang::cli {
-
-bool is_active(const store::Record& record) {
-  const store::Status status = store::observe(record);
-  if (status.state != store::State::Suspended) return !store::has_ended(status.state);
-  // Before Slurm is asked, since the supervisor clears the request once the job is held.
-  const bool to_be_held = record.request().value_or(store::Request{}).suspend;
-  const auto job = store::queued_job(record);
-  return job && (job->state == "PENDING" || job->held() || (to_be_held && !job->ended()));
-}
 
 bool can_share_checkpoints(const spec::JobSpec& one, const spec::JobSpec& other, bool resume) {
   if (one.takes_steps() && other.takes_steps()) return false;
@@ -23,7 +14,17 @@ bool can_share_checkpoints(const spec::JobSpec& one, const spec::JobSpec& other,
   return resume || program(one) != program(other);
 }
 
-Rivals::Rivals(store::Owner owner) : owner_(std::move(owner)) {
+void lock_checkpoints(store::CommandLock& lock, const std::vector<spec::JobSpec>& jobs) {
+  std::vector<fs::path> directories;
+  for (const spec::JobSpec& job : jobs) {
+    if (auto directory = provenance::checkpoint_directory(job)) {
+      directories.push_back(*std::move(directory));
+    }
+  }
+  lock.lock_directories(directories);
+}
+
+DirectoryUsers::DirectoryUsers(store::Owner owner) : owner_(std::move(owner)) {
   for (const store::Record& record : store::Record::latest_of_each()) {
     try {
       if (store::has_ended(record.status().state)) continue;
@@ -37,7 +38,8 @@ Rivals::Rivals(store::Owner owner) : owner_(std::move(owner)) {
   }
 }
 
-std::optional<std::string> Rivals::of(const spec::JobSpec& job, bool resume) const {
+std::optional<std::string> DirectoryUsers::conflict_with(const spec::JobSpec& job,
+                                                         bool resume) const {
   const auto directory = provenance::checkpoint_directory(job);
   if (!directory) return std::nullopt;
   for (auto [at, end] = by_directory_.equal_range(*directory); at != end; ++at) {
@@ -45,7 +47,7 @@ std::optional<std::string> Rivals::of(const spec::JobSpec& job, bool resume) con
     const store::Owner theirs = record.owner();
     const bool ours = theirs.same_as(owner_);
     if (ours && (record.name() == job.name || can_share_checkpoints(job, other, resume))) continue;
-    if (!is_active(record)) continue;
+    if (!queue::is_active(record)) continue;
     return fmt::format("the job {}{} is using {}", record.name(),
                        ours ? "" : " of " + theirs.text(), directory->native());
   }

@@ -1,0 +1,36 @@
+#pragma once
+
+#include "launcher/job/job_spec.h"
+#include "launcher/queue/state/job_access.h"
+
+namespace sgang::queue {
+
+// What an agent does after it has lost its supervisor. If the record shows that the supervisor is
+// really gone, one agent moves the job to a new batch job, or ends it if it is out of restarts or
+// the user has asked for that.
+class Fallback {
+ public:
+  // The agent's own Slurm job, and how often Slurm had requeued that when the agent started.
+  struct Allocation {
+    slurm::JobId id;
+    int restarts = 0;
+  };
+
+  // `own` is empty for the agent of a joining job.
+  Fallback(JobAccess& job, const spec::JobSpec& spec, std::optional<Allocation> own)
+      : job_(job), spec_(spec), own_(own) {}
+
+  // True when there is no more to do. After false or an Error, call it again later.
+  bool attempt();
+
+ private:
+  bool is_abandoned(const store::Status& status);
+  void take_over(store::Status status, const std::string& batch_host);
+  void announce(store::Status& status, store::State state, const std::string& reason);
+
+  JobAccess& job_;
+  const spec::JobSpec& spec_;
+  std::optional<Allocation> own_;
+};
+
+}  // namespace sgang::queue

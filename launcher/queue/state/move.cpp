@@ -1,0 +1,61 @@
+#include "launcher/queue/state/move.h"
+
+#include <algorithm>
+
+#include "launcher/queue/state/attempt.h"
+
+namespace sgang::queue {
+namespace {
+
+// Twice Slurm's default SlurmdTimeout, after which it knows of a dead node itself.
+constexpr int64_t avoided_for_ms = 600'000;
+
+slurm::JobId submit_avoiding(JobAccess& job, const std::map<std::string, int64_t>& lost_nodes) {
+  const int64_t now_ms = job.now_ms();
+  Avoid avoid;
+  for (const auto& [node, lost_ms] : lost_nodes) {
+    if (now_ms - lost_ms < avoided_for_ms) avoid.nodes.push_back(node);
+  }
+  std::vector<std::string>& newest_first = avoid.nodes;
+  std::ranges::stable_sort(newest_first, std::greater(),
+                           [&](const std::string& node) { return lost_nodes.at(node); });
+  while (!newest_first.empty()) {
+    if (const auto id = job.submit(avoid)) return *id;
+    if (newest_first.size() == 1) avoid.death_ms = lost_nodes.at(newest_first.front());
+    // A quarter at a time, so that a long list takes few requests.
+    newest_first.resize(newest_first.size() - std::max<size_t>(newest_first.size() / 4, 1));
+  }
+  return job.submit(avoid).value();
+}
+
+}  // namespace
+
+slurm::JobId submit_batch_job(JobAccess& job, const store::Ledger& ledger) {
+  const slurm::JobId id = submit_avoiding(job, ledger.lost_nodes);
+  try {
+    job.set_batch_job(id);
+  } catch (const Error&) {
+    // No command could find it.
+    failure_of([&] { job.cancel(id); });
+    throw;
+  }
+  // `cancel` writes its request and then reads the batch job, so it or this sees the other's write.
+  // If this fails, the new supervisor reads the request.
+  failure_of([&] {
+    if (job.request().cancel) job.cancel(id);
+  });
+  return id;
+}
+
+std::optional<slurm::JobId> move_job(JobAccess& job, slurm::JobId old,
+                                     const store::Ledger& ledger) {
+  if (!job.claim(old)) return std::nullopt;
+  try {
+    return submit_batch_job(job, ledger);
+  } catch (const Error&) {
+    failure_of([&] { job.unclaim(old); });
+    throw;
+  }
+}
+
+}  // namespace sgang::queue

@@ -1,0 +1,35 @@
+#include "launcher/queue/state/fallback.h"
+
+#include <csignal>
+
+#include "base/clock.h"
+#include "base/text.h"
+#include "launcher/process/signals.h"
+#include "launcher/queue/record_access.h"
+#include "launcher/rank/agent.h"
+#include "launcher/slurm/client.h"
+
+namespace sgang::rank {
+
+void fall_back(const store::Record& record, const spec::JobSpec& job, bool joining) {
+  process::Signals signals{SIGTERM};
+  std::optional<queue::Fallback::Allocation> own;
+  if (!joining) {
+    const auto id = slurm::current_job();
+    if (!id) return;
+    own = {*id, to_number<int>(get_env("SLURM_RESTART_COUNT").value_or("")).value_or(0)};
+  }
+  queue::RecordAccess access(record);
+  queue::Fallback fallback(access, job, own);
+  const auto deadline = Clock::now() + 3 * job.restart.silence + 30s;
+  do {
+    try {
+      if (fallback.attempt()) return;
+    } catch (const Error& error) {
+      log_line(fmt::format("sgang: cannot requeue the job: {}", error.what()));
+    }
+  } while (signals.wait(poll_timeout(Clock::now() + job.restart.silence / 2 + 500ms)).empty() &&
+           Clock::now() < deadline);
+}
+
+}  // namespace sgang::rank
