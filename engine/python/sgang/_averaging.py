@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from sgang import _library as c
 from sgang import _named
 from sgang._collectives import sparse_allreduce_async
 from sgang._compression import Compression
 from sgang._operations import REDUCTIONS, Factors, Op, start_allreduce
 from sgang._process_sets import ProcessSet, members
+from sgang._tensors import TYPES, TensorRequest
 
 # Small gradients share a request, which takes longer to match than they do to travel.
 BUCKET_BYTES = 1 << 20
@@ -75,7 +75,7 @@ class Bucket:
         self._settings = settings
         self._sparse: set[int] = set()  # as they last were
         self._unshared: list[Callable[[], Tensor | None]] = [_nothing] * len(named)
-        self._request: tuple[object, _named.Request] | None = None
+        self._request: tuple[object, TensorRequest] | None = None
         self._finishers: list[Callable[[], object]] | None = None
         self.count_anew(passes)
         self.watch()
@@ -151,16 +151,16 @@ class Bucket:
         if dense:
             finishers.append(self._start_converted(dense))
 
-    def _request_for(self, gradients: list[Tensor]) -> _named.Request | None:
+    def _request_for(self, gradients: list[Tensor]) -> TensorRequest | None:
         """Each step usually repeats the last one's. None if a type must be converted."""
         settings = self._settings
         ranks = members(settings.process_set)
         kinds = ranks, [(each.dtype, each.shape, each.device) for each in gradients]
         if self._request is None or self._request[0] != kinds:
-            if not all(each.dtype in c.TYPES for each in gradients):
+            if not all(each.dtype in TYPES for each in gradients):
                 return None
             how = REDUCTIONS[settings.op], settings.factors
-            request = _named.Request(_named.ALLREDUCE, self._name, ranks, gradients, (), *how)
+            request = TensorRequest(_named.ALLREDUCE, self._name, ranks, gradients, (), *how)
             self._request = kinds, request
         return self._request[1]
 

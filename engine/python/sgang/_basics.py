@@ -1,25 +1,45 @@
-"""Horovod's beginning and end, a rank's place, and the registering of process sets."""
+"""Those of Horovod's functions that take no tensor. Importing this does not load PyTorch."""
 
 from __future__ import annotations
 
 import atexit
+import ctypes
+import importlib.util
 import os
 import sys
 import warnings
 from collections.abc import Iterable
-
-import torch
+from typing import Any
 
 from sgang import _group, _named
 from sgang import _process_sets as sets
-from sgang._collectives import barrier
 from sgang._group import UsageError, group, initialized_group, is_initialized, open_group
 from sgang._library import Error, check
-from sgang._objects import allgather_object
-from sgang._process_sets import ProcessSet
+from sgang._named import Handle, Request
+from sgang._process_sets import ProcessSet, global_process_set
 
 # The node of each rank, if init() was given only some of them.
 _nodes: list[int] = []
+
+
+def _gpu_count() -> int:
+    """The GPUs that PyTorch can use. It is imported for this only if there is a CUDA driver."""
+    if "torch" not in sys.modules:
+        try:
+            ctypes.CDLL("libcuda.so.1")
+        except OSError:
+            return 0
+        if importlib.util.find_spec("torch") is None:
+            return 0
+    import torch
+
+    return int(torch.cuda.device_count()) if torch.cuda.is_available() else 0
+
+
+def _allgather_object(value: Any, name: str | None = None) -> list[Any]:
+    from sgang._objects import allgather_object
+
+    return allgather_object(value, name)
 
 
 def init(
@@ -39,7 +59,7 @@ def init(
                 raise UsageError(f"init() has been called without {process_set}; add it instead")
             process_set.process_set_id = known.process_set_id
         return
-    ranks = open_group(torch.cuda.is_available())
+    ranks = open_group(_gpu_count())
     try:
         # The first operation connects the ranks. In a job that takes steps it is put off, since
         # this may be a replacement, which the others are waiting for in their Run.
@@ -63,7 +83,7 @@ def _narrow_to(world: list[int]) -> None:
         )
     else:
         group().world = tuple(world)
-        _nodes[:] = allgather_object(_group.cross_rank())
+        _nodes[:] = _allgather_object(_group.cross_rank())
     atexit.unregister(_serve_the_rest)
     atexit.register(_serve_the_rest)
 
@@ -85,8 +105,20 @@ def shutdown() -> None:
         check(_named.library().sgang_named_shut_down(ranks.handle))
 
 
+def barrier(process_set: ProcessSet = global_process_set) -> None:
+    Request(_named.BARRIER, None, sets.members(process_set)).start((), lambda _: None).wait()
+
+
+def join(device: int = -1) -> int:
+    """Takes part in the others' allreduces with zeros until all have joined, and returns the rank
+    that came last. Zeros for a GPU are on this rank's own, whatever `device` is."""
+    world = initialized_group().world
+    last: int = Request(_named.JOIN, None, world).start((), Handle.last_rank).wait()
+    return world.index(last) if world else last
+
+
 def _require_agreement(action: str, ranks: list[int]) -> None:
-    everyones = allgather_object(ranks, action)
+    everyones = _allgather_object(ranks, action)
     if any(each != ranks for each in everyones):
         raise Error(f"the ranks disagree on {action}: they give {everyones}")
 
@@ -135,7 +167,7 @@ def cross_size() -> int:
 
 def nccl_built() -> bool:
     """Whether CUDA tensors would travel on NCCL."""
-    return bool(torch.cuda.is_available())
+    return _gpu_count() > 0
 
 
 def mpi_built() -> bool:

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from sgang import _library as c
+from sgang._tensors import buffer_of
 
 VERSION = 2
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16)
@@ -158,7 +159,7 @@ class Writer:
         dense = _dense(tensor if self._from_gpu else tensor.detach().cpu())
         self._kept += [tensor, dense]
         shape = (c_uint64 * tensor.dim())(*tensor.shape)
-        values = shape, len(shape), c.buffer_of(dense, as_bytes=frozen)
+        values = shape, len(shape), buffer_of(dense, as_bytes=frozen)
         if frozen:
             entry["frozen"] = True
             kind = _SAFETENSORS_TYPES.get(dtype, dtype).encode()

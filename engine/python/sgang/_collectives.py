@@ -11,10 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sgang import _named
 from sgang._compression import Compression
-from sgang._group import UsageError, initialized_group
-from sgang._named import Handle, Request
+from sgang._group import UsageError
+from sgang._named import Handle
 from sgang._operations import (
     Op,
     choose_op,
@@ -24,7 +23,7 @@ from sgang._operations import (
     start_broadcast,
     start_reducescatter,
 )
-from sgang._process_sets import ProcessSet, global_process_set, members, rank
+from sgang._process_sets import ProcessSet, global_process_set, rank
 
 Average, Sum, Adasum, Min, Max, Product = Op
 # PyTorch 2 warns unless it is told whether to check a sparse tensor.
@@ -384,15 +383,3 @@ def grouped_reducescatter(
         return grouped_allgather(gradients, process_set=process_set)
 
     return _run(tensors, forward, backward, compression)
-
-
-def barrier(process_set: ProcessSet = global_process_set) -> None:
-    Request(_named.BARRIER, None, members(process_set)).start((), lambda _: None).wait()
-
-
-def join(device: int = -1) -> int:
-    """Takes part in the others' allreduces with zeros until all have joined, and returns the rank
-    that came last. Zeros for a GPU are on this rank's own, whatever `device` is."""
-    world = initialized_group().world
-    last: int = Request(_named.JOIN, None, world).start((), Handle.last_rank).wait()
-    return world.index(last) if world else last

@@ -8,8 +8,6 @@ import sys
 from collections.abc import Callable
 from ctypes import c_void_p
 
-import torch
-
 from sgang._library import DISMISSED, Error, check, library
 
 
@@ -44,13 +42,6 @@ class Group:
         library().sgang_close(self.handle)
         self.handle = c_void_p()
 
-    def require_own(self, device: torch.device) -> None:
-        if device.type == "cuda" and device.index != self.gpu and size() > 1:
-            raise ValueError(
-                f"a tensor is on {device}, which is not this rank's GPU; "
-                "call torch.cuda.set_device(sgang.local_rank()) first"
-            )
-
 
 _group: Group | None = None
 
@@ -71,10 +62,11 @@ def initialized_group() -> Group:
     return ranks
 
 
-def open_group(on_gpu: bool) -> Group:
+def open_group(gpus: int) -> Group:
+    """`gpus` is the number that this process sees, or 0 to work on the host."""
     global _group
     if _group is None:
-        _group = Group(local_rank() % torch.cuda.device_count() if on_gpu else -1)
+        _group = Group(local_rank() % gpus if gpus else -1)
         atexit.register(_group.close)
     if _group.world:
         raise UsageError("sgang.Run needs all the ranks, and init() was given only some")
@@ -83,7 +75,7 @@ def open_group(on_gpu: bool) -> Group:
 
 
 def rank() -> int:
-    """Among all the ranks. Inside a Run, it changes as ranks come and go."""
+    """Among all the ranks, whichever of them init() was given."""
     return int(library().sgang_rank(group().handle))
 
 

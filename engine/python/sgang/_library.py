@@ -1,4 +1,4 @@
-"""Finds libsgang and declares its functions. Only addresses cross, so any PyTorch will do."""
+"""Finds libsgang and declares its functions. They take plain addresses, so any PyTorch will do."""
 
 from __future__ import annotations
 
@@ -11,21 +11,10 @@ from ctypes import POINTER, c_char_p, c_double, c_int32, c_uint32, c_uint64, c_v
 from pathlib import Path
 from typing import Any
 
-import torch
-
 ABI = 1
 OK, REGROUPED, STOPPED, DISMISSED, BROKEN = 0, 1, 2, 3, -1
 ALLREDUCE, ALLGATHER, BROADCAST, BARRIER, SEND, RECEIVE = 0, 2, 3, 4, 5, 6
 BYTE, FLOAT32 = 0, 5
-TYPES = {
-    torch.uint8: BYTE,
-    torch.int32: 1,
-    torch.int64: 2,
-    torch.float16: 3,
-    torch.bfloat16: 4,
-    torch.float32: FLOAT32,
-    torch.float64: 6,
-}
 
 
 class Error(RuntimeError):
@@ -151,29 +140,8 @@ def library() -> ctypes.CDLL:
 
 
 def check(status: int) -> int:
-    """Returns a status that is no error."""
+    """Raises if the status is an error, and otherwise returns it."""
     if status < 0:
         cause = library().sgang_error().decode(errors="replace")
         raise (Broken if status == BROKEN else Error)(cause)
     return status
-
-
-def buffer_of(tensor: torch.Tensor, as_bytes: bool = False) -> Buffer:
-    """The memory of a dense tensor."""
-    if tensor.device.type not in ("cpu", "cuda"):
-        raise TypeError(f"sgang takes CPU and CUDA tensors, not one on {tensor.device}")
-    count = tensor.numel() * (tensor.element_size() if as_bytes else 1)
-    return Buffer(
-        tensor.data_ptr(), count, BYTE if as_bytes else TYPES[tensor.dtype], tensor.is_cuda
-    )
-
-
-def stream_of(device: torch.device) -> int | None:
-    return int(torch.cuda.current_stream(device).cuda_stream) if device.type == "cuda" else None
-
-
-def broadcast(group: c_void_p, tensor: torch.Tensor) -> int:
-    """Of a CPU tensor from rank 0, in the order of a step's own operations. Returns a status."""
-    ticket = c_uint64()
-    status = library().sgang_start(group, BROADCAST, buffer_of(tensor), 0, 0, None, ticket)
-    return int(status or library().sgang_wait(group, ticket))

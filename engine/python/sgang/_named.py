@@ -1,4 +1,4 @@
-"""The library's operations that are matched by name, on contiguous tensors."""
+"""The library's operations that are matched by name. Nothing here depends on a framework."""
 
 from __future__ import annotations
 
@@ -8,9 +8,6 @@ import threading
 from collections.abc import Callable, Sequence
 from ctypes import POINTER, c_char_p, c_double, c_int32, c_uint32, c_uint64, c_void_p
 from typing import Any
-
-import torch
-from torch import Tensor
 
 from sgang import _library as c
 from sgang._group import UsageError, group, initialized_group
@@ -22,7 +19,7 @@ _BAD_INPUT = -2
 _WAIT_MILLISECONDS = 200
 
 
-class _Tensor(ctypes.Structure):
+class Operand(ctypes.Structure):
     _fields_ = (
         ("values", c.Buffer),
         ("label", c_char_p),
@@ -43,7 +40,7 @@ class _Request(ctypes.Structure):
         ("postscale", c_double),
         ("splits", POINTER(c_uint64)),
         ("stream", c_void_p),
-        ("tensors", POINTER(_Tensor)),
+        ("tensors", POINTER(Operand)),
         ("tensor_count", c_uint32),
     )
 
@@ -63,10 +60,7 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
 
 @functools.cache
 def library() -> ctypes.CDLL:
-    try:
-        c.declare(c.library(), _FUNCTIONS)
-    except AttributeError as error:
-        raise c.Error(f"sgang's library is older than this package: {error}") from None
+    c.declare(c.library(), _FUNCTIONS)
     return c.library()
 
 
@@ -78,28 +72,15 @@ def _array(kind: Any, values: Sequence[Any]) -> Any:
     return (kind * len(values))(*values)
 
 
-def _describe(tensor: Tensor, dtype: torch.dtype) -> _Tensor:
-    """A type that the library lacks travels as bytes, in one more dimension."""
-    as_bytes = tensor.dtype not in c.TYPES
-    shape = (*tensor.shape, tensor.element_size()) if as_bytes else tensor.shape
-    label = str(dtype).removeprefix("torch.").encode()
-    return _Tensor(c.buffer_of(tensor, as_bytes), label, _array(c_uint64, shape), len(shape))
-
-
 class Request:
-    """What a rank asks for. It can be started again on other tensors like those it was made for.
-
-    `dtypes` are the types that the ranks must agree on, where the tensors were converted from
-    others. `members` and `root` are ranks of the group.
-    """
+    """What a rank asks for. `members` and `root` are ranks of the group."""
 
     def __init__(
         self,
         collective: int,
         name: str | None,
         members: Sequence[int],
-        tensors: Sequence[Tensor] = (),
-        dtypes: Sequence[torch.dtype] = (),
+        operands: Sequence[Operand] = (),
         reduction: int = SUM,
         factors: tuple[float, float] = (1, 1),
         root: int = 0,
@@ -107,12 +88,7 @@ class Request:
     ) -> None:
         if name is not None and (not isinstance(name, str) or "\0" in name):
             raise UsageError(f"an operation's name is text with no null character, not {name!r}")
-        self._gpu = next((each.device for each in tensors if each.is_cuda), None)
-        for tensor in tensors:
-            group().require_own(tensor.device)
-        described = list(map(_describe, tensors, dtypes or [each.dtype for each in tensors]))
-        self._tensors = _array(_Tensor, described)
-        self._buffers = [each.values for each in self._tensors]
+        self._operands = _array(Operand, operands)
         self._request = _Request(
             name.encode(errors="backslashreplace") if name else None,
             collective,
@@ -123,21 +99,18 @@ class Request:
             *factors,
             _array(c_uint64, splits) if splits else None,
             None,
-            self._tensors,
-            len(tensors),
+            self._operands,
+            len(operands),
         )
 
-    def start(self, tensors: Sequence[Tensor], then: Callable[[Handle], Any]) -> Handle:
-        """`then` makes the result, once the operation has succeeded."""
+    def start(self, tensors: Sequence[Any], then: Callable[[Handle], Any]) -> Handle:
+        """`tensors` own the operands' memory, and are kept until the operation ends. `then` makes
+        the result, once it has succeeded."""
         ranks = initialized_group()
         if ranks.obstacle:
             raise c.Broken(ranks.obstacle)
-        for buffer, tensor in zip(self._buffers, tensors):
-            buffer.data = tensor.data_ptr()
-        if self._gpu is not None:
-            self._request.stream = c.stream_of(self._gpu)
         handle = Handle(tensors, then)
-        # Before the start, so that an interruption cannot come between.
+        # Added first, so that an interruption cannot free the tensors of a started operation.
         ranks.in_use.add(handle)
         if status := library().sgang_named_start(ranks.handle, self._request, handle.operation):
             ranks.in_use.remove(handle)
@@ -150,23 +123,23 @@ class Request:
 class Handle:
     """An operation that has been started."""
 
-    def __init__(self, tensors: Sequence[Tensor], then: Callable[[Handle], Any]) -> None:
+    def __init__(self, tensors: Sequence[Any], then: Callable[[Handle], Any]) -> None:
         self.operation = c_void_p()
-        self._tensors = tensors
+        self.tensors = tensors
         self._then: Callable[[Handle], Any] | None = then
         self._result: Any = None
         self._error: c.Error | None = None
         # One thread may poll while another waits, and only one may close the operation.
-        self._turn = threading.RLock()
+        self._lock = threading.RLock()
 
     def finished(self, milliseconds: int = 0) -> bool:
         """Waits no longer than that. An error is kept for wait()."""
-        if not self._turn.acquire(timeout=milliseconds / 1000):
+        if not self._lock.acquire(timeout=milliseconds / 1000):
             return self._then is None
         try:
             return self._finish(milliseconds)
         finally:
-            self._turn.release()
+            self._lock.release()
 
     def _finish(self, milliseconds: int) -> bool:
         if self._then is None:
@@ -184,7 +157,7 @@ class Handle:
         library().sgang_named_close(self.operation)
         # A peer that has not noticed the loss may still read the tensors.
         if status != c.BROKEN:
-            self._tensors = ()
+            self.tensors = ()
             ranks.in_use.discard(self)
         return True
 
@@ -194,15 +167,6 @@ class Handle:
         if self._error is not None:
             raise self._error
         return self._result
-
-    def collected(self, index: int, members: int) -> tuple[Tensor, list[int]]:
-        """For `then`: what an allgather or alltoall has brought, and the rows from each rank."""
-        rows, own = (c_uint64 * members)(), self._tensors[index]
-        c.check(library().sgang_named_rows(self.operation, index, rows, members))
-        result = own.new_empty((sum(rows), *own.shape[1:]))
-        into, stream = c.buffer_of(result, as_bytes=True), c.stream_of(result.device)
-        c.check(library().sgang_named_result(group().handle, self.operation, index, into, stream))
-        return result, list(rows)
 
     def last_rank(self) -> int:
         """For `then`: the rank that came last to a join."""

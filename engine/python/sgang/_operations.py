@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from sgang import _group, _named
-from sgang import _library as c
 from sgang._group import UsageError
-from sgang._named import Handle, Request
+from sgang._named import Handle
 from sgang._process_sets import ProcessSet, members, root_in_group
+from sgang._tensors import TYPES, TensorRequest, received
 
 
 class Op(enum.IntEnum):
@@ -69,7 +69,7 @@ def _summand(tensor: Tensor, op: Op, factors: Factors, copy: bool) -> Tensor:
         work = torch.view_as_real(work)
     elif work.dtype in (torch.bool, torch.int8, torch.int16):
         work = work.to(torch.int32)
-    if work.dtype not in c.TYPES:
+    if work.dtype not in TYPES:
         raise UsageError(f"sgang cannot take the {op.name} of {tensor.dtype}")
     scaled = op is Op.Average or factors != (1, 1)
     return work.cpu() if work.is_cuda and scaled and not work.is_floating_point() else work
@@ -115,7 +115,7 @@ def start_allreduce(
     def finish(_: Handle) -> Any:
         return _one_or_all([_deliver(*pair, in_place) for pair in zip(work, tensors)], grouped)
 
-    request = Request(
+    request = TensorRequest(
         _named.ALLREDUCE, name, ranks, work, _dtypes(tensors), REDUCTIONS[op], factors
     )
     return request.start(work, finish)
@@ -141,7 +141,9 @@ def start_reducescatter(
         return _one_or_all([_deliver(*pair, False) for pair in zip(own, tensors)], grouped)
 
     dtypes = _dtypes(tensors)
-    request = Request(_named.REDUCE_SCATTER, name, ranks, work, dtypes, REDUCTIONS[op], factors)
+    request = TensorRequest(
+        _named.REDUCE_SCATTER, name, ranks, work, dtypes, REDUCTIONS[op], factors
+    )
     return request.start(work, finish)
 
 
@@ -159,12 +161,12 @@ def start_allgather(
     count = len(ranks) or _group.size()
 
     def finish(handle: Handle) -> Any:
-        results, counts = zip(*(handle.collected(index, count) for index in range(len(work))))
+        results, counts = zip(*(received(handle, index, count) for index in range(len(work))))
         if rows is not None:
             rows[:] = counts
         return _one_or_all([_deliver(*pair, False) for pair in zip(results, tensors)], grouped)
 
-    return Request(_named.ALLGATHER, name, ranks, work).start(work, finish)
+    return TensorRequest(_named.ALLGATHER, name, ranks, work).start(work, finish)
 
 
 def start_broadcast(
@@ -177,7 +179,7 @@ def start_broadcast(
 ) -> Handle:
     ranks, root = members(process_set), root_in_group(root_rank)
     work = _dense(tensor, copy=not in_place)
-    request = Request(_named.BROADCAST, name, ranks, [work], root=root)
+    request = TensorRequest(_named.BROADCAST, name, ranks, [work], root=root)
     return request.start([work], lambda _: _deliver(work, tensor, in_place))
 
 
@@ -208,8 +210,8 @@ def start_alltoall(
     sent = _rows_for_each(splits, len(work), count)
 
     def finish(handle: Handle) -> tuple[Tensor, Tensor]:
-        result, received = handle.collected(0, count)
+        result, rows = received(handle, 0, count)
         device = splits.device if isinstance(splits, Tensor) else "cpu"
-        return result.to(tensor.device), torch.tensor(received, dtype=torch.int32, device=device)
+        return result.to(tensor.device), torch.tensor(rows, dtype=torch.int32, device=device)
 
-    return Request(_named.ALLTOALL, name, ranks, [work], splits=sent).start([work], finish)
+    return TensorRequest(_named.ALLTOALL, name, ranks, [work], splits=sent).start([work], finish)

@@ -12,7 +12,7 @@ from sgang._named import generation
 
 
 def rank() -> int:
-    """Inside a Run, it changes as ranks come and go."""
+    """Always below size(). In a Run it changes only to fill the place of a rank that has left."""
     world = initialized_group().world
     return world.index(_group.rank()) if world else _group.rank()
 

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from sgang import _library as c
 from sgang._group import Group, rank
 from sgang._run.objects import bytes_of
+from sgang._tensors import broadcast_in_step, buffer_of
 
 # By the number of the module, and the name.
 Values = dict[tuple[int, str], Optional[Tensor]]
@@ -114,7 +115,7 @@ class Buffers:
         if layout != self._layout:
             self._layout = layout
             self._flat, self._captured = _views(layout, None, self._device)
-            self.shared = c.buffer_of(self._flat) if self._flat.numel() else None
+            self.shared = buffer_of(self._flat) if self._flat.numel() else None
 
     def capture(self) -> None:
         """After a backward pass of the first part."""
@@ -142,7 +143,7 @@ class Buffers:
             return c.OK
         if rank() != 0 or self._message is None:
             self._message = torch.empty(message_bytes, dtype=torch.uint8)
-        if (status := c.broadcast(ranks.handle, self._message)) != c.OK:
+        if (status := broadcast_in_step(ranks.handle, self._message)) != c.OK:
             return status
         values, _, text = bytes_of(self._message).rpartition(b"\n")
         layout = [

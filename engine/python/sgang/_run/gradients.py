@@ -12,6 +12,7 @@ from torch import Tensor
 
 from sgang import _library as c
 from sgang._group import Group
+from sgang._tensors import TYPES, buffer_of, require_own_device, stream_of
 
 # A bucket is sent once it has this many bytes. Each message costs a GPU far more.
 BUCKET_BYTES = {"cpu": 1 << 20, "cuda": 16 << 20}
@@ -31,7 +32,7 @@ def _into_buckets(parameters: Sequence[Tensor]) -> list[list[Tensor]]:
     buckets: list[list[Tensor]] = []
     filling: dict[object, list[Tensor]] = {}
     for parameter in parameters:
-        if parameter.dtype not in c.TYPES:
+        if parameter.dtype not in TYPES:
             raise TypeError(f"sgang cannot sum gradients of {parameter.dtype}")
         if is_large(parameter):
             buckets.append([parameter])
@@ -78,7 +79,7 @@ class Gradients:
         self._flats: list[Tensor] = []
         self._buffers: list[c.Buffer] = []
         for bucket in buckets:
-            ranks.require_own(bucket[0].device)
+            require_own_device(bucket[0])
             self._lay_out(bucket)
         # For each row of a sparse gradient, whether it is there; then, whether one was dense.
         self._rows = {
@@ -92,7 +93,7 @@ class Gradients:
         self._ones = [1.0] * len(self._parameters)
 
         self.sum = c_void_p()
-        stream = c.stream_of(parameters[0].device) if parameters else None
+        stream = stream_of(parameters[0].device) if parameters else None
         c.check(self._library.sgang_sum_open(ranks.handle, shards, -1, 1, stream, self.sum))
         self._ranks = ranks
         self._terms = c_uint32(), c_uint32()
@@ -112,7 +113,7 @@ class Gradients:
     def _lay_out(self, bucket: list[Tensor]) -> None:
         if is_large(bucket[0]):
             self._views.append(None)
-            self._buffers.append(c.buffer_of(bucket[0]))
+            self._buffers.append(buffer_of(bucket[0]))
             return
         counts = [-(-each.numel() // ALIGNMENT) * ALIGNMENT for each in bucket]
         flat = torch.zeros(sum(counts), dtype=bucket[0].dtype, device=bucket[0].device)
@@ -120,7 +121,7 @@ class Gradients:
             strides = torch.empty_like(parameter).stride()
             self._views.append(part.as_strided(parameter.shape, strides).data)
         self._flats.append(flat)
-        self._buffers.append(c.buffer_of(flat))
+        self._buffers.append(buffer_of(flat))
 
     def _hook(self, index: int) -> tuple[Any, Any]:
         """The hook's handle, and what must be kept for it to fire."""
@@ -227,7 +228,7 @@ class Gradients:
             if awaited:
                 self._take(index)
         for rows in self._rows.values():
-            self._send(c.buffer_of(rows))
+            self._send(buffer_of(rows))
         self._tail[:] = [*self._ones, *figures]
         for index in self._absent:
             self._tail[index] = 0

@@ -74,7 +74,7 @@ class Run:
             raise ValueError(f"accumulate must be a whole number from 1, not {accumulate!r}")
         state = self._state = State(whole, holders)
         not_given = left_out.search(state)
-        self._ranks = open_group(state.device.type == "cuda")
+        self._ranks = open_group(torch.cuda.device_count() if state.device.type == "cuda" else 0)
         if self._ranks.before_closing:
             self._ranks.before_closing[0]()
         if state.device.type == "cuda" and size() + self._ranks.supervised > 1:

@@ -6,22 +6,16 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import multiprocessing.forkserver
-import multiprocessing.resource_tracker
 import multiprocessing.util
 import os
 import signal
 import threading
-import time
 from collections.abc import Callable
 from typing import Any
 
-from torch.utils.data import DataLoader
-
 from sgang import _library as c
+from sgang._shield import USER_SIGNALS, shield_loaders
 
-_USERS = (signal.SIGUSR1, signal.SIGUSR2)
-_SHIELDED = {signal.SIGTERM, *_USERS}
 _forking = threading.local()
 _deferred: list[BaseException] = []
 
@@ -54,10 +48,10 @@ class _Handler:
 
 
 def save_when_warned(supervised: bool) -> Callable[[], None]:
-    """Returns what undoes it."""
+    """Installs the handlers, and returns a function that removes them."""
     if threading.current_thread() is not threading.main_thread():
         return lambda: None
-    stops = {each: False for each in _USERS if callable(signal.getsignal(each))}
+    stops = {each: False for each in USER_SIGNALS if callable(signal.getsignal(each))}
     # A job that ends in a preemption's grace time is not requeued. So where sgang does not see to
     # that, a script that has taken the signal, as submitit does, decides when to end.
     left_to_slurm = "SLURM_JOB_ID" in os.environ and not (
@@ -97,55 +91,6 @@ def _outlive_unshielded_workers() -> None:
                 raise
 
     signal.signal(signal.SIGCHLD, handle)
-
-
-def _end_with(parent: int) -> None:
-    """An orphan would hold the rank's pipes open, and the rank's death would be noticed late."""
-    while os.getppid() == parent:
-        time.sleep(0.1)
-    os._exit(0)
-
-
-def _start_worker(parent: int, then: Any, worker: int) -> None:
-    threading.Thread(target=_end_with, args=[os.getppid()], daemon=True).start()
-    # These are meant for the rank, and its handlers must not run here as well.
-    for number in _USERS:
-        signal.signal(number, lambda *_: None)
-        signal.siginterrupt(number, False)
-    # Without the library there will be no Run to save.
-    with contextlib.suppress(c.Error):
-        c.library().sgang_shield(parent)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, _SHIELDED)
-    if then is not None:
-        then(worker)
-
-
-@functools.cache
-def shield_loaders() -> None:
-    """For the workers of every DataLoader from now on, however they are started."""
-    start = DataLoader._get_iterator
-
-    @functools.wraps(start)
-    def start_shielded(loader: Any) -> Any:
-        if not loader.num_workers:
-            return start(loader)
-        # These servers must not inherit the mask below, and the tracker's start would undo it.
-        method = (loader.multiprocessing_context or multiprocessing).get_start_method()
-        if method != "fork":
-            multiprocessing.resource_tracker.ensure_running()
-        if method == "forkserver":
-            multiprocessing.forkserver.ensure_running()
-        then = loader.worker_init_fn
-        loader.worker_init_fn = functools.partial(_start_worker, os.getpid(), then)
-        # A worker inherits the mask, which protects it until it has its shield.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, _SHIELDED)
-        try:
-            return start(loader)
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-            loader.worker_init_fn = then
-
-    DataLoader._get_iterator = start_shielded
 
 
 @functools.cache

@@ -17,6 +17,7 @@ from sgang._run.gradients import Gradients
 from sgang._run.handle import RunHandle
 from sgang._run.order import Order, Pass
 from sgang._run.state import State
+from sgang._tensors import broadcast_in_step
 
 _MOST_LAYOUTS = 4
 _PIECE = 1 << 20  # of a whole number, for a float32 to hold it
@@ -155,7 +156,7 @@ class Sums:
         if self._number not in self._new_counts:
             self._guess = torch.tensor(count / this.weight if this.weight else 0.0)
             # After a death the sum fails too, and the next generation guesses again.
-            status = c.broadcast(self._ranks.handle, self._guess)
+            status = broadcast_in_step(self._ranks.handle, self._guess)
             guess = float(self._guess) if status == c.OK else 1
             self._new_counts[self._number] = 2.0 ** round(math.log2(max(guess, 1)))
         return self._new_counts[self._number]
