@@ -31,6 +31,7 @@ def _into_buckets(parameters: Sequence[Tensor]) -> list[list[Tensor]]:
     """In the order in which they fill. A large parameter is a bucket by itself."""
     buckets: list[list[Tensor]] = []
     filling: dict[object, list[Tensor]] = {}
+    filled: dict[object, int] = {}  # bytes
     for parameter in parameters:
         if parameter.dtype not in TYPES:
             raise TypeError(f"sgang cannot sum gradients of {parameter.dtype}")
@@ -39,8 +40,10 @@ def _into_buckets(parameters: Sequence[Tensor]) -> list[list[Tensor]]:
             continue
         kind = parameter.dtype, parameter.device
         filling.setdefault(kind, []).append(parameter)
-        if sum(map(_bytes, filling[kind])) >= BUCKET_BYTES[parameter.device.type]:
+        filled[kind] = filled.get(kind, 0) + _bytes(parameter)
+        if filled[kind] >= BUCKET_BYTES[parameter.device.type]:
             buckets.append(filling.pop(kind))
+            del filled[kind]
     return [*buckets, *filling.values()]
 
 

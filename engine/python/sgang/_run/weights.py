@@ -11,9 +11,24 @@ from torch import Tensor, nn
 from sgang import _library as c
 from sgang._run.buffers import put_buffer
 
+_STATE_METHODS = (
+    "state_dict",
+    "load_state_dict",
+    "_save_to_state_dict",
+    "_load_from_state_dict",
+    "get_extra_state",
+    "set_extra_state",
+)
+_STATE_HOOKS = (
+    "_state_dict_hooks",
+    "_state_dict_pre_hooks",
+    "_load_state_dict_pre_hooks",
+    "_load_state_dict_post_hooks",
+)
+
 
 def _plain(name: str) -> str:
-    """As without torch.compile, so that a checkpoint loads with it or without."""
+    """The name without torch.compile's wrappers, so that a checkpoint loads with or without."""
     return ".".join(part for part in name.split(".") if part != "_orig_mod")
 
 
@@ -23,6 +38,38 @@ def _shapes(tensors: dict[str, Any]) -> dict[str, list[int]]:
 
 def _outline(value: Any) -> object:
     return value.shape if isinstance(value, Tensor) else type(value)
+
+
+def _loads_by_default(module: nn.Module) -> bool:
+    """Whether its state dict is just its parameters, its buffers and its children's state dicts."""
+    overridden = any(
+        name in vars(module) or getattr(type(module), name) is not getattr(nn.Module, name)
+        for name in _STATE_METHODS
+    )
+    return not overridden and not any(getattr(module, name, None) for name in _STATE_HOOKS)
+
+
+def _load_module(module: nn.Module, stored: dict[str, Any], prefix: str) -> None:
+    """As load_state_dict(). That scans all the keys for each child, which takes quadratic time, so
+    it is left to the modules that customise their state."""
+    if _loads_by_default(module):
+        for name, tensor in (*module._parameters.items(), *module._buffers.items()):
+            if tensor is not None and name not in module._non_persistent_buffers_set:
+                with torch.no_grad():
+                    tensor.copy_(stored[_plain(prefix + name)])
+        for name, child in module._modules.items():
+            if child is not None:
+                _load_module(child, stored, f"{prefix}{name}.")
+        return
+    own = module.state_dict()
+    ordered: Any = collections.OrderedDict((name, stored[_plain(prefix + name)]) for name in own)
+    # Modules read their own versions from here.
+    ordered._metadata = getattr(own, "_metadata", None)
+    # PyTorch calls an override of this method only on the outermost module.
+    if prefix:
+        nn.Module.load_state_dict(module, ordered)
+    else:
+        module.load_state_dict(ordered)
 
 
 class Weights:
@@ -56,7 +103,8 @@ class Weights:
         }
 
     def set_attributes(self, attributes: dict[tuple[str, str], float]) -> None:
-        """Whole numbers and flags may describe a cache, and must then stay in step with that."""
+        """An integer or a flag may describe a cache, so it is set only if the module's other
+        attributes are as they were at the start."""
         caches = self._caches()
         for (name, key), value in attributes.items():
             known = name in caches and caches[name] == self._first_caches[name]
@@ -64,7 +112,7 @@ class Weights:
                 vars(self._modules[name])[key] = value
 
     def _caches(self) -> dict[str, list[object]]:
-        """What else each module holds, which no checkpoint has."""
+        """The shapes or types of each module's attributes that are not saved in a checkpoint."""
         return {
             name: [
                 *(
@@ -123,7 +171,4 @@ class Weights:
                 f"the model does not fit the checkpoint:{''.join(differences)}\nPass --fresh to "
                 "move the old checkpoints aside and start again, or change checkpoint.dir."
             )
-        ordered: Any = collections.OrderedDict((name, stored[_plain(name)]) for name in own)
-        # Modules read their own versions from here.
-        ordered._metadata = getattr(own, "_metadata", None)
-        self.model.load_state_dict(ordered)
+        _load_module(self.model, stored, prefix="")
