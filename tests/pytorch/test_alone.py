@@ -30,6 +30,51 @@ def test_the_wheel_trains_alone_with_no_sgang_and_no_ucx(workspace, python):
     assert workspace.saved_steps("stopped") == [4]
 
 
+LAZY_IMPORT = """
+import sys
+
+def loaded():
+    return "torch" in sys.modules, "libsgang" in open("/proc/self/maps").read()
+
+import sgang
+assert (sgang.local_rank(), sgang.local_size(), sgang.is_initialized()) == (0, 1, False)
+assert set(sgang.__all__) <= set(dir(sgang)) and not hasattr(sgang, "Ran")
+assert loaded() == (False, False)
+
+path, sys.path = sys.path, []  # as if PyTorch were not installed
+sgang.init()
+sgang.barrier()
+assert (sgang.rank(), sgang.size(), sgang.cross_rank(), sgang.cross_size()) == (0, 1, 0, 1)
+sgang.shutdown()
+sys.path = path
+assert loaded() == (False, True)
+
+assert all(hasattr(sgang, name) for name in sgang.__all__)
+assert loaded() == (True, True)
+"""
+
+SIGNALLED_WORKER = """
+import multiprocessing, os
+import {}, {}
+
+batches = iter(torch.utils.data.DataLoader(range(80), 4, num_workers=1))
+next(batches)
+# From another process, as Slurm does.
+os.system(f"kill -s TERM {{multiprocessing.active_children()[0].pid}}")
+assert len(list(batches)) == 19
+"""
+
+
+def test_pytorch_and_the_library_are_loaded_only_when_needed(workspace, python, package):
+    workspace.run(python, "-c", LAZY_IMPORT, env=package | {"SGANG_CHECKPOINT_DIR": "job.ckpt"})
+
+
+@pytest.mark.parametrize("imports", [("sgang", "torch"), ("torch", "sgang")], ids="-".join)
+def test_importing_the_package_in_a_job_shields_loaders(workspace, python, package, imports):
+    env = package | {"SGANG_CHECKPOINT_DIR": "job.ckpt"}
+    workspace.run(python, "-c", SIGNALLED_WORKER.format(*imports), env=env)
+
+
 def render(workspace, **sections):
     job = workspace.write_job(command="python3 train.py", **sections)
     return json.loads(workspace.run("sgang", "render", "--json", job).out)["job"]

@@ -6,7 +6,16 @@ from harness.paths import BUILD, ROOT
 
 
 @pytest.mark.parametrize(
-    "program", ["loops.py", "refused.py", "resumes.py", "stops.py", "signalled.py"]
+    "program",
+    [
+        "growth.py",
+        "position.py",
+        "loops.py",
+        "refused.py",
+        "resumes.py",
+        "stops.py",
+        "signalled.py",
+    ],
 )
 def test_scenarios(workspace, python, package, program):
     env = package | {

@@ -18,7 +18,7 @@ from sgang import _library as c
 from sgang._tensors import buffer_of
 
 VERSION = 2
-_FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 _SEQUENCES = {"list": list, "tuple": tuple, "set": set}
 _WEIGHTS = "weights/"
 # A smaller buffer is likely to be a running statistic, which changes at every step.
@@ -139,7 +139,7 @@ class Writer:
     def _tensor(self, tensor: Tensor, name: str) -> dict[str, Any]:
         if tensor.is_quantized or tensor.layout != torch.strided:
             raise TypeError(f"cannot save {name}, which is a quantized or sparse tensor")
-        frozen = tensor.dtype not in _FLOATS or self._seems_frozen(tensor, name)
+        frozen = tensor.dtype not in FLOATS or self._seems_frozen(tensor, name)
         if frozen and name.startswith(_WEIGHTS):
             self._frozen_weights.add(name[len(_WEIGHTS) :])
         if first := self._known.get(identity(tensor)):
@@ -171,7 +171,7 @@ class Writer:
 
 class Reader:
     def __init__(self, state: int) -> None:
-        self._state = state
+        self.state = state
         address, size = c_void_p(), c_uint64()
         c.check(c.library().sgang_state_get_note(state, address, size))
         try:
@@ -199,20 +199,19 @@ class Reader:
         items = {self._decode(key, False): self._decode(each, borrow) for key, each in content}
         return collections.Counter(items) if kind == "counter" else items
 
+    def _values_in(self, memory: Any, dtype: torch.dtype, frozen: bool) -> Tensor:
+        return torch.frombuffer(memory, dtype=dtype if frozen else torch.float32)
+
     def _tensor(self, entry: dict[str, Any], borrow: bool) -> Tensor:
         dtype, shape = getattr(torch, entry["dtype"]), entry["shape"]
         address, count = c_void_p(), c_uint64()
         frozen = entry.get("frozen", False)
         get = _library().sgang_state_get_frozen if frozen else c.library().sgang_state_get
-        c.check(get(self._state, entry["tensor"].encode(), address, count))
+        c.check(get(self.state, entry["tensor"].encode(), address, count))
         if not count.value or not address.value:
             return torch.empty(shape, dtype=dtype)
         memory = ((c_uint8 if frozen else c_float) * count.value).from_address(address.value)
-        values = torch.frombuffer(memory, dtype=dtype if frozen else torch.float32)
-        # Version 1 stored the other types a byte to a float32.
-        if not frozen and dtype not in _FLOATS:
-            values = values.to(torch.uint8).view(dtype)
-        values = values.view(shape)
+        values = self._values_in(memory, dtype, frozen).view(shape)
         if borrow:
             return values
         device = "cuda" if entry.get("gpu") and torch.cuda.is_available() else "cpu"

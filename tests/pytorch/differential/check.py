@@ -17,6 +17,7 @@ from recipe import draw_recipe
 
 from harness.seeds import check_seeds
 from harness.supervisor import Supervisor
+from sgang._run import batch_stream
 
 # The most that a value may differ by. In float32, rounding makes up to 1e-6, and a lost sample
 # about 1e-2.
@@ -87,6 +88,8 @@ def answer_to(recipe, order=None):
 def check(seed):
     recipe = draw_recipe(seed)
     job = recipe.job
+    # So that these short epochs are also read in several chunks, as long ones are.
+    batch_stream.CHUNK_SAMPLES = (1, 12, 1000)[seed % 3]
     with tempfile.TemporaryDirectory() as name:
         directory = Path(name)
         order = shuffled_order(recipe, directory / "order") if recipe.sampler == "shuffle" else None

@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader
 import sgang
 from sgang import _library
 from sgang._group import group
+from sgang._tensors import buffer_of
 
 
 def split_the_survivors(dead, behind, step):
@@ -30,7 +31,7 @@ def split_the_survivors(dead, behind, step):
             sgang.barrier()
             if member == behind:
                 library, handle, ticket = _library.library(), group().handle, ctypes.c_uint64()
-                never = _library.buffer_of(room)
+                never = buffer_of(room)
                 library.sgang_start(handle, _library.RECEIVE, never, 0, dead - 1, None, ticket)
                 library.sgang_wait(handle, ticket)
         return _library.BROKEN if member == behind else status

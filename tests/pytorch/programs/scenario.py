@@ -3,6 +3,7 @@
 A script is a function that takes the class of its loop, and returns what it has trained.
 """
 
+import importlib
 import json
 import os
 import signal
@@ -17,7 +18,8 @@ from torch.utils.data import DataLoader, TensorDataset
 import sgang
 from harness.supervisor import Supervisor
 
-# What PyTorch imports on first use, once for all of the forks.
+# What sgang and PyTorch import on first use, once for all of the forks.
+importlib.import_module("sgang._run")
 torch.set_num_threads(1)
 torch.optim.SGD([torch.zeros(1, requires_grad=True)], 1).step()
 torch.ones(1, requires_grad=True).backward(torch.ones(1))

@@ -132,7 +132,7 @@ class Buffers:
         self._message = torch.frombuffer(bytearray(message), dtype=torch.uint8)
 
     def message_bytes(self) -> int:
-        """On the rank that has the first part. 0 if `shared` has the values."""
+        """The message's size, on the rank with the first part. 0 if `shared` has the values."""
         return 0 if self._message is None else len(self._message)
 
     def receive(self, ranks: Group, message_bytes: int) -> int:

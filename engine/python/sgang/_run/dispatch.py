@@ -28,7 +28,7 @@ class StandIn:
         self._evaluates = bool(note and note["evaluating"])
         self._watch = EvaluationWatch()
         self.shows_step = shows_step
-        self.stepping = False
+        self.past_backward = False
 
     @property
     def caught_up(self) -> bool:
@@ -69,7 +69,7 @@ class Dispatch:
             if stand_in.caught_up:
                 self._handle.fail("the checkpoint was saved between two backward passes of a step")
             self._step.hide_gradients()
-            stand_in.stepping = stand_in.shows_step
+            stand_in.past_backward = True
             return
         if self._step.now.this is None:
             self._handle.fail(

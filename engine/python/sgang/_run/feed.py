@@ -11,7 +11,7 @@ import torch
 from torch.utils import data
 
 from sgang._run.objects import parts_of
-from sgang._run.order import Plan
+from sgang._run.order import STEPS_PER_BURST, Plan
 from sgang._run.outage import Outage
 from sgang._run.seeds import Seeds, derive, is_own_generator, seed_each, seed_host
 
@@ -21,8 +21,8 @@ def _generators_of(dataset: Any) -> list[Any]:
 
 
 def _in_bursts(plans: Iterator[Plan]) -> Iterator[Plan]:
-    """Several times as fast as one in each step, whose work leaves the processor's caches cold."""
-    while burst := list(itertools.islice(plans, 16)):
+    """Makes several plans at once. One in each step would find the processor's caches cold."""
+    while burst := list(itertools.islice(plans, STEPS_PER_BURST)):
         yield from burst
 
 

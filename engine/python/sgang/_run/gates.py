@@ -1,4 +1,4 @@
-"""Puts itself between the script and the methods by which its objects take a step."""
+"""Intercepts the methods by which the script's objects take a step."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 _METHODS = ("step", "unscale_", "update", "update_parameters")
 
 # It is given the object, the method's name, its arguments, and a function that makes the call.
-Keeper = Callable[[Any, str, tuple[Any, ...], Callable[[], Any]], Any]
+Interceptor = Callable[[Any, str, tuple[Any, ...], Callable[[], Any]], Any]
 
 
 class Gates:
@@ -25,7 +25,7 @@ class Gates:
     def __contains__(self, holder: Any) -> bool:
         return any(reference() is holder for reference, _ in self._removals)
 
-    def add(self, holder: Any, keeper: Keeper) -> None:
+    def add(self, holder: Any, intercept: Interceptor) -> None:
         def gate(name: str, method: Callable[..., Any], bound: bool) -> Callable[..., Any]:
             @functools.wraps(method)
             def gated(this: Any, *args: Any, **kwargs: Any) -> Any:
@@ -33,7 +33,7 @@ class Gates:
                 # A copy has the class too.
                 if self._removed or this is not reference():
                     return call()
-                return keeper(this, name, args, call)
+                return intercept(this, name, args, call)
 
             return gated
 
@@ -70,7 +70,7 @@ def _step_of_class(optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
 
 
 def _restore_step(ours: Any, earlier: Any, optimizer: Optimizer) -> None:
-    """Unless a scheduler has wrapped ours since."""
+    """Puts back the optimizer's own step(), unless a scheduler has wrapped ours since."""
     if getattr(optimizer.step, "__func__", None) is ours:
         del optimizer.step
         if earlier is not None:

@@ -1,12 +1,9 @@
-"""Which samples make up each step, and which of them a rank takes. No worker count changes the
-first."""
+"""Which samples make up each step, whatever the number of ranks, and which of them a rank takes."""
 
 from __future__ import annotations
 
 import itertools
 import math
-import zlib
-from array import array
 from collections.abc import Iterator, Sequence
 from ctypes import c_uint64
 from typing import Any, NamedTuple
@@ -15,8 +12,14 @@ import torch
 from torch.utils import data
 
 from sgang import _library as c
+from sgang._run.batch_stream import BatchStream
 from sgang._run.sampler import SamplerState
-from sgang._run.seeds import Seeds, derive, seed_each, seeded
+from sgang._run.seeds import Seeds, derive, seed_each
+
+# The feed plans this many steps at once.
+STEPS_PER_BURST = 16
+# No rank's feed is further ahead of the training, unless it has very many workers.
+_STEPS_AHEAD = 256
 
 
 class Pass(NamedTuple):
@@ -24,7 +27,7 @@ class Pass(NamedTuple):
 
     indices: Sequence[Any]
     position: int  # of its first sample, in the epoch
-    weight: float  # its share of its batch; with 0, the samples only stand in
+    weight: float  # its share of its batch; 0 if the samples are only placeholders
     part: int
     batch: int  # among those of its step
     ends_part: bool
@@ -36,20 +39,7 @@ class Plan(NamedTuple):
 
     samples: int  # of all ranks
     passes: list[Pass]
-
-
-def _numbered(batches: list[list[Any]]) -> array[int]:
-    """A number for each sample, for comparing one order with another."""
-
-    def number(key: Any) -> int:
-        if isinstance(key, (list, tuple)):
-            return hash(tuple(map(number, key)))
-        return zlib.crc32(repr(key).encode()) if isinstance(key, (str, int, float)) else 0
-
-    try:
-        return array("q", itertools.chain.from_iterable(batches))
-    except (TypeError, OverflowError):
-        return array("q", map(number, itertools.chain.from_iterable(batches)))
+    digest: int = 0  # of the order up to this step at least, which all ranks must agree on
 
 
 class Order:
@@ -65,15 +55,14 @@ class Order:
 
         self.epoch: int | None = None
         """The one that is open."""
-        self.size = 0
-        """The samples that it uses."""
-        self.digest = 0
+        self._size: int | None = 0  # the samples that it uses; None if only the stream knows
         self._length = 0  # of the data set, when it began
+        self._batch_size = 0  # likewise, if the order is computed
         self._first_length = len(loader.dataset)
-        self._listed: list[list[Any]] | None = None
-        self._numbers = array("q")
+        self._stream: BatchStream | None = None  # None if the order is computed
         self._began_with: dict[str, Any] = {}
-        self._format_1 = self._cut_short = False
+        self._cut_short = False
+        self._format_1 = False  # the epoch began in such a checkpoint; see format_1.py
         self._loaded: dict[str, Any] | None = None
         self._resized = 0, 0  # from its first length to that when the epoch was opened
         self._reseeded: int | None = None
@@ -94,7 +83,7 @@ class Order:
             "samplers": self._began_with,
             "length": self._length,
             "resized": self._resized,
-            "used": self._digest_of(offset),
+            "used": self._checksum(offset),
             "cut_short": self._cut_short,
             "format_1": self._format_1,
         }
@@ -106,18 +95,6 @@ class Order:
         elif state["epoch"] != self.epoch:
             self._loaded = state
 
-    def load_format_1(self, length: int | None) -> None:
-        """It reseeded the samplers in each epoch, and one that it began ends in that order."""
-        self._loaded = {
-            "epoch": -1,  # whichever is half done
-            "samplers": self.samplers.save(),
-            "length": len(self._loader.dataset) if length is None else length,
-            "resized": (0, 0),
-            "used": None,
-            "cut_short": False,
-            "format_1": True,
-        }
-
     def lacks_resizing(self) -> bool:
         """Whether the script resized its data set in epochs that this rank has skipped."""
         first, then = self._loaded["resized"] if self._loaded else (0, 0)
@@ -125,8 +102,8 @@ class Order:
         return bool(self._first_length == first != then != len(self._loader.dataset))
 
     def open(self, epoch: int, offset: int, announce: bool) -> bool:
-        """Asks the samplers for the epoch's order, once, as iter(loader) does. With `announce`, it
-        calls their set_epoch(). False if the samples before `offset` are not the ones used."""
+        """Starts the samplers on the epoch, once, as iter(loader) does. With `announce`, it calls
+        their set_epoch(). False if the samples before `offset` are not the ones that were used."""
         loaded, self._loaded = self._loaded, None
         if loaded is not None and loaded["epoch"] not in (epoch, -1 if offset else epoch):
             loaded = None
@@ -143,17 +120,14 @@ class Order:
         if self._is_computed():
             # Samples that have been added wait for the next epoch.
             self._length = min(loaded["length"], length) if loaded else length
-            batch = self._batches.batch_size
-            self.size = self._length - (self._length % batch if self._batches.drop_last else 0)
-            self._listed = None
+            self._batch_size = self._batches.batch_size
+            spare = self._length % self._batch_size if self._batches.drop_last else 0
+            self._size, self._stream = self._length - spare, None
             self._draw_as_loader()
-            self.digest = hash((epoch, self._length, batch))
         else:
-            self._listed = self._list(epoch, announce or self._format_1)
-            self._numbers = _numbered(self._listed)
-            self.size = len(self._numbers)
-            self.digest = hash((epoch, self._digest_of(self.size), *map(len, self._listed)))
-        self.samplers.listed()
+            self._size, self._stream = None, self._open_stream(epoch, announce or self._format_1)
+        self.samplers.note_first_read()
+        self.advance(offset)
 
         if loaded is None or not offset:
             return True
@@ -163,7 +137,7 @@ class Order:
             return False
         elif loaded["used"] is None:
             return bool(self._length == loaded["length"])
-        return self._cut_short or bool(self._digest_of(offset) == loaded["used"])
+        return self._cut_short or bool(self._checksum(offset) == loaded["used"])
 
     def reseed(self, offset: int) -> bool:
         """The ranks' orders differ, perhaps since one alone has drawn from the sampler's generator,
@@ -177,18 +151,44 @@ class Order:
         self.epoch, self._reseeded = None, epoch
         return self.open(epoch, 0, announce=False)
 
+    def advance(self, offset: int) -> None:
+        """The samples before `offset` have been committed, and need not be kept."""
+        if self._stream is not None:
+            self._stream.skip_to(offset)
+
+    def is_used_up(self, offset: int) -> bool:
+        if self._size is not None:
+            return offset >= self._size
+        assert self._stream is not None
+        return self._stream.ends_by(offset)
+
     def cut_short(self, offset: int) -> None:
-        self.size, self._cut_short = offset, True
+        self._size, self._cut_short = offset, True
 
     def close(self) -> None:
+        """When the loop over the epoch's batches has run to its end."""
+        self._end_epoch(cut_short=False)
+
+    def leave(self, epoch: int, offset: int) -> None:
+        """Before the next epoch. If the script has broken out of this one, the ranks may have
+        read ahead by different amounts. All read on to one place, so that their samplers agree."""
+        if self._stream is not None and epoch == self.epoch:
+            prefetched = self._loader.num_workers * (self._loader.prefetch_factor or 0)
+            steps = max(_STEPS_AHEAD, prefetched + 2 * STEPS_PER_BURST)
+            for _ in itertools.islice(self._stream.batches_from(offset), steps * self._accumulate):
+                pass
+            self._end_epoch(cut_short=True)
+
+    def _end_epoch(self, cut_short: bool) -> None:
         if self.epoch is not None:
-            self.samplers.realign(derive(self._seeds.seed, "order", self.epoch))
+            self.samplers.end_epoch(derive(self._seeds.seed, "order", self.epoch), cut_short)
 
     def _shuffles(self) -> bool:
         return type(self._sampler) is data.RandomSampler
 
     def _is_computed(self) -> bool:
-        """Whether the order needs no list. The script's own generator must give its own order."""
+        """Whether any batch can be computed without the sampler. One with a generator of its own
+        must be asked, to give plain PyTorch's order."""
         sampler = self._sampler
         if self._shuffles():
             plain = not sampler.replacement and (sampler.generator is None or self._format_1)
@@ -196,9 +196,9 @@ class Order:
             plain = type(sampler) is data.SequentialSampler
         return plain and type(self._batches) is data.BatchSampler and len(sampler) == self._length
 
-    def _digest_of(self, count: int) -> int:
-        if self._listed is not None:
-            return zlib.crc32(memoryview(self._numbers)[:count])
+    def _checksum(self, count: int) -> int:
+        if self._stream is not None:
+            return self._stream.checksum(count)
         return self._length if self._shuffles() else 0
 
     def _draw_as_loader(self) -> None:
@@ -206,7 +206,7 @@ class Order:
         if not (self._loader.persistent_workers and self.epoch):
             torch.empty((), dtype=torch.int64).random_(generator=self._loader.generator)
 
-    def _list(self, epoch: int, announce: bool) -> list[list[Any]]:
+    def _open_stream(self, epoch: int, announce: bool) -> BatchStream:
         seed = derive(self._seeds.seed, "order", epoch)
         for each in (self._batches, self._sampler):
             if announce and hasattr(each, "set_epoch"):
@@ -215,19 +215,21 @@ class Order:
                 each.generator.manual_seed(seed)
         if not self._format_1:
             self._draw_as_loader()
-        with seeded(seed):
-            return [list(batch) for batch in self._batches]
+        return BatchStream(self._batches, self.samplers, seed)
+
+    def _digest(self, count: int) -> int:
+        if self._stream is not None:
+            return hash((self.epoch, self._stream.digest(count)))
+        return hash((self.epoch, self._length, self._batch_size))
 
     def _batches_from(self, offset: int) -> Iterator[Sequence[Any]]:
-        if self._listed is not None:
-            for batch in self._listed:
-                if offset < len(batch):
-                    yield batch[max(offset, 0) :]
-                offset -= len(batch)
+        if self._stream is not None:
+            yield from self._stream.batches_from(offset)
             return
+        assert self._size is not None
         shuffle, seed = c.library().sgang_shuffle, self._seeds.seed
-        for first in range(offset, self.size, self._batches.batch_size):
-            count = min(self._batches.batch_size, self.size - first, self._length - first)
+        for first in range(offset, self._size, self._batches.batch_size):
+            count = min(self._batches.batch_size, self._size - first, self._length - first)
             if not self._shuffles():
                 yield list(range(first, first + count))
                 continue
@@ -250,13 +252,14 @@ class Order:
                 weight = len(mine) / len(batch) if mine else 0
                 indices = mine or batches[0][:2]
                 passes.append(Pass(indices, position, weight, part, number, ends_part, ends_step))
-            yield Plan(starts[-1] - offset, passes)
+            yield Plan(starts[-1] - offset, passes, self._digest(starts[-1]))
             offset = starts[-1]
 
     def stand_in(self, parts: int) -> Plan:
         """A pass that counts for nothing, on as many samples as is usual."""
-        first = next(self.plan(0, range(1), parts)).passes[0]
-        return Plan(0, [first._replace(weight=0)])
+        batch = self._stream.first_batch if self._stream else next(self._batches_from(0))
+        indices = self._part_of(batch, 0, parts)[1]
+        return Plan(0, [Pass(indices, 0, 0, 0, 0, ends_part=True, ends_step=True)])
 
     def _part_of(self, batch: Sequence[Any], part: int, parts: int) -> tuple[int, Sequence[Any]]:
         parts = max(min(parts, len(batch) // self._least), 1)

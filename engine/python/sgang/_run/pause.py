@@ -36,7 +36,7 @@ class Pauses:
         self._watch = EvaluationWatch()
         self._sampled: dict[int, list[Tensor]] = {}  # by optimizer
         self._sampled_for: object = None
-        self._most_backwards = 1
+        self._most_backwards = 0  # in any pass that this process has made
         self._last_paused = -2
 
         self._calls = 0
@@ -104,8 +104,11 @@ class Pauses:
 
     def _after_updates(self) -> None:
         step, state = self._step, self._state
+        # A rank 0 that has just joined has yet to see how many backward passes a step has.
+        knows_count = self._most_backwards > 0 or not step.has_several_backwards
         whole = (
             step.uncommitted
+            and knows_count
             and step.now.backwards >= self._most_backwards
             and len(self._updated) == len(state.optimizers)
             and all(same(samples_of(self._sampled[k]), v) for k, v in self._updated.items())

@@ -19,6 +19,7 @@ from sgang._group import open_group, rank, size
 from sgang._run import left_out, refusals, settings, signals
 from sgang._run.dispatch import Dispatch, StandIn
 from sgang._run.feed import Feed
+from sgang._run.format_1 import Format1Reader
 from sgang._run.gates import Gates
 from sgang._run.handle import RunHandle
 from sgang._run.order import Order, Plan
@@ -150,10 +151,10 @@ class Run:
 
     @property
     def step(self) -> int:
-        """The steps finished, the one that backward() has just finished included."""
+        """The number of steps finished, including one that backward() has just finished."""
         self._checks.looked = True
         if (stand_in := self._dispatch.stand_in) is not None:
-            pending = -1 if stand_in.shows_step and not stand_in.stepping else 0
+            pending = -1 if stand_in.shows_step and not stand_in.past_backward else 0
         elif self._step.now.this is None:
             pending = int(self._step.uncommitted)
         else:
@@ -162,32 +163,39 @@ class Run:
 
     @property
     def stepping(self) -> bool:
-        """After backward(): whether the gradients are those of a whole step."""
+        """Whether this pass finishes a step. Before backward(), whether it will if no rank is
+        lost. Outside the loop, whether the last pass did."""
         self._checks.looked = True
-        return (self._dispatch.stand_in or self._step.now).stepping
+        if (stand_in := self._dispatch.stand_in) is not None:
+            return stand_in.shows_step
+        now = self._step.now
+        if now.this is None:
+            return now.stepping and self.step > 0
+        return now.stepping if now.backwards else self._step.predict_stepping()
 
     @property
     def loss(self) -> float:
-        """That of the last backward() whose gradients were whole, over all ranks."""
+        """The loss over all ranks of the last backward() that finished a sum. NaN until then."""
         self._checks.looked = self._reads_loss = True
         return self._step.loss
 
     @property
     def epoch(self) -> int:
-        return int(self._progress.epoch)
+        """The one that the script is in. A rank that has caught up may have a later one's state."""
+        return int(self._progress.epoch) if self._epoch is None or self._finished else self._epoch
 
     def epochs(self, count: int) -> Iterator[int]:
         """In place of range(count), from where the run has got to. It calls finish() at its end."""
-        self._aim_for(f"{count} epochs", (self.epoch, self._progress.offset) > (count, 0))
-        left = self._order.steps_from(self.epoch, self._progress.offset, count)
+        self._aim_for(f"{count} epochs", (self._progress.epoch, self._progress.offset) > (count, 0))
+        left = self._order.steps_from(self._progress.epoch, self._progress.offset, count)
         self._handle.report("total_steps", self.step + max(left, 0))
-        while self.epoch < count and not self._ending:
-            self._epoch = self.epoch
+        while self._progress.epoch < count and not self._ending:
+            self._epoch = self._progress.epoch
             self._seeds.set_all("epoch", self._epoch)
             yield self._epoch
             self._end_step()
-            if self.epoch == self._epoch and not self._ending:
-                self._handle.seek(self._epoch + 1)
+            if self._progress.epoch == self._epoch and not self._ending:
+                self._next_epoch()
         self.finish()
 
     def steps(self, count: int) -> Iterator[Any]:
@@ -196,12 +204,12 @@ class Run:
         self._last_step = count
         self._handle.report("total_steps", count)
         while (self.step < count or self._unfinished) and not self._ending:
-            self._epoch = self.epoch
+            self._epoch = self._progress.epoch
             yield from self._batches(chained=True)
-            if self.epoch == self._epoch and self.step < count and not self._ending:
+            if self._progress.epoch == self._epoch and self.step < count and not self._ending:
                 if not self._progress.offset:
                     self._handle.fail(f"the loader has no batch in epoch {self._epoch}")
-                self._handle.seek(self._epoch + 1)
+                self._next_epoch()
         self.finish()
 
     def __iter__(self) -> Iterator[Any]:
@@ -209,7 +217,7 @@ class Run:
         return self._batches(chained=False)
 
     def __len__(self) -> int:
-        """The loader's: the batches in a whole epoch."""
+        """The number of batches in a whole epoch, as len(loader) gives."""
         return len(self._loader)
 
     def backward(self, loss: Tensor, count: float | Tensor | None = None, **options: Any) -> None:
@@ -226,7 +234,7 @@ class Run:
         self._dispatch.backward(loss, count, options)
 
     def report(self, **figures: float) -> None:
-        """Rank 0's go to TensorBoard, and its `accuracy`, from 0 to 1, to `sgang get`."""
+        """Rank 0's figures go to TensorBoard, and its `accuracy`, from 0 to 1, to `sgang get`."""
         for name, value in figures.items():
             self._handle.report(name, float(value))
 
@@ -238,7 +246,7 @@ class Run:
         self._step.abandon()
         # The script has done what comes after this epoch's batches, and must not do it again.
         if not self._inside and self._epoch_is_used_up():
-            self._handle.seek(self.epoch + 1)
+            self._next_epoch()
         self._checks.require_sound_weights()
         if self._has_new_settings and self._ranks.supervised and self.step == self._first_step:
             self._handle.fail(
@@ -256,8 +264,14 @@ class Run:
         if self._finished:
             raise RuntimeError("this Run has finished")
 
+    def _next_epoch(self) -> None:
+        self._order.leave(self._progress.epoch, self._progress.offset)
+        self._handle.seek(self._progress.epoch + 1)
+
     def _epoch_is_used_up(self) -> bool:
-        return self._order.epoch == self.epoch and self._progress.offset >= self._order.size
+        return self._order.epoch == self._progress.epoch and self._order.is_used_up(
+            self._progress.offset
+        )
 
     def _aim_for(self, goal: str, passed: bool) -> None:
         """A run that has been ended early stays so, until the script asks for something else."""
@@ -273,12 +287,12 @@ class Run:
         self._ending |= goal == self._goal_reached
 
     def _batches(self, chained: bool) -> Iterator[Any]:
-        """One epoch's. With `chained`, the next follows with no line of the script between."""
+        """Yields one epoch's batches. With `chained`, the script runs no line between epochs."""
         self._require_unfinished()
         if self._epoch is None:
             self._handle.fail("iterate over a Run inside `for epoch in run.epochs(N)`")
         self._end_step()
-        if self.epoch != self._epoch or self._ending:
+        if self._progress.epoch != self._epoch or self._ending:
             return
         if self._used_up == self._epoch:
             self._handle.fail(
@@ -311,9 +325,9 @@ class Run:
                 "at the top of each epoch, give it its size by the epoch's number alone"
             )
         offset = self._progress.offset
-        if self._order.open(self.epoch, offset, announce=chained):
+        if self._order.open(self._progress.epoch, offset, announce=chained):
             return
-        cause = _OTHER_ORDER.format(self.epoch)
+        cause = _OTHER_ORDER.format(self._progress.epoch)
         if not self._progress.went_back:
             self._handle.fail(f"{cause}; set them up in each epoch by its number alone")
         if self._handle.get("accept_changes") != "1":
@@ -325,7 +339,7 @@ class Run:
     def _start_feed(self, plans: Iterator[Plan]) -> tuple[Iterator[Plan], Iterator[Any]]:
         # The script has seeded every rank alike, and they would all draw the same numbers.
         self._seeds.set_all("rank", self.step, rank())
-        return self._feed.start(plans, self.epoch, self.step, rank())
+        return self._feed.start(plans, self._progress.epoch, self.step, rank())
 
     def _stand_in(self, restore: Restore) -> Iterator[Any]:
         plan = self._order.stand_in(self._progress.shards or size())
@@ -346,14 +360,19 @@ class Run:
     def _steps(self) -> Iterator[Any]:
         batches = None
         step, pauses, progress = self._step, self._pauses, self._progress
-        while self.epoch == self._epoch and progress.step < self._last_step and not self._ending:
-            # First, or a state that is handed on here would have an epoch with no batch.
+        while (
+            self._progress.epoch == self._epoch
+            and progress.step < self._last_step
+            and not self._ending
+        ):
+            self._order.advance(progress.offset)
+            # Before step_begin, or a rank that joins there would get an epoch with no batch left.
             if self._epoch_is_used_up():
                 break
             if not self._handle.call(self._library.sgang_step_begin):
                 batches = None
                 step.begin_generation()
-                self._ahead &= self.epoch != self._epoch
+                self._ahead &= self._progress.epoch != self._epoch
                 continue
             self._left_out.check()
             if batches is None:
@@ -376,13 +395,13 @@ class Run:
             self._end_step()
             if self._order.samplers.changed_while_yielding():
                 self._handle.fail(
-                    "the script has changed its sampler in the middle of an epoch, whose order "
-                    "sgang.Run takes at its start; change it between epochs"
+                    "the script has changed its sampler in the middle of an epoch, which "
+                    "sgang.Run reads ahead; change it between epochs"
                 )
 
     def _end_step(self) -> None:
-        """Once the script has run its lines for the step. If it has broken out of the loop, that is
-        when it next calls, so that a copy from Pauses stays in force during an evaluation."""
+        """Commits, once the script has run its lines for the step. After a `break` this waits for
+        the script's next call, so that a copy from Pauses stays in force during an evaluation."""
         self._pauses.on_leaving = False
         if self._step.uncommitted and not self._handle.failed:
             self._step.commit()
@@ -412,7 +431,7 @@ class Run:
             "ending": self._ending,
             "goal": goal,
             "settings": [each.save() for each in self._settings],
-            "order": self._order.save(self.epoch, offset),
+            "order": self._order.save(self._progress.epoch, offset),
             "step": self._step.save(),
             "unfinished": self._pauses.note or self._unfinished,
             "reads_loss": self._reads_loss,
@@ -420,12 +439,15 @@ class Run:
         }
 
     def _load(self, reader: Reader) -> None:
+        if reader.version == 1:
+            samples = int(self._handle.get("stored.samples") or len(self._loader.dataset))
+            reader = Format1Reader(reader, self._state, self._settings, self._sections(), samples)
         self._state.load(reader)
         self._seeds.seed = reader.read("seed")
         self._ahead = self._inside or reader.read("inside")
         self._goal_reached = reader.read("goal")
         if self._handle.get("source") == "checkpoint":
-            # Its `ending` is left out, since the script may go on further than it did then.
+            # `ending` is not read, since the script may now train for longer.
             self._has_new_settings = settings.resume(
                 self._state, self._settings, reader, self._handle.get("accept_changes") == "1"
             )
@@ -433,10 +455,6 @@ class Run:
             self._ending |= reader.read("ending")
             for each, stored in zip(self._settings, reader.read("settings")):
                 each.follow(stored)
-        if reader.version == 1:
-            length = self._handle.get("stored.samples")
-            self._order.load_format_1(int(length) if length else None)
-            return
         self._order.load(reader.read("order"))
         self._step.load(reader.read("step"))
         self._unfinished, self._saved_in = reader.read("unfinished"), reader.read("saved_in")
@@ -452,7 +470,7 @@ class Run:
                 self._ranks.obstacle = "this rank has joined the others in the middle of an epoch"
 
     def _settle(self) -> Restore | None:
-        """Undoes those lines, and returns what does so once more."""
+        """Undoes the lines that _hold_if_ahead() held. Returns a function that does so again."""
         restore, self._restore = self._restore, None
         if restore is not None:
             restore()
@@ -473,10 +491,10 @@ class Run:
         """When the process ends, or another Run begins."""
         if self._close in self._ranks.before_closing:
             self._ranks.before_closing.remove(self._close)
-        # It has raised there, perhaps with its pass half done.
+        # The script left the loop by an exception, so the copy may be of a half-done pass.
         if self._pauses.on_leaving and hasattr(sys, "last_value"):
             self._library.sgang_run_unpause(self._handle.pointer)
-        # Such as by clip_grad_norm_(error_if_nonfinite=True).
+        # A bad loss may have made the script raise, as in clip_grad_norm_(error_if_nonfinite=True).
         if hasattr(sys, "last_value") and (cause := self._checks.not_finite()):
             self._handle.report_failure(cause)
         left = self._handle.told_to_leave or self._handle.failed or hasattr(sys, "last_value")

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import pickle
 import sys
 import zlib
 from collections import deque
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -35,15 +37,45 @@ def _digest(value: Any) -> int:
     return zlib.crc32(bytes_of(value) if isinstance(value, Tensor) else pickle.dumps(value))
 
 
+class _Snapshot:
+    """A shallow copy of some samplers' attributes, and the states of their generators."""
+
+    def __init__(self, samplers: list[Any], generators: list[Any]) -> None:
+        self._samplers, self._generators = samplers, generators
+        self._attributes = [dict(vars(each)) for each in samplers]
+        self.states = [seeds.state_of(each) for each in generators]
+
+    def taken_again(self) -> _Snapshot:
+        return _Snapshot(self._samplers, self._generators)
+
+    def restore(self) -> None:
+        for sampler, attributes in zip(self._samplers, self._attributes):
+            vars(sampler).clear()
+            vars(sampler).update(attributes)
+        self.restore_generators()
+
+    def restore_generators(self) -> None:
+        for generator, state in zip(self._generators, self.states):
+            seeds.set_state(generator, state)
+
+    def apply_changes_since(self, before: _Snapshot) -> None:
+        """Assigns its attributes, except those that the script has assigned since `before`."""
+        for sampler, old, new in zip(self._samplers, before._attributes, self._attributes):
+            live = vars(sampler)
+            live.update({key: v for key, v in new.items() if live.get(key) is old.get(key)})
+
+
 class SamplerState:
-    """Their generators, and those of their attributes that have changed since the start. So
-    a rank that has skipped some epochs lists the next as the others do."""
+    """Saves the samplers' generators, and those of their attributes that have changed since the
+    start. With these, a rank that has skipped some epochs gets the same order as the others."""
 
     def __init__(self, loader: Any) -> None:
         self._loader = loader
         self._initial = {key: _digest(value) for key, value in self._attributes().items()}
         self._watched: list[Any] = []
-        self._after_listing: tuple[Any, Any] = [], {}
+        self._first_scalars: list[Any] = []
+        self._shown = _Snapshot([], [])  # as the script has last been shown them
+        self._hidden: _Snapshot | None = None  # after reading ahead, if they have since
 
     def _samplers(self) -> dict[str, Any]:
         root = self._loader.batch_sampler
@@ -105,22 +137,47 @@ class SamplerState:
     def _scalars(self) -> list[Any]:
         return [v for each in self._watched for v in vars(each).values() if isinstance(v, _SCALARS)]
 
-    def listed(self) -> None:
-        """The epoch's samples have just been listed."""
+    def note_first_read(self) -> None:
+        """Call it when the epoch's first chunk of batches has been read."""
+        samplers = self._samplers().values()
         self._watched = [
             each
-            for each in self._samplers().values()
+            for each in samplers
             if not type(each).__module__.startswith("torch.")
             and inspect.isgeneratorfunction(getattr(each, "__iter__", None))
         ]
-        self._after_listing = self._scalars(), self._generator_states()
+        self._first_scalars = self._scalars()
+        self._shown = _Snapshot(list(samplers), list(self.generators().values()))
+        self._hidden = None
+
+    @contextlib.contextmanager
+    def reading_ahead(self) -> Iterator[None]:
+        """For reading a later chunk. When that happens depends on the rank, so the samplers do not
+        see what the script has assigned or drawn, and the script does not see them move on."""
+        visible = self._shown.taken_again()
+        (self._hidden or self._shown).restore()
+        try:
+            yield
+        finally:
+            self._hidden = visible.taken_again()
+            visible.restore()
 
     def changed_while_yielding(self) -> bool:
         """In plain PyTorch a sampler that yields would see such a change within the epoch."""
-        return bool(self._watched and self._scalars() != self._after_listing[0])
+        return bool(self._watched and self._scalars() != self._first_scalars)
 
-    def realign(self, seed: int) -> None:
-        """A generator that the passes have drawn from too is no longer alike on every rank."""
-        if self._generator_states() != self._after_listing[1]:
+    def end_epoch(self, seed: int, cut_short: bool) -> None:
+        """Shows the script how far the samplers have read. If something else has drawn from their
+        generators, those may differ among the ranks, and are seeded afresh."""
+        hidden, self._hidden = self._hidden, None
+        if hidden is None and cut_short:
+            return
+        if hidden is not None:
+            hidden.apply_changes_since(self._shown)
+        if self._shown.taken_again().states != self._shown.states:
             seeds.seed_each(self.generators().values(), seed)
-            self._after_listing = self._after_listing[0], self._generator_states()
+        elif hidden is not None:
+            hidden.restore_generators()
+        self._shown = self._shown.taken_again()
+        if hidden is not None:
+            self._first_scalars = self._scalars()

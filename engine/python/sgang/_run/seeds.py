@@ -26,18 +26,37 @@ def seed_host(seed: int) -> None:
         numpy.random.seed(seed & 0xFFFFFFFF)
 
 
-@contextlib.contextmanager
-def seeded(seed: int) -> Iterator[None]:
+def _host_states() -> tuple[Any, ...]:
     numpy = sys.modules.get("numpy")
-    states = torch.get_rng_state(), random.getstate(), numpy and numpy.random.get_state()
-    seed_host(seed)
-    try:
-        yield
-    finally:
-        torch.set_rng_state(states[0])
-        random.setstate(states[1])
-        if numpy:
-            numpy.random.set_state(states[2])
+    return torch.get_rng_state(), random.getstate(), numpy and numpy.random.get_state()
+
+
+def _set_host_states(states: tuple[Any, ...]) -> None:
+    torch.set_rng_state(states[0])
+    random.setstate(states[1])
+    if states[2]:
+        sys.modules["numpy"].random.set_state(states[2])
+
+
+class PrivateDraws:
+    """A separate state of the global generators, for code that runs a piece at a time."""
+
+    def __init__(self, seed: int) -> None:
+        self._seed = seed
+        self._states: tuple[Any, ...] | None = None
+
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[None]:
+        outer = _host_states()
+        if self._states is None:
+            seed_host(self._seed)
+        else:
+            _set_host_states(self._states)
+        try:
+            yield
+        finally:
+            self._states = _host_states()
+            _set_host_states(outer)
 
 
 class Seeds:

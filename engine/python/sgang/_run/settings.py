@@ -6,7 +6,6 @@ accepted, carried to the checkpoint's step.
 
 from __future__ import annotations
 
-import inspect
 import math
 import warnings
 from collections import Counter
@@ -71,40 +70,26 @@ def _can_replay(scheduler: Any) -> bool:
 
 
 class Settings:
-    """One optimizer's, with its schedulers'."""
+    """The settings of one optimizer and its schedulers."""
 
     def __init__(self, optimizer: Optimizer, state: State) -> None:
         self._optimizer = optimizer
-        self._schedulers = [s for s in state.steppers if getattr(s, "optimizer", None) is optimizer]
-        self._first_groups = [
+        self.schedulers = [s for s in state.steppers if getattr(s, "optimizer", None) is optimizer]
+        self.first_groups = [
             copy_state({key: each for key, each in group.items() if key != "params"})
             for group in optimizer.param_groups
         ]
-        self._first_states = [copy_state(each.state_dict()) for each in self._schedulers]
-        self._own = self._given = self._present()
+        self._first_states = [copy_state(each.state_dict()) for each in self.schedulers]
+        self.own = self._given = self.present()
         self._left_to_script: list[tuple[dict[str, Any], str]] = []
 
-    def _present(self) -> list[dict[str, Any]]:
-        """Each scheduler's, and then each group's."""
-        states = [each.state_dict() for each in self._schedulers]
+    def present(self) -> list[dict[str, Any]]:
+        """The settings of each scheduler, and then of each parameter group."""
+        states = [each.state_dict() for each in self.schedulers]
         return [_flat(each) for each in (*states, *self._optimizer.param_groups)]
 
     def save(self) -> dict[str, Any]:
-        return {"given": self._given, "factors": [_factors(each) for each in self._schedulers]}
-
-    def from_format_1(self, rates: list[float]) -> dict[str, Any]:
-        """It kept only the first rates, of which this takes its own. A scheduler's arguments are in
-        its state."""
-        given = [
-            {k: v for k, v in state.items() if k in inspect.signature(type(each)).parameters}
-            for each, state in zip(self._schedulers, self._present())
-        ]
-        for state in given:
-            state.pop("last_epoch", None)
-        for group in self._first_groups:
-            has_rate = isinstance(group.get("lr"), (int, float)) and rates
-            given.append({"lr": rates.pop(0)} if has_rate else {})
-        return {"given": given, "factors": [_factors(each) for each in self._schedulers]}
+        return {"given": self._given, "factors": [_factors(each) for each in self.schedulers]}
 
     def follow(self, stored: dict[str, Any]) -> None:
         """After loading another rank's state."""
@@ -114,28 +99,28 @@ class Settings:
     def differences(self, stored: dict[str, Any]) -> list[str]:
         """After loading a checkpoint."""
         lines = []
-        names = [type(each).__name__ for each in self._schedulers]
-        groups = len(self._first_groups)
+        names = [type(each).__name__ for each in self.schedulers]
+        groups = len(self.first_groups)
         optimizer = type(self._optimizer).__name__
         names += [optimizer + (f" (group {i})" if groups > 1 else "") for i in range(groups)]
         # A second Run on the same objects begins where the first has ended.
-        if any(map(_changed, self._present(), self._own)):
-            for name, was, now in zip(names, stored["given"], self._own):
+        if any(map(_changed, self.present(), self.own)):
+            for name, was, now in zip(names, stored["given"], self.own):
                 shown = [key for key in _changed(was, now) if not key.startswith("_last")]
                 lines += [f"{name}: {key} was {was[key]}, and is now {now[key]}" for key in shown]
-        for name, scheduler, was in zip(names, self._schedulers, stored["factors"]):
+        for name, scheduler, was in zip(names, self.schedulers, stored["factors"]):
             if not all(map(math.isclose, was, new := _factors(scheduler))):
                 lines.append(f"{name}: its function gave {was} at this step, and now gives {new}")
         return lines
 
     def take_new(self, stored: dict[str, Any]) -> None:
         """Goes on with the settings that the script's own would have had by now."""
-        count, groups = len(self._schedulers), self._optimizer.param_groups
-        changed = list(map(_changed, stored["given"], self._own))
-        loaded = self._present()
-        replay = bool(count) and all(map(_can_replay, self._schedulers))
-        plateaus = all(isinstance(s, lr_scheduler.ReduceLROnPlateau) for s in self._schedulers)
-        for number, (group, first) in enumerate(zip(groups, self._first_groups), count):
+        count, groups = len(self.schedulers), self._optimizer.param_groups
+        changed = list(map(_changed, stored["given"], self.own))
+        loaded = self.present()
+        replay = bool(count) and all(map(_can_replay, self.schedulers))
+        plateaus = all(isinstance(s, lr_scheduler.ReduceLROnPlateau) for s in self.schedulers)
+        for number, (group, first) in enumerate(zip(groups, self.first_groups), count):
             was = stored["given"][number]
             for key in changed[number]:
                 if loaded[number][key] == was[key] or (replay and key in _SCHEDULED):
@@ -150,11 +135,11 @@ class Settings:
         if replay and (rescheduled or stored["factors"] != self.save()["factors"]):
             self._replay()
         elif plateaus:
-            for scheduler, first, keys in zip(self._schedulers, self._first_states, changed):
+            for scheduler, first, keys in zip(self.schedulers, self._first_states, changed):
                 vars(scheduler).update({key: first[key] for key in keys if key in first})
         elif rescheduled:
             self._cannot("its scheduler cannot be run again from the start")
-        self._given = self._own
+        self._given = self.own
         self._find_left_to_script()
 
     def _cannot(self, why: str) -> None:
@@ -164,12 +149,12 @@ class Settings:
         )
 
     def _replay(self) -> None:
-        if len(self._optimizer.param_groups) != len(self._first_groups):
+        if len(self._optimizer.param_groups) != len(self.first_groups):
             self._cannot("groups have been added in training")
-        for group, first in zip(self._optimizer.param_groups, self._first_groups):
+        for group, first in zip(self._optimizer.param_groups, self.first_groups):
             group.update(copy_state({key: first[key] for key in _RATES & first.keys()}))
-        counts = [_steps_of(each) for each in self._schedulers]
-        for number, (scheduler, first) in enumerate(zip(self._schedulers, self._first_states)):
+        counts = [_steps_of(each) for each in self.schedulers]
+        for number, (scheduler, first) in enumerate(zip(self.schedulers, self._first_states)):
             scheduler.load_state_dict(copy_state(first))
             counts[number] -= _steps_of(scheduler)
         # One that steps each epoch takes its turns evenly among those of one that steps more often.
@@ -177,7 +162,7 @@ class Settings:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # of a scheduler that steps before its optimizer
             for turn in range(most):
-                for scheduler, count in zip(self._schedulers, counts):
+                for scheduler, count in zip(self.schedulers, counts):
                     if (turn + 1) * count // most > turn * count // most:
                         scheduler.step()
 
@@ -197,12 +182,8 @@ class Settings:
 
 
 def resume(state: State, settings: list[Settings], reader: Reader, accept_changes: bool) -> bool:
-    """After loading a checkpoint. Returns whether the script's settings are others."""
-    if reader.version == 1:
-        rates = reader.read("rates")
-        stored = [each.from_format_1(rates) for each in settings]
-    else:
-        stored = reader.read("settings")
+    """Call it after loading a checkpoint. Returns whether the script has changed its settings."""
+    stored = reader.read("settings")
     differences = [each.differences(was) for each, was in zip(settings, stored)]
     trained = state.newly_frozen_or_thawed(reader)
     if (trained or any(differences)) and not accept_changes:
@@ -221,6 +202,6 @@ def resume(state: State, settings: list[Settings], reader: Reader, accept_change
     for each, was, differs in zip(settings, stored, differences):
         if differs:
             each.take_new(was)
-        elif reader.version > 1:
+        else:
             each.follow(was)
     return bool(trained) or any(differences)

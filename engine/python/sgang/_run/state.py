@@ -14,15 +14,13 @@ from sgang._run import leftovers
 from sgang._run.objects import refill
 from sgang._run.weights import Weights
 
-_UNCHANGED: dict[str, Any] = {"reshaped": [], "attributes": {}, "evaluating": None}
-
 
 def is_scaler(holder: Any) -> bool:
     return hasattr(holder, "get_scale") and hasattr(holder, "unscale_")
 
 
 def _undo_casts(optimizer: Optimizer, state: Any) -> None:
-    """Loading gives every tensor its parameter's type, and this rank would round as no other."""
+    """Loading casts each tensor to its parameter's type, so this rank would round differently."""
     for group, stored in zip(optimizer.param_groups, state["param_groups"]):
         for parameter, number in zip(group["params"], stored["params"]):
             for key, value in state["state"].get(number, {}).items():
@@ -44,7 +42,7 @@ def _load_optimizer(optimizer: Optimizer, state: Any) -> None:
 
 
 class Entry(NamedTuple):
-    """Of one of the script's dicts."""
+    """A key in one of the dicts that the script has given."""
 
     holder: dict[Any, Any]
     key: Any
@@ -68,12 +66,11 @@ class State:
 
         own = dict.fromkeys(model.parameters())
         self.optimized = self.find_optimized()
-        # Their order is that of a checkpoint's lists.
-        self._outside = [each for each in self.optimized if each not in own]
         in_models = self.find_in_models()
+        # Checkpoints store lists in this order.
         self.parameters: list[Tensor] = list(own | self.optimized | in_models)
         self.numbers = {parameter: number for number, parameter in enumerate(self.parameters)}
-        self._loose = [each for each in self._outside if each not in in_models]
+        self._loose = [each for each in self.optimized if each not in in_models]
         self.sparse = {
             module.weight
             for module in nn.ModuleList(self.models).modules()
@@ -85,7 +82,7 @@ class State:
         self._first_trained = [each.requires_grad for each in self.parameters]
 
     def entry(self, holder: dict[Any, Any], key: Any) -> Entry:
-        """The same object each time."""
+        """Returns the same object for the same key, so that its id() can be used."""
         return self._entries.setdefault((id(holder), key), Entry(holder, key))
 
     def find_optimized(self) -> dict[Tensor, None]:
@@ -108,7 +105,8 @@ class State:
         self.device = self.parameters[0].device
 
     def sections(self, with_modes: bool) -> dict[str, Any]:
-        """Without `with_modes` the modules may be in evaluation mode only for now."""
+        """`with_modes` saves which modules are in evaluation mode. During an evaluation that would
+        be wrong."""
         return {
             "weights": self.weights[self.model].tensors(),
             "loose": self._loose,
@@ -132,42 +130,30 @@ class State:
     def _kinds(self) -> list[str]:
         return [type(holder).__name__ for holder in self.holders]
 
-    def _holders_in(self, stored: list[str], first: bool) -> list[Any]:
-        """A checkpoint of format 1 may lack some, which could then be left out of a Run."""
-        found: list[Any] = []
-        for holder in self.holders:
-            if stored[len(found) : len(found) + 1] == [type(holder).__name__]:
-                found.append(holder)
-        if len(found) != (len(stored) if first else max(len(stored), len(self.holders))):
+    def load(self, reader: Reader) -> None:
+        if (kinds := reader.read("kinds")) != self._kinds():
             raise ValueError(
-                f"the checkpoint holds {', '.join(stored)}, and sgang.Run was given "
+                f"the checkpoint holds {', '.join(kinds)}, and sgang.Run was given "
                 f"{', '.join(self._kinds())}; start again with --fresh, or in another directory"
             )
-        return found
-
-    def load(self, reader: Reader) -> None:
-        first = reader.version == 1
-        holders = self._holders_in(reader.read("kinds"), first)
-        changes = [_UNCHANGED] * len(self.weights) if first else reader.read("changes")
+        changes = reader.read("changes")
         reshaped = {model: each["reshaped"] for model, each in zip(self.weights, changes)}
         self.has_modes = changes[0]["evaluating"] is not None
         tensors = reader.read("weights", borrow=not reshaped[self.model])
         self.weights[self.model].load(tensors, reshaped[self.model], self.device)
-        loose = (self._outside, "outside") if first else (self._loose, "loose")
-        for parameter, values in zip(loose[0], reader.read(loose[1], borrow=True)):
+        for parameter, values in zip(self._loose, reader.read("loose", borrow=True)):
             parameter.data.copy_(values)
         for parameter, wanted in zip(self.parameters, reader.read("trained")):
             parameter.requires_grad_(wanted)
         for weights, each in zip(self.weights.values(), changes):
             weights.apply(each)
-        if not first:
-            self._add_groups(reader.read("groups"))
-            leftovers.clear(self.parameters)
-            for parameter, has in zip(self.parameters, reader.read("with_gradient")):
-                if has and parameter not in self.sparse:
-                    parameter.grad = torch.zeros_like(parameter)
+        self._add_groups(reader.read("groups"))
+        leftovers.clear(self.parameters)
+        for parameter, has in zip(self.parameters, reader.read("with_gradient")):
+            if has and parameter not in self.sparse:
+                parameter.grad = torch.zeros_like(parameter)
 
-        for holder, state in zip(holders, reader.read("state")):
+        for holder, state in zip(self.holders, reader.read("state")):
             if isinstance(holder, dict):
                 refill(holder, state)
             elif isinstance(holder, nn.Module):
@@ -178,9 +164,9 @@ class State:
                 holder.load_state_dict(state)
 
     def newly_frozen_or_thawed(self, reader: Reader) -> dict[Tensor, bool]:
-        """After loading a checkpoint whose script began otherwise: what this one asks for."""
-        # Format 1 does not say how its script began.
-        stored = self._first_trained if reader.version == 1 else reader.read("first_trained")
+        """The parameters that this script has frozen or thawed before its Run and the checkpoint's
+        script had not, each with the requires_grad that is now wanted."""
+        stored = reader.read("first_trained")
         return {
             parameter: now
             for parameter, was, now in zip(self.parameters, stored, self._first_trained)
@@ -188,7 +174,7 @@ class State:
         }
 
     def _add_groups(self, stored: list[list[list[int]]]) -> None:
-        """Those that the script added in an epoch which this rank skips."""
+        """Adds the parameter groups that the script added in an epoch which this rank skips."""
         for optimizer, groups in zip(self.optimizers, stored):
             for numbers in groups[len(optimizer.param_groups) :]:
                 optimizer.add_param_group({"params": [self.parameters[i] for i in numbers]})

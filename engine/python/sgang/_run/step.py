@@ -44,6 +44,10 @@ _UNEVEN = (
     "the passes of a step have called run.backward() in different ways; before the last call, "
     "decide by nothing that differs among them, such as their batches or run.stepping"
 )
+_MISPREDICTED = (
+    "run.stepping was read before run.backward(), but cannot be known there, since the passes of "
+    "this step call run.backward() different numbers of times; read it after the last call"
+)
 
 
 class _Sum(NamedTuple):
@@ -54,12 +58,12 @@ class _Sum(NamedTuple):
 
 @dataclass
 class _Habits:
-    """What the script has shown of itself. It is the same on every rank after a step."""
+    """What has been learnt about the script. It is the same on every rank after a step."""
 
     several: bool = False  # a step has several backward passes
     interleaved: bool = False  # an update may come before one of them
     shares_draws: bool = True  # all that follows a backward pass acts on the shared state
-    last_calls: int = 0  # a digest of the last step's
+    last_calls: int = 0  # a digest of the last step's calls
 
 
 @dataclass
@@ -74,6 +78,7 @@ class Progress:
     whole: bool = False  # its last backward pass has finished a sum
     asked: bool = False  # it has called an object after a backward pass
     can_undo: bool = True
+    predicted: bool | None = None  # what run.stepping has told the script before a backward pass
 
 
 class Step:
@@ -100,6 +105,8 @@ class Step:
 
         # Of this step.
         self.loss = math.nan
+        self._loss_before = math.nan
+        self._backwards_before = 0  # in its previous pass
         self.plan = Plan(0, [])
         self.uncommitted = False
         self._repeats = False  # it has several passes
@@ -114,22 +121,28 @@ class Step:
     def load(self, state: dict[str, Any]) -> None:
         self.loss, self._sums.usual_counts = state.pop("loss"), state.pop("usual_counts")
         self._habits = _Habits(**state)
+        self.now = Progress(stepping=True)
 
     def begin_generation(self) -> None:
         self._sums.end_step(finished=False)
 
+    @property
+    def has_several_backwards(self) -> bool:
+        return self._habits.several
+
     def own_parts(self) -> range:
-        """Those of each batch that this rank takes."""
+        """The parts of each batch that this rank takes."""
         return self._sums.own_terms()
 
     def close(self) -> None:
         self._sums.close()
 
     def passes(self, plan: Plan, batches: Iterator[Any]) -> Generator[Any, None, None]:
-        """Afterwards the step is `uncommitted`, or all is as before it."""
+        """Yields a batch for each pass. Afterwards the step is `uncommitted`, or is undone."""
         habits, seeds, step = self._habits, self._seeds, self._handle.progress.step
         self.plan, self._repeats, self._keeps_batches = plan, len(plan.passes) > 1, habits.several
         self._done, self._found, self._given_up = [], None, False
+        self._loss_before, self._backwards_before = self.loss, 0
         seeds.active |= self._repeats and habits.several
         self.undo.begin_step(self._repeats, self._supervised, habits.several or habits.interleaved)
         self._checks.begin_step()
@@ -156,6 +169,14 @@ class Step:
         finally:
             self.abandon()
 
+    def predict_stepping(self) -> bool:
+        """Before a pass's first backward pass. Several passes are run once for each sum, and the
+        previous pass has shown how many sums there are."""
+        now = self.now
+        assert now.this is not None
+        now.predicted = now.this.ends_step and now.wanted + 1 >= self._backwards_before
+        return now.predicted
+
     def abandon(self) -> None:
         """Ends the pass that is under way, if one is. What it has changed stays only if it has
         finished its step."""
@@ -168,9 +189,12 @@ class Step:
         self.undo.end_step(finished=self.now.whole)
 
     def _end_pass(self, this: Pass) -> bool:
-        """Whether another follows."""
+        """Returns whether another pass follows in this step."""
         if not self.now.backwards:
             self._handle.fail("a pass has ended without run.backward(); to skip it, pass loss * 0")
+        if self.now.predicted not in (None, self.now.stepping) and not self._given_up:
+            self._handle.fail(_MISPREDICTED)
+        self._backwards_before = self.now.backwards
         if self.now.stepping:
             if not self.now.whole:
                 self._handle.fail(_UNEVEN)
@@ -183,7 +207,7 @@ class Step:
         return True
 
     def _take_back(self, ends_part: bool) -> None:
-        self.now.stepping = False
+        self.now.stepping, self.loss = False, self._loss_before
         leftovers.clear(self._state.parameters)
         self.undo.restore(ends_part)
 
@@ -243,7 +267,8 @@ class Step:
             self._sums.begin(number, count is not None)
         self._sums.add(this, loss, count, options)
         if this.ends_part:
-            self._sums.end_term(this, hash((self._habits.last_calls, *self.now.calls)))
+            calls = hash((self._habits.last_calls, *self.now.calls))
+            self._sums.end_term(this, self.plan.digest, calls)
         if not this.ends_step:
             return self.hide_gradients()
         if (total := self._sums.finish()) is None:
@@ -323,7 +348,7 @@ class Step:
             )
 
     def _prepare_to_undo(self) -> None:
-        """Nothing says whether a further backward pass will follow, so it goes by the signs."""
+        """Copies what an update changes if another backward pass seems likely to follow it."""
         optimizers = self._state.optimizers
         if len(optimizers) > 1 and not self._habits.interleaved:
             self._habits.interleaved = not all(map(with_gradients, optimizers))

@@ -29,7 +29,7 @@ _AS_BACKWARD = {"allow_unreachable": True, "accumulate_grad": True}
 
 class Sums:
     """A pass adds its gradient times its weight. That is its share of its batch; or with a count,
-    the count over a power of two near the usual total, which is put right after the sum."""
+    the count divided by a power of two near the usual total, which is corrected after the sum."""
 
     def __init__(
         self,
@@ -166,17 +166,16 @@ class Sums:
             self.usual_counts |= self._new_counts
         self._new_counts.clear()
 
-    def end_term(self, this: Pass, calls: int) -> None:
-        """`calls` is a digest of the script's, which must be the same on every rank."""
+    def end_term(self, this: Pass, order: int, calls: int) -> None:
+        """`order` and `calls` are digests of the samples and of the script's calls. Each must be
+        the same on every rank."""
         message = self._buffers.message_bytes() if this.part == 0 else 0
         figures = [self._loss, self._count, *divmod(message, _PIECE)]
         if self._compares:
             calls = hash(
                 (calls, self._handle.progress.step, self._number, self._counted, self._trained)
             )
-            self._gradients.end_term(
-                [*figures, *self._agreement.figures(self._order.digest, calls)]
-            )
+            self._gradients.end_term([*figures, *self._agreement.figures(order, calls)])
         else:
             self._gradients.end_term(figures + [0] * agreement.FIGURES)
 
