@@ -8,7 +8,7 @@ import time
 import unittest
 from pathlib import Path
 
-from scenario import Scenario, die, loss_of, note, once, small
+from scenario import Scenario, die, in_job, loss_of, note, once, small
 from torch import optim
 
 import sgang
@@ -103,6 +103,50 @@ class Stepping(Scenario):
         assert outcome.state == "succeeded", outcome
         assert "caught up from step 5 to 6" in outcome.log, outcome
         assert not any(each["wrong"] for each in self.noted("end"))
+
+
+class Numbers(Scenario):
+    def script(self, victim, death):
+        def script(loop):
+            model, loader = small()
+            optimizer = optim.SGD(model.parameters(), 0.05, 0.9)
+            run = loop(model, optimizer, loader)
+            first_rank = sgang.rank() if in_job() else None
+            if first_rank == 0:
+                tracker = note
+            for epoch in run.epochs(2):
+                for batch in run:
+                    if run.step == death:
+                        die(rank=victim)
+                    optimizer.zero_grad()
+                    run.backward(loss_of(model, batch), count=len(batch[0]))
+                    optimizer.step()
+                    if in_job():
+                        assert sgang.rank() < sgang.size()
+                        note("rank", was=first_rank, now=sgang.rank())
+                        if run.stepping and sgang.rank() == 0:
+                            tracker("logged", step=run.step)
+                if death == f"after epoch {epoch}":
+                    die(rank=victim)
+            return model
+
+        return script
+
+    def test_what_rank_0_alone_has_set_up_is_there_after_its_death(self):
+        deaths = 0, 6, 10, "after epoch 0", "after epoch 1"
+        for death, least in itertools.product(deaths, (None, 1)):
+            with self.subTest(death=death, least=least):
+                self.start_afresh()
+                script = self.script(0, death)
+                self.assert_plain(script, self.train(script, ranks=3, deaths=1, least=least))
+                assert [each["step"] for each in self.noted("logged")] == list(range(1, 13))
+                assert all(each["was"] == each["now"] for each in self.noted("rank"))
+
+    def test_only_the_last_rank_moves_to_fill_a_hole(self):
+        script = self.script(1, 4)
+        self.assert_plain(script, self.train(script, ranks=4, deaths=1, least=1, replace=False))
+        moves = {(each["was"], each["now"]) for each in self.noted("rank")}
+        assert {move for move in moves if move[0] != move[1]} == {(3, 1)}
 
 
 if __name__ == "__main__":
