@@ -1,8 +1,9 @@
 #include "base/clock.h"
 
-#include <fmt/core.h>
+#include <fmt/chrono.h>
 
 #include <algorithm>
+#include <cstring>
 #include <ctime>
 
 #include "base/text.h"
@@ -20,48 +21,38 @@ int64_t unix_ms() {
 }
 
 std::string format_utc(int64_t ms) {
-  const std::time_t seconds = ms / 1000;
-  std::tm time{};
-  ::gmtime_r(&seconds, &time);
-  return fmt::format("{:04}-{:02}-{:02}T{:02}:{:02}:{:02}.{:03}Z", time.tm_year + 1900,
-                     time.tm_mon + 1, time.tm_mday, time.tm_hour, time.tm_min, time.tm_sec,
+  return fmt::format("{:%FT%T}.{:03}Z", fmt::gmtime(static_cast<std::time_t>(ms / 1000)),
                      ms % 1000);
 }
 
 std::optional<int64_t> parse_utc(std::string_view text) {
-  const auto skip = [&](std::string_view any_of) {
-    const bool found = !text.empty() && any_of.find(text[0]) != std::string_view::npos;
-    text.remove_prefix(found ? 1 : 0);
-    return found;
+  const std::string terminated(text);
+  const char* at = terminated.c_str();
+  std::tm time{};
+  const auto take = [&](const char* format) {
+    const char* const end = ::strptime(at, format, &time);
+    if (end != nullptr) at = end;
+    return end != nullptr;
   };
-  bool valid = true;
-  const auto digits = [&](size_t count, unsigned most) {
-    const auto value = to_number<unsigned>(text.substr(0, count));
-    valid &= text.size() >= count && value && *value <= most;
-    text.remove_prefix(std::min(count, text.size()));
-    return value.value_or(0);
-  };
-  const std::chrono::year year(static_cast<int>(digits(4, 9999)));
-  const std::chrono::month month(skip("-") ? digits(2, 12) : 0);
-  const std::chrono::year_month_day date(year, month,
-                                         std::chrono::day(skip("-") ? digits(2, 31) : 0));
-  Duration time = std::chrono::sys_days(date).time_since_epoch();
-  if (skip("Tt ")) {
-    time += 1h * digits(2, 23);
-    if (skip(":")) time += 1min * digits(2, 59);
-    if (skip(":")) time += 1s * digits(2, 60);
-    if (skip(".,")) {
-      for (int worth = 100; !text.empty() && text[0] >= '0' && text[0] <= '9'; worth /= 10) {
-        time += 1ms * worth * digits(1, 9);
-      }
+  // strptime() would also take a year of two digits.
+  if (text.find('-') != 4 || !take("%F")) return std::nullopt;
+  int ms = 0;
+  if (take("T%H") || take("t%H") || (*at == ' ' && take("%H"))) {
+    if (take(":%M") && take(":%S") && (take(".") || take(","))) {
+      // It has no format for a fraction of a second.
+      std::string fraction(at, std::strspn(at, "0123456789"));
+      at += fraction.size();
+      fraction.resize(3, '0');
+      ms = to_number<int>(fraction).value_or(0);
     }
-    const int sign = text.starts_with('-') ? -1 : 1;
-    if (!skip("Zz") && skip("+-")) {
-      time -= sign * 1h * digits(2, 23);
-      if (skip(":") || !text.empty()) time -= sign * 1min * digits(2, 59);
-    }
+    if (!take("z")) take("%z");
   }
-  return valid && date.ok() && text.empty() ? std::optional(time.count()) : std::nullopt;
+  const std::chrono::seconds offset(time.tm_gmtoff);
+  const auto date = std::chrono::year(time.tm_year + 1900) / (time.tm_mon + 1) / time.tm_mday;
+  if (at != terminated.c_str() + text.size() || !date.ok() || std::chrono::abs(offset) >= 24h) {
+    return std::nullopt;
+  }
+  return (::timegm(&time) - offset.count()) * 1000 + ms;
 }
 
 }  // namespace sgang

@@ -25,8 +25,8 @@ class Decoder {
   void count(std::string_view text);
 
   std::string name_;
-  const char* encoding_ = "UTF-8";
-  std::unique_ptr<void, decltype(&::iconv_close)> converter_{nullptr, ::iconv_close};
+  bool opened_ = false;
+  std::unique_ptr<void, decltype(&::iconv_close)> utf16_{nullptr, ::iconv_close};
   uint64_t line_ = 1;
   uint64_t column_ = 1;
 };

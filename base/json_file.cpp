@@ -39,8 +39,8 @@ void blank_extensions(std::string& text) {
   }
 }
 
-// The slip of typing or pasting that explains why `token`, which follows `before`, is an error.
-std::string_view json_slip(std::string_view before, std::string_view token) {
+// The typing or pasting mistake that explains why `token`, which follows `before`, is an error.
+std::string_view json_typo(std::string_view before, std::string_view token) {
   const auto starts = [&](std::initializer_list<std::string_view> marks) {
     return std::ranges::any_of(marks, [&](auto mark) { return token.starts_with(mark); });
   };
@@ -100,7 +100,7 @@ class JsonTreeBuilder final : public nlohmann::json_sax<Json> {
   bool parse_error(size_t position, const std::string& /*token*/,
                    const nlohmann::detail::exception& error) override {
     const size_t at = std::min(token_start(), std::max(position - 1, token_end_));
-    std::string_view cause = json_slip(text_.substr(0, at), text_.substr(at));
+    std::string_view cause = json_typo(text_.substr(0, at), text_.substr(at));
     if (cause.empty()) {
       // What the parser last read may be a secret.
       cause = error.what();

@@ -16,7 +16,7 @@ Duration longest_outage() {
   return std::chrono::seconds(given.value_or(30));
 }
 
-// By the text, since the cause may have passed through std::filesystem, zlib or dlopen.
+// By the text, since the cause may have passed through std::filesystem or dlopen.
 bool may_be_outage(const std::exception& error) {
   constexpr std::array causes{EIO,    ESTALE,    EACCES,    EPERM,     EROFS,        ENOENT,
                               ENOSPC, EDQUOT,    ETIMEDOUT, ENOTCONN,  EHOSTDOWN,    EHOSTUNREACH,

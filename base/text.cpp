@@ -1,9 +1,10 @@
 #include "base/text.h"
 
+#include <sodium/utils.h>
 #include <sys/random.h>
+#include <utf8.h>
 
 #include <algorithm>
-#include <bit>
 #include <cstdint>
 #include <cstdlib>
 #include <numeric>
@@ -139,22 +140,7 @@ std::string suggest(std::string_view typed, const std::vector<std::string>& name
   return "expected one of: " + listed;
 }
 
-bool is_utf8(std::string_view text) {
-  for (size_t i = 0; i < text.size();) {
-    const auto lead = static_cast<uint8_t>(text[i++]);
-    const int length = std::countl_one(lead);
-    if (length == 0) continue;
-    if (length == 1 || length > 4) return false;
-    uint32_t code = lead & (0x7FU >> length);
-    for (int k = 1; k < length; ++k, ++i) {
-      if (i == text.size() || !continues_character(text[i])) return false;
-      code = code << 6 | (static_cast<uint8_t>(text[i]) & 0x3FU);
-    }
-    const uint32_t least = length == 2 ? 0x80 : length == 3 ? 0x800 : 0x10000;
-    if (code < least || code > 0x10FFFF || (code >= 0xD800 && code < 0xE000)) return false;
-  }
-  return true;
-}
+bool is_utf8(std::string_view text) { return utf8::is_valid(text.begin(), text.end()); }
 
 std::string random_hex(size_t bytes) {
   std::string raw(bytes, '\0');
@@ -163,23 +149,17 @@ std::string random_hex(size_t bytes) {
 }
 
 std::string to_hex(std::string_view bytes) {
-  constexpr std::string_view digits = "0123456789abcdef";
-  std::string hex;
-  hex.reserve(2 * bytes.size());
-  for (const char byte : bytes) {
-    hex += digits[static_cast<uint8_t>(byte) >> 4];
-    hex += digits[static_cast<uint8_t>(byte) & 15];
-  }
+  std::string hex(2 * bytes.size(), '\0');
+  ::sodium_bin2hex(hex.data(), hex.size() + 1, reinterpret_cast<const uint8_t*>(bytes.data()),
+                   bytes.size());
   return hex;
 }
 
 std::optional<std::string> from_hex(std::string_view hex) {
-  if (hex.size() % 2 != 0) return std::nullopt;
-  std::string bytes;
-  for (const char* at = hex.begin(); at != hex.end(); at += 2) {
-    uint8_t byte = 0;
-    if (std::from_chars(at, at + 2, byte, 16).ptr != at + 2) return std::nullopt;
-    bytes += static_cast<char>(byte);
+  std::string bytes(hex.size() / 2, '\0');
+  if (!hex.empty() && ::sodium_hex2bin(reinterpret_cast<uint8_t*>(bytes.data()), bytes.size(),
+                                       hex.data(), hex.size(), nullptr, nullptr, nullptr) != 0) {
+    return std::nullopt;
   }
   return bytes;
 }

@@ -4,7 +4,18 @@ find_package(fmt REQUIRED)
 find_package(nlohmann_json REQUIRED)
 find_package(Threads REQUIRED)
 find_package(PkgConfig REQUIRED)
+pkg_check_modules(isal REQUIRED IMPORTED_TARGET libisal)
+pkg_check_modules(sodium REQUIRED IMPORTED_TARGET libsodium)
 pkg_check_modules(xxhash REQUIRED IMPORTED_TARGET libxxhash)
+
+# A target for a library that is only headers.
+function(sgang_header_library name header)
+  find_path(${name}_INCLUDE_DIR ${header} ${ARGN} REQUIRED)
+  add_library(${name} INTERFACE IMPORTED)
+  target_include_directories(${name} INTERFACE "${${name}_INCLUDE_DIR}")
+endfunction()
+sgang_header_library(protozero protozero/pbf_writer.hpp)
+sgang_header_library(utfcpp utf8.h PATH_SUFFIXES utf8cpp)
 
 # Without these two, pip builds only the library that runs alone.
 foreach(name pmix ucx)

@@ -1,6 +1,6 @@
 sgang_part(config config USES sgang_base)
 sgang_part(checkpoint checkpoint USES sgang_base PRIVATE PkgConfig::xxhash)
-sgang_part(metrics metrics USES sgang_base)
+sgang_part(metrics metrics USES sgang_base PRIVATE PkgConfig::isal protozero)
 sgang_part(step step USES sgang_config sgang_checkpoint sgang_bootstrap)
 if(ucx_FOUND AND pmix_FOUND)
   sgang_part(network network USES sgang_bootstrap PRIVATE sgang_ucx sgang_nccl)

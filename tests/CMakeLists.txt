@@ -1,4 +1,5 @@
 find_package(Catch2 REQUIRED)
+find_package(ZLIB REQUIRED)
 
 # Code with threads has a program of its own, so that only it is built for ThreadSanitizer.
 function(sgang_unit_tests name directory)

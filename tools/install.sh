@@ -4,7 +4,8 @@
 build_packages=(
   g++ cmake ninja-build ccache pkg-config catch2 libcli11-dev libdnnl-dev
   libfmt-dev libpmix-dev libslurm-dev libucx-dev libxxhash-dev libyaml-cpp-dev nlohmann-json3-dev
-  libcpp-httplib-dev libdeflate-dev libicu-dev libopenmpi-dev zlib1g-dev
+  libcpp-httplib-dev libcsv-dev libicu-dev libisal-dev libopenmpi-dev libprotozero-dev
+  libsodium-dev libutfcpp-dev zlib1g-dev
 )
 sandbox_packages=(
   slurmctld slurmd slurm-client slurm-wlm-basic-plugins munge iproute2 dataset-fashion-mnist

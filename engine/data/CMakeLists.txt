@@ -1,3 +1,3 @@
 sgang_part(data . USES sgang_model sgang_config
-  PRIVATE Threads::Threads ZLIB::ZLIB PkgConfig::deflate PkgConfig::icu PkgConfig::xxhash)
+  PRIVATE Threads::Threads libcsv PkgConfig::icu PkgConfig::isal PkgConfig::xxhash)
 sgang_kernels(pixels.cpp)

@@ -146,7 +146,7 @@ fs::path private_folder(const fs::path& cache) {
     }
     struct stat status{};
     if (::stat(folder.c_str(), &status) == 0 && (status.st_mode & 077) != 0) {
-      // An earlier release left it open. Where this fails, the files' own mode still holds.
+      // An existing folder may be open to others. If this fails, each file is still private.
       ::chmod(folder.c_str(), status.st_mode & 07700);
     }
     if (::access(folder.c_str(), R_OK | W_OK | X_OK) == 0) return folder;

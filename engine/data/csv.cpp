@@ -27,8 +27,8 @@ std::string mark_text(std::optional<DecimalMark> mark) {
 
 }  // namespace
 
-Glance glance_at_csv(const Source& source, const TrainConfig& train, bool is_test,
-                     TrainingTable& training) {
+DataSummary inspect_csv(const Source& source, const TrainConfig& train, bool is_test,
+                        TrainingTable& training) {
   const TableLayout layout = layout_of(source, train, training);
   check_table_start(layout, train.classes);
   if (!is_test) training.layout = layout;

@@ -57,7 +57,7 @@ icu::UnicodeString folded_name(std::string_view name, bool with_accents) {
 }
 
 // A letter more, less or other, or two that have changed places.
-bool one_slip_apart(std::string_view first, std::string_view second) {
+bool one_typo_apart(std::string_view first, std::string_view second) {
   const icu::UnicodeString a = from_utf8(first);
   const icu::UnicodeString b = from_utf8(second);
   const int32_t shorter = std::min(a.length(), b.length());
@@ -192,13 +192,13 @@ void ClassNames::note_likeness(int32_t place) {
   }
 }
 
-void ClassNames::refuse_typing_slip(const Class& rare) const {
+void ClassNames::refuse_typo(const Class& rare) const {
   // Names such as class10 and class11 are alike by design.
   if (rare.name.find_first_of("0123456789") != std::string::npos) return;
   for (const Class& other : classes_) {
     if (other.rows < (rare.rows == 1 ? 3 : 5 * rare.rows)) continue;
     if (is_initial_of(rare.name, other.name) || rare.name == other.name + 's' ||
-        (rare.rows <= 3 && one_slip_apart(rare.name, other.name))) {
+        (rare.rows <= 3 && one_typo_apart(rare.name, other.name))) {
       refuse_spelling(rare, other);
     }
   }
@@ -231,7 +231,7 @@ void ClassNames::refuse_strays(uint64_t last_line) const {
   for (const Class& one : classes_) {
     // Among very many classes, some are alike by chance.
     constexpr size_t most_compared = 100;
-    if (one.rows != 1 && classes_.size() <= most_compared) refuse_typing_slip(one);
+    if (one.rows != 1 && classes_.size() <= most_compared) refuse_typo(one);
     if (one.rows != 1) continue;
     // 3+ may be one of a few numbered classes, but O or x is not.
     const bool has_digit = one.name.find_first_of("0123456789") != std::string::npos;
@@ -254,7 +254,7 @@ void ClassNames::refuse_strays(uint64_t last_line) const {
              "as no other row does; if the row sums the table up, remove it, and otherwise set "
              "train.literal to true");
     }
-    if (lone <= few) refuse_typing_slip(one);
+    if (lone <= few) refuse_typo(one);
   }
 }
 

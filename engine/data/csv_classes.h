@@ -15,7 +15,7 @@ class ClassNames {
 
   int32_t place_of(std::string_view cell, uint64_t line);
   bool has(std::string_view cell) const { return places_.contains(std::string(cell)); }
-  // After the last row: refuses a class that looks like a slip, a header or a summary.
+  // After the last row: refuses a class that looks like a typo, a header or a summary.
   void refuse_strays(uint64_t last_line) const;
   std::vector<std::string> names() const;
 
@@ -28,7 +28,7 @@ class ClassNames {
 
   int32_t add(std::string name, uint64_t line);
   void note_likeness(int32_t place);
-  void refuse_typing_slip(const Class& rare) const;
+  void refuse_typo(const Class& rare) const;
   [[noreturn]] void refuse(const Class& one, std::string_view cause) const;
   [[noreturn]] void refuse_spelling(const Class& one, const Class& other) const;
 

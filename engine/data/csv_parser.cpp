@@ -7,8 +7,8 @@
 #include "base/error.h"
 #include "base/text.h"
 #include "engine/data/csv_classes.h"
-#include "engine/data/csv_marks.h"
-#include "engine/data/csv_rivals.h"
+#include "engine/data/csv_decimal_mark.h"
+#include "engine/data/csv_label_check.h"
 #include "engine/data/csv_rows.h"
 #include "engine/data/csv_totals.h"
 #include "engine/data/numbers.h"
@@ -49,7 +49,7 @@ class TableParser {
         names_(layout, classes, training != nullptr ? &training->classes : nullptr),
         totals_(layout) {
     CsvRows rows(layout.path);
-    MarkSurvey survey(layout, rows.separator());
+    DecimalMarkFinder marks(layout, rows.separator());
     named_ = training != nullptr && !training->classes.empty();
     for_each_row(layout, rows, limit, [&](const std::vector<std::string_view>& cells) {
       const std::string_view label = cells[layout.label];
@@ -57,14 +57,14 @@ class TableParser {
                (training == nullptr && is_name(label) && (layout.literal || !says_total(label)));
       for (size_t column = 0; column < layout.columns(); ++column) {
         if (layout.uses[column] == ColumnUse::input || (column == layout.label && !named_)) {
-          survey.note(column, cells[column], rows.line());
+          marks.note(column, cells[column], rows.line());
         }
       }
     });
     const auto known = training != nullptr ? training->mark : std::nullopt;
-    mark_ = survey.mark(known);
-    if (limit == UINT64_MAX) survey.refuse_doubt(known);
-    shows_mark_ = survey.has_marks();
+    mark_ = marks.mark(known);
+    if (limit == UINT64_MAX) marks.refuse_doubt(known);
+    shows_mark_ = marks.has_marks();
   }
 
   TableReading parse(const auto& take) {
@@ -170,14 +170,14 @@ class TableParser {
 
 TableReading parse_table(const TableLayout& layout, size_t classes, const TableReading* training,
                          bool label_given, EntryWriter& writer) {
-  RivalLabels rivals(layout, classes);
+  LabelCheck label_check(layout, classes);
   TableReading reading = TableParser(layout, classes, training, UINT64_MAX)
                              .parse([&](std::span<const float> inputs, int32_t label) {
                                writer.write(inputs.data(), inputs.size_bytes());
                                writer.write(&label, sizeof label);
-                               rivals.note(inputs, label);
+                               label_check.note(inputs, label);
                              });
-  if (training == nullptr && !label_given) rivals.refuse(reading.classes.empty());
+  if (training == nullptr && !label_given) label_check.refuse_if_ambiguous(reading.classes.empty());
   return reading;
 }
 

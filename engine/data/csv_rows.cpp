@@ -1,6 +1,7 @@
 #include "engine/data/csv_rows.h"
 
 #include <algorithm>
+#include <cstring>
 
 #include "base/error.h"
 
@@ -8,6 +9,7 @@ namespace sgang::engine {
 namespace {
 
 constexpr size_t most_row_bytes = size_t{16} << 20;
+constexpr unsigned char strict_quotes = CSV_STRICT | CSV_STRICT_FINI | CSV_REPALL_NL;
 
 // The bytes of the blank or invisible character at one end of `cell`, or 0. A byte order mark is
 // left in the middle where files are joined, and DOS tools end a file with Ctrl-Z.
@@ -63,6 +65,10 @@ CsvRows::CsvRows(const fs::path& path) : path_(path), reader_(path) {
   } else {
     choose_separator();
   }
+  ::csv_init(&parser_, strict_quotes);
+  ::csv_set_delim(&parser_, separator_);
+  // Its buffer grows by this much at a time.
+  ::csv_set_blk_size(&parser_, 1 << 20);
 }
 
 // A comma comes last, as it may be a decimal mark.
@@ -88,85 +94,91 @@ void CsvRows::refuse(std::string_view cause) const {
 }
 
 bool CsvRows::next() {
-  while (find_row()) {
+  while (read_row()) {
     if (std::ranges::any_of(cells_, [](std::string_view cell) { return !cell.empty(); }))
       return true;
   }
   return false;
 }
 
-bool CsvRows::find_row() {
-  line_ = next_line_;
-  while (at_ < text_.size() || more_) {
-    if (cut_row()) return true;
-    text_.erase(0, at_);
-    dropped_ += std::exchange(at_, 0);
-    if (text_.size() > most_row_bytes) {
+std::string_view CsvRows::read_line(size_t taken) {
+  for (;;) {
+    // The text holds no NUL.
+    const size_t end = at_ + std::strcspn(&text_[at_], "\r\n");
+    if (taken + end - at_ > most_row_bytes) {
       refuse("this row is longer than the limit of 16 MiB; is a quote left open?");
     }
-    // Doubling keeps a long row from being cut over and over.
-    const size_t wanted = std::min(2 * text_.size(), most_row_bytes);
+    // The byte after a carriage return may belong to it.
+    if (end + 1 < text_.size() || !more_) {
+      const size_t line_end = text_.compare(end, 2, "\r\n") == 0 ? 2 : 1;
+      const std::string_view line = std::string_view(text_).substr(at_, end - at_ + line_end);
+      at_ += line.size();
+      ++next_line_;
+      return line;
+    }
+    text_.erase(0, at_);
+    dropped_ += std::exchange(at_, 0);
+    // Doubling keeps a long line from being searched over and over.
+    const size_t wanted = std::min(2 * text_.size(), most_row_bytes + 1);
     while (more_ && text_.size() <= wanted) more_ = reader_.append_to(text_);
   }
-  return false;
 }
 
-bool CsvRows::cut_row() {
-  cells_.clear();
-  with_quotes_.clear();
-  const std::string_view text = text_;
-  const auto cell_end = [&](size_t i) {
-    while (i < text.size() && text[i] != separator_ && text[i] != '\n' && text[i] != '\r') ++i;
-    return i;
-  };
-  size_t lines = 1;
-  size_t at = at_;
-  for (;; ++at) {
-    if (at == at_ && text.substr(at).starts_with("\uFEFF")) at += 3;
-    while (at < text.size() && text[at] == ' ') ++at;
-    const size_t start = at;
-    if (at < text.size() && text[at] == '"') {
-      do {
-        at = text.find('"', at + 1);
-        if (at == std::string_view::npos) {
-          if (more_) return false;
-          refuse("a quote opens here and never closes");
-        }
-        ++at;
-      } while (at < text.size() && text[at] == '"');
-      lines += std::ranges::count(text.substr(start, at - start), '\n');
-      cells_.push_back(trim_cell(text.substr(start + 1, at - start - 2)));
-      if (cells_.back().find('"') != std::string_view::npos)
-        with_quotes_.push_back(cells_.size() - 1);
-      const size_t closed = std::exchange(at, cell_end(at));
-      if (at == text.size() && more_) return false;
-      if (!trim_cell(text.substr(closed, at - closed)).empty()) {
-        refuse(fmt::format("column {} goes on after its closing quote", cells_.size()));
-      }
-    } else {
-      at = cell_end(at);
-      cells_.push_back(trim_cell(text.substr(start, at - start)));
+bool CsvRows::read_row() {
+  line_ = next_line_;
+  row_.clear();
+  cell_ends_.clear();
+  row_ended_ = false;
+  for (const uint64_t start = bytes_read(); !row_ended_;) {
+    const size_t taken = bytes_read() - start;
+    std::string_view line = read_line(taken);
+    if (line.empty()) {
+      if (::csv_fini(&parser_, end_cell, end_row, this) != 0)
+        refuse("a quote opens here and never closes");
+      break;
     }
-    // The byte after a carriage return may belong to it.
-    if (at + 1 >= text.size() && more_) return false;
-    if (at == text.size() || text[at] != separator_) break;
+    if (taken == 0 && line.starts_with("\uFEFF")) line.remove_prefix(3);
+    parse(line);
   }
-  at_ = std::min(text.size(), at + (text.substr(at).starts_with("\r\n") ? 2 : 1));
-  next_line_ += lines;
-  for (const size_t index : with_quotes_) undouble_quotes(cells_[index]);
-  return true;
+  cells_.clear();
+  for (size_t start = 0; const size_t end : cell_ends_) {
+    cells_.push_back(trim_cell({row_.data() + start, end - start}));
+    start = end;
+  }
+  return row_ended_;
 }
 
-// In place, so only once the row is whole.
-void CsvRows::undouble_quotes(std::string_view& cell) {
-  char* const kept = &text_[cell.data() - text_.data()];
-  size_t size = 0;
-  for (size_t i = 0; i < cell.size(); ++i) {
-    const char c = cell[i];
-    kept[size++] = c;
-    if (c == '"') ++i;
+// libcsv stops at each byte that breaks the rules for quotes. Two such cases are harmless.
+void CsvRows::parse(std::string_view line) {
+  for (line.remove_prefix(feed(line)); !line.empty(); line.remove_prefix(feed(line))) {
+    if (::csv_error(&parser_) != CSV_EPARSE) throw std::bad_alloc();
+    if (parser_.quoted == 0) {
+      // A quote inside a cell that did not start with one is text, as in 5'11".
+      ::csv_set_opts(&parser_, CSV_REPALL_NL);
+      line.remove_prefix(feed(line.substr(0, 1)));
+      ::csv_set_opts(&parser_, strict_quotes);
+    } else if (const size_t blank = blank_size(line, true); blank > 0) {
+      // libcsv passes over only spaces and tabs after a closing quote.
+      line.remove_prefix(blank);
+      feed(separator_ == ' ' ? "\t" : " ");
+    } else {
+      refuse(fmt::format("column {} goes on after its closing quote", cell_ends_.size() + 1));
+    }
   }
-  cell = cell.substr(0, size);
+}
+
+size_t CsvRows::feed(std::string_view bytes) {
+  return ::csv_parse(&parser_, bytes.data(), bytes.size(), end_cell, end_row, this);
+}
+
+void CsvRows::end_cell(void* bytes, size_t size, void* self) {
+  auto& rows = *static_cast<CsvRows*>(self);
+  rows.row_.append(static_cast<const char*>(bytes), size);
+  rows.cell_ends_.push_back(rows.row_.size());
+}
+
+void CsvRows::end_row(int /*terminator*/, void* self) {
+  static_cast<CsvRows*>(self)->row_ended_ = true;
 }
 
 }  // namespace sgang::engine

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <csv.h>
+
 #include <cstdint>
 #include <string>
 #include <string_view>
@@ -14,6 +16,7 @@ class CsvRows {
  public:
   // The first rows decide the separator.
   explicit CsvRows(const fs::path& path);
+  ~CsvRows() { ::csv_free(&parser_); }
 
   bool next();
   // Without their quotes and the blanks around them. They hold until next().
@@ -27,11 +30,14 @@ class CsvRows {
 
  private:
   void choose_separator();
-  // Reads on if the row is not whole yet. False at the end of the file.
-  bool find_row();
-  // False if the row goes on past what has been read.
-  bool cut_row();
-  void undouble_quotes(std::string_view& cell);
+  // With its line end. Empty at the end of the file. `taken` is how long the row is so far.
+  std::string_view read_line(size_t taken);
+  // False at the end of the file.
+  bool read_row();
+  void parse(std::string_view line);
+  size_t feed(std::string_view bytes);
+  static void end_cell(void* bytes, size_t size, void* self);
+  static void end_row(int terminator, void* self);
 
   fs::path path_;
   TextReader reader_;
@@ -42,8 +48,11 @@ class CsvRows {
   uint64_t line_ = 1;
   uint64_t next_line_ = 1;
   char separator_ = ',';
+  csv_parser parser_{};
+  std::string row_;  // its cells, end to end
+  std::vector<size_t> cell_ends_;
+  bool row_ended_ = false;
   std::vector<std::string_view> cells_;
-  std::vector<size_t> with_quotes_;  // the cells that hold a doubled one
 };
 
 }  // namespace sgang::engine

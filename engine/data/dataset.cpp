@@ -73,7 +73,7 @@ bool check_files(const Sources& sources, const TrainConfig& train, Guessing gues
   constexpr uint64_t small_table = uint64_t{64} << 20;
   constexpr uint64_t small_text = uint64_t{16} << 20;
   if (sources.train.format == DataFormat::text) {
-    glance_at_text(sources, train.bert);
+    inspect_text(sources, train.bert);
     return unpacked_bytes(sources.train, small_text) +
                (sources.test ? unpacked_bytes(*sources.test, small_text) : 0) <=
            small_text;
@@ -82,13 +82,13 @@ bool check_files(const Sources& sources, const TrainConfig& train, Guessing gues
   uint64_t tables = 0;
   TrainingTable table{guessing};
   const auto shape_of = [&](const Source& source, bool is_test) {
-    const Glance glance = source.format == DataFormat::idx ? glance_at_idx(source)
-                          : source.format == DataFormat::npy
-                              ? glance_at_npy(source, train.classes)
-                              : glance_at_csv(source, train, is_test, table);
-    numbers += glance.bytes;
+    const DataSummary summary = source.format == DataFormat::idx ? inspect_idx(source)
+                                : source.format == DataFormat::npy
+                                    ? inspect_npy(source, train.classes)
+                                    : inspect_csv(source, train, is_test, table);
+    numbers += summary.bytes;
     if (source.format == DataFormat::csv) tables += unpacked_bytes(source, small_table);
-    return glance.shape;
+    return summary.shape;
   };
   const SampleShape shape = shape_of(sources.train, false);
   if (sources.test) require_same_shape(sources, shape, shape_of(*sources.test, true));

@@ -1,6 +1,6 @@
 #pragma once
 
-// Each format's two entries: a look at the start of its files, and the whole load.
+// Each format has two functions: one checks the start of its files, and one loads them whole.
 
 #include "engine/data/csv_parser.h"
 #include "engine/data/dataset.h"
@@ -8,15 +8,15 @@
 
 namespace sgang::engine {
 
-struct Glance {
+struct DataSummary {
   SampleShape shape;
   uint64_t bytes = 0;  // of numbers; 0 where only the whole load can tell
 };
 
-Glance glance_at_idx(const Source& source);
+DataSummary inspect_idx(const Source& source);
 std::unique_ptr<Dataset> load_idx_pair(const Source& source, size_t classes, const fs::path& cache);
 
-Glance glance_at_npy(const Source& source, size_t classes);
+DataSummary inspect_npy(const Source& source, size_t classes);
 std::unique_ptr<Dataset> load_npy(const Source& source, size_t classes, const fs::path& cache);
 
 // What the training table decides for the test table.
@@ -27,12 +27,12 @@ struct TrainingTable {
 };
 
 // They fill in `training` for the training data, and follow it for the test data.
-Glance glance_at_csv(const Source& source, const TrainConfig& train, bool is_test,
-                     TrainingTable& training);
+DataSummary inspect_csv(const Source& source, const TrainConfig& train, bool is_test,
+                        TrainingTable& training);
 std::unique_ptr<Dataset> load_csv(const Source& source, const TrainConfig& train, bool is_test,
                                   TrainingTable& training, const fs::path& cache);
 
-void glance_at_text(const Sources& sources, const BertConfig& bert);
+void inspect_text(const Sources& sources, const BertConfig& bert);
 Data load_text(const Sources& sources, const BertConfig& bert, const fs::path& cache);
 
 }  // namespace sgang::engine

@@ -1,5 +1,3 @@
-#include <libdeflate.h>
-
 #include <algorithm>
 #include <array>
 
@@ -10,23 +8,6 @@
 
 namespace sgang::engine {
 namespace {
-
-// In a third of zlib's time, which a replacement rank spends before it can join. False unless the
-// file is one sound gzip stream of exactly `size` bytes, and small enough to hold beside them.
-bool inflate_whole(const fs::path& path, uint8_t* into, size_t size) {
-  const Fd file = open_input(path);
-  const size_t stored = size_of(file, path);
-  if (stored > most_held_bytes) return false;
-  const Mapping input = reserve_bytes(stored);
-  read_at(file, path, 0, input.get(), stored);
-  const std::unique_ptr<libdeflate_decompressor, decltype(&libdeflate_free_decompressor)> inflater(
-      libdeflate_alloc_decompressor(), libdeflate_free_decompressor);
-  size_t used = 0;
-  return inflater &&
-         libdeflate_gzip_decompress_ex(inflater.get(), input.get(), stored, into, size, &used,
-                                       nullptr) == LIBDEFLATE_SUCCESS &&
-         used == stored;
-}
 
 class IdxFile {
  public:
@@ -57,16 +38,16 @@ class IdxFile {
       rows.storage = std::make_shared<Storage>(open_input(path), path, header_ + total_);
       return rows;
     }
-    const bool small = total_ <= most_held_bytes;
-    if (small) {
-      if (Mapping memory = reserve_bytes(header_ + total_);
-          inflate_whole(path, memory.get(), header_ + total_)) {
-        rows.storage = std::make_shared<Storage>(std::move(memory));
-        return rows;
-      }
+    rows.offset = 0;
+    if (total_ <= most_held_bytes) {
+      // One byte more shows a file that is longer than its header says.
+      Mapping memory = reserve_bytes(total_ + 1);
+      require_size(reader_.read(memory.get(), total_ + 1));
+      rows.storage = std::make_shared<Storage>(std::move(memory));
+      return rows;
     }
     const auto inflate = [&](EntryWriter& writer) {
-      std::vector<uint8_t> block(std::min<uint64_t>(block_bytes, total_ + 1));
+      std::vector<uint8_t> block(block_bytes);
       uint64_t found = 0;
       for (size_t got = 1; got != 0 && found <= total_; found += got) {
         got = reader_.read(block.data(), block.size());
@@ -75,8 +56,7 @@ class IdxFile {
       require_size(found);
       return Notes{};
     };
-    rows.storage = cached(small ? fs::path() : cache, {"inflated", {path}}, inflate).bytes;
-    rows.offset = 0;
+    rows.storage = cached(cache, {"inflated", {path}}, inflate).bytes;
     return rows;
   }
 
@@ -153,7 +133,7 @@ uint64_t survey_idx(const Numbers& numbers, const fs::path& labels_path, size_t 
 
 }  // namespace
 
-Glance glance_at_idx(const Source& source) {
+DataSummary inspect_idx(const Source& source) {
   const IdxPair pair(source);
   return {pair.shape(), pair.images.total() + pair.labels.total()};
 }

@@ -216,7 +216,7 @@ uint64_t survey_npy(const Numbers& numbers, const Source& source, size_t classes
 
 }  // namespace
 
-Glance glance_at_npy(const Source& source, size_t classes) {
+DataSummary inspect_npy(const Source& source, size_t classes) {
   NpyPair pair(source);
   survey_npy(pair.first(std::min(pair.size(), samples_in_a_block(pair.shape))), source, classes);
   return {pair.shape, pair.inputs.bytes() + pair.labels.bytes()};

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <zlib.h>
-
 #include <memory>
 #include <string>
 
@@ -14,15 +12,19 @@ namespace sgang::engine {
 class FileReader {
  public:
   explicit FileReader(const fs::path& path);
+  ~FileReader();
 
-  bool gzipped() { return ::gzdirect(file_.get()) == 0; }
+  bool gzipped() const { return gzip_ != nullptr; }
   // Less than `size` only at the end.
   size_t read(void* into, size_t size);
   const fs::path& path() const { return path_; }
 
  private:
+  class Gzip;
+
   fs::path path_;
-  std::unique_ptr<gzFile_s, decltype(&::gzclose)> file_{nullptr, ::gzclose};
+  Fd file_;
+  std::unique_ptr<Gzip> gzip_;
 };
 
 // A text file as UTF-8. It refuses what is not text.

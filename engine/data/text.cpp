@@ -121,7 +121,7 @@ void check_text_settings(const BertConfig& bert) {
   }
 }
 
-void glance_at_files(const Source& source, const WordReader& reader) {
+void inspect_files(const Source& source, const WordReader& reader) {
   uint64_t done = 0;
   size_t opened = 0;
   bool found = false;
@@ -134,12 +134,12 @@ void glance_at_files(const Source& source, const WordReader& reader) {
 
 }  // namespace
 
-void glance_at_text(const Sources& sources, const BertConfig& bert) {
+void inspect_text(const Sources& sources, const BertConfig& bert) {
   check_text_settings(bert);
   if (!bert.vocabulary.empty() && bert.tokenizer.tokens.empty()) read_vocabulary(bert.vocabulary);
   const WordReader reader(bert);
-  glance_at_files(sources.train, reader);
-  if (sources.test) glance_at_files(*sources.test, reader);
+  inspect_files(sources.train, reader);
+  if (sources.test) inspect_files(*sources.test, reader);
 }
 
 Data load_text(const Sources& sources, const BertConfig& bert, const fs::path& cache) {

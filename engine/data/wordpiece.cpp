@@ -1,5 +1,7 @@
 #include "engine/data/wordpiece.h"
 
+#include <unicode/utf8.h>
+
 #include <algorithm>
 #include <utility>
 
@@ -56,7 +58,7 @@ void WordPiece::cut(std::string_view word, std::vector<int32_t>& ids) const {
     const auto& pieces = ids.empty() ? starts_ : continuations_;
     size_t size = std::min(word.size(), longest_);
     for (; size > 0; --size) {
-      const bool inside_character = size < word.size() && (word[size] & 0xC0) == 0x80;
+      const bool inside_character = size < word.size() && U8_IS_TRAIL(word[size]);
       if (inside_character) continue;
       if (const auto found = pieces.find(word.substr(0, size)); found != pieces.end()) {
         ids.push_back(found->second);

@@ -171,4 +171,6 @@ uint64_t WordReader::read(const fs::path& path, const TakeWord& take, uint64_t l
   return done;
 }
 
+size_t character_size(char lead) { return 1 + U8_COUNT_TRAIL_BYTES_UNSAFE(lead); }
+
 }  // namespace sgang::engine

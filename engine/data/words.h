@@ -40,9 +40,6 @@ class WordReader {
 };
 
 // The length of the UTF-8 character that starts with `lead`.
-constexpr size_t character_size(char lead) {
-  const auto byte = static_cast<uint8_t>(lead);
-  return byte < 0x80 ? 1 : byte < 0xE0 ? 2 : byte < 0xF0 ? 3 : 4;
-}
+size_t character_size(char lead);
 
 }  // namespace sgang::engine

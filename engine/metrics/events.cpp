@@ -1,11 +1,12 @@
-// A file is TFRecords, each of which holds an Event in the wire format of protocol buffers. The few
-// fields that are needed are written here, which spares the nodes that library.
+// A file is TFRecords, each of which holds one of TensorBoard's Event messages.
 
 #include "engine/metrics/events.h"
 
 #include <fcntl.h>
+#include <isa-l/crc.h>
 
 #include <bit>
+#include <protozero/pbf_writer.hpp>
 
 #include "base/clock.h"
 #include "base/error.h"
@@ -20,40 +21,26 @@ std::string bytes_of(T value) {
   return {reinterpret_cast<const char*>(&value), sizeof value};
 }
 
-std::string varint(uint64_t value) {
-  std::string bytes;
-  for (; value >= 128; value >>= 7) bytes += static_cast<char>(value | 128);
-  return bytes + static_cast<char>(value);
-}
-
-std::string whole_field(int number, uint64_t value) { return varint(number << 3) + varint(value); }
-std::string double_field(int number, double value) {
-  return varint(number << 3 | 1) + bytes_of(value);
-}
-std::string float_field(int number, float value) {
-  return varint(number << 3 | 5) + bytes_of(value);
-}
-std::string nested_field(int number, std::string_view bytes) {
-  return varint(number << 3 | 2) + varint(bytes.size()) + std::string(bytes);
-}
-
 // The bytes, and their CRC-32C as TFRecord masks it.
-std::string checked(const std::string& bytes) {
-  uint32_t crc = ~0U;
-  for (const char byte : bytes) {
-    crc ^= static_cast<uint8_t>(byte);
-    for (int bit = 0; bit < 8; ++bit) crc = crc >> 1 ^ (0x82f63b78 & -(crc & 1));
-  }
-  return bytes + bytes_of(std::rotr(~crc, 15) + 0xa282ead8);
+std::string with_crc(std::string bytes) {
+  const uint32_t crc =
+      ~::crc32_iscsi(reinterpret_cast<uint8_t*>(bytes.data()), static_cast<int>(bytes.size()), ~0U);
+  return bytes + bytes_of(std::rotr(crc, 15) + 0xa282ead8);
 }
 
+// The numbers in TensorBoard's event.proto and summary.proto.
 enum EventField : uint8_t {
   wall_time = 1,
-  step_number,
-  file_version,
+  step_number = 2,
+  file_version = 3,
   summary = 5,
   session_log = 7
 };
+constexpr int summary_value = 1;
+constexpr int value_tag = 1;
+constexpr int value_number = 2;
+constexpr int session_status = 1;
+constexpr int session_start = 1;
 
 }  // namespace
 
@@ -74,24 +61,30 @@ void EventFile::open(int64_t now_ms) {
 
 void EventFile::start_at(uint64_t step) {
   queue([this, now_ms = unix_ms()] { open(now_ms); });
-  constexpr int status = 1;
-  constexpr int start = 1;
-  write(0, nested_field(file_version, "brain.Event:2"));
-  write(step, nested_field(session_log, whole_field(status, start)));
+  write(0, file_version, "brain.Event:2");
+  std::string session;
+  protozero::pbf_writer(session).add_enum(session_status, session_start);
+  write(step, session_log, session);
 }
 
 void EventFile::add(uint64_t step, const Scalars& scalars) {
   std::string values;
-  for (const auto& [tag, value] : scalars) {
-    values += nested_field(1, nested_field(1, tag) + float_field(2, static_cast<float>(value)));
+  protozero::pbf_writer writer(values);
+  for (const auto& [tag, number] : scalars) {
+    protozero::pbf_writer value(writer, summary_value);
+    value.add_string(value_tag, tag.data(), tag.size());
+    value.add_float(value_number, static_cast<float>(number));
   }
-  write(step, nested_field(summary, values));
+  write(step, summary, values);
 }
 
-void EventFile::write(uint64_t step, const std::string& fields) {
-  const std::string event = double_field(wall_time, static_cast<double>(unix_ms()) / 1000) +
-                            whole_field(step_number, step) + fields;
-  queue([this, record = checked(bytes_of<uint64_t>(event.size())) + checked(event)] {
+void EventFile::write(uint64_t step, uint32_t field, const std::string& content) {
+  std::string event;
+  protozero::pbf_writer writer(event);
+  writer.add_double(wall_time, static_cast<double>(unix_ms()) / 1000);
+  writer.add_uint64(step_number, step);
+  writer.add_bytes(field, content);
+  queue([this, record = with_crc(bytes_of<uint64_t>(event.size())) + with_crc(event)] {
     if (file_) append(record);
   });
 }

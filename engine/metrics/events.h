@@ -24,7 +24,7 @@ class EventFile {
 
  private:
   void open(int64_t now_ms);
-  void write(uint64_t step, const std::string& fields);
+  void write(uint64_t step, uint32_t field, const std::string& content);
   void append(std::string_view record);
   void queue(std::function<void()> work);
   void work_off();

@@ -15,9 +15,10 @@ from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 LIBRARIES = ("libsgang.so.1", "libsgang_alone.so.1", "sgang/libsgang_cuda.so")
 NEEDS = (
-    "building sgang needs CMake 3.25, a C++20 compiler, pkg-config, fmt, nlohmann-json and xxHash. "
-    "On Debian: apt install g++ cmake pkg-config libfmt-dev nlohmann-json3-dev libxxhash-dev, and "
-    "for more than one rank, libucx-dev libpmix-dev"
+    "building sgang needs CMake 3.25, a C++20 compiler, pkg-config, fmt, ISA-L, libsodium, "
+    "nlohmann-json, protozero, utfcpp and xxHash. On Debian: apt install g++ cmake pkg-config "
+    "libfmt-dev libisal-dev libsodium-dev nlohmann-json3-dev libprotozero-dev libutfcpp-dev "
+    "libxxhash-dev, and for more than one rank, libucx-dev libpmix-dev"
 )
 
 
@@ -40,7 +41,7 @@ class Hook(BuildHookInterface):  # type: ignore[type-arg]
         files = {name: path for name in LIBRARIES if (path := tree / "lib" / name).exists()}
         # So that the library that runs alone needs nothing but the C++ runtime.
         linked = subprocess.check_output(["ldd", tree / "lib" / LIBRARIES[1]], text=True)
-        for name, found in re.findall(r"(lib(?:fmt|xxhash)\.so\S*) => (/\S+)", linked):
+        for name, found in re.findall(r"(lib(?:fmt|isal|sodium|xxhash)\.so\S*) => (/\S+)", linked):
             files[name] = Path(found)
         for name, path in files.items():
             build_data["force_include"][str(path.resolve())] = f"sgang/lib/{name}"

@@ -1,5 +1,7 @@
 #include "launcher/import/catalog.h"
 
+#include <sodium/utils.h>
+
 #include <algorithm>
 
 #include "base/text.h"
@@ -74,20 +76,14 @@ std::vector<Requirement> read_selector(Object selector) {
 }  // namespace
 
 std::optional<std::string> from_base64(std::string_view text) {
-  constexpr std::string_view digits =
-      "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/";
-  std::string plain(text);
-  std::erase_if(plain, [](char c) { return c == '\n' || c == '\r' || c == ' '; });
-  const size_t end = plain.find_last_not_of('=') + 1;
-  if (plain.size() % 4 != 0 || plain.size() - end > 2) return std::nullopt;
-  std::string bytes;
-  uint32_t bits = 0;
-  for (size_t i = 0; i < end; ++i) {
-    const size_t digit = digits.find(plain[i]);
-    if (digit == std::string::npos) return std::nullopt;
-    bits = bits << 6 | digit;
-    if (i % 4 != 0) bytes += static_cast<char>(bits >> (6 - 2 * (i % 4)));
+  std::string bytes(text.size(), '\0');
+  size_t size = 0;
+  if (!text.empty() && ::sodium_base642bin(reinterpret_cast<uint8_t*>(bytes.data()), bytes.size(),
+                                           text.data(), text.size(), " \r\n", &size, nullptr,
+                                           sodium_base64_VARIANT_ORIGINAL) != 0) {
+    return std::nullopt;
   }
+  bytes.resize(size);
   return bytes;
 }
 

@@ -231,13 +231,13 @@ std::vector<Node> parse_documents(std::string_view bytes, const std::string& sou
     while (parser.HandleNextDocument(builder)) {
     }
   } catch (const YAML::Exception& error) {
-    refuse_slips(text, builder.locate(error.mark).line, file);
+    refuse_typos(text, builder.locate(error.mark).line, file);
     refuse_syntax(error, builder);
   }
   std::vector<Node> documents = builder.take();
   if (documents.empty()) return {Node{.location = file}};
-  // A slip on every line leaves one long scalar, which is valid YAML.
-  if (documents[0].kind == Kind::scalar) refuse_slips(text, documents[0].location.line, file);
+  // A typo on every line leaves one long scalar, which is valid YAML.
+  if (documents[0].kind == Kind::scalar) refuse_typos(text, documents[0].location.line, file);
   return documents;
 }
 

@@ -43,7 +43,7 @@ std::string normalize(std::string_view bytes, const Location& file) {
   return text;
 }
 
-void refuse_slips(std::string_view text, int last_line, const Location& file) {
+void refuse_typos(std::string_view text, int last_line, const Location& file) {
   const bool json = trim(text).starts_with('{');
   int number = 0;
   for (const std::string& line : split(text, '\n')) {

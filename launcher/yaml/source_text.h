@@ -9,9 +9,9 @@ namespace sgang::yaml {
 // UTF-8 with LF line ends and no byte order mark. Refuses what is not text, or is too large.
 std::string normalize(std::string_view bytes, const Location& file);
 
-// Refuses the first line, up to `last_line`, with a slip of typing or pasting that explains a
+// Refuses the first line, up to `last_line`, with a typing or pasting mistake that explains a
 // syntax error better than the parser can.
-void refuse_slips(std::string_view text, int last_line, const Location& file);
+void refuse_typos(std::string_view text, int last_line, const Location& file);
 
 // Refuses the value or key at `offset` if it is the end of a number such as 1,024, which YAML cuts
 // in two inside brackets or braces.

@@ -1,52 +1,47 @@
-#include <algorithm>
+#include <yaml-cpp/emitter.h>
 
-#include "base/text.h"
+#include <algorithm>
+#include <cctype>
+
 #include "launcher/yaml/node.h"
 
 namespace sgang::yaml {
 namespace {
 
-std::string written_scalar(const std::string& text) {
-  const auto plain = [](unsigned char c) {
+// Only simple words go without quotes. yaml-cpp 0.7 would leave a carriage return bare, or "...".
+void emit_text(YAML::Emitter& out, const std::string& text) {
+  const auto simple = [](unsigned char c) {
     return std::isalnum(c) != 0 || c == '_' || c == '.' || c == '/' || c == '-';
   };
-  if (!text.empty() && text[0] != '-' && text != "..." && lower(text) != "null" &&
-      std::ranges::all_of(text, plain)) {
-    return text;
+  if (text.starts_with('-') || text == "..." || !std::ranges::all_of(text, simple)) {
+    out << YAML::DoubleQuoted;
   }
-  std::string quoted = "\"";
-  for (const char c : text) {
-    if (c == '"' || c == '\\') {
-      quoted += {'\\', c};
-    } else if (c == '\n') {
-      quoted += "\\n";
-    } else if (static_cast<uint8_t>(c) < 0x20 || c == 0x7f) {
-      quoted += fmt::format("\\x{:02x}", static_cast<int>(c));
-    } else {
-      quoted += c;
-    }
-  }
-  return quoted + '"';
+  out << text;
 }
 
-// What follows "key:" or "-".
-std::string written_value(const Node& node, size_t indent) {
-  if (node.kind == Node::Kind::null) return " null\n";
-  if (node.kind == Node::Kind::scalar) return " " + written_scalar(node.text) + "\n";
-  const bool is_list = node.kind == Node::Kind::list;
-  if (node.children.empty()) return is_list ? " []\n" : " {}\n";
-  std::string text = "\n";
-  for (const Node& child : node.children) {
-    text += std::string(indent, ' ') + (is_list ? "-" : written_scalar(child.key) + ":");
-    std::string value = written_value(child, indent + 2);
-    if (is_list && value[0] == '\n') value.erase(0, indent + 2);
-    text += value;
+void emit(YAML::Emitter& out, const Node& node) {
+  if (node.kind == Node::Kind::scalar) return emit_text(out, node.text);
+  if (node.kind == Node::Kind::null) {
+    out << YAML::Null;
+    return;
   }
-  return text;
+  const bool is_map = node.kind == Node::Kind::map;
+  if (node.children.empty()) out << YAML::Flow;
+  out << (is_map ? YAML::BeginMap : YAML::BeginSeq);
+  for (const Node& child : node.children) {
+    if (is_map) emit_text(out, child.key);
+    emit(out, child);
+  }
+  out << (is_map ? YAML::EndMap : YAML::EndSeq);
 }
 
 }  // namespace
 
-std::string write(const Node& map) { return written_value(map, 0).substr(1); }
+std::string write(const Node& map) {
+  YAML::Emitter out;
+  out.SetNullFormat(YAML::LowerNull);
+  emit(out, map);
+  return std::string(out.c_str(), out.size()) + '\n';
+}
 
 }  // namespace sgang::yaml

@@ -80,8 +80,9 @@ def test_pip_builds_it_from_a_git_url(workspace, networked):
     env = {"SGANG_BUILD": "", "HOME": os.environ["HOME"]}
     if not networked:
         # A laptop: pkg-config knows of xxHash and nothing else.
-        found = workspace.run("pkg-config", "--variable=pcfiledir", "libxxhash").out.strip()
-        shutil.copy(Path(found) / "libxxhash.pc", workspace.path)
+        for name in ("libisal", "libsodium", "libxxhash"):
+            found = workspace.run("pkg-config", "--variable=pcfiledir", name).out.strip()
+            shutil.copy(Path(found) / f"{name}.pc", workspace.path)
         env |= {"PKG_CONFIG_LIBDIR": str(workspace.path), "CMAKE_PREFIX_PATH": ""}
     install = ("install", "--no-cache-dir", "--target=site", f"git+file://{ROOT}")
     workspace.run(sys.executable, "-m", "pip", *install, env=env, seconds=1200)

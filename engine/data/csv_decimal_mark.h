@@ -9,9 +9,9 @@
 namespace sgang::engine {
 
 // Finds a table's decimal mark. Most numbers show it, but 1.158 and 1,158 can be read both ways.
-class MarkSurvey {
+class DecimalMarkFinder {
  public:
-  MarkSurvey(const TableLayout& layout, char separator);
+  DecimalMarkFinder(const TableLayout& layout, char separator);
 
   // Refuses a number that shows another mark than an earlier one.
   void note(size_t column, std::string_view cell, uint64_t line);

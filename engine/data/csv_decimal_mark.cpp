@@ -1,4 +1,4 @@
-#include "engine/data/csv_marks.h"
+#include "engine/data/csv_decimal_mark.h"
 
 #include <algorithm>
 
@@ -14,10 +14,10 @@ DecimalMark other_mark(DecimalMark mark) {
 
 }  // namespace
 
-MarkSurvey::MarkSurvey(const TableLayout& layout, char separator)
+DecimalMarkFinder::DecimalMarkFinder(const TableLayout& layout, char separator)
     : layout_(layout), separator_(separator), columns_(layout.columns()) {}
 
-void MarkSurvey::note(size_t column, std::string_view cell, uint64_t line) {
+void DecimalMarkFinder::note(size_t column, std::string_view cell, uint64_t line) {
   if (cell.size() < 2) return;
   const std::string_view number = without_sign(cell);
   size_t digits = 0;
@@ -47,7 +47,8 @@ void MarkSurvey::note(size_t column, std::string_view cell, uint64_t line) {
   if (sighting.count++ == 0) sighting = {std::string(cell), line, 1};
 }
 
-void MarkSurvey::note_mark(size_t column, std::string_view cell, uint64_t line, DecimalMark mark) {
+void DecimalMarkFinder::note_mark(size_t column, std::string_view cell, uint64_t line,
+                                  DecimalMark mark) {
   if (shown_ != mark) {
     if (!cell_number(cell, mark)) return;
     if (shown_) {
@@ -61,7 +62,7 @@ void MarkSurvey::note_mark(size_t column, std::string_view cell, uint64_t line, 
   columns_[column].shows_mark = true;
 }
 
-DecimalMark MarkSurvey::mark(std::optional<DecimalMark> known) const {
+DecimalMark DecimalMarkFinder::mark(std::optional<DecimalMark> known) const {
   if (shown_ || known) return shown_ ? *shown_ : *known;
   const auto is_point = [](const auto& entry) { return entry.first.second == DecimalMark::point; };
   if (layout_.literal && std::ranges::any_of(doubtful_, is_point)) return DecimalMark::point;
@@ -69,7 +70,7 @@ DecimalMark MarkSurvey::mark(std::optional<DecimalMark> known) const {
   return separator_ == ';' ? DecimalMark::comma : DecimalMark::point;
 }
 
-void MarkSurvey::refuse_doubt(std::optional<DecimalMark> known) const {
+void DecimalMarkFinder::refuse_doubt(std::optional<DecimalMark> known) const {
   const bool settled = shown_ || known;
   for (const auto& [where, sighting] : doubtful_) {
     const auto [index, written] = where;
