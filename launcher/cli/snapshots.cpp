@@ -47,7 +47,7 @@ void keep_those_in_use(std::set<fs::path>& snapshots) {
       if (snapshots.empty()) return;
       std::string job;
       try {
-        job = read_file(record.path() / "job.json");
+        job = read_file(record.submission_file());
       } catch (const Error&) {
         continue;  // It cannot run.
       }

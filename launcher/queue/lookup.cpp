@@ -164,6 +164,26 @@ std::vector<Job> to_cancel(const std::vector<Job>& all) {
   return live.empty() && !candidates.empty() ? std::vector{candidates.front()} : live;
 }
 
+bool ran_other_command(const store::Record& record) {
+  try {
+    return record.origin().foreground && record.submission().other_command;
+  } catch (const Error&) {
+    return false;  // The command that reads it will say why.
+  }
+}
+
+// Once `sgang run FILE -- COMMAND` has ended, the name means the file's own job again.
+void pass_over_other_commands(Job& job) {
+  if (job.is_array || job.earlier.empty() || !ran_other_command(job.records[0])) return;
+  const auto own = std::ranges::find_if_not(job.earlier, ran_other_command);
+  if (own == job.earlier.end() || own->name() != job.name || is_live(job)) return;
+  job.note += fmt::format("{}another command has been run from its file since, as {}",
+                          job.note.empty() ? "" : "\n", job.full_name());
+  job.stamp = own->path().filename();
+  job.records = {*own};
+  job.earlier.erase(job.earlier.begin(), std::next(own));
+}
+
 }  // namespace
 
 const store::Record& Job::only_record() const {
@@ -198,6 +218,7 @@ Job find_job(const std::string& name, Purpose purpose) {
     job.note = fmt::format("this is the {} of {}; that name is also used by:{}", name,
                            job.owner.text(), listed(others));
   }
+  if (purpose == Purpose::read) pass_over_other_commands(job);
   return job;
 }
 

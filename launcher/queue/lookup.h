@@ -22,7 +22,7 @@ struct Job {
   bool is_array = false;
   std::vector<store::Record> records;  // of that submission: its own, or its tasks'
   std::vector<store::Record> earlier;  // of the submissions before it
-  std::string note;                    // says whose it is, if other jobs have its name
+  std::string note;                    // says whose it is, if other jobs or commands have its name
 
   std::string full_name() const { return name + "/" + stamp; }
   // Throws InputError for an array.

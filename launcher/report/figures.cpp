@@ -10,11 +10,6 @@ namespace sgang::report {
 
 using store::State;
 
-std::string kind_of(const spec::JobSpec& job) {
-  if (job.train) return fs::path(job.train->model.text()).filename();
-  return job.framework == spec::Framework::none ? "command" : std::string(enum_name(job.framework));
-}
-
 Resources requested(const spec::JobSpec& job) {
   Resources total;
   for (const spec::Role& role : job.roles) {

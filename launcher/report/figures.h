@@ -8,7 +8,6 @@
 namespace sgang::report {
 
 // The engine's model, or the framework, or "command".
-std::string kind_of(const spec::JobSpec& job);
 
 struct Resources {
   int cpus = 0;

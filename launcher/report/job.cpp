@@ -103,7 +103,7 @@ Json describe(const queue::Observed& job) {
           {"full_name", record.id()},
           {"project", owner.project},
           {"cluster", text_or_null(owner.cluster)},
-          {"kind", kind_of(spec)},
+          {"kind", store::shape_of(spec).kind},
           {"state", store::name_of(status.state)},
           {"reason", status.reason},
           {"exit_code", status.exit_code},

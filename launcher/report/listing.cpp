@@ -4,15 +4,12 @@
 #include <sys/stat.h>
 
 #include <algorithm>
-#include <array>
 #include <future>
 #include <set>
 #include <span>
 
 #include "base/text.h"
 #include "launcher/jobfile/consistency.h"
-#include "launcher/report/figures.h"
-#include "launcher/report/skim.h"
 #include "launcher/store/parallel.h"
 
 namespace sgang::report {
@@ -25,7 +22,6 @@ struct Entry {
   std::string stamp;
   std::string version;  // which writing of its status
   std::string line;     // for the index; empty unless the job has ended
-  std::optional<Shape> shape;
   std::optional<Summary> summary;
 };
 
@@ -50,22 +46,23 @@ std::string one_line(std::string_view text) {
   return line;
 }
 
-Summary summarize(const store::Record& record, const store::Status& status, const Shape& shape) {
+Summary summarize(const store::Record& record, const store::Overview& job) {
   const store::Owner owner = record.owner();
+  const store::Shape shape = job.shape ? *job.shape : store::shape_of(record.submission().job);
   return {.name = record.name(),
           .stamp = record.path().filename(),
           .project = one_line(owner.project),
           .cluster = one_line(owner.cluster),
-          .state = status.state,
+          .state = job.state,
           .kind = one_line(shape.kind),
-          .reason = one_line(status.reason),
-          .slurm_job = status.slurm_jobs.empty() ? 0 : status.slurm_jobs.back(),
+          .reason = one_line(job.reason),
+          .slurm_job = job.slurm_job,
           .submitted_ms = record.submitted_ms(),
-          .started_ms = started_ms(status).value_or(0),
-          .ended_ms = ended_ms(status).value_or(0),
-          .total_steps = status.total_steps.value_or(0),
-          .step = status.step,
-          .restarts = status.restarts,
+          .started_ms = job.started_ms,
+          .ended_ms = job.ended_ms,
+          .total_steps = job.total_steps,
+          .step = job.step,
+          .restarts = job.restarts,
           .ranks = shape.ranks,
           .gpus = shape.gpus};
 }
@@ -139,18 +136,6 @@ class Submissions {
     return version_of(about);
   }
 
-  // Empty if it cannot be read. After a short read it is whole, or else is not valid JSON.
-  std::string read(const std::string& path) const {
-    const Fd file(::openat(directory_.get(), path.c_str(), O_RDONLY | O_CLOEXEC));
-    std::string text;
-    std::array<char, 4096> block{};
-    for (ssize_t got = block.size(); got == std::ssize(block);) {
-      got = ::read(file.get(), block.data(), block.size());
-      text.append(block.data(), static_cast<size_t>(std::max<ssize_t>(got, 0)));
-    }
-    return text;
-  }
-
  private:
   Fd directory_;
 };
@@ -188,7 +173,8 @@ void update_index(const fs::path& path, const std::string& old,
 }
 
 // Gives a summary to each job that the index has, or whose record says plainly that it has ended.
-Name read_name(int jobs, const std::string& name, std::span<const Indexed> known, Shapes& shapes) {
+Name read_name(const fs::path& root, int jobs, const std::string& name,
+               std::span<const Indexed> known) {
   const Submissions submissions(jobs, name);
   Name found{submissions.version()};
   if (!known.empty() && !found.version.empty() && known[0].name_version == found.version) {
@@ -208,16 +194,16 @@ Name read_name(int jobs, const std::string& name, std::span<const Indexed> known
       entry.line = indexed->line;
       continue;
     }
+    const store::Record record(root / name / entry.stamp);
     try {
-      entry.shape = shapes.of(submissions.read(entry.stamp + "/job.json"));
+      auto overview = record.overview();
+      if (!overview) overview = store::overview_of(record.status());
+      // One that never started has its Slurm job in another file, which the observer reads.
+      if (!store::has_ended(overview->state) || overview->slurm_job == 0) continue;
+      entry.line = to_line(entry.summary.emplace(summarize(record, *overview)));
     } catch (const Error&) {
       continue;  // The observer reports it.
     }
-    const auto status = skim_status(submissions.read(entry.stamp + "/status.json"));
-    // One that never started has its Slurm job in another file, which the observer reads.
-    if (!status || !store::has_ended(status->state) || status->slurm_jobs.empty()) continue;
-    const store::Record record(store::jobs() / name / entry.stamp);
-    entry.line = to_line(entry.summary.emplace(summarize(record, *status, *entry.shape)));
   }
   return found;
 }
@@ -236,8 +222,7 @@ void observe_the_rest(queue::Observer& observer, const std::vector<std::string>&
   for (queue::Observed& job : observer.observe(rest, &listing.warnings)) {
     Entry& entry = *entries.at(job.record.id());
     try {
-      if (!entry.shape) entry.shape = shape_of(job.record.submission().job);
-      entry.summary = summarize(job.record, job.status, *entry.shape);
+      entry.summary = summarize(job.record, store::overview_of(job.status));
       if (!job.status.slurm.error.empty()) {
         slurm_errors.insert(job.status.slurm.error);
         entry.summary->reason = "as last stored";
@@ -271,12 +256,11 @@ Listing list_jobs(queue::Observer& observer) {
   std::erase_if(names, [](const std::string& name) { return !spec::is_name(name); });
   const Fd directory(::open(jobs.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
   std::vector<Name> found(names.size());
-  Shapes shapes;
   store::for_each_in_parallel(names.size(), [&](size_t i) {
     const auto known =
         std::ranges::equal_range(index, std::string_view(names[i]), {}, &Indexed::name);
     try {
-      found[i] = read_name(directory.get(), names[i], known, shapes);
+      found[i] = read_name(jobs, directory.get(), names[i], known);
     } catch (const Error&) {
       return;  // It is no directory.
     }

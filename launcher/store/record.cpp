@@ -4,11 +4,11 @@
 #include <sys/stat.h>
 
 #include <algorithm>
+#include <array>
 #include <ranges>
 
 #include "base/clock.h"
 #include "base/error.h"
-#include "base/json.h"
 #include "base/text.h"
 #include "launcher/jobfile/consistency.h"
 
@@ -18,6 +18,11 @@ namespace {
 // Generous, since it is compared between the clocks of two hosts.
 constexpr int64_t heartbeat_lapse_ms = 30'000;
 constexpr off_t request_bytes = 512;
+
+std::string kind_of(const spec::JobSpec& job) {
+  if (job.train) return fs::path(job.train->model.text()).filename();
+  return job.framework == spec::Framework::none ? "command" : std::string(enum_name(job.framework));
+}
 
 template <typename Decode>
 auto load(const fs::path& path, const Decode& decode_text) {
@@ -86,7 +91,7 @@ Record Record::create(spec::Submission& submission, const Origin& origin,
   make_directories(draft.logs());
   ::chmod(draft.path_.c_str(), 0700);
   draft.save(submission);
-  Status status{.heartbeat_ms = unix_ms()};
+  Status status{.heartbeat_ms = unix_ms(), .shape = shape_of(submission.job)};
   status.note(unix_ms(), "submitted");
   draft.save(status);
   draft.save(origin);
@@ -160,18 +165,24 @@ int64_t Record::time_of(const std::string& stamp) {
 void Record::refresh() const { open_file(path_, O_RDONLY | O_DIRECTORY); }
 
 spec::Submission Record::submission() const {
-  return load(path_ / "job.json", spec::decode_submission);
+  return load(submission_file(), spec::decode_submission);
 }
 Status Record::status() const {
   refresh();
   return load(status_file(), decode<Status>);
+}
+std::optional<Overview> Record::overview() const {
+  const Fd file(::open(status_file().c_str(), O_RDONLY | O_CLOEXEC));
+  std::array<char, 1024> start{};
+  const ssize_t got = ::read(file.get(), start.data(), start.size());
+  return got > 0 ? decode_overview({start.data(), static_cast<size_t>(got)}) : std::nullopt;
 }
 Origin Record::origin() const { return load(path_ / "origin.json", decode<Origin>); }
 Owner Record::owner() const {
   if (auto owner = load_if_there<Owner>(path_ / "owner.json")) return *std::move(owner);
   try {
     // A record that is older than that file says only this.
-    return {.project = parse_json(read_file(path_ / "job.json")).at("directory")};
+    return {.project = submission().job.directory};
   } catch (const std::exception&) {
     return {};
   }
@@ -211,10 +222,10 @@ std::optional<std::string> Record::slurm_output_since(int64_t since_ms) const {
 }
 
 void Record::save(const Status& status, Durability durability) const {
-  replace_file(status_file(), encode(status), durability);
+  replace_file(status_file(), encode_status(status), durability);
 }
 void Record::save(const spec::Submission& submission) const {
-  replace_file(path_ / "job.json", spec::encode_submission(submission) + '\n', Durability::synced);
+  replace_file(submission_file(), spec::encode_submission(submission) + '\n', Durability::synced);
 }
 void Record::save(const Origin& origin) const {
   replace_file(path_ / "origin.json", encode(origin), Durability::synced);
@@ -282,6 +293,12 @@ bool Record::supervised(const Status& status) const {
     }
   }
   return !status.boot_id.empty() && unix_ms() - status.heartbeat_ms < heartbeat_lapse_ms;
+}
+
+Shape shape_of(const spec::JobSpec& job) {
+  Shape shape{kind_of(job), job.ranks()};
+  for (const spec::Role& role : job.roles) shape.gpus += role.max_replicas * role.gpus.count;
+  return shape;
 }
 
 std::string boot_id() {

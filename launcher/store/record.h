@@ -42,6 +42,7 @@ class Record {
   std::string id() const { return name() + "/" + path_.filename().native(); }
   static int64_t time_of(const std::string& stamp);
   int64_t submitted_ms() const { return time_of(path_.filename()); }
+  fs::path submission_file() const { return path_ / "job.json"; }
   fs::path status_file() const { return path_ / "status.json"; }
   fs::path tensorboard_file() const { return path_ / "tensorboard"; }
   fs::path script() const { return path_ / "job.sbatch"; }
@@ -55,6 +56,9 @@ class Record {
   void refresh() const;
   spec::Submission submission() const;
   Status status() const;
+  // The start of status(), for a tenth of the work. Nothing if only that can tell, or say what is
+  // wrong.
+  std::optional<Overview> overview() const;
   Origin origin() const;
   // With no project, if the record is too damaged to say.
   Owner owner() const;
@@ -93,6 +97,8 @@ class Record {
 
 // The latest of each job among records of one name, which are in order. So are these.
 std::vector<Record> latest_by_owner(const std::vector<Record>& records);
+
+Shape shape_of(const spec::JobSpec& job);
 
 std::string boot_id();
 // The id of the sandbox that this process is in, or empty.

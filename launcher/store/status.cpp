@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <sstream>
 
 #include "base/error.h"
 #include "base/json.h"
@@ -38,10 +39,13 @@ SGANG_JSON_FIELDS(Ledger, supervisors, launches, members, generation, strikes, h
                   capped_requeues, step_at_requeue, checkpoint_dir, moved_aside, formed, stranded,
                   holders, joiner_arrays, lost_nodes, first_started_ms, decision, allocated_seconds,
                   useful_seconds, useful_steps, real_checkpoint_dir)
+SGANG_JSON_FIELDS(Shape, kind, ranks, gpus)
+SGANG_JSON_FIELDS(Overview, state, reason, slurm_job, started_ms, ended_ms, total_steps, step,
+                  restarts, shape)
 SGANG_JSON_FIELDS(Status, state, reason, exit_code, slurm_jobs, restarts, replacements, step,
                   total_steps, resumed_from, saved_step, loss, accuracy, samples_per_second, lr,
                   loss_scale, skipped_steps, memory, gpu_memory, ranks, events, heartbeat_ms,
-                  boot_id, ledger, setbacks, gpus, steps_per_second, time_limit_ms)
+                  boot_id, ledger, setbacks, gpus, steps_per_second, time_limit_ms, shape)
 SGANG_JSON_FIELDS(Origin, slurm_job, sandbox, foreground, array_task)
 SGANG_JSON_FIELDS(Owner, cluster, project, submitted_from)
 SGANG_JSON_FIELDS(EnvironmentDigests, variables)
@@ -98,6 +102,38 @@ T decode(std::string_view text) {
   }
 }
 
+Overview overview_of(const Status& status) {
+  return {.state = status.state,
+          .reason = status.reason.substr(0, status.reason.find('\n')),
+          .slurm_job = status.slurm_jobs.empty() ? 0 : status.slurm_jobs.back(),
+          .started_ms = status.ledger.first_started_ms,
+          .ended_ms = has_ended(status.state) ? status.last_change_ms() : 0,
+          .total_steps = status.total_steps.value_or(0),
+          .step = status.step,
+          .restarts = status.restarts,
+          .shape = status.shape};
+}
+
+std::string encode_status(const Status& status) {
+  Json json{{"version", record_version}, {"overview", overview_of(status)}};
+  json.update(Json(status));
+  return dump_json(json) + '\n';
+}
+
+std::optional<Overview> decode_overview(std::string_view text) {
+  static const std::string start = fmt::format(R"({{"version":{},"overview":)", record_version);
+  if (!text.starts_with(start)) return std::nullopt;
+  try {
+    // From a stream the library reads one value, and stops.
+    std::istringstream rest(std::string(text.substr(start.size())));
+    Json json;
+    rest >> json;
+    return json.get<Overview>();
+  } catch (const std::exception&) {
+    return std::nullopt;
+  }
+}
+
 // A request is written in place, so a reader may get parts of two. The digest comes first, where it
 // has the same place in both.
 static std::string request_digest(Json fields) {
@@ -122,7 +158,6 @@ Request decode_request(std::string_view text) {
   return request;
 }
 
-template std::string encode(const Status&);
 template std::string encode(const Origin&);
 template std::string encode(const Contact&);
 template std::string encode(const SlurmEnd&);

@@ -104,6 +104,13 @@ struct SlurmView {
   std::string error;  // why Slurm could not be asked
 };
 
+// What a list shows of the job as it was submitted.
+struct Shape {
+  std::string kind;  // its model, its framework, or "command"
+  int ranks = 0;
+  int gpus = 0;
+};
+
 // The state of a job. The supervisor is its only writer while one runs.
 struct Status {
   State state = State::Pending;
@@ -135,6 +142,7 @@ struct Status {
   int64_t heartbeat_ms = 0;
   std::string boot_id;  // of the supervisor's machine
   Ledger ledger;
+  std::optional<Shape> shape;  // none in records that are older than this field
   SlurmView slurm;
 
   void note(int64_t time_ms, const std::string& text);
@@ -144,6 +152,23 @@ struct Status {
   // Sets the job's state and that of every rank that has not ended.
   void settle(State final_state, const std::string& why, std::optional<int> code);
 };
+
+// What a list shows of a status. A stored status begins with it, so that a list need not decode the
+// rest, which takes ten times as long.
+struct Overview {
+  State state = State::Pending;
+  std::string reason;  // its first line
+  // 0 for none.
+  uint64_t slurm_job = 0;
+  int64_t started_ms = 0;
+  int64_t ended_ms = 0;
+  uint64_t total_steps = 0;
+
+  uint64_t step = 0;
+  int restarts = 0;
+  std::optional<Shape> shape;
+};
+Overview overview_of(const Status& status);
 
 // How the job was handed to Slurm. Its writer is whoever did that.
 struct Origin {
@@ -207,6 +232,10 @@ template <typename T>
 std::string encode(const T& value);
 template <typename T>
 T decode(std::string_view text);
+
+std::string encode_status(const Status& status);
+// From the start of such a text. Nothing if it is damaged, or in another format.
+std::optional<Overview> decode_overview(std::string_view text);
 
 // With a digest. Decoding throws Error for a text that is partly one request and partly another.
 std::string encode_request(const Request& request);

@@ -32,17 +32,17 @@ def timed(workspace: Workspace, command: str, before: str = ":") -> list[float]:
 
 
 def write_ended(cluster: Cluster, count: int) -> None:
-    """Copies of the record of a real job, each with its own name and rate, in 100 shapes."""
+    """Copies of the record of a real job, each with its own name."""
     job_file = cluster.write_train_job("real", {"replicas": 2})
     cluster.run("sgang", "submit", "--wait", job_file)
     real = Path(cluster.get("real")["record"])
     job, status = (json.loads((real / name).read_text()) for name in ("job.json", "status.json"))
+    owner = (real / "owner.json").read_text()
     cluster.run("sgang", "delete", "real")
     for i in range(count):
         record = write_record(cluster.path / "home", f"sweep-{i}", THEN + i)
         job["id"], job["job"]["name"] = f"sweep-{i}/{record.name}", f"sweep-{i}"
-        job["job"]["roles"]["worker"]["replicas"] = 1 + i % 100
-        job["job"]["train"]["optimizer"]["lr"] = 1 / (1 + i)
+        (record / "owner.json").write_text(owner)
         for name, content in (("job.json", job), ("status.json", status)):
             (record / name).write_text(json.dumps(content, separators=(",", ":")))
 

@@ -60,7 +60,7 @@ def test_list_shows_the_latest_of_each_name_and_never_a_stale_line(workspace, ho
     assert workspace.run("sgang", "list").err == ""
 
 
-def test_list_skims_from_a_record_what_get_decodes(workspace, home):
+def test_list_and_get_agree(workspace, home):
     odd = 'a "quote", a \\ and ]}: \u00e9 {"state": "Running"}\\'
     events = [{"time_ms": 1000 * THEN + i, "text": odd * 50} for i in range(9)]
     changes = {"state": "Failed", "reason": odd, "events": events, "slurm_jobs": [3, 14]}

@@ -183,7 +183,8 @@ TEST_CASE("a job that has lost its batch host") {
     CHECK(job.agent.attempt());
     CHECK(job.jobs[1].running());
   }
-  SECTION("gives up the oldest of its lost nodes first, and waits if it cannot avoid the dead one") {
+  SECTION(
+      "gives up the oldest of its lost nodes first, and waits if it cannot avoid the dead one") {
     job.stored.ledger.lost_nodes = {
         {"n0", job.clock_ms - 700'000}, {"n2", job.clock_ms - 9000}, {"n3", job.clock_ms - 1000}};
     job.spare_nodes = GENERATE(0, 1, 2, 3);
@@ -200,10 +201,11 @@ TEST_CASE("a job that has lost its batch host") {
 TEST_CASE("a request that is read while it is being written is the old one, the new one, or none") {
   Random random(7);
   const auto draw = [&] {
-    return store::Request{.cancel = random.below(2) == 0,
-                          .suspend = random.below(2) == 0,
-                          .replicas = random.between(0, 120),
-                          .partition = std::string(random.below(4), random.below(2) == 0 ? 'a' : 'b')};
+    return store::Request{
+        .cancel = random.below(2) == 0,
+        .suspend = random.below(2) == 0,
+        .replicas = random.between(0, 120),
+        .partition = std::string(random.below(4), random.below(2) == 0 ? 'a' : 'b')};
   };
   for (int round = 0; round < 40; ++round) {
     const store::Request before = draw();
