@@ -127,7 +127,7 @@ class Parser {
               "  sgang list\n  sgang list --state running,pending")
         .add_option("--state", words_, "Only jobs in these states")
         ->delimiter(',');
-    with_name(with_json(add(app_, "get", "Show a job's state, progress, ranks and story",
+    with_name(with_json(add(app_, "get", "Show a job's state, progress, ranks and events",
                             [this] { return get(name_, json_); }),
                         "  sgang get fashion\n  sgang get fashion --json | jq .metrics.loss"));
 

@@ -52,7 +52,7 @@ void mask_as_private_as(const fs::path& checkpoint, const fs::path& out) {
     return static_cast<mode_t>(fs::status(path).permissions());
   };
   mode_t enter = mode(real) & mode(real.parent_path());
-  // A folder that holds the copy too closes that as well.
+  // A folder that holds both the checkpoint and the copy restricts them alike.
   const fs::path copy = fs::weakly_canonical(fs::absolute(out));
   for (fs::path above = real.parent_path();
        above.has_relative_path() && !host::lies_in(copy, above); above = above.parent_path()) {

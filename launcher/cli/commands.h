@@ -125,7 +125,7 @@ int prune(const PruneArguments& arguments, bool json);
 // adopt.cpp
 int adopt(const std::string& old_folder);
 
-// steer.cpp
+// control.cpp
 int cancel(const std::vector<std::string>& names, bool json);
 int suspend(const std::string& name);
 int resume(const std::string& name, bool new_environment);

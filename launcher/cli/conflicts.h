@@ -19,8 +19,7 @@ class DirectoryUsers {
  public:
   explicit DirectoryUsers(store::Owner owner);
 
-  // Says which other active job uses the checkpoint directory of this one of the owner's, if one
-  // does.
+  // For a job of the owner's: a message naming another active job with its checkpoint directory.
   std::optional<std::string> conflict_with(const spec::JobSpec& job, bool resume) const;
 
  private:

@@ -146,7 +146,7 @@ int cancel(const std::vector<std::string>& names, bool json) {
     const auto [active, unsaved] = end_jobs(queue::Observer().observe(job.records));
     const std::vector<queue::Observed> jobs = queue::Observer().observe(job.records);
     for (const auto& [record, status] : jobs) {
-      // Not even its request could be written, and Slurm has no say in a suspended job's state.
+      // Neither its request nor its status could be written.
       if (status.state == State::Suspended && unsaved) throw Error("{}", *unsaved);
       results.push_back({{"name", record.name()}, {"state", store::name_of(status.state)}});
     }

@@ -1,4 +1,4 @@
-// `sgang data`, and the two steps that a supervisor has done for it.
+// `sgang data`, and the stage-in and stage-out that a supervisor runs.
 
 #include <algorithm>
 

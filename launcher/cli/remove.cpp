@@ -37,7 +37,7 @@ std::optional<fs::path> checkpoints_of(const store::Record& record) {
 
 using provenance::is_default_place;
 
-// Whose they are, if that is known to be another project or cluster. Its records may be gone.
+// The checkpoints' owner, if that is another project or cluster, whose records may be gone.
 std::optional<store::Owner> other_owner(const store::Record& record, const fs::path& directory) {
   std::optional<store::Owner> owner = provenance::owner_of_default_place(directory);
   if (!owner) {
@@ -53,8 +53,8 @@ std::optional<store::Owner> other_owner(const store::Record& record, const fs::p
 void require_removable(const std::vector<store::Record>& records,
                        const std::vector<store::Record>& all_to_delete) {
   std::map<fs::path, std::string> directories;
-  std::set<fs::path> doomed;
-  for (const store::Record& record : all_to_delete) doomed.insert(record.path());
+  std::set<fs::path> targets;
+  for (const store::Record& record : all_to_delete) targets.insert(record.path());
   // An evaluation may share the directory of a job whose checkpoints sgang knows.
   const auto are_sgangs = [&](const fs::path& directory) {
     return std::ranges::any_of(all_to_delete, [&](const store::Record& one) {
@@ -86,7 +86,7 @@ void require_removable(const std::vector<store::Record>& records,
   for (const store::Record& other : store::Record::latest_of_each()) {
     std::optional<fs::path> theirs;
     try {
-      if (directories.empty() || doomed.contains(other.path())) continue;
+      if (directories.empty() || targets.contains(other.path())) continue;
       theirs = checkpoints_of(other);
       if (!theirs) theirs = provenance::checkpoint_directory(other.submission().job);
     } catch (const Error&) {
@@ -165,7 +165,7 @@ void await_last_write(const store::Record& record) {
   }
 }
 
-// Notes its snapshot, if it has one.
+// Adds its snapshot of code, if it has one, to `snapshots`.
 void remove_record(const store::Record& record, std::set<fs::path>& snapshots) {
   std::string snapshot;
   try {
@@ -244,7 +244,7 @@ int delete_jobs(const std::vector<std::string>& names, const DeleteArguments& ar
                 bool json) {
   store::CommandLock lock(names);
   // Everything is checked before anything goes.
-  std::vector<std::pair<std::string, std::vector<store::Record>>> doomed;
+  std::vector<std::pair<std::string, std::vector<store::Record>>> targets;
   std::vector<store::Record> all;
   std::vector<std::pair<std::string, fs::path>> left_over;
   for (const std::string& name : names) {
@@ -253,7 +253,7 @@ int delete_jobs(const std::vector<std::string>& names, const DeleteArguments& ar
       continue;
     }
     queue::Job job = queue::find_job(name, queue::Purpose::destroy);
-    auto& records = doomed.emplace_back(job.name, std::move(job.earlier)).second;
+    auto& records = targets.emplace_back(job.name, std::move(job.earlier)).second;
     records.insert(records.end(), job.records.begin(), job.records.end());
     all.insert(all.end(), records.begin(), records.end());
   }
@@ -267,7 +267,7 @@ int delete_jobs(const std::vector<std::string>& names, const DeleteArguments& ar
     if (store::has_ended(status.state) && !arguments.force) require_nothing_lost(record);
   }
   std::set<fs::path> cancelled;
-  for (const auto& [name, records] : doomed) {
+  for (const auto& [name, records] : targets) {
     if (!end_jobs(observe_readable(records)).any) continue;
     for (const store::Record& record : records) cancelled.insert(record.path());
   }
@@ -289,7 +289,7 @@ int delete_jobs(const std::vector<std::string>& names, const DeleteArguments& ar
     remove_checkpoints(folder);
     results.push_back(deletion(name, false, 0, {folder}, true, {}));
   }
-  for (auto& [name, records] : doomed) {
+  for (auto& [name, records] : targets) {
     // It may have been named twice, or as a task and with its array.
     std::erase_if(records, [](const store::Record& record) { return !fs::exists(record.path()); });
     if (records.empty()) continue;

@@ -47,7 +47,7 @@ class Survey {
     return "roles." + role.name + "." + key;
   }
 
-  // `certain` is whether the nodes cannot differ from this host in it.
+  // `certain` means that the nodes will have the same problem as this host.
   void report(const std::string& key, bool certain, const std::string& text) {
     if (certain && submits_) file_.where(key).refuse("{}", text);
     if (!reported_.insert(text).second) return;

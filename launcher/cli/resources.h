@@ -11,7 +11,7 @@ namespace sgang::cli {
 void warn_of_resources(const spec::JobFile& file);
 // Refuses what the nodes will not find either, and warns of the rest.
 void require_resources(const spec::JobFile& file);
-// Of the job's earlier runs, except what its `next` run will send by itself.
+// Warns of data that earlier runs have not copied back, unless the `next` run will send it.
 void warn_of_unsent_data(const std::string& name, const store::Owner& owner,
                          const spec::JobSpec& next = {});
 // For a launch with no supervisor, which `way` names.

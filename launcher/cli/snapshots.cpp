@@ -16,7 +16,7 @@ fs::path seal_of(const fs::path& snapshot) {
   return snapshot.parent_path() / ("." + snapshot.filename().native());
 }
 
-// Python's caches and the empty directories that mounts leave behind are nobody's results.
+// Python's caches and the empty directories that mounts leave behind do not count as changes.
 std::string fingerprint(const fs::path& snapshot) {
   std::vector<std::string> files;
   for (const auto& entry : fs::recursive_directory_iterator(snapshot)) {

@@ -10,7 +10,7 @@ namespace sgang::queue {
 std::optional<slurm::JobId> batch_job(const store::Origin& origin);
 
 // Hands sbatch a script for the submission, which is kept at `script`. Slurm's own messages go to
-// `output`, in which it sees patterns.
+// `output`, in which Slurm expands patterns such as %a.
 uint64_t submit_script(spec::Submission submission, const fs::path& script,
                        const std::string& output, const fs::path& record);
 

@@ -72,7 +72,7 @@ std::string listed(const std::vector<Job>& some) {
   return some.size() > most ? lines + fmt::format("\n  and {} more", some.size() - most) : lines;
 }
 
-// A sandbox is no place that one can go back to, so its jobs can be tidied up from anywhere.
+// A sandbox cannot be entered again, so its jobs can be deleted from any cluster.
 bool ran_in_sandbox(const store::Record& record) {
   try {
     return !record.origin().sandbox.empty();
@@ -97,14 +97,14 @@ bool is_here(const store::Owner& owner) {
   return !folder.empty() && (owner.project == folder || owner.submitted_from == folder);
 }
 
-// Its own ranks may start anywhere.
+// A job's own ranks may name it from any folder.
 bool runs_this_process(const Job& job) {
   const auto current = slurm::current_job();
   return current && job.owner.on(store::this_cluster()) && !job.is_array &&
          get_env("SGANG_JOB_NAME") == job.name && batch_job(job.records[0].origin()) == current;
 }
 
-// Those that belong here, or else those of the innermost project around here.
+// The jobs of this folder, or else those of the innermost project that contains it.
 std::vector<Job> nearby(const std::vector<Job>& all, bool from_inside) {
   std::vector<Job> found;
   std::ranges::copy_if(all, std::back_inserter(found), runs_this_process);
@@ -118,7 +118,7 @@ std::vector<Job> nearby(const std::vector<Job>& all, bool from_inside) {
                          [&](const Job& job) { return job.owner.project == above; });
   }
   if (!from_inside || !found.empty()) return found;
-  // An older record does not say where it was submitted, which is seldom anywhere but above.
+  // An older record does not say where it was submitted. That is nearly always above its project.
   std::ranges::copy_if(all, std::back_inserter(found), [](const Job& job) {
     return job.owner.submitted_from.empty() &&
            job.owner.project.starts_with(store::this_folder() + "/");

@@ -10,7 +10,7 @@
 namespace sgang::queue {
 namespace {
 
-// Between the clocks of the submitting host and of slurmctld.
+// The most that we allow between the clocks of the submitting host and of slurmctld.
 constexpr int64_t clock_error_ms = 300'000;
 // Longer than a job takes to stop. What Slurm printed before that is from an earlier allocation.
 constexpr int64_t recent_output_ms = 300'000;
@@ -48,7 +48,7 @@ void Observer::ask(const std::vector<store::Record>& records,
         reading.kept_end)
       continue;
     answers[records[i].path()] = {reading.status.heartbeat_ms, reading.status.last_change_ms(), id};
-    // Inside a sandbox, its id has said so already.
+    // Inside a sandbox, the sandbox's id has already shown that the job is this cluster's.
     if (store::sandbox_id().empty()) clusters[records[i].path()] = records[i].owner().cluster;
   }
   if (answers.empty()) return;
@@ -104,7 +104,7 @@ void Observer::ask(const std::vector<store::Record>& records,
     try {
       if (answer.end) record.save(*answer.end);
     } catch (const Error&) {
-      continue;  // Over its quota, or someone else's: Slurm is asked again next time.
+      continue;  // The disk is full, or the record is not ours: Slurm is asked again next time.
     }
   }
 }

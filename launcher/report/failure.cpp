@@ -71,7 +71,7 @@ std::optional<Failure> failure_of(const queue::Observed& job) {
     lines.push_back(failure.source.empty() ? fmt::format("[{}] {}", line.source, text) : text);
   });
   failure.last_lines.assign(lines.end() - std::min(lines_shown, std::ssize(lines)), lines.end());
-  // Slurm's lines have no times, and a job that ends for its time limit may have got over them.
+  // Slurm's lines have no times, so after a restart they may be about an earlier failure.
   if ((!failure.node.empty() || status.setbacks.empty()) &&
       !lack_of_memory(record.slurm_output_since(last_start_ms).value_or("")).empty()) {
     failure.out_of_memory = "host";

@@ -7,8 +7,6 @@
 
 namespace sgang::report {
 
-// The engine's model, or the framework, or "command".
-
 struct Resources {
   int cpus = 0;
   int gpus = 0;

@@ -20,14 +20,14 @@ constexpr std::string_view index_header = "sgang index 2\n";
 // A job's latest submission, on its way to a summary.
 struct Entry {
   std::string stamp;
-  std::string version;  // which writing of its status
+  std::string version;  // the size and time of its status file
   std::string line;     // for the index; empty unless the job has ended
   std::optional<Summary> summary;
 };
 
 // The jobs of one name.
 struct Name {
-  std::string version;  // which writing of its directory
+  std::string version;  // the size and time of its directory
   std::vector<Entry> entries;
 };
 
@@ -163,7 +163,7 @@ void update_index(const fs::path& path, const std::string& old,
   }
   if (text == old) return;
   try {
-    // It has a part of what only a record's owner may read.
+    // The index is as private as the records that it quotes.
     const fs::path directory = path.parent_path();
     ::mkdir(directory.c_str(), 0700);
     replace_file(path, std::string(index_header) + text, Durability::cached);
@@ -227,7 +227,8 @@ void observe_the_rest(queue::Observer& observer, const std::vector<std::string>&
         slurm_errors.insert(job.status.slurm.error);
         entry.summary->reason = "as last stored";
       }
-      // What was only inferred from Slurm's silence may be seen otherwise from another host.
+      // An end that is inferred only from the lack of a Slurm job is not indexed: another host may
+      // see that job.
       if (!store::has_ended(job.status.state)) {
         listing.unfinished.push_back(std::move(job));
       } else if (job.status.slurm.ended_ms != 0 || store::has_ended(job.record.status().state)) {

@@ -1,6 +1,6 @@
 #pragma once
 
-// Where the things that a job has made are, for someone outside its ranks.
+// Where a job's checkpoints and unsent data are, as seen from outside its ranks.
 
 #include "launcher/store/record.h"
 

@@ -124,7 +124,7 @@ void control(std::vector<std::string> arguments) {
   run({std::move(arguments)});
 }
 
-// squeue shows a passing flag in place of the state.
+// squeue shows a transient flag, such as SIGNALING, in place of the state.
 bool JobInfo::running() const {
   return state == "RUNNING" || state == "SIGNALING" || state == "RESIZING";
 }

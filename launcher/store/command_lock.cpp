@@ -12,7 +12,7 @@
 namespace sgang::store {
 namespace {
 
-// Names have the first so many bytes and directories the next. Some NFS servers take only 31 bits.
+// Names have one range of this size, and directories the next. NFS may take only 31-bit offsets.
 constexpr off_t bytes_per_kind = off_t{1} << 29;
 
 fs::path lock_file() { return home() / "commands.lock"; }
@@ -21,7 +21,7 @@ off_t byte_for(std::string_view text) {
   return static_cast<off_t>(XXH3_64bits(text.data(), text.size()) % bytes_per_kind);
 }
 
-// An array's tasks are named for only so much of its name.
+// A task's name has only the first 56 characters of its array's.
 off_t byte_for_array(std::string_view name) { return byte_for(name.substr(0, 56)); }
 
 std::string plain_name(const std::string& given) {

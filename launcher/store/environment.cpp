@@ -62,7 +62,7 @@ EnvironmentDigests EnvironmentDigests::of(const process::Environment& environmen
       continue;
     const std::string entry = name + '=' + value;
     const std::string digest = fmt::format("{:016x}", XXH3_64bits(entry.data(), entry.size()));
-    // So short that even a weak password cannot be told from many other guesses.
+    // The digest is so short that many guesses match it, even for a weak password.
     digests.variables[name] = digest.substr(0, is_named_like_a_secret(name) ? 4 : 8);
   }
   return digests;

@@ -1,6 +1,7 @@
 #pragma once
 
-// Whose a job is. Two jobs of one name are the same job only if they have the same owner.
+// The project and cluster that a job belongs to. Two jobs of one name are the same job only if they
+// have the same owner.
 
 #include <string>
 

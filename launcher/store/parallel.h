@@ -10,7 +10,7 @@ namespace sgang::store {
 // For reading many records. On NFS each read is a round trip, so more threads than cores are worth
 // having. `work` must not throw.
 inline void for_each_in_parallel(size_t count, const std::function<void(size_t)>& work) {
-  // Neighbours write to the same cache lines.
+  // Items go in batches, since adjacent results share cache lines.
   constexpr size_t turn = 16;
   std::atomic<size_t> next = 0;
   const auto take_turns = [&] {

@@ -181,7 +181,7 @@ Origin Record::origin() const { return load(path_ / "origin.json", decode<Origin
 Owner Record::owner() const {
   if (auto owner = load_if_there<Owner>(path_ / "owner.json")) return *std::move(owner);
   try {
-    // A record that is older than that file says only this.
+    // A record from before owner.json has only its project.
     return {.project = submission().job.directory};
   } catch (const std::exception&) {
     return {};
@@ -260,14 +260,14 @@ void Record::forget_contact() const { ::unlink((path_ / "contact").c_str()); }
 
 void Record::remove() const {
   // Hidden first, so that no reader finds half a record.
-  fs::path doomed = path_.parent_path() / (".removed-" + path_.filename().native());
-  if (::rename(path_.c_str(), doomed.c_str()) != 0 && errno != ENOENT) {
+  fs::path target = path_.parent_path() / (".removed-" + path_.filename().native());
+  if (::rename(path_.c_str(), target.c_str()) != 0 && errno != ENOENT) {
     // A full disk may have no room for the new name.
     if (errno != ENOSPC && errno != EDQUOT) throw_errno("cannot remove {}", path_.native());
-    doomed = path_;
+    target = path_;
   }
   std::error_code ignored;
-  fs::remove_all(doomed, ignored);
+  fs::remove_all(target, ignored);
   fs::remove(path_.parent_path(), ignored);
 }
 

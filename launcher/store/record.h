@@ -16,7 +16,7 @@ fs::path jobs();
 void secure_home();
 
 // The directory that holds everything about one submission of a job: jobs/NAME/STAMP in the home.
-// It is named by time and chance, because Slurm's job ids repeat.
+// Its stamp is the time and a random part, because Slurm's job ids repeat.
 class Record {
  public:
   explicit Record(fs::path path) : path_(std::move(path)) {}
@@ -27,7 +27,7 @@ class Record {
                        const std::string& stamp = new_stamp());
   // The latest submission of the job that has this name and owner.
   static std::optional<Record> latest(const std::string& name, const Owner& owner);
-  // That of every job.
+  // The latest submission of every job.
   static std::vector<Record> latest_of_each();
   // Every submission under that name, whoever's it is, oldest first.
   static std::vector<Record> all(const std::string& name);
@@ -49,15 +49,14 @@ class Record {
   fs::path logs() const { return path_ / "logs"; }
   // What Slurm itself prints for the job.
   fs::path slurm_output() const { return path_ / "slurm.out"; }
-  // Exists once someone has taken on replacing that batch job with a new one.
+  // This file exists once someone has claimed that batch job, to end or replace it.
   fs::path succession(uint64_t slurm_job) const;
 
   // Makes an NFS client notice the files that have been made or replaced in it.
   void refresh() const;
   spec::Submission submission() const;
   Status status() const;
-  // The start of status(), for a tenth of the work. Nothing if only that can tell, or say what is
-  // wrong.
+  // Reads only the start of the status. Nothing if it has no overview, or is damaged.
   std::optional<Overview> overview() const;
   Origin origin() const;
   // With no project, if the record is too damaged to say.
@@ -95,7 +94,7 @@ class Record {
   fs::path path_;
 };
 
-// The latest of each job among records of one name, which are in order. So are these.
+// Of the records of one name, oldest first, the latest of each owner, in the same order.
 std::vector<Record> latest_by_owner(const std::vector<Record>& records);
 
 Shape shape_of(const spec::JobSpec& job);

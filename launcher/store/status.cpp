@@ -16,7 +16,7 @@ namespace {
 
 constexpr auto state_names = std::to_array<std::string_view>(
     {"Pending", "Running", "Restarting", "Suspended", "Succeeded", "Failed", "Cancelled"});
-// The log has them all.
+// Older events remain in the log.
 constexpr size_t most_events = 200;
 
 }  // namespace

@@ -62,7 +62,7 @@ Json Api::job(const std::string& name) {
   const store::Record record = find(name);
   const queue::Observed observed = [&] {
     const std::scoped_lock lock(mutex_);
-    // So that the one question which is due covers the list as well.
+    // So that the next request to Slurm covers the list as well.
     const store::Status stored = record.status();
     if (only_.empty() && !store::has_ended(stored.state) && !record.supervised(stored)) {
       report::list_jobs(observer_);

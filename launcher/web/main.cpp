@@ -109,7 +109,7 @@ class Server {
   }
 
  private:
-  // In a time that says nothing about how much of it was right.
+  // Compares in constant time.
   bool has_token(std::string_view path) const {
     if (path.size() < root_.size()) return false;
     int difference = 0;

@@ -57,7 +57,7 @@ export function jobPage(name, refresh) {
   const figures = element("div.card.tiles");
   const plots = [plot("Loss", "loss", (value) => value.toFixed(4)), plot("Samples a second", "samples_per_second", speed)];
   const pictures = element("div.pair", { hidden: "" }, plots.map((each) => each.node));
-  const [ranks, story, gpus] = [0, 1, 2].map(() => element("div.scroll"));
+  const [ranks, eventList, gpus] = [0, 1, 2].map(() => element("div.scroll"));
   const card = (title, content) => element("div.card", {}, element("h2", {}, title), content);
   const gpuCard = card("GPUs", gpus);
   gpuCard.hidden = true;
@@ -74,14 +74,14 @@ export function jobPage(name, refresh) {
     for (const each of plots) each.draw(job);
     fill(ranks, table(["Rank", "Node", "Process", "Transport", "State"], job.ranks.map((rank) =>
       [`${rank.role}-${rank.index}`, rank.node, rank.pid, rank.transport, state(rank.state)])));
-    fill(story, table(["Time (UTC)", "Event"], job.events.toReversed().map((event) =>
+    fill(eventList, table(["Time (UTC)", "Event"], job.events.toReversed().map((event) =>
       [clock(event.time), firstLine(event.text)])));
     gpuCard.hidden = job.gpus.devices.length === 0;
     fill(gpus, table(["Node", "GPU", "Use", "Memory"], job.gpus.devices.map((gpu) =>
       [gpu.node, gpu.name, gpuUse(gpu), gpuMemory(gpu)])));
     await log.update(job);
   }
-  const details = element("div.pair", {}, card("Ranks", ranks), card("Events", story));
+  const details = element("div.pair", {}, card("Ranks", ranks), card("Events", eventList));
   return {
     nodes: [heading, notices, figures, pictures, details, gpuCard, log.node],
     update,
