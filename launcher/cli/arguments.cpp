@@ -22,7 +22,7 @@ class Parser {
     app_.footer("Try it without a cluster:\n  sgang sandbox -- sgang submit --wait job.yaml");
     add_job_commands();
     add_viewing_commands();
-    add_steering_commands();
+    add_control_commands();
     add_checkpoint_commands();
     add_zoo_commands();
     add_data_commands();
@@ -171,7 +171,7 @@ class Parser {
     with_name(serve("logviewer", "Show one job in a browser", "  sgang logviewer fashion"));
   }
 
-  void add_steering_commands() {
+  void add_control_commands() {
     auto& attaching = with_name(with_json(
         add(app_, "attach", "Open a shell, or run -- COMMAND, beside a running rank",
             [this] {

@@ -1,4 +1,4 @@
-"""Seeing and steering jobs that wait, run, fail and vanish. The tests share one sandbox."""
+"""Seeing and controlling jobs that wait, run, fail and vanish. The tests share one sandbox."""
 
 import json
 import re

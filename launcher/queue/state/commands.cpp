@@ -93,18 +93,23 @@ bool suspend_abandoned(JobAccess& job, slurm::JobId id, const std::string& batch
   return true;
 }
 
+// The batch job that Slurm shows as running with no supervisor, and since when. Number 0 for none.
+struct Silence {
+  uint64_t slurm_job = 0;
+  int64_t since_ms = 0;
+};
+
 // One look at a job that is to be suspended and has no supervisor. True if it is suspended now.
-bool suspend_unsupervised(JobAccess& job, const spec::JobSpec& spec,
-                          std::optional<std::pair<slurm::JobId, int64_t>>& running_since) {
+bool suspend_unsupervised(JobAccess& job, const spec::JobSpec& spec, Silence& silence) {
   Evidence evidence = gather_evidence(job);
   if (const auto& info = evidence.queued; info && !evidence.claimed) {
     const slurm::JobId id = evidence.batch_job.value();
     if (info->running()) {
-      if (!running_since || running_since->first != id) running_since = {id, evidence.now_ms};
-      return Milliseconds(evidence.now_ms - running_since->second) >= supervisor_start &&
+      if (silence.slurm_job != id.number) silence = {id.number, evidence.now_ms};
+      return Milliseconds(evidence.now_ms - silence.since_ms) >= supervisor_start &&
              suspend_abandoned(job, id, info->batch_host);
     }
-    running_since.reset();
+    silence = {};
     if (!info->held()) {
       const bool waits = info->state == "PENDING";
       const auto failure = failure_of([&] { job.hold(id); });
@@ -186,7 +191,7 @@ void suspend(JobAccess& job, const spec::JobSpec& spec, const store::Status& see
   const bool requested_before = job.request().suspend;
   request_suspend(job, true);
 
-  std::optional<std::pair<slurm::JobId, int64_t>> running_since;
+  Silence silence;
   Milliseconds next_query = 0ms;
   Milliseconds between_queries = 500ms;
   bool supervisor_told = false;
@@ -197,13 +202,14 @@ void suspend(JobAccess& job, const spec::JobSpec& spec, const store::Status& see
     if (status.state == State::Suspended) return;
     if (job.supervised(status)) {
       supervisor_told = true;
-      running_since.reset();
+      silence = {};
     } else if (wait.elapsed() >= next_query) {
       try {
-        if (suspend_unsupervised(job, spec, running_since)) return;
+        if (suspend_unsupervised(job, spec, silence)) return;
       } catch (const Error&) {
         // Otherwise the job would suspend itself at its start, long after this command failed.
-        if (!requested_before && !supervisor_told && !running_since) request_suspend(job, false);
+        if (!requested_before && !supervisor_told && silence.slurm_job == 0)
+          request_suspend(job, false);
         throw;
       }
       next_query = wait.elapsed() + between_queries;
