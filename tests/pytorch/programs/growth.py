@@ -19,6 +19,7 @@ from torch.utils.data import DataLoader
 
 import sgang
 from sgang._run import batch_stream, order
+from sgang._run.state import _load_optimizer
 from sgang._run.weights import Weights
 
 
@@ -51,6 +52,25 @@ class Tensors(Scenario):
     def test_each_further_tensor_costs_the_same(self):
         few, more, most = map(self.calls, (10, 110, 210))
         np.testing.assert_allclose(most - more, more - few, rtol=0.03)
+
+    def test_an_optimizer_loads_without_searching_its_parameters(self):
+        comparisons = itertools.count()
+
+        class Counted(int):
+            __hash__ = int.__hash__
+
+            def __eq__(self, other):
+                next(comparisons)
+                return int(self) == other
+
+        parameters = [nn.Parameter(torch.ones(1)) for _ in range(200)]
+        optimizer = optim.Adam(parameters)
+        sum(parameters).backward()
+        optimizer.step()
+        stored = optimizer.state_dict()
+        stored["param_groups"][0]["params"] = list(map(Counted, range(200)))
+        _load_optimizer(optimizer, stored)
+        assert next(comparisons) < 10 * 200
 
     def test_modules_that_customise_their_state_load_as_in_pytorch(self):
         class Extra(nn.Linear):

@@ -31,7 +31,21 @@ def _undo_casts(optimizer: Optimizer, state: Any) -> None:
                     optimizer.state[parameter][key] = value
 
 
+class _IndexedList(list[int]):
+    """PyTorch 2 searches a group's list of parameters for each value that it loads, which would
+    take quadratic time."""
+
+    def __init__(self, items: Sequence[int]) -> None:
+        super().__init__(items)
+        self._index = frozenset(items)
+
+    def __contains__(self, item: object) -> bool:
+        return item in self._index
+
+
 def _load_optimizer(optimizer: Optimizer, state: Any) -> None:
+    for stored in state["param_groups"]:
+        stored["params"] = _IndexedList(stored["params"])
     # The script may hold on to a group, and loading makes new ones.
     groups = list(optimizer.param_groups)
     optimizer.load_state_dict(state)
