@@ -4,7 +4,9 @@
 #include "base/error.h"
 #include "base/text.h"
 #include "launcher/cli/commands.h"
+#include "launcher/cli/site_files.h"
 #include "launcher/slurm/client.h"
+#include "launcher/store/home.h"
 
 int main(int argc, char** argv) {
   using namespace sgang;
@@ -15,6 +17,7 @@ int main(int argc, char** argv) {
   };
   try {
     process::sgang_program();
+    store::set_site_home(cli::site_home);
     std::vector<std::string> arguments(argv + 1, argv + argc);
     const bool arena = cli::is_arena_line(arguments);
     for (size_t i = 0; i < arguments.size(); ++i) {

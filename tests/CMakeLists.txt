@@ -42,8 +42,9 @@ endif()
 if(NOT SGANG_SANITIZE STREQUAL "thread")
   add_library(training-checks STATIC gpu/training.cpp)
   target_link_libraries(training-checks PUBLIC sgang_zoo sgang_onednn sgang_optimizer)
-  sgang_unit_tests(unit-plain unit sgang_report sgang_rank
+  sgang_unit_tests(unit-plain unit sgang_jobfile sgang_report sgang_rank
     sgang_supervisor sgang_train training-checks ZLIB::ZLIB PkgConfig::xxhash)
+  target_compile_definitions(unit-plain PRIVATE SGANG_UNIT_TESTS="${CMAKE_CURRENT_SOURCE_DIR}/unit")
   add_subdirectory(capi)
 endif()
 if(SGANG_SANITIZE)

@@ -1,7 +1,7 @@
 // `sgang submit KIND`, and the same for validate, render and convert. These read their own
 // arguments, which are Arena's.
 
-#include "launcher/import/arena.h"
+#include "launcher/import/arena/arena.h"
 
 #include <algorithm>
 
@@ -40,7 +40,7 @@ void print_arena_help(const std::string& verb) {
 // Where the first word from `at` on is that is no flag or value. Arena takes some flags anywhere.
 size_t next_operand(const std::vector<std::string>& words, size_t at) {
   for (; at < words.size() && words[at].starts_with('-'); ++at) {
-    if (import::among("--set -f --manifest -n --namespace --loglevel --config", words[at])) ++at;
+    if (spec::is_one_of("--set -f --manifest -n --namespace --loglevel --config", words[at])) ++at;
   }
   return at;
 }
@@ -52,7 +52,7 @@ bool is_arena_line(const std::vector<std::string>& arguments) {
   const size_t kind = next_operand(arguments, verb + 1);
   std::error_code ignored;
   if (kind >= arguments.size() ||
-      !import::among("submit validate render convert", arguments[verb]) ||
+      !spec::is_one_of("submit validate render convert", arguments[verb]) ||
       fs::is_regular_file(arguments[kind], ignored)) {
     return false;
   }

@@ -6,6 +6,7 @@
 #include "base/error.h"
 #include "base/text.h"
 #include "launcher/cli/commands.h"
+#include "launcher/cli/site_files.h"
 #include "launcher/plan/task.h"
 #include "launcher/rank/agent.h"
 #include "launcher/rank/tensorboard.h"
@@ -319,7 +320,7 @@ class Parser {
     std::erase_if(node_orders_, [](const auto& order) { return order.second.empty(); });
     for (const auto& [action, node] : node_orders_) sandbox::control(action, node);
     if (!node_orders_.empty()) return 0;
-    if (!store::site().policy.sandbox) throw InputError("this site's policy forbids the sandbox");
+    if (!site().policy.sandbox) throw InputError("this site's policy forbids the sandbox");
     store::secure_home();
     sandbox_.shared.assign(shared_.begin(), shared_.end());
     sandbox_.shared.push_back(store::home());

@@ -2,7 +2,7 @@
 
 // Settles, before a job is handed over, which checkpoints it has and whether it may continue them.
 
-#include "launcher/jobfile/encode.h"
+#include "launcher/job/submission.h"
 #include "launcher/jobfile/job_file.h"
 #include "launcher/store/owner.h"
 

@@ -2,12 +2,13 @@
 #include "base/json.h"
 #include "base/text.h"
 #include "launcher/cli/commands.h"
+#include "launcher/cli/site_files.h"
 #include "launcher/queue/lookup.h"
 
 namespace sgang::cli {
 
 int dashboard(const std::string& only, const DashboardArguments& arguments, bool json) {
-  const spec::Policy& policy = store::site().policy;
+  const spec::Policy& policy = site().policy;
   if (!policy.dashboard) throw InputError("this site's policy forbids the dashboard");
   const auto idle = spec::parse_duration(arguments.idle);
   if (!idle || idle->count() == 0 || *idle > 24h) {

@@ -5,13 +5,14 @@
 #include "base/text.h"
 #include "launcher/cli/commands.h"
 #include "launcher/cli/resources.h"
+#include "launcher/cli/site_files.h"
 #include "launcher/cli/table.h"
 #include "launcher/host/buckets.h"
 #include "launcher/host/image.h"
 #include "launcher/host/stage.h"
 #include "launcher/host/volumes.h"
 #include "launcher/import/documents.h"
-#include "launcher/jobfile/volume_keys.h"
+#include "launcher/jobfile/keys/volume_keys.h"
 #include "launcher/queue/batch_job.h"
 #include "launcher/queue/lookup.h"
 #include "launcher/queue/observer.h"
@@ -49,7 +50,7 @@ std::vector<spec::Volume> volumes_with(const std::vector<std::string>& manifests
   import::Warnings warnings;
   const yaml::Node claims = documents.claims(warnings);
   for (const std::string& warning : warnings.take()) log_line(warning);
-  std::vector<spec::Volume> volumes = store::site().volumes;
+  std::vector<spec::Volume> volumes = site().volumes;
   for (const spec::Field& claim : spec::Field(claims, "volumes").entries()) {
     std::erase_if(volumes, [&](const spec::Volume& one) { return one.name == claim.node().key; });
     volumes.push_back(spec::read_named_volume(claim, fs::current_path()));

@@ -2,12 +2,12 @@
 #include "base/text.h"
 #include "launcher/cli/commands.h"
 #include "launcher/cli/table.h"
+#include "launcher/command/srun_arguments.h"
 #include "launcher/doctor/findings.h"
-#include "launcher/jobfile/srun_options.h"
 #include "launcher/plan/task.h"
 #include "launcher/slurm/client.h"
+#include "launcher/store/home.h"
 #include "launcher/store/record.h"
-#include "launcher/store/site_files.h"
 
 namespace sgang::cli {
 namespace {

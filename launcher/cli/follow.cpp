@@ -5,6 +5,7 @@
 
 #include "base/clock.h"
 #include "launcher/cli/progress.h"
+#include "launcher/cli/site_files.h"
 #include "launcher/cli/table.h"
 #include "launcher/queue/observer.h"
 #include "launcher/queue/state/inference.h"
@@ -14,7 +15,7 @@ namespace sgang::cli {
 
 store::Status watch(const store::Record& record,
                     const std::function<bool(const store::Status&)>& enough) {
-  queue::Observer observer(store::site().policy.poll);
+  queue::Observer observer(site().policy.poll);
   const auto started = Clock::now();
   for (;;) {
     const auto waited = Clock::now() - started;

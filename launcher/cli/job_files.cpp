@@ -3,7 +3,9 @@
 #include "base/json.h"
 #include "base/text.h"
 #include "launcher/cli/resources.h"
+#include "launcher/cli/site_files.h"
 #include "launcher/import/documents.h"
+#include "launcher/jobfile/canonical.h"
 #include "launcher/jobfile/reference.h"
 #include "launcher/plan/plan.h"
 #include "launcher/store/record.h"
@@ -53,7 +55,7 @@ ReadJobs require_jobs(const JobArguments& arguments) {
 }  // namespace
 
 spec::ReadOptions read_options(const JobArguments& arguments) {
-  return {arguments.overrides, store::home() / "checkpoints", arguments.flags, store::site(),
+  return {arguments.overrides, store::home() / "checkpoints", arguments.flags, site(),
           process::current_environment()};
 }
 

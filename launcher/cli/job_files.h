@@ -1,7 +1,7 @@
 #pragma once
 
 #include "launcher/cli/commands.h"
-#include "launcher/jobfile/encode.h"
+#include "launcher/job/submission.h"
 #include "launcher/jobfile/job_file.h"
 #include "launcher/store/command_lock.h"
 

@@ -7,7 +7,7 @@
 #include "launcher/cli/continuing.h"
 #include "launcher/cli/job_files.h"
 #include "launcher/cli/unsupervised.h"
-#include "launcher/jobfile/srun_options.h"
+#include "launcher/command/srun_arguments.h"
 #include "launcher/plan/request.h"
 #include "launcher/plan/task.h"
 #include "launcher/rank/task.h"
@@ -45,11 +45,12 @@ std::vector<std::string> step_command(const std::vector<std::string>& srun) {
 
 int plugin_check(const std::string& file, bool allocates, const std::vector<std::string>& command) {
   const spec::JobFile read = read_one_job({.files = {file}});
-  if (const auto unmet = unmet_in_step(read, plan::read_request(command, read_script))) {
+  const plan::Request request = plan::read_request(command, read_script);
+  if (const auto unmet = unmet_in_step(read, request)) {
     read.where(unmet->key)
         .refuse("--sgang-job cannot give a job {}; use sgang run or sgang submit", unmet->what);
   }
-  const plan::Shape shape = plan::requested_shape(command, read_script);
+  const plan::Shape shape = plan::requested_shape(request);
   allocates ? plan::require_room(read.job, shape) : plan::require_fit(read.job, shape);
   const std::string text = spec::encode_submission({job_for_steps(read)});
   if (text.size() > largest_job) {

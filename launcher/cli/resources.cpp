@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/text.h"
+#include "launcher/cli/site_files.h"
 #include "launcher/cli/snapshots.h"
 #include "launcher/command/shell_words.h"
 #include "launcher/host/buckets.h"
@@ -71,7 +72,7 @@ class Survey {
     if (const auto known = meant_.find(name); known != meant_.end()) return known->second;
     if (meant_.size() == most_searches) return std::nullopt;
     std::vector<std::string> names;
-    for (const spec::Volume& known : store::site().volumes) names.push_back(known.name);
+    for (const spec::Volume& known : site().volumes) names.push_back(known.name);
     return meant_[name] = nearest(name, names);
   }
 

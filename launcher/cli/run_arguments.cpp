@@ -4,7 +4,7 @@
 
 #include "base/text.h"
 #include "launcher/cli/job_files.h"
-#include "launcher/jobfile/srun_options.h"
+#include "launcher/command/srun_arguments.h"
 #include "launcher/slurm/client.h"
 
 namespace sgang::cli {

@@ -4,11 +4,12 @@
 #include "launcher/cli/progress.h"
 #include "launcher/cli/resources.h"
 #include "launcher/cli/run.h"
+#include "launcher/command/sbatch_options.h"
 #include "launcher/command/shell_words.h"
+#include "launcher/command/srun_arguments.h"
 #include "launcher/job/expand.h"
-#include "launcher/jobfile/shell_habits.h"
-#include "launcher/jobfile/slurm_options.h"
-#include "launcher/jobfile/srun_options.h"
+#include "launcher/jobfile/checks/consistency.h"
+#include "launcher/jobfile/shell_expansion.h"
 #include "launcher/plan/plan.h"
 #include "launcher/slurm/client.h"
 
@@ -46,6 +47,7 @@ void share_gpus(const spec::SlurmOption& option, spec::JobSpec& job) {
   }
   role.gpus = {gpus->count / sharers, gpus->type};
   if (option.name != "gpus") job.gpu_request = parse_enum<spec::GpuRequest>(option.name);
+  spec::complete_placement(job, role);
 }
 
 bool has_command(const std::string& path) {

@@ -5,6 +5,7 @@
 #include "launcher/cli/continuing.h"
 #include "launcher/cli/job_files.h"
 #include "launcher/cli/run.h"
+#include "launcher/cli/site_files.h"
 #include "launcher/cli/unsupervised.h"
 #include "launcher/command/launchers.h"
 #include "launcher/jobfile/field.h"
@@ -14,7 +15,7 @@
 #include "launcher/rank/task.h"
 #include "launcher/slurm/client.h"
 #include "launcher/slurm/mpi.h"
-#include "launcher/store/site_files.h"
+#include "launcher/store/home.h"
 #include "launcher/supervisor/rendezvous.h"
 
 namespace sgang::cli {
@@ -39,7 +40,7 @@ int gpus_per_node(const Component& component) {
 
 // Those that say where a new allocation goes, and who pays for it.
 void add_site_options(Component& component) {
-  const yaml::Node* const options = store::site().defaults.find("slurm");
+  const yaml::Node* const options = site().defaults.find("slurm");
   for (const char* name : {"partition", "account", "qos", "constraint", "reservation"}) {
     const yaml::Node* const value = options != nullptr ? options->find(name) : nullptr;
     if (value == nullptr || has_option(component, {name}) || slurm::current_job()) continue;

@@ -5,14 +5,14 @@
 #include "base/text.h"
 #include "launcher/cli/job_files.h"
 #include "launcher/cli/table.h"
-#include "launcher/jobfile/elasticdl.h"
-#include "launcher/jobfile/shell_habits.h"
+#include "launcher/import/elasticdl/elasticdl.h"
+#include "launcher/jobfile/shell_expansion.h"
 
 namespace sgang::cli {
 namespace {
 
-const std::vector<spec::ElasticFlag>& own_train_flags() {
-  static const std::vector<spec::ElasticFlag> flags{
+const std::vector<import::ElasticFlag>& own_train_flags() {
+  static const std::vector<import::ElasticFlag> flags{
       {"--wait", "Show the log, and exit with the job's status", true},
       {"--dry-run", "Print the job file, and submit nothing", true},
       {"--set", "Override a key of the job, as in slurm.partition=gpu"},
@@ -25,7 +25,7 @@ const std::vector<spec::ElasticFlag>& own_train_flags() {
 void print_train_help() {
   fmt::print("Submit a job from ElasticDL's flags\nUsage: sgang train OPTIONS\n\nOptions:\n");
   Table table;
-  for (const auto* flags : {&spec::elasticdl_flags(), &own_train_flags()}) {
+  for (const auto* flags : {&import::elasticdl_flags(), &own_train_flags()}) {
     for (const auto& flag : *flags) {
       table.push_back({fmt::format("  {}", flag.name), std::string(flag.help)});
     }
@@ -55,8 +55,8 @@ std::vector<std::string> without_continuations(std::vector<std::string> words) {
 }
 
 TrainArguments read_train_arguments(const std::vector<std::string>& typed) {
-  std::vector<std::string> names = spec::idle_elasticdl_flags();
-  for (const auto& flag : spec::elasticdl_flags()) names.emplace_back(flag.name);
+  std::vector<std::string> names = import::idle_elasticdl_flags();
+  for (const auto& flag : import::elasticdl_flags()) names.emplace_back(flag.name);
   for (const auto& flag : own_train_flags()) names.emplace_back(flag.name);
 
   const std::vector<std::string> words = without_continuations(typed);
@@ -75,14 +75,14 @@ TrainArguments read_train_arguments(const std::vector<std::string>& typed) {
     std::optional<std::string> value;
     if (equals != std::string::npos) value = words[at].substr(equals + 1);
     if (*name != "--set" &&
-        std::ranges::count(own_train_flags(), *name, &spec::ElasticFlag::name)) {
+        std::ranges::count(own_train_flags(), *name, &import::ElasticFlag::name)) {
       if (value) throw InputError("{} takes no value", *name);
       arguments.switches.push_back(*name);
       continue;
     }
     if (!value && at + 1 < words.size() && !words[at + 1].starts_with("--")) value = words[++at];
     const bool needs_value =
-        *name == "--set" || std::ranges::any_of(spec::elasticdl_flags(), [&](const auto& flag) {
+        *name == "--set" || std::ranges::any_of(import::elasticdl_flags(), [&](const auto& flag) {
           return flag.name == *name && !flag.is_switch;
         });
     if (!value && needs_value) throw InputError("{} needs a value", *name);
@@ -107,7 +107,7 @@ int train(const std::vector<std::string>& words) {
                              .fresh = arguments.has("--fresh")};
   if (options.resume && options.fresh) throw InputError("--fresh excludes --resume");
   const auto target = arguments.flags.extract("--yaml");
-  const spec::ElasticJob job = spec::translate_elasticdl(arguments.flags, fs::current_path());
+  const import::ElasticJob job = import::translate_elasticdl(arguments.flags, fs::current_path());
   for (const std::string& warning : job.warnings) log_line(warning);
 
   yaml::Node root{.kind = yaml::Node::Kind::map,

@@ -4,7 +4,7 @@
 
 #include "base/text.h"
 #include "launcher/job/secrets.h"
-#include "launcher/jobfile/secret_keys.h"
+#include "launcher/jobfile/keys/secret_keys.h"
 #include "launcher/slurm/client.h"
 
 namespace sgang::cli {

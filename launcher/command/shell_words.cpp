@@ -240,15 +240,6 @@ std::string quote_for_bash(std::string_view text) {
   return is_plain_word(text) ? std::string(text) : "'" + join(split(text, '\''), "'\\''") + "'";
 }
 
-bool is_one_of(std::string_view list, std::string_view word) {
-  if (word.empty() || word.find(' ') != std::string::npos) return false;
-  for (size_t at = 0; (at = list.find(word, at)) != std::string::npos; ++at) {
-    const size_t end = at + word.size();
-    if ((at == 0 || list[at - 1] == ' ') && (end == list.size() || list[end] == ' ')) return true;
-  }
-  return false;
-}
-
 std::string_view program_name(std::string_view word) { return word.substr(word.rfind('/') + 1); }
 
 std::vector<std::string_view> ShellWord::expansion_texts() const {

@@ -6,14 +6,17 @@
 #include <string_view>
 #include <vector>
 
+#include "launcher/job/word_list.h"
+
 namespace sgang::spec {
+
+// Linux starts no program with a longer argument or variable.
+inline constexpr size_t longest_argument = (size_t{128} << 10) - 1;
 
 // Whether it means itself to bash, and in an #SBATCH line.
 bool is_plain_word(std::string_view text);
 std::string quote_for_bash(std::string_view text);
 
-// Whether `word` is in a list that spaces divide.
-bool is_one_of(std::string_view list, std::string_view word);
 // "/usr/bin/tee" gives "tee".
 std::string_view program_name(std::string_view word);
 

@@ -9,7 +9,7 @@
 #include "launcher/host/scratch.h"
 #include "launcher/host/tool.h"
 #include "launcher/job/secrets.h"
-#include "launcher/jobfile/secret_keys.h"
+#include "launcher/job/url.h"
 
 namespace sgang::host {
 namespace {
@@ -77,14 +77,11 @@ class Snapshot {
  private:
   // A variable may hold a URL with a login, which must reach no command line and no log.
   void expand_source() {
-    const yaml::Node url{.kind = yaml::Node::Kind::scalar,
-                         .text = spec::expand(from_, environment_)};
-    spec::Login login;
-    from_ = url.text.find("://") == std::string::npos
-                ? url.text
-                : spec::without_login(spec::Field(url, "code"), "CODE", login);
-    if (username_.empty()) username_ = login.username.value.value_or("");
-    if (password_.empty()) password_ = login.password.value.value_or("");
+    const auto [url, user, password] =
+        spec::split_login(std::string(trim(spec::expand(from_, environment_))));
+    from_ = url;
+    if (username_.empty()) username_ = spec::percent_decoded(user.value_or(""));
+    if (password_.empty()) password_ = spec::percent_decoded(password.value_or(""));
   }
 
   uint64_t limit() const { return static_cast<uint64_t>(code_.limit) << 20; }

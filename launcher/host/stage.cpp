@@ -5,8 +5,8 @@
 #include "launcher/host/buckets.h"
 #include "launcher/host/image.h"
 #include "launcher/host/mount_namespace.h"
+#include "launcher/job/resources.h"
 #include "launcher/job/secrets.h"
-#include "launcher/jobfile/volume_keys.h"
 
 namespace sgang::host {
 

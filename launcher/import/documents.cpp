@@ -4,9 +4,9 @@
 #include <set>
 
 #include "base/text.h"
-#include "launcher/import/kubeflow.h"
+#include "launcher/import/kubeflow/kubeflow.h"
 #include "launcher/jobfile/job_file.h"
-#include "launcher/jobfile/shell_habits.h"
+#include "launcher/jobfile/shell_expansion.h"
 
 namespace sgang::import {
 namespace {
@@ -31,9 +31,9 @@ void add_manifest(Node manifest, const fs::path& directory, std::vector<Draft>& 
 
 void pass_over(const Node& manifest, Warnings& warnings) {
   const Node& kind = *manifest.find("kind");
-  if (among("Namespace Service ServiceAccount Role RoleBinding ClusterRole ClusterRoleBinding "
-            "StorageClass PriorityClass PodGroup NetworkPolicy ResourceQuota Ingress",
-            kind.text)) {
+  if (is_one_of("Namespace Service ServiceAccount Role RoleBinding ClusterRole ClusterRoleBinding "
+                "StorageClass PriorityClass PodGroup NetworkPolicy ResourceQuota Ingress",
+                kind.text)) {
     return warnings.add(
         kind.location, fmt::format("this {} is ignored: it has no meaning under Slurm", kind.text));
   }
@@ -53,7 +53,7 @@ void collect_secret_values(Node& node, bool of_names, Words& variables) {
     remove_entry(node, "value");
   }
   for (Node& child : node.children) {
-    collect_secret_values(child, !of_names && among("env secrets files", child.key), variables);
+    collect_secret_values(child, !of_names && is_one_of("env secrets files", child.key), variables);
   }
 }
 

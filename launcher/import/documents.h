@@ -3,7 +3,7 @@
 // The files of one command line, as jobs. Any of them may hold what another's job refers to.
 
 #include "base/file.h"
-#include "launcher/import/catalog.h"
+#include "launcher/import/kubernetes/catalog.h"
 
 namespace sgang::import {
 

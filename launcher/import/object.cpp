@@ -94,9 +94,8 @@ void Object::finish(std::initializer_list<Unread> rules) const {
   for (const Field& entry : field_.entries()) {
     const Node& node = entry.node();
     if (std::ranges::count(taken_, &node) > 0) continue;
-    const auto* const rule = std::ranges::find_if(rules, [&](const Unread& one) {
-      return one.names == "*" || among(folded(one.names), folded(node.key));
-    });
+    const auto* const rule = std::ranges::find_if(
+        rules, [&](const Unread& one) { return is_one_of(folded(one.names), folded(node.key)); });
     if (rule == rules.end()) {
       Words names = asked_;
       for (const Unread& one : rules)

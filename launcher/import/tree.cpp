@@ -63,10 +63,6 @@ bool same_value(const Node& one, const Node& other) {
          std::ranges::equal(one.children, other.children, same_value);
 }
 
-bool among(std::string_view list, std::string_view word) {
-  return std::ranges::count(split(list, ' '), word) > 0;
-}
-
 void Warnings::add(const Location& where, std::string_view text) {
   std::string line = fmt::format("{}: warning: {}", where.text(), text);
   // Roles that share an anchor, or a claim, would each give it.

@@ -5,11 +5,13 @@
 
 #include <set>
 
+#include "launcher/job/word_list.h"
 #include "launcher/jobfile/overrides.h"
 #include "launcher/yaml/node.h"
 
 namespace sgang::import {
 
+using spec::is_one_of;
 using yaml::Location;
 using yaml::Node;
 using Words = std::vector<std::string>;
@@ -34,9 +36,6 @@ void append(Node& map, const std::string& key, Node item);
 Node remove_entry(Node& map, std::string_view key);
 // Whatever their places.
 bool same_value(const Node& one, const Node& other);
-
-// Whether `word` is one of those in a list that spaces divide.
-bool among(std::string_view list, std::string_view word);
 
 class Warnings {
  public:

@@ -1,6 +1,7 @@
 #include "launcher/job/job_spec.h"
 
 #include <algorithm>
+#include <cctype>
 #include <csignal>
 #include <set>
 
@@ -94,6 +95,13 @@ bool JobSpec::heterogeneous() const {
 bool decides_success(const JobSpec& job, const Role& role, int index) {
   if (job.success == "all") return job.restart_policy(role) != RestartPolicy::always;
   return job.success == role.name || job.success == fmt::format("{}-{}", role.name, index);
+}
+
+bool is_name(std::string_view name) {
+  const auto plain = [](unsigned char c) { return std::isalnum(c) != 0; };
+  return !name.empty() && name.size() <= 64 && plain(name[0]) &&
+         std::ranges::all_of(name,
+                             [&](char c) { return plain(c) || c == '.' || c == '_' || c == '-'; });
 }
 
 }  // namespace sgang::spec

@@ -221,4 +221,7 @@ struct JobSpec {
 // Whether this replica must exit with 0 for the job to succeed.
 bool decides_success(const JobSpec& job, const Role& role, int index);
 
+// Whether it can name a job or a role. Such a name is safe in a path.
+bool is_name(std::string_view name);
+
 }  // namespace sgang::spec

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "base/enum_names.h"
 #include "launcher/job/units.h"
 
 namespace sgang::spec {
@@ -57,6 +58,10 @@ struct Volume {
   std::vector<VolumeFile> files;
   unsigned mode = 0644;  // of the files
 };
+SGANG_ENUM_NAMES(Volume::Source, "", "path", "nfs", "bucket", "scratch", "files")
+
+// "/nfs/set", "s3://bucket/prefix"
+std::string describe_source(const Volume& volume);
 
 struct Code {
   enum class Source : uint8_t { folder, git, rsync };
@@ -70,6 +75,7 @@ struct Code {
   Mebibytes limit = default_limit;
   Login login;
 };
+SGANG_ENUM_NAMES(Code::Source, "folder", "git", "rsync")
 
 struct Image {
   std::string uri;       // a path, or SCHEME://...; empty for no image

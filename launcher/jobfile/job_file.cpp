@@ -4,16 +4,16 @@
 
 #include "base/text.h"
 #include "launcher/job/expand.h"
-#include "launcher/jobfile/consistency.h"
-#include "launcher/jobfile/deepspeed.h"
-#include "launcher/jobfile/keys.h"
-#include "launcher/jobfile/launcher_checks.h"
+#include "launcher/jobfile/checks/consistency.h"
+#include "launcher/jobfile/checks/launcher_checks.h"
+#include "launcher/jobfile/checks/secret_uses.h"
+#include "launcher/jobfile/checks/sizes.h"
+#include "launcher/jobfile/deepspeed/deepspeed.h"
+#include "launcher/jobfile/keys/keys.h"
+#include "launcher/jobfile/keys/slurm_options.h"
+#include "launcher/jobfile/keys/train_keys.h"
 #include "launcher/jobfile/overrides.h"
-#include "launcher/jobfile/secret_uses.h"
-#include "launcher/jobfile/shell_habits.h"
-#include "launcher/jobfile/sizes.h"
-#include "launcher/jobfile/slurm_options.h"
-#include "launcher/jobfile/train_keys.h"
+#include "launcher/jobfile/shell_expansion.h"
 
 namespace sgang::spec {
 namespace {
@@ -170,7 +170,7 @@ JobFile job_from_tree(yaml::Node root, const fs::path& directory, const ReadOpti
   apply_overrides(root, options.overrides);
   apply_flags(root, options.flags);
   options.site.fill_in(root);
-  apply_shell_habits(root, directory, options.environment);
+  apply_shell_expansion(root, directory, options.environment);
   JobFile file = read_job(std::move(root), directory, options.checkpoint_root, options.environment);
   enforce(options.site.policy, file);
   options.site.resolve(file.job);

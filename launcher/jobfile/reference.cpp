@@ -1,7 +1,7 @@
 #include "launcher/jobfile/reference.h"
 
 #include "base/text.h"
-#include "launcher/jobfile/keys.h"
+#include "launcher/jobfile/keys/keys.h"
 
 namespace sgang::spec {
 namespace {

@@ -7,9 +7,9 @@
 #include "base/text.h"
 #include "launcher/jobfile/field.h"
 #include "launcher/jobfile/job_file.h"
-#include "launcher/jobfile/resource_keys.h"
-#include "launcher/jobfile/shell_habits.h"
-#include "launcher/jobfile/volume_keys.h"
+#include "launcher/jobfile/keys/resource_keys.h"
+#include "launcher/jobfile/keys/volume_keys.h"
+#include "launcher/jobfile/shell_expansion.h"
 
 namespace sgang::spec {
 namespace {
@@ -112,7 +112,7 @@ void Site::add(std::string_view text, const fs::path& source) {
   if (root.kind != Kind::map && root.kind != Kind::null) {
     root.location.refuse("a site file must be a map of keys and values");
   }
-  apply_shell_habits_to_site(root, source.parent_path());
+  apply_shell_expansion_to_site(root, source.parent_path());
   Node given{.kind = Kind::map, .location = root.location};
   for (const Field& field : Field(root, "").entries()) {
     const std::string& key = field.node().key;

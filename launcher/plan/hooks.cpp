@@ -3,8 +3,8 @@
 #include <fmt/core.h>
 
 #include "base/text.h"
+#include "launcher/command/exit_status.h"
 #include "launcher/command/shell_words.h"
-#include "launcher/plan/exit_status.h"
 #include "launcher/plan/task.h"
 
 namespace sgang::plan {
@@ -48,7 +48,7 @@ std::string module_commands(const spec::JobSpec& job, const Environment& environ
 
 // What is added stays on the user's first line, so that bash's messages number the lines rightly.
 std::string hook_script(const std::string& name, const std::string& lines) {
-  return fmt::format(stop_at_failure, name) + with_status_checks(lines, true) + "\n";
+  return fmt::format(stop_at_failure, name) + spec::with_status_checks(lines, true) + "\n";
 }
 
 std::string setup_script(const spec::JobSpec& job, const Environment& environment,
@@ -61,7 +61,7 @@ std::string setup_script(const spec::JobSpec& job, const Environment& environmen
          fmt::format("trap '{}' EXIT; ", dump) + fmt::format(stop_at_failure, "setup") +
          fmt::format("cd {}; {}{}\n\nsgang_status=$?; {}; exit $sgang_status\n",
                      spec::quote_for_bash(directory), module_commands(job, environment),
-                     with_status_checks(job.setup, true), dump);
+                     spec::with_status_checks(job.setup, true), dump);
 }
 
 }  // namespace sgang::plan

@@ -2,7 +2,7 @@
 
 // What to ask of Slurm for a job. Pure: nothing here runs a command or reads a file.
 
-#include "launcher/jobfile/encode.h"
+#include "launcher/job/submission.h"
 
 namespace sgang::plan {
 

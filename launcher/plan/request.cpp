@@ -6,8 +6,8 @@
 
 #include "base/file.h"
 #include "base/text.h"
-#include "launcher/jobfile/slurm_options.h"
-#include "launcher/jobfile/srun_options.h"
+#include "launcher/command/sbatch_options.h"
+#include "launcher/command/srun_arguments.h"
 
 namespace sgang::plan {
 namespace {
@@ -61,37 +61,34 @@ Given read_directives(const std::string& script) {
 
 Request read_request(const std::vector<std::string>& command, const ScriptReader& read_script) {
   Request request{command.empty() ? "" : fs::path(command[0]).filename().native()};
-  const size_t end = read_options(command, 1, request.options);
   if (request.program == "srun") {
     size_t at = 1;
     for (const auto& [name, value] :
          spec::read_srun_arguments(command, at, {"sgang-job", "sgang-framework"})) {
       request.options[name] = value.value_or("");
     }
-  } else if (request.program == "sbatch" && !request.options.contains("wrap")) {
-    const auto script = end < command.size() ? read_script(command[end]) : std::nullopt;
-    if (script) request.options.merge(read_directives(*script));
-    request.complete = script.has_value();
+  } else {
+    const size_t end = read_options(command, 1, request.options);
+    request.takes_defaults = end == command.size();
+    if (request.program == "sbatch" && !request.options.contains("wrap")) {
+      const auto script = end < command.size() ? read_script(command[end]) : std::nullopt;
+      if (script) request.options.merge(read_directives(*script));
+      request.complete = request.takes_defaults = script.has_value();
+    }
   }
-  if (std::ranges::count(command, ":") > 0) request.complete = false;
+  if (std::ranges::count(command, ":") > 0) {
+    request.options[":"];
+    request.complete = false;
+  }
   return request;
 }
 
-Shape requested_shape(const std::vector<std::string>& command, const ScriptReader& read_script) {
-  const std::string program = command.empty() ? "" : fs::path(command[0]).filename().native();
-  Given given;
-  const size_t end = read_options(command, 1, given);
-  // srun takes what it is not told from the allocation around it.
-  bool complete = program == "salloc" && end == command.size();
-  if (program == "sbatch") {
-    const auto script = end < command.size() ? read_script(command[end]) : std::nullopt;
-    if (script) given.merge(read_directives(*script));
-    complete = script || (given.contains("wrap") && end == command.size());
-  }
-  if (given.contains(":") || std::ranges::count(command, ":") > 0) return {};
+Shape requested_shape(const Request& request) {
+  const Given& given = request.options;
+  if (given.contains(":")) return {};
 
   const auto number = [&](const char* name) {
-    return given.contains(name) ? to_number<int>(given[name]) : std::nullopt;
+    return given.contains(name) ? to_number<int>(given.at(name)) : std::nullopt;
   };
   Shape shape{number("ntasks"), number("nodes"), number("ntasks-per-node"),
               number("cpus-per-task")};
@@ -105,7 +102,7 @@ Shape requested_shape(const std::vector<std::string>& command, const ScriptReade
              return name.find(part) != std::string::npos;
            });
   });
-  if (complete && only_defaults) shape.tasks = shape.nodes.value_or(1);
+  if (request.takes_defaults && only_defaults) shape.tasks = shape.nodes.value_or(1);
   return shape;
 }
 

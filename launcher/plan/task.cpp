@@ -6,10 +6,11 @@
 #include "base/file.h"
 #include "base/text.h"
 #include "comm/protocol/variables.h"
+#include "launcher/command/exit_status.h"
 #include "launcher/command/launchers.h"
 #include "launcher/command/shell_words.h"
+#include "launcher/job/result_settings.h"
 #include "launcher/job/secrets.h"
-#include "launcher/plan/exit_status.h"
 #include "launcher/plan/frameworks.h"
 
 namespace sgang::plan {
@@ -126,7 +127,7 @@ std::vector<std::string> command_line(const spec::JobSpec& job, const spec::Role
     if (script.find("tee") != std::string::npos) {
       script.insert(0, R"(tee() (trap '' TERM; exec tee "$@"); )");
     }
-    return checked_shell_call({"bash", "-c", "--", script}, in_image);
+    return spec::checked_shell_call({"bash", "-c", "--", script}, in_image);
   }
   std::vector<std::string> arguments;
   arguments.reserve(command.arguments.size());
@@ -136,7 +137,7 @@ std::vector<std::string> command_line(const spec::JobSpec& job, const spec::Role
   for (const std::string& argument : job.args_of(role)) {
     arguments.push_back(spec::expand(argument, environment));
   }
-  return checked_shell_call(std::move(arguments), in_image);
+  return spec::checked_shell_call(std::move(arguments), in_image);
 }
 
 engine::Config engine_config(const spec::Submission& submission, const Environment& environment) {

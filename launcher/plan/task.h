@@ -2,7 +2,7 @@
 
 // What one rank runs, and in what environment. The rank agent and the SPANK plugin both use this.
 
-#include "launcher/jobfile/encode.h"
+#include "launcher/job/submission.h"
 #include "launcher/plan/place.h"
 
 namespace sgang::plan {

@@ -14,6 +14,7 @@
 #include "launcher/command/shell_words.h"
 #include "launcher/host/tool.h"
 #include "launcher/job/expand.h"
+#include "launcher/job/word_list.h"
 #include "launcher/provenance/file_kinds.h"
 #include "launcher/provenance/hydra_settings.h"
 #include "launcher/provenance/python_imports.h"
@@ -32,7 +33,7 @@ constexpr size_t largest_source = size_t{4} << 20;
 constexpr size_t most_read = size_t{32} << 20;
 
 bool is_system_path(const fs::path& path) {
-  return store::is_among(path, "/bin/* /dev/* /etc/* /lib* /proc/* /sbin/* /sys/* /usr/bin/*");
+  return spec::is_one_of("/bin/* /dev/* /etc/* /lib* /proc/* /sbin/* /sys/* /usr/bin/*", path);
 }
 
 bool names_a_file(const std::string& word) {

@@ -212,70 +212,82 @@ std::optional<fs::path> Continuation::move_aside() {
   return aside;
 }
 
-std::vector<std::string> Continuation::begin(bool again) {
-  const Contents contents = folder_.contents();
-  History history = known_history(contents, again);
-  std::vector<std::string> notes;
-  const auto note_code = [&](const Entry& entry) {
-    if (const auto files = changed_code(entry.request, request()); !files.empty()) {
-      notes.push_back("the code has changed since the checkpoint: " + some_of(files, ", "));
-    }
-  };
-  if (!submission_.id.empty() && !history.empty() && history.back().record == submission_.id) {
-    note_code(history.back());
-    history.back().request.code = request().code;
-    history.back().ended = false;
-    save_history(folder_, job_, history);
-    return notes;
-  }
+std::vector<std::string> Continuation::note_changed_code(const Entry& entry) {
+  const std::vector<std::string> files = changed_code(entry.request, request());
+  if (files.empty()) return {};
+  return {"the code has changed since the checkpoint: " + some_of(files, ", ")};
+}
 
-  // A job that trains may be running and have saved nothing yet, when its evaluation starts.
-  History unsaved = contents.fingerprint.empty() ? load_history(folder_) : history;
-  std::set<Stage> earlier_stages = stages_of(unsaved, {batch_job()});
-  unsaved.erase(unsaved.begin(),
-                std::find_if(unsaved.rbegin(), unsaved.rend(), [&](const Entry& entry) {
-                  return entry.found != contents.fingerprint;
-                }).base());
-  history = makers_of(std::move(history), contents);
-  bool finished = false;
-  if (const Entry* const last = predecessor(history)) {
-    const std::vector<std::string> lines = differences(*last);
-    // What a plain command's own project wrote while it ran cannot be told from what it wrote
-    // itself.
-    const bool accepted = again ? !job_.takes_steps() && is_ours(*last) : submission_.resume;
-    if (!lines.empty() && !accepted) refuse(history, *last, lines);
-    for (const std::string& line : lines) notes.push_back("resumed after a change: " + line);
-    if (lines.empty()) note_code(*last);
-    // The same plain command again has nothing left to do, whatever becomes of it.
-    finished = last->finished && lines.empty() && !job_.takes_steps();
-  } else if (!history.empty()) {
-    notes.push_back(
-        fmt::format("{} holds the work of {}", folder_.path().native(), history.back().name));
+Continuation::Start Continuation::start_after(const History& makers, bool again) {
+  if (makers.empty()) return {};
+  const Entry* const last = predecessor(makers);
+  if (last == nullptr) {
+    return {{fmt::format("{} holds the work of {}", folder_.path().native(), makers.back().name)}};
   }
-  for (Entry& entry : unsaved) {
-    const bool kept = !history.empty() && history.back().started_ms == entry.started_ms;
+  std::vector<std::string> lines = differences(*last);
+  // A plain command that has finished has nothing left to do, however this run of it ends.
+  if (lines.empty()) return {note_changed_code(*last), last->finished && !job_.takes_steps()};
+  // When a plain command starts again, it may have made its project's changes itself.
+  const bool accepted = again ? !job_.takes_steps() && is_ours(*last) : submission_.resume;
+  if (!accepted) refuse(makers, *last, lines);
+  for (std::string& line : lines) line.insert(0, "resumed after a change: ");
+  return {std::move(lines)};
+}
+
+void Continuation::keep_unsaved_training(History all, const Contents& contents, History& makers) {
+  const auto wrote = std::find_if(all.rbegin(), all.rend(), [&](const Entry& entry) {
+    return entry.found != contents.fingerprint;
+  });
+  for (Entry& entry : std::ranges::subrange(wrote.base(), all.end())) {
+    const bool kept = !makers.empty() && makers.back().started_ms == entry.started_ms;
     if (!kept && !entry.ended && is_ours(entry) && trained(entry) && !continues(entry))
-      history.push_back(std::move(entry));
+      makers.push_back(std::move(entry));
   }
-  history.push_back({.name = job_.name,
-                     .record = submission_.id,
-                     .cluster = owner_.cluster,
-                     .project = owner_.project,
-                     .directory = folder_.identity(),
-                     .started_ms = unix_ms(),
-                     .request = request(),
-                     .commit = commit_at(owner_.project),
-                     .snapshot = job_.snapshot,
-                     .found = contents.fingerprint,
-                     .steps_before = contents.step,
-                     .takes_steps = job_.takes_steps(),
-                     .other_command = submission_.other_command,
-                     .finished = finished,
-                     .slurm_job = batch_job(),
-                     .requeues = get_env("SLURM_RESTART_COUNT").value_or(""),
-                     .earlier_stages = std::move(earlier_stages)});
+}
+
+Entry Continuation::new_entry(const Contents& contents) {
+  return {.name = job_.name,
+          .record = submission_.id,
+          .cluster = owner_.cluster,
+          .project = owner_.project,
+          .directory = folder_.identity(),
+          .started_ms = unix_ms(),
+          .request = request(),
+          .commit = commit_at(owner_.project),
+          .snapshot = job_.snapshot,
+          .found = contents.fingerprint,
+          .steps_before = contents.step,
+          .takes_steps = job_.takes_steps(),
+          .other_command = submission_.other_command,
+          .slurm_job = batch_job(),
+          .requeues = get_env("SLURM_RESTART_COUNT").value_or("")};
+}
+
+std::vector<std::string> Continuation::reopen(History history) {
+  Entry& own = history.back();
+  std::vector<std::string> notes = note_changed_code(own);
+  own.request.code = request().code;
+  own.ended = false;
   save_history(folder_, job_, history);
   return notes;
+}
+
+std::vector<std::string> Continuation::begin(bool again) {
+  const Contents contents = folder_.contents();
+  History known = known_history(contents, again);
+  if (!submission_.id.empty() && !known.empty() && known.back().record == submission_.id) {
+    return reopen(std::move(known));
+  }
+  History all = contents.fingerprint.empty() ? load_history(folder_) : known;
+  History history = makers_of(std::move(known), contents);
+  Start start = start_after(history, again);
+  Entry entry = new_entry(contents);
+  entry.finished = start.finished;
+  entry.earlier_stages = stages_of(all, {batch_job()});
+  keep_unsaved_training(std::move(all), contents, history);
+  history.push_back(std::move(entry));
+  save_history(folder_, job_, history);
+  return std::move(start.notes);
 }
 
 void Continuation::end(bool succeeded, bool loaded) {

@@ -5,7 +5,7 @@
 
 #include <functional>
 
-#include "launcher/jobfile/encode.h"
+#include "launcher/job/submission.h"
 #include "launcher/provenance/history.h"
 
 namespace sgang::provenance {
@@ -34,6 +34,11 @@ class Continuation {
   void end(bool succeeded, bool loaded);
 
  private:
+  struct Start {
+    std::vector<std::string> notes;  // for the log
+    bool finished = false;           // the work in the directory is complete already
+  };
+
   const Request& request();
   History known_history(const Contents& contents, bool again);
   void note_stages(const History& history);
@@ -51,6 +56,16 @@ class Continuation {
   void require_none_inside() const;
   [[noreturn]] void refuse(const History& makers, const Entry& entry,
                            const std::vector<std::string>& lines);
+
+  std::vector<std::string> note_changed_code(const Entry& entry);
+  // For a submission that is the last in the history already, as after a requeue.
+  std::vector<std::string> reopen(History history);
+  // Compares this submission with the one that it continues. Throws InputError if it may not.
+  Start start_after(const History& makers, bool again);
+  // Adds the training jobs that are running and have saved nothing yet, as when an evaluation
+  // starts beside one.
+  void keep_unsaved_training(History all, const Contents& contents, History& makers);
+  Entry new_entry(const Contents& contents);
 
   const spec::Submission& submission_;
   const spec::JobSpec& job_;

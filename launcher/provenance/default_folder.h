@@ -3,7 +3,7 @@
 // The default checkpoint directories, in `checkpoints` in the home. NAME is that of the first job
 // to have the name, and the job of any other project or cluster gets NAME+DIGEST.
 
-#include "launcher/jobfile/encode.h"
+#include "launcher/job/submission.h"
 #include "launcher/store/owner.h"
 
 namespace sgang::provenance {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "launcher/job/word_list.h"
 #include "launcher/provenance/words.h"
 #include "launcher/store/environment.h"
 
@@ -9,42 +10,46 @@ namespace sgang::provenance {
 
 bool is_code(const fs::path& name) {
   return name.filename() == "Makefile" ||
-         store::is_among(name.extension(), ".py .sh .bash .jl .R .lua .c .cc .cpp .cu .h .hpp");
+         spec::is_one_of(".py .sh .bash .jl .R .lua .c .cc .cpp .cu .h .hpp",
+                         name.extension().native());
 }
 
 bool is_source(const fs::path& name) {
-  return is_code(name) || store::is_among(name.extension(), ".yaml .yml .toml .gin .cfg .ini .env");
+  return is_code(name) ||
+         spec::is_one_of(".yaml .yml .toml .gin .cfg .ini .env", name.extension().native());
 }
 
 bool is_weights(const fs::path& name) {
-  return store::is_among(name.extension(),
-                         ".pt .pth .bin .safetensors .ckpt .h5 .keras .gguf .distcp .msgpack .nemo "
-                         ".onnx .pb .data-0*");
+  return spec::is_one_of(
+      ".pt .pth .bin .safetensors .ckpt .h5 .keras .gguf .distcp .msgpack .nemo "
+      ".onnx .pb .data-0*",
+      name.extension().native());
 }
 
 bool is_data(const fs::path& name) {
-  return store::is_among(name.extension(), ".json .jsonl .txt .csv .tsv .npy .npz .pkl");
+  return spec::is_one_of(".json .jsonl .txt .csv .tsv .npy .npz .pkl", name.extension().native());
 }
 
 bool is_log(const fs::path& name) {
-  return store::is_among(name.extension(), ".log .err") ||
-         store::is_among(
-             name.filename(),
-             "events.out.tfevents.* log.txt nohup.out stderr stderr.txt stdout stdout.txt") ||
+  return spec::is_one_of(".log .err", name.extension().native()) ||
+         spec::is_one_of(
+             "events.out.tfevents.* log.txt nohup.out stderr stderr.txt stdout stdout.txt",
+             name.filename().native()) ||
          (name.extension() == ".out" && name.filename().native().starts_with("slurm-"));
 }
 
 bool describes_a_run(const fs::path& name) {
-  return store::is_among(name.filename(), ".hydra metrics.csv wandb") ||
-         (store::is_among(name.stem(), "args config hparams hyp opt") &&
-          store::is_among(name.extension(), ".json .txt .yaml .yml"));
+  return spec::is_one_of(".hydra metrics.csv wandb", name.filename().native()) ||
+         (spec::is_one_of("args config hparams hyp opt", name.stem().native()) &&
+          spec::is_one_of(".json .txt .yaml .yml", name.extension().native()));
 }
 
 bool suggests_output(std::string_view text) {
   return std::ranges::any_of(letters_in(text), [](const std::string& word) {
-    return store::is_among(word,
-                           "cache dump history log logs loss losses metric* out output* pred* "
-                           "progress report result* save score* state stats status summary trace");
+    return spec::is_one_of(
+        "cache dump history log logs loss losses metric* out output* pred* "
+        "progress report result* save score* state stats status summary trace",
+        word);
   });
 }
 

@@ -4,6 +4,7 @@
 
 #include "base/text.h"
 #include "launcher/job/expand.h"
+#include "launcher/job/word_list.h"
 #include "launcher/provenance/file_kinds.h"
 #include "launcher/provenance/words.h"
 
@@ -16,16 +17,16 @@ enum class Purpose : uint8_t { unknown, training, other };
 Purpose purpose_of(std::string_view name, bool of_job = false) {
   Purpose purpose = Purpose::unknown;
   for (const std::string& word : letters_in(name)) {
-    if (store::is_among(word, "distill* finetun* fit pretrain* sft train*"))
+    if (spec::is_one_of("distill* finetun* fit pretrain* sft train*", word))
       return Purpose::training;
-    if (store::is_among(word,
-                        "convert* download* eval* export* infer* inspect* plot* prep* "
-                        "report* serve tensorboard upload* visuali*"))
+    if (spec::is_one_of("convert* download* eval* export* infer* inspect* plot* prep* "
+                        "report* serve tensorboard upload* visuali*",
+                        word))
       return Purpose::other;
     // People also name a training after its task, or call it a test.
-    if (!of_job && store::is_among(word,
-                                   "analy* bench* generate generation* merge* predict "
-                                   "prediction* sample score scoring test* valid*"))
+    if (!of_job && spec::is_one_of("analy* bench* generate generation* merge* predict "
+                                   "prediction* sample score scoring test* valid*",
+                                   word))
       purpose = Purpose::other;
   }
   return purpose;

@@ -9,7 +9,7 @@
 #include "launcher/command/shell_script.h"
 #include "launcher/host/tool.h"
 #include "launcher/job/expand.h"
-#include "launcher/jobfile/volume_keys.h"
+#include "launcher/job/resources.h"
 #include "launcher/provenance/file_kinds.h"
 #include "launcher/provenance/variables.h"
 

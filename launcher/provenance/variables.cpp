@@ -4,6 +4,7 @@
 
 #include "base/text.h"
 #include "launcher/job/expand.h"
+#include "launcher/job/word_list.h"
 #include "launcher/store/environment.h"
 
 namespace sgang::provenance {
@@ -41,15 +42,16 @@ bool affects_result(const std::string& variable) {
       "_log_dir",   "_log_file", "_warnings",    "_progress_bars", "_credentials"};
   // Arena tells a job its size by these two.
   if (variable == "workers" || variable == "gpus") return false;
-  return !store::belongs_to_allocation(variable) && !store::is_among(variable, fabric) &&
-         !store::is_among(variable, logging) && !store::is_among(variable, plumbing) &&
+  return !store::belongs_to_allocation(variable) && !spec::is_one_of(fabric, variable) &&
+         !spec::is_one_of(logging, variable) && !spec::is_one_of(plumbing, variable) &&
          std::ranges::none_of(endings, [&](const char* ending) { return name.ends_with(ending); });
 }
 
 bool locates_tools(const std::string& variable) {
-  return store::is_among(variable,
-                         "PATH HOME USER SHELL LANG LC_* LD_LIBRARY_PATH PYTHONPATH CONDA* "
-                         "VIRTUAL_ENV MODULE* LMOD_* XDG_*");
+  return spec::is_one_of(
+      "PATH HOME USER SHELL LANG LC_* LD_LIBRARY_PATH PYTHONPATH CONDA* "
+      "VIRTUAL_ENV MODULE* LMOD_* XDG_*",
+      variable);
 }
 
 std::set<std::string> variables_read_by(std::string_view text) {

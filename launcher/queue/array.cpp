@@ -5,7 +5,7 @@
 
 #include "base/text.h"
 #include "launcher/job/array.h"
-#include "launcher/jobfile/consistency.h"
+#include "launcher/job/job_spec.h"
 #include "launcher/plan/plan.h"
 #include "launcher/queue/batch_job.h"
 #include "launcher/queue/record_access.h"

@@ -9,7 +9,7 @@
 #include <span>
 
 #include "base/text.h"
-#include "launcher/jobfile/consistency.h"
+#include "launcher/job/job_spec.h"
 #include "launcher/store/parallel.h"
 
 namespace sgang::report {

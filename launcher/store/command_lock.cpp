@@ -7,7 +7,7 @@
 
 #include "base/error.h"
 #include "base/text.h"
-#include "launcher/store/site_files.h"
+#include "launcher/store/home.h"
 
 namespace sgang::store {
 namespace {

@@ -7,21 +7,15 @@
 #include <ranges>
 
 #include "base/text.h"
+#include "launcher/job/word_list.h"
 
 namespace sgang::store {
 
-bool is_among(const std::string& variable, std::string_view names) {
-  return std::ranges::any_of(std::views::split(names, ' '), [&](const auto& part) {
-    const std::string_view name(part.begin(), part.end());
-    return name.ends_with('*') ? variable.starts_with(name.substr(0, name.size() - 1))
-                               : variable == name;
-  });
-}
-
 bool belongs_to_allocation(const std::string& variable) {
-  return is_among(variable,
-                  "SLURM* _SLURM* SRUN_* PMIX_* PMI_* OMPI_COMM_WORLD_* CUDA_VISIBLE_DEVICES "
-                  "ROCR_VISIBLE_DEVICES GPU_DEVICE_ORDINAL TMPDIR SGANG_*");
+  return spec::is_one_of(
+      "SLURM* _SLURM* SRUN_* PMIX_* PMI_* OMPI_COMM_WORLD_* CUDA_VISIBLE_DEVICES "
+      "ROCR_VISIBLE_DEVICES GPU_DEVICE_ORDINAL TMPDIR SGANG_*",
+      variable);
 }
 
 namespace {
@@ -40,8 +34,8 @@ bool belongs_to_login(const std::string& variable, const process::Environment& e
       "JPY_*";
   constexpr std::string_view of_session =
       "SSH_* KRB5CCNAME XDG_SESSION_* XDG_RUNTIME_DIR DBUS_* GPG_TTY SELINUX_* SUDO_*";
-  return is_among(variable, of_shell) || is_among(variable, of_terminal) ||
-         is_among(variable, of_session);
+  return spec::is_one_of(of_shell, variable) || spec::is_one_of(of_terminal, variable) ||
+         spec::is_one_of(of_session, variable);
 }
 
 }  // namespace
@@ -49,9 +43,9 @@ bool belongs_to_login(const std::string& variable, const process::Environment& e
 bool is_named_like_a_secret(const std::string& variable) {
   const std::vector<std::string> words = split(lower(variable), '_');
   // Not in the plural, nor before another word, as in MAX_TOKENS and TOKEN_LIMIT.
-  return is_among(words.back(), "token key apikey pass pwd auth") ||
+  return spec::is_one_of("token key apikey pass pwd auth", words.back()) ||
          std::ranges::any_of(words, [](const std::string& word) {
-           return is_among(word, "secret* passw* credential*");
+           return spec::is_one_of("secret* passw* credential*", word);
          });
 }
 

@@ -23,7 +23,5 @@ struct EnvironmentDigests {
 // Whether it is Slurm's or sgang's, and differs by nature between two allocations.
 bool belongs_to_allocation(const std::string& variable);
 bool is_named_like_a_secret(const std::string& variable);
-// Whether its name is one of these words, where one that ends in `*` is a prefix.
-bool is_among(const std::string& variable, std::string_view names);
 
 }  // namespace sgang::store

@@ -10,7 +10,7 @@
 #include "base/clock.h"
 #include "base/error.h"
 #include "base/text.h"
-#include "launcher/jobfile/consistency.h"
+#include "launcher/job/job_spec.h"
 
 namespace sgang::store {
 namespace {

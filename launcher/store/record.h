@@ -1,10 +1,10 @@
 #pragma once
 
 #include "base/file.h"
-#include "launcher/jobfile/encode.h"
+#include "launcher/job/submission.h"
 #include "launcher/store/environment.h"
+#include "launcher/store/home.h"
 #include "launcher/store/owner.h"
-#include "launcher/store/site_files.h"
 #include "launcher/store/status.h"
 
 namespace sgang::store {

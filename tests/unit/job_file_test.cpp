@@ -1,7 +1,9 @@
 #include "launcher/jobfile/job_file.h"
 
 #include "launcher/job/expand.h"
-#include "launcher/jobfile/encode.h"
+#include "launcher/job/result_settings.h"
+#include "launcher/job/submission.h"
+#include "launcher/jobfile/canonical.h"
 #include "support/support.h"
 
 namespace sgang::test {

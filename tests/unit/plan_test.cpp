@@ -122,11 +122,10 @@ TEST_CASE("a job submitted from inside another inherits none of its settings") {
 
 TEST_CASE("the tasks asked for are read from a command line and its script, or not guessed") {
   const auto tasks = [](const std::string& line, const std::string& script = "") {
-    return plan::requested_shape(split(line, ' '),
-                                 [&](const std::string& path) {
-                                   return path == "s.sh" ? std::optional(script) : std::nullopt;
-                                 })
-        .tasks;
+    const auto read_script = [&](const std::string& path) {
+      return path == "s.sh" ? std::optional(script) : std::nullopt;
+    };
+    return plan::requested_shape(plan::read_request(split(line, ' '), read_script)).tasks;
   };
   CHECK(tasks("sbatch -n 3 s.sh -n 9") == 3);
   CHECK(tasks("/usr/bin/sbatch --time 5 -N2 --ntasks-per-node=4 s.sh") == 8);
@@ -138,6 +137,9 @@ TEST_CASE("the tasks asked for are read from a command line and its script, or n
   CHECK(tasks("sbatch -N2-4 s.sh") == std::nullopt);
   CHECK(tasks("sbatch") == std::nullopt);
   CHECK(tasks("srun -N2 x") == std::nullopt);
+  CHECK(tasks("srun -ln3 x") == 3);
+  CHECK(tasks("salloc -N2") == 2);
+  CHECK(tasks("salloc -n2 : -n3") == std::nullopt);
 }
 
 TEST_CASE("an allocation may be larger than the job, and a step may not") {

@@ -1,7 +1,8 @@
+#include "launcher/command/exit_status.h"
 #include "launcher/command/shell_script.h"
+#include "launcher/command/shell_words.h"
+#include "launcher/jobfile/checks/sizes.h"
 #include "launcher/jobfile/job_file.h"
-#include "launcher/jobfile/sizes.h"
-#include "launcher/plan/exit_status.h"
 #include "launcher/plan/hooks.h"
 #include "launcher/plan/task.h"
 #include "launcher/process/process.h"
@@ -26,7 +27,7 @@ class ShellRunner {
     return process::capture(command);
   }
   process::Captured checked(const Words& words) const {
-    return run(plan::checked_shell_call(words));
+    return run(spec::checked_shell_call(words));
   }
   int status(const std::string& script) const {
     return checked({"bash", "-c", script}).exit.status();
@@ -127,7 +128,7 @@ TEST_CASE("what is no crash, or is seen to, leaves the status alone") {
     CHECK(shell.status(script) == 0);
   }
   const std::string plain = "cd src && A=1 python train.py >log";
-  CHECK(plan::with_status_checks(plain) == plain);
+  CHECK(spec::with_status_checks(plain) == plain);
 }
 
 TEST_CASE("a program in a container is seen behind its runtime") {
@@ -135,7 +136,7 @@ TEST_CASE("a program in a container is seen behind its runtime") {
        {"apptainer exec --nv -B /a x.sif", "singularity exec --env A=1 x.sif"}) {
     const auto is_checked = [&](const std::string& command) {
       const std::string script = start + command + "; ./next";
-      return plan::with_status_checks(script) != script;
+      return spec::with_status_checks(script) != script;
     };
     CHECK(is_checked(" python train.py"));
     CHECK_FALSE(is_checked(" nvidia-smi"));
@@ -174,7 +175,7 @@ TEST_CASE("a line for an image runs with its checks in bash, and as it was writt
   const std::string long_comment = "#" + std::string(spec::longest_argument, 'x');
   for (const std::string& ending : {std::string(), long_comment}) {
     const std::string script = "echo \"$0 $# $1\"\ngive 3 | tee log; echo 'the end' " + ending;
-    Words call = plan::checked_shell_call({"bash", "-c", "--", script, "name", "a b"}, true);
+    Words call = spec::checked_shell_call({"bash", "-c", "--", script, "name", "a b"}, true);
     const process::Captured bash = shell.run(call);
     CHECK(bash.out == "name 1 a b\ngave 3\nthe end\n");
     CHECK(bash.exit.status() == 3);
@@ -231,11 +232,11 @@ TEST_CASE("a script that does not crash does the same with the checks as without
     const process::Captured plain = shell.run(call);
     for (const bool in_image : {false, true}) {
       CAPTURE(in_image);
-      const process::Captured checked = shell.run(plan::checked_shell_call(call, in_image));
+      const process::Captured checked = shell.run(spec::checked_shell_call(call, in_image));
       CHECK(std::tuple(checked.exit.status(), checked.out, checked.err) ==
             std::tuple(plain.exit.status(), plain.out, plain.err));
     }
-    for (int j = 0; j < 30; ++j) CHECK_NOTHROW(plan::with_status_checks(random.mutate(script)));
+    for (int j = 0; j < 30; ++j) CHECK_NOTHROW(spec::with_status_checks(random.mutate(script)));
   }
   for (const char* opening : {"(", "$(", "${a:-", "if ", "f() ", "{ ", "((", "\"$("}) {
     std::string deep;

@@ -1,0 +1,236 @@
+#include "launcher/import/kubernetes/pod.h"
+
+#include <algorithm>
+
+#include "base/file.h"
+#include "base/json.h"
+#include "base/text.h"
+#include "launcher/job/expand.h"
+
+namespace sgang::import {
+namespace {
+
+constexpr std::string_view placing =
+    "Slurm places the job; choose with --set slurm.partition=... or slurm.constraint=...";
+constexpr std::string_view as_yourself = "the job runs as you";
+
+Object main_container(Object& pod, const std::string& name) {
+  std::vector<Object> all = pod.objects("containers");
+  if (all.empty()) pod.require("containers").expected("a list of one container");
+  if (all.size() > 1) {
+    Object& other = all[all[0].text("name") == name || all[1].text("name") != name ? 1 : 0];
+    other.where().refuse(
+        "a second container, {}, cannot be honoured: start it from the command, or leave it out",
+        quote(other.text("name")));
+  }
+  return all[0];
+}
+
+// The line of `sh -c LINE`, if it starts a launcher: sgang looks for one only in a line for bash.
+std::optional<std::string> launching_line(const std::vector<Phrase>& words) {
+  if (words.size() < 3 ||
+      !is_one_of("sh bash", fs::path(words[0].for_bash()).filename().native())) {
+    return std::nullopt;
+  }
+  std::string options;
+  for (size_t i = 1; i + 1 < words.size(); ++i) {
+    const std::string word = words[i].for_bash();
+    if (!word.starts_with('-') || word.find_first_not_of("-celuvx") != std::string::npos) return {};
+    options += word;
+  }
+  const std::string line = words.back().for_bash();
+  if (options.find('c') == std::string::npos || spec::find_launchers(line).empty()) return {};
+  const bool login = options.find('l') != std::string::npos;
+  std::erase_if(options, [](char c) { return c == '-' || c == 'c' || c == 'l'; });
+  return (login ? ". /etc/profile; " : "") + (options.empty() ? "" : "set -" + options + "; ") +
+         line;
+}
+
+// With each $VAR and ${VAR} that is a number replaced, so that `-np $RANKS` can size the job.
+std::string with_counts(const std::string& line, const Node* env) {
+  if (env == nullptr) return line;
+  std::map<std::string, std::string> counts;
+  for (const Node& one : env->children) {
+    if (to_number<int>(one.text)) counts[one.key] = one.text;
+  }
+  std::string result;
+  size_t copied = 0;
+  for (size_t at = 0; (at = line.find('$', at)) != std::string::npos; ++at) {
+    const size_t braces = line.compare(at, 2, "${") == 0 ? 1 : 0;
+    size_t end = at + 1 + braces;
+    while (std::isalnum(static_cast<unsigned char>(line[end])) != 0 || line[end] == '_') ++end;
+    const auto count = counts.find(line.substr(at + 1 + braces, end - at - 1 - braces));
+    if (count == counts.end() || (braces == 1 && line[end] != '}')) continue;
+    result.append(line, copied, at - copied).append(count->second);
+    copied = end + braces;
+  }
+  return result.append(line, copied);
+}
+
+void read_command(Object& container, const Scope& scope, Pods& pods) {
+  std::vector<Field> fields = container.list("command");
+  const bool has_command = !fields.empty();
+  for (Field& argument : container.list("args")) fields.push_back(std::move(argument));
+  if (fields.empty()) return;
+  std::vector<Phrase> words;
+  Node list = list_of(fields[0].node().location, {});
+  for (const Field& field : fields) {
+    words.push_back(substitute_in(field, scope));
+    list.children.push_back(scalar(place_of(field), words.back().for_job()));
+  }
+  if (const auto line = launching_line(words)) {
+    put(pods.keys, "command", fields.back().node().location, *line);
+  } else {
+    put(pods.keys, has_command ? "command" : "args", std::move(list));
+  }
+}
+
+// From the text of a Secret of the type kubernetes.io/dockerconfigjson.
+bool read_registry_login(const Node& config, Catalog& catalog, Node& image) {
+  const std::string uri = image.find("uri")->text;
+  const auto host_of = [](std::string name) {
+    if (name.find("://") != std::string::npos) name.erase(0, name.find("://") + 3);
+    name.resize(std::min(name.find('/'), name.size()));
+    return name.ends_with("docker.io") ? "docker.io" : name;
+  };
+  const bool has_host =
+      uri.find('/') != std::string::npos && uri.find_first_of(".:") < uri.find('/');
+  try {
+    const Json auths = parse_json(config.text).at("auths");
+    for (const auto& [registry, entry] : auths.items()) {
+      if (host_of(registry) != (has_host ? host_of(uri) : "docker.io")) continue;
+      const std::string both = from_base64(entry.value("auth", "")).value_or("");
+      const size_t colon = both.find(':');
+      for (const auto& [key, part] :
+           {std::pair("username", both.substr(0, colon)), {"password", both.substr(colon + 1)}}) {
+        const Node value = scalar(config.location, entry.value(key, part));
+        put(image, key, catalog.secret_of("registry", key, value));
+      }
+      return true;
+    }
+  } catch (const std::exception&) {
+    // The parser's own words would show a part of it.
+    config.location.refuse("this is not the JSON that `docker login` writes");
+  }
+  return false;
+}
+
+void read_image(Object& pod, Object& container, Catalog& catalog, Pods& pods) {
+  const auto uri = container.take("image");
+  const auto workdir = container.take("workingDir");
+  if (workdir && !workdir->text().empty()) {
+    put(pods.keys, "workdir", place_of(*workdir), spec::escape_variables(workdir->text()));
+  }
+  // Kubernetes needs one, but on Slurm a job may well run on its nodes' own software.
+  if (!uri) return;
+  Node image = map_at(place_of(*uri));
+  put(image, "uri", place_of(*uri), uri->text());
+  if (pods.keys.find("workdir") == nullptr) put(image, "workdir", place_of(*uri), true);
+  for (Object& reference : pod.objects("imagePullSecrets")) {
+    const Field name = reference.require("name");
+    reference.finish();
+    const Catalog::Data* const data = catalog.secret(name.text());
+    if (data == nullptr || !data->contains(".dockerconfigjson") ||
+        !read_registry_login(data->at(".dockerconfigjson"), catalog, image)) {
+      pod.warnings().add(place_of(name),
+                         fmt::format("{} in imagePullSecrets is ignored: no file has such a Secret "
+                                     "with a login for the image's registry",
+                                     quote(name.text())));
+    }
+  }
+  put(pods.keys, "image", std::move(image));
+}
+
+Metadata read_pod_metadata(const Object& metadata) {
+  Metadata result;
+  Object copy = metadata;
+  for (const Field& one : copy.entries("labels")) result.labels[one.node().key] = one.node().text;
+  for (const Field& one : copy.entries("annotations")) {
+    result.annotations[one.node().key] = one.node().text;
+  }
+  metadata.finish({ignored("name namespace labels annotations creationTimestamp")});
+  return result;
+}
+
+}  // namespace
+
+std::optional<spec::Launcher> Pods::launcher() const {
+  const Node* command = keys.find("command");
+  if (command == nullptr) command = keys.find("args");
+  if (command == nullptr) return std::nullopt;
+  if (command->kind == Node::Kind::list) return spec::find_launcher(words_of(*command));
+  const std::vector<spec::ScriptLauncher> found =
+      spec::find_launchers(with_counts(command->text, keys.find("env")));
+  return found.empty() ? std::nullopt : std::optional(found[0].launcher);
+}
+
+const Location& Pods::command_location() const {
+  const Node* const command = keys.find(keys.find("command") != nullptr ? "command" : "args");
+  return command != nullptr ? command->location : where;
+}
+
+void Pods::set_variables(std::vector<Variable> variables) {
+  std::map<std::string, const Variable*> last;
+  for (const Variable& variable : variables) last[variable.name] = &variable;
+  for (Node& section : keys.children) {
+    if (section.key != "env" && section.key != "secrets") continue;
+    std::erase_if(section.children, [&](const Node& old) { return last.contains(old.key); });
+  }
+  for (Variable& variable : variables) {
+    if (last.at(variable.name) != &variable) continue;
+    Node& value = variable.value;
+    value.key = variable.name;
+    value.key_location = value.location;
+    Node& section = spec::entry(keys, variable.is_secret ? "secrets" : "env", value.location);
+    section.kind = Node::Kind::map;
+    section.children.push_back(std::move(value));
+  }
+}
+
+void Pods::default_variable(const std::string& name, const std::string& value) {
+  for (const char* key : {"env", "secrets"}) {
+    if (keys.find(key) != nullptr && keys.find(key)->find(name) != nullptr) return;
+  }
+  set_variable(name, scalar(where, value));
+}
+
+PodPolicy read_template(Object pod_template, const PodContext& context, Pods& pods) {
+  const Metadata metadata = read_pod_metadata(pod_template.object("metadata"));
+  Object pod(pod_template.require("spec"), pod_template.warnings());
+  pod_template.finish();
+  Object container = main_container(pod, context.container);
+  container.take("name");
+  pods.resources = read_resources(container.object("resources"));
+  read_image(pod, container, context.catalog, pods);
+  const Scope scope = read_environment(container, metadata, context, pods);
+  read_command(container, scope, pods);
+  read_mounts(pod, container, scope, context.catalog, pods);
+  container.finish({
+      ignored("imagePullPolicy", "an image is fetched once for each job"),
+      ignored("ports", "ports are chosen on the nodes"),
+      ignored("securityContext", as_yourself),
+      ignored("livenessProbe readinessProbe startupProbe", "sgang watches the ranks itself"),
+      ignored("terminationMessagePath terminationMessagePolicy stdin stdinOnce tty resizePolicy"),
+      refused("lifecycle", "use the job file's node_setup and teardown; see `sgang convert`"),
+      refused("volumeDevices", "a job gets no block devices"),
+  });
+  PodPolicy policy{pod.take("restartPolicy"), pod.take("terminationGracePeriodSeconds"),
+                   pod.take("activeDeadlineSeconds")};
+  pod.finish({
+      ignored("nodeSelector nodeName affinity tolerations topologySpreadConstraints", placing),
+      ignored("priorityClassName priority preemptionPolicy", "use --set slurm.qos=..."),
+      ignored("securityContext serviceAccountName serviceAccount automountServiceAccountToken",
+              as_yourself),
+      ignored("hostNetwork hostIPC hostPID hostUsers shareProcessNamespace dnsPolicy dnsConfig "
+              "hostname subdomain setHostnameAsFQDN enableServiceLinks",
+              "the ranks share their node's network, names and processes"),
+      ignored("schedulerName schedulingGates runtimeClassName readinessGates overhead os "
+              "imagePullSecrets"),
+      refused("initContainers", "do their work in the command, or with --set node_setup=..."),
+      refused("hostAliases", "the ranks use their node's /etc/hosts"),
+      refused("resourceClaims resources", "ask under the container's resources"),
+  });
+  return policy;
+}
+
+}  // namespace sgang::import
