@@ -221,7 +221,7 @@ class StatusChecker {
     return text.substr(0, text.find_first_of(";\n")).find(variable) != text.npos;
   }
 
-  // By what the script itself does about a failure of `pipeline`.
+  // Decides which crashes in `pipeline` count, from what the script itself does about its failure.
   Counts counts_of(const Pipeline& pipeline, const Pipeline* after) const {
     const bool alternative = pipeline.next == Next::on_failure;
     const bool ignores = starts_with_one_of(": true", after);
@@ -434,7 +434,7 @@ class StatusChecker {
     }
   }
 
-  // That of `bash -c SCRIPT` or `eval SCRIPT`.
+  // Adds the checks to the SCRIPT of `bash -c SCRIPT` or `eval SCRIPT`.
   void check_inner_script(const ShellCommand& command, std::vector<std::string> words,
                           const Position& position) {
     const bool evaluates = words.size() == 2 && words[0] == "eval";

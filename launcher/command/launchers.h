@@ -42,7 +42,7 @@ struct Launcher {
   // The first option that only the launcher itself can honour. Nothing after it has been read.
   std::string unsupported;
 
-  // Whether one of it on each node can find the others with no ssh.
+  // Whether it can be started once on each node, and then find its peers without ssh.
   bool runs_per_node() const { return framework == Framework::pytorch; }
   // Why it cannot be replaced by its target, or empty.
   std::string obstacle() const;

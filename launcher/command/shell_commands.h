@@ -7,7 +7,8 @@
 
 namespace sgang::spec {
 
-// The place of `train` in `timeout 1h uv run train`. The number of words if there is none.
+// The index of the real program, such as `train` in `timeout 1h uv run train`. If there is none,
+// the number of words.
 size_t behind_wrappers(const std::vector<std::string>& words);
 std::vector<std::string> without_wrappers(const std::vector<std::string>& words);
 

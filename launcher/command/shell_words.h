@@ -13,7 +13,7 @@ namespace sgang::spec {
 // Linux starts no program with a longer argument or variable.
 inline constexpr size_t longest_argument = (size_t{128} << 10) - 1;
 
-// Whether it means itself to bash, and in an #SBATCH line.
+// Whether the text needs no quotes, either in bash or in an #SBATCH line.
 bool is_plain_word(std::string_view text);
 std::string quote_for_bash(std::string_view text);
 

@@ -34,7 +34,7 @@ void put_entry(Node& map, const std::string& key, Node value);
 void append(Node& map, const std::string& key, Node item);
 // Null if there is none.
 Node remove_entry(Node& map, std::string_view key);
-// Whatever their places.
+// Compares the values alone, and not their locations.
 bool same_value(const Node& one, const Node& other);
 
 class Warnings {

@@ -8,7 +8,7 @@ namespace sgang::spec {
 
 inline constexpr size_t most_array_tasks = 10'000;
 
-// Of a value of --array, in order. None if it is malformed or past the limit.
+// The indexes that a value of --array names, in order. Empty if it is malformed or names too many.
 std::vector<uint32_t> array_indexes(std::string_view value);
 
 // NAME_INDEX, with a checkpoint directory of its own.

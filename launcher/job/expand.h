@@ -14,7 +14,7 @@ std::string value_of(const Environment& environment, const std::string& name);
 
 bool is_variable_name(std::string_view name);
 
-// It expands to nothing, and text that starts with it is not taken for a shell's.
+// Expands to nothing. At the start of a text, it turns off the handling of $VAR, ~ and patterns.
 inline constexpr std::string_view literal_mark = "${}";
 
 // Replaces ${VAR} and ${VAR:-default}, and turns $${ into ${. Nothing else is special, and what a

@@ -63,7 +63,7 @@ using SlurmOptions = std::vector<SlurmOption>;
 
 const SlurmOption* find_option(const SlurmOptions& options, std::string_view name);
 
-// In order, since a value may use the ones above it. No value unsets.
+// In order, since a value may use the ones above it. An entry with no value unsets the variable.
 using Variables = std::vector<std::pair<std::string, std::optional<std::string>>>;
 
 struct Role {

@@ -16,7 +16,7 @@ std::vector<const Volume*> all_volumes(const JobSpec& job);
 // Those that some role runs in.
 std::vector<const Image*> all_images(const JobSpec& job);
 
-// Those that the nodes need, which the login for the code is not.
+// The secrets that the nodes need: all except the login for the job's code.
 std::vector<const Secret*> secrets_for_nodes(const JobSpec& job);
 bool has_secrets_to_carry(const JobSpec& job);
 // The value for `secrets_variable`. A file's secret is not in it: the nodes read the file.

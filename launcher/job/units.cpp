@@ -85,7 +85,7 @@ bool may_mark_thousands(std::string_view text) {
     return false;
   }
   if (!rest.starts_with('g') && !rest.starts_with('t')) return true;
-  // A node may have 1.500G, but not ten times that.
+  // 1.500G may mean 1500G, which a node can have. 15.000G can only mean 15G.
   return rest[0] == 'g' && parts[0].size() == 1 && to_number<int>(parts[1]).value() % 250 != 125;
 }
 

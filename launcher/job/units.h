@@ -13,9 +13,9 @@ enum class Mebibytes : uint64_t {};
 
 // A finite number as people type it: 12, +1.5, 1e-3, 10_000.
 std::optional<double> parse_real(std::string_view text);
-// Whether a number starts the text whose point may as well mark thousands, as in 10.000 or 1.500M.
-// No count, amount of memory or time is read from one. An eighth, as in 1.125G, is not in doubt,
-// nor is more memory than a node has.
+// Whether the text starts with a number whose point could be a thousands separator, as in 10.000
+// or 1.500M. The parsers for counts, memory and times refuse such numbers. False for an eighth, as
+// in 1.125G, and where the larger reading is more memory than any node has.
 bool may_mark_thousands(std::string_view text);
 // A real number, if it is whole and not negative.
 std::optional<uint64_t> parse_whole(std::string_view text);

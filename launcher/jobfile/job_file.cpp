@@ -37,7 +37,7 @@ const Key* find_key(const std::string& path) {
 }
 
 [[noreturn]] void refuse_unknown(const Field& field, const std::vector<std::string>& names) {
-  // The commonest slip is a right key at the wrong depth.
+  // The commonest mistake is a right key at the wrong depth.
   const std::string& name = field.node().key;
   for (const Key& key : keys()) {
     if (key.path != name && !key.path.ends_with("." + name)) continue;

@@ -45,8 +45,8 @@ SourceFile read_source(const fs::path& path);
 JobFile parse_job(std::string_view text, const std::string& source, const fs::path& directory,
                   const ReadOptions& options);
 JobFile job_from_tree(yaml::Node root, const fs::path& directory, const ReadOptions& options);
-// The tree as it is: with no overrides, nothing from the site, and none of the checks that only a
-// new job has to pass.
+// Reads the tree as it is: with no overrides and nothing from the site, and without the checks of
+// launchers, secrets and sizes.
 JobFile read_job(yaml::Node root, const fs::path& directory, const fs::path& checkpoint_root,
                  const Environment& environment = {});
 

@@ -218,7 +218,7 @@ bool has_shell_syntax(std::string_view text, Use use) {
       return true;
     }
   }
-  // In a path it means a home, whoever wrote it.
+  // In a path "~" always means a home directory, even in an imported job.
   const bool tilde = use != Use::path && (text.starts_with('~') || text.find("=~/") != text.npos ||
                                           text.find(":~/") != text.npos);
   return tilde || text.find('`') != text.npos ||
@@ -396,7 +396,7 @@ class Expander {
     }
   }
 
-  // Nothing for what is only text with a $ in it.
+  // Returns the ${VAR} for $VAR, or nothing if it is ordinary text with a $ in it.
   std::optional<std::string> variable(const std::string& name, char before, std::string_view after,
                                       bool in_sentence, const Node& node, Use use) const {
     // As in `PYTHONPATH: src:$PYTHONPATH`, which is also meant for when there is none.
@@ -425,7 +425,7 @@ class Expander {
                        name));
   }
 
-  // Nothing for such as Hydra's ~key.
+  // Returns the home directory for ~USER, or nothing for other text, such as Hydra's ~key.
   static std::optional<std::string> home(const std::string& user, bool has_more, const Node& node,
                                          Use use) {
     if (user.empty()) return "${HOME}";

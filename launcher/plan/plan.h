@@ -50,7 +50,8 @@ Options srun_options(const spec::JobSpec& job, const Step& step);
 // How many ranks to start in an allocation of so many nodes and tasks, counted in its first
 // component. 0 means not known.
 int ranks_in(const spec::JobSpec& job, int nodes, int tasks);
-// Which task of a first step of `tasks` holds a rank. Those left without one are the last workers.
+// The task that runs `rank` in a first step with `tasks` tasks. If there are too few tasks, the
+// last workers get none.
 std::optional<int> task_of(const spec::JobSpec& job, int tasks, int rank);
 
 // What a step or allocation has, as far as it is known.

@@ -42,7 +42,8 @@ bool names_a_file(const std::string& word) {
   return is_source(name) || is_data(name) || is_weights(name);
 }
 
-// And not a file of their format that the program writes. `before` may be its option.
+// Whether the word names a file of settings, and not an output in the same format. `before` is the
+// preceding word, which may be its option.
 bool names_settings(const fs::path& word, const std::string& before, bool in_command) {
   if (is_code(word) || !(is_source(word) || word.extension() == ".json")) return false;
   if (before.starts_with('-') && suggests_output(before)) return false;
@@ -116,7 +117,7 @@ class Search {
            (!path.has_extension() && ::access(files_.on_host(path).c_str(), X_OK) == 0);
   }
 
-  // Of the files that have been found so far, which the command names itself.
+  // Records which of the files found so far the command names directly.
   void note_program(const std::vector<std::string>& words) {
     std::set<fs::path> sourced;
     for (size_t i = 1; i < words.size(); ++i) {
@@ -173,7 +174,7 @@ class Search {
     }
   }
 
-  // The files that such as data/*.jsonl stands for count as one.
+  // All the files that match a pattern such as data/*.jsonl count as one input.
   void add_patterns(const std::string& text) {
     for (const spec::ShellToken& token : spec::shell_tokens(text).tokens) {
       const std::string pattern = token.word.text.substr(token.word.text.find('=') + 1);
@@ -258,7 +259,7 @@ class Search {
       const bool is_config = names_settings(word, before, any_file);
       if (!any_file) add_joined({words.data(), &word + 1}, beside, is_config);
       add({beside / word, is_config});
-      // What a variable, or a script's own directory, stood before.
+      // The word may have followed a variable or the script's own directory, as in $ROOT/a.yaml.
       for (const fs::path& root : roots_) add({root / fs::path(word).relative_path(), is_config});
       if (any_file) add_model(roots_.back() / word);
     }
@@ -313,7 +314,7 @@ std::string digest_of_file(const fs::path& path, size_t most_bytes) {
   std::string piece(std::min(size, most_bytes) / pieces, '\0');
   std::string digests = std::to_string(size);
   for (size_t i = 0; i < pieces; ++i) {
-    // The last ends with the file.
+    // The last piece ends at the end of the file.
     const size_t offset = i == 0 ? 0 : (size - piece.size()) * i / (pieces - 1);
     ::lseek(file.get(), static_cast<off_t>(offset), SEEK_SET);
     digests +=

@@ -325,7 +325,7 @@ void Continuation::end(bool succeeded, bool loaded) {
           "longer, or pass --fresh",
           some_of(changes, "; "));
     }
-    // It had only to finish what the one before had saved, so the result is of its code.
+    // This run only completed what the previous one had saved, so that one's entry takes its code.
     if (changes.empty() && is_ours(*before) && does_the_same(*before)) {
       before->finished = true;
       before->request = own->request;

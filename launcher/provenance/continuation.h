@@ -43,9 +43,11 @@ class Continuation {
   History known_history(const Contents& contents, bool again);
   void note_stages(const History& history);
   bool is_ours(const Entry& entry) const;
-  // As opposed to another program, such as an evaluation, that only shares the directory.
+  // Whether the entry ran this job's program, and not one, such as an evaluation, that only shares
+  // the directory.
   bool does_the_same(const Entry& entry);
-  // Also as another program that trains.
+  // Whether this job would continue the entry's work: as the same program, or as another that
+  // trains.
   bool continues(const Entry& entry);
   // Whether this job was the first to write there, with any of its commands.
   bool began(const History& makers);

@@ -16,7 +16,7 @@ namespace {
 
 using store::Owner;
 
-// It has a file for each folder, of the folder's name, which says whose that is.
+// Holds one file for each default folder, with the same name, which records the folder's owner.
 fs::path owners() { return default_root() / ".owners"; }
 
 std::optional<Owner> claimant(const std::string& folder) {
@@ -103,7 +103,7 @@ std::string folder_for(const std::string& name, const spec::Submission& submissi
   }
   if (!owned.contains(name) && !(unclaimed && submission.fresh)) return name;
   std::string folder = name + "+" + host::digest(owner.cluster + ':' + owner.project);
-  // A project that was here before may have taken it along.
+  // The name may be taken by a project that has since moved away from this path.
   while (owned.contains(folder)) folder = name + "+" + host::digest(folder);
   return folder;
 }

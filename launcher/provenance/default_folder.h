@@ -9,7 +9,7 @@
 namespace sgang::provenance {
 
 fs::path default_root();
-// Whether it is one of those, or that of an array's task in one.
+// Whether `directory` is a default folder, or the directory of an array's task inside one.
 bool is_default_place(const fs::path& directory);
 
 // Points a job whose checkpoint.dir is NAME, or a task's directory in it, at its owner's folder.
@@ -17,13 +17,13 @@ bool is_default_place(const fs::path& directory);
 void choose_default_folder(spec::Submission& submission, const store::Owner& owner);
 // Makes the folder that was chosen the owner's. False if another has taken it in the meantime.
 bool claim_default_folder(const spec::JobSpec& job, const store::Owner& owner);
-// Both of the above, until it has one.
+// Chooses a folder and claims it, and repeats that until the claim succeeds.
 void take_default_folder(spec::Submission& submission, const store::Owner& owner);
 
 std::optional<fs::path> default_folder_of(const std::string& name, const store::Owner& owner);
-// Whose a default place is, if it is anyone's.
+// The owner of a default folder, if it has one.
 std::optional<store::Owner> owner_of_default_place(const fs::path& directory);
-// Removes it, and frees its name, if it is empty.
+// Removes a default folder and frees its name, if the folder is empty.
 void remove_default_place_if_empty(const fs::path& directory);
 // Gives the folders of a project, and of those inside it, to where it is now.
 // Returns how many there were.

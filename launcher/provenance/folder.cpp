@@ -18,10 +18,10 @@
 namespace sgang::provenance {
 namespace {
 
-// A directory of more is known by those nearest its top.
+// A directory with more entries is fingerprinted by those nearest its top.
 constexpr size_t most_entries = 100'000;
 
-// No job's name has a plus.
+// A job's name cannot hold a plus, so this collides with no job's folder.
 constexpr const char* aside_mark = "+replaced-";
 
 struct File {
@@ -179,8 +179,8 @@ std::optional<fs::path> Folder::move_aside() const {
   if (is_sgangs()) return checkpoint::Directory(path_).move_aside();
   if (contents().fingerprint.empty()) return std::nullopt;
   require_movable();
-  // Beside it, since a program may search the whole of its directory. That itself stays, with its
-  // mode and whatever links to it.
+  // The old files go beside the directory and not inside it, since a program may search all of it.
+  // The directory itself stays, so that it keeps its mode and links to it still work.
   const fs::path real = without_links(path_);
   fs::path aside = real.native() + aside_mark + store::Record::new_stamp();
   struct stat about{};

@@ -9,10 +9,11 @@
 
 namespace sgang::provenance {
 
-// As far as it exists, and with no slash at its end.
+// Resolves the links in the part of the path that exists, and drops a final slash.
 fs::path without_links(const fs::path& path);
 
-// On the host, and the same for all copies of one bucket. Nothing if it is known only on the nodes.
+// The job's checkpoint directory as a path on the host. All copies of one bucket give the same
+// path. Nothing if only the nodes can know it.
 std::optional<fs::path> checkpoint_directory(const spec::JobSpec& job);
 
 // The file in which a directory of sgang's own checkpoints says what made them.

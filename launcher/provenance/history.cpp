@@ -18,7 +18,7 @@ SGANG_JSON_FIELDS(Entry, name, record, cluster, project, directory, started_ms, 
 namespace {
 
 constexpr int history_version = 1;
-// Between a file server and a node.
+// How far the clocks of a file server and a node may differ.
 constexpr int64_t clock_error_ms = 2000;
 // The digests of the code make up most of the file, and only the latest are compared.
 constexpr size_t entries_with_code = 8;
@@ -31,7 +31,8 @@ fs::path file_for_copies(const Folder& folder) {
   return store::home() / "provenance" / ("contents-" + folder.portable_fingerprint() + ".json");
 }
 
-// The one in the directory if it is there, and otherwise as `inside` says.
+// The history's file: the one in the directory if it exists. Otherwise `inside` says whether a new
+// one goes in the directory or in the home.
 fs::path file_for(const fs::path& path, const fs::path& identity, bool inside) {
   const fs::path own = path / history_name;
   std::error_code ignored;
@@ -40,7 +41,8 @@ fs::path file_for(const fs::path& path, const fs::path& identity, bool inside) {
 
 History read_history(const fs::path& file) {
   if (std::error_code ignored; !fs::exists(file, ignored)) return {};
-  // Another user's cannot be read, and that says enough.
+  // Another user's history is unreadable, which is enough to show that the checkpoints are not
+  // ours.
   if (::access(file.c_str(), R_OK) != 0 && errno == EACCES) {
     return {{.name = "a job", .found = "?"}};
   }
@@ -151,7 +153,8 @@ History recover_history(const Folder& folder, const Contents& contents, const st
 }
 
 void remember_for_copies(const Folder& folder, History makers) {
-  // A copy has another fingerprint, and these have all left something.
+  // A copy has another fingerprint, so `found` would mean nothing there. All these entries wrote
+  // something.
   for (Entry& entry : makers) entry.found.clear();
   write_history(file_for_copies(folder), std::move(makers));
 }
@@ -166,7 +169,7 @@ void save_history(const Folder& folder, const spec::JobSpec& job, const History&
 
 History makers_of(History history, const Contents& contents) {
   if (contents.fingerprint.empty()) return {};
-  // One that took up sgang's checkpoints from nobody that is known has made them its own.
+  // If the only entry resumed from sgang's checkpoints of unknown origin, it counts as their maker.
   while (!history.empty() && history.back().found == contents.fingerprint &&
          (history.size() > 1 || !history.back().takes_steps)) {
     history.pop_back();

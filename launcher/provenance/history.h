@@ -42,20 +42,21 @@ struct Entry {
 using History = std::vector<Entry>;
 
 History load_history(const Folder& folder);
-// For checkpoints that have none: that of the directory which they were copied or moved from, or
-// else what the records tell, apart from one.
+// Rebuilds a missing history: from the directory that the checkpoints were copied or moved from, or
+// else from the job records, leaving out the record `except`.
 History recover_history(const Folder& folder, const Contents& contents, const std::string& except);
-// Lets recover_history() find it for a copy of what the folder holds now.
+// Stores the history so that recover_history() finds it for a copy of the folder's present
+// contents.
 void remember_for_copies(const Folder& folder, History makers);
 
-// Of the records of jobs that have run in one directory, oldest first, those up to the one that
-// wrote to it last.
+// Takes the records of the jobs that have run in one directory, oldest first, and drops those after
+// the last one that wrote to it.
 std::vector<store::Record> up_to_last_writer(std::vector<store::Record> records,
                                              const Contents& contents);
 
 void save_history(const Folder& folder, const spec::JobSpec& job, const History& history);
 
-// Without the last entries, if they have left these contents as they found them.
+// The entries that made `contents`: the history without the last entries that wrote nothing.
 History makers_of(History history, const Contents& contents);
 
 // These take a folder's identity.

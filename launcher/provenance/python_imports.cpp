@@ -27,7 +27,7 @@ void PythonImports::follow_python_path(std::string_view text) {
     at += lead.size();
     for (const fs::path entry : words_of(text.substr(at, text.find_first_of(" ;\n", at) - at))) {
       add_root(files_.start() / entry);
-      // What such as $(pwd) stood before.
+      // The entry may have followed something like $(pwd), so try it as a relative path too.
       add_root(files_.start() / entry.relative_path());
     }
   }

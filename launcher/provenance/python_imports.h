@@ -15,7 +15,8 @@ class PythonImports {
                 std::function<void(const fs::path&)> found)
       : files_(files), visited_(visited), found_(std::move(found)) {}
 
-  // The one around the start, whose packages may have been installed with `pip install -e`.
+  // Adds the repository that holds the working directory, since its packages may have been
+  // installed with `pip install -e`.
   void add_repository();
   // Wherever the text sets PYTHONPATH.
   void follow_python_path(std::string_view text);

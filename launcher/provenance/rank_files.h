@@ -24,7 +24,7 @@ class RankFiles {
   fs::file_type type_of(const fs::path& path) const;
   // None for what is no directory. Each is listed once.
   const std::set<std::string>& names_in(const fs::path& directory);
-  // From the start, if it lies there.
+  // The path relative to the ranks' working directory, if it lies inside that.
   std::string name_of(const fs::path& path) const;
 
  private:

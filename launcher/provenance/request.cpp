@@ -25,8 +25,9 @@ std::string from_project(std::string text, const std::string& project) {
   return text;
 }
 
-// Without its comments, blank lines and indents, and the variables that do not count.
-std::string essence_of(const std::string& script) {
+// The script without its comments, blank lines and indents, and without the variables that do not
+// affect the result.
+std::string normalized_script(const std::string& script) {
   const spec::ShellTokens all = spec::shell_tokens(script);
   // A here-document is in no token.
   if (!all.complete || script.find("<<") != std::string::npos) return std::string(trim(script));
@@ -63,7 +64,7 @@ std::string essence_of(const std::string& script) {
 }
 
 std::string line_of(const spec::Command& command, const std::vector<std::string>& arguments) {
-  if (!command.script.empty()) return essence_of(command.script);
+  if (!command.script.empty()) return normalized_script(command.script);
   std::vector<std::string> words = command.arguments;
   words.insert(words.end(), arguments.begin(), arguments.end());
   for (std::string& word : words) {

@@ -91,6 +91,21 @@ def test_list_and_get_agree(workspace, home):
         assert {key: job[key] for key in both} == {key: whole[key] for key in both}
 
 
+def test_a_job_that_would_be_refused_today_still_opens_lists_and_is_deleted(workspace, home):
+    record = write_record(home, "old", THEN)
+    stored = json.loads((record / "job.json").read_text())
+    stored["job"]["roles"]["worker"]["gpus"] = 4
+    stored["job"]["slurm"] = {"chdir": "/"}
+    (record / "job.json").write_text(json.dumps(stored))
+    (workspace.path / "old.json").write_text(json.dumps(stored["job"]))
+    assert "one rank for each GPU" in workspace.run("sgang", "validate", "old.json", status=2).err
+
+    assert [(job["name"], job["gpus"]) for job in listed(workspace)] == [("old", 8)]
+    assert workspace.get("old")["state"] == "Succeeded"
+    workspace.run("sgang", "delete", "old")
+    assert not record.exists()
+
+
 def test_tables_line_up_and_have_colour_only_on_a_terminal(workspace, home):
     write_record(home, "a-rather-long-name", THEN, state="Failed", reason="\x1b[2Jcleared\x07")
     write_record(home, "b", THEN + 1)

@@ -98,7 +98,7 @@ Metadata read_metadata(Object& manifest) {
     manifest.warnings().add(prefix->node().key_location,
                             "generateName adds nothing here: the name is " + result.name.text);
   } else {
-    // Or a missing name would be taken for a misspelt "namespace".
+    // Take "namespace" first, or the error for a missing name would call it a misspelling.
     Object known = metadata;
     known.take("namespace");
     const Field name = known.require("name");

@@ -41,7 +41,7 @@ class FileBudget {
   size_t spent_ = 0;
 };
 
-// As a mount of `inner` needs it: with only the files that lie there.
+// Returns the volume with only the files that lie under the sub-path `inner`.
 Node narrowed(const Node& volume, const std::string& inner) {
   const Node* const files = volume.find("files");
   if (files == nullptr || inner.empty() || spec::uses_variables(inner)) return volume;
@@ -158,7 +158,7 @@ Node read_pod_volume(Object& volume, const Node& name, Catalog& catalog) {
     const Node source = read_storage(volume, name.text, catalog);
     put(result, "name", name);
     for (const Node& entry : source.children) put_entry(result, entry.key, entry);
-    // Also what a volume with no source is.
+    // Kubernetes treats a volume with no source as an emptyDir.
     if (source.kind == Node::Kind::null) {
       volume.object("emptyDir").finish({ignored("medium sizeLimit", "it is on the node's disk")});
       put(result, "scratch", volume.where(), true);
@@ -212,7 +212,7 @@ void read_mounts(Object& pod, Object& container, const Scope& scope, Catalog& ca
     if (mount.is_true("readOnly")) put(volume, "read_only", volume.location, true);
     if (inner.size() > 0) put(volume, "sub_path", volume.location, inner.for_job());
     mount.finish({ignored("mountPropagation recursiveReadOnly")});
-    // One for each rank would part the ranks of a node, which talk through it.
+    // The ranks of a node communicate through /dev/shm, so each must not get its own.
     const bool plain_memory =
         volume.find("scratch") != nullptr ||
         (volume.find("path") != nullptr && volume.find("path")->text.starts_with("/dev/shm"));

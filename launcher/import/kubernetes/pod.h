@@ -33,7 +33,7 @@ struct Pods {
   void set_variable(const std::string& name, Node value, bool is_secret = false) {
     set_variables({{name, std::move(value), is_secret}});
   }
-  // Unless it has one.
+  // Sets the variable unless it is set already.
   void default_variable(const std::string& name, const std::string& value);
 };
 

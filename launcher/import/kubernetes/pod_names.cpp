@@ -41,7 +41,7 @@ NameUse use_of_name(std::string_view before, std::string_view after) {
   }
   if (runs("curl nc ping telnet wget")) return NameUse::host;
 
-  // What it is the value of, past the items before it in a list.
+  // Find the option that this is a value of, skipping any earlier items of a list.
   if (command.ends_with(',')) command.erase(command.find_last_of("= ") + 1);
   command.erase(command.find_last_not_of("= \"'") + 1);
   if (command.ends_with('s') && !command.ends_with("ss")) command.pop_back();

@@ -136,7 +136,7 @@ class RoleCheck {
     if (job_.ranks() == 1 || (launcher.target.empty() && launcher.unsupported == "--version"))
       return;
     if (launcher.runs_per_node()) {
-      // One in each rank is right where they join each other, as those of a node each do.
+      // A launcher in every rank is correct if the launchers have been told how to join each other.
       const auto has = [&](std::string_view text) { return options.find(text) != options.npos; };
       const bool told = has("nnodes") || has("machines") || has("config") ||
                         std::ranges::count(env, "PET_NNODES", &Variables::value_type::first) > 0;
@@ -186,7 +186,8 @@ class RoleCheck {
     }
   }
 
-  // torchrun too restarts every rank at a failure, so a size in its range is one of its own runs.
+  // torchrun also restarts every rank at a failure, so a fixed size within its range behaves the
+  // same.
   void check_range(const Launcher& launcher) {
     const int nodes = role_.nodes != 0 ? role_.nodes : job_.ranks();
     if (!role_has_size() || nodes < launcher.least_nodes || nodes > launcher.most_nodes) {
@@ -255,7 +256,7 @@ class RoleCheck {
 }  // namespace
 
 void check_launchers(JobFile& file, const Environment& environment) {
-  // Roles that share the job's command differ to it only in how many of them a node has.
+  // For roles that share the job's command, the checks depend only on the ranks per node.
   std::set<bool> checked;
   for (const Role& role : file.job.roles) {
     const bool own = !role.command.empty() || !role.args.empty();

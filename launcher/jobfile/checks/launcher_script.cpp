@@ -19,9 +19,9 @@ constexpr std::string_view repeatable =
     "lsb_release lsblk lscpu lsmod lspci ucx_info ml module nproc nvidia-smi "
     "ompi_info printenv ps readlink realpath rocm-smi rocminfo seq shuf sinfo sleep squeue tail tr "
     "ts uname uniq uptime uuidgen wc which whoami";
-// Of each line by itself, so that it is the same to filter each rank's output.
+// These treat each line alone, so filtering each rank's output equals filtering all of it.
 constexpr std::string_view line_filters = "awk cat cut egrep grep sed tee tr ts";
-// What they give differs from rank to rank.
+// The output of these differs from rank to rank.
 constexpr std::string_view unsteady_commands = "date hostname mktemp shuf uuidgen";
 constexpr std::string_view unsteady_variables = "BASHPID EPOCHREALTIME EPOCHSECONDS RANDOM SRANDOM";
 constexpr std::string_view unsteady_python =
@@ -71,7 +71,7 @@ bool only_reads(const std::vector<std::string>& words, bool substituted) {
     return has("list freeze show");
   }
   if (!python || !has("-c")) return false;
-  // One that gives no value is there for what else it does.
+  // A substitution that prints nothing is there for its side effects.
   const std::string text = join(words, " ");
   if (substituted) return text.find("print") != text.npos || text.find("stdout") != text.npos;
   return words.size() == 3 && only_prints(words[2]);
@@ -160,7 +160,7 @@ class LauncherScript {
         exported_.insert(name);
         if (name == word.text && differing_.contains(name)) source = differing_[name];
       }
-      // Each rank may as well have its own.
+      // It does no harm if these variables differ between the ranks.
       const bool is_private = name.ends_with("_CACHE_DIR") || name.ends_with("_DEBUG_FILE");
       if (source.empty() || is_private) return;
       if (assigns && !exports_all_ && !exported_.contains(name)) {

@@ -66,7 +66,7 @@ class SecretTracer {
 
   bool knows_more() const { return !secrets_.empty() || !files_.empty(); }
 
-  // Those in which sgang expands ${VAR}.
+  // Checks the items of a command list, in which sgang expands ${VAR}.
   void check_list(const std::vector<std::string>& words, const std::string& key) const {
     const auto call = find_shell_call(words);
     for (size_t i = 0; i < words.size(); ++i) {

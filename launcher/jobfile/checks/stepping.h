@@ -4,8 +4,8 @@
 
 namespace sgang::spec {
 
-// Decides whether a command takes its steps through sgang's library: it does if the job has a key
-// that means nothing otherwise. Refuses what such a job cannot have.
+// Completes the settings for sgang.Run, if a command's job has a key that only sgang.Run reads, and
+// refuses what such a job cannot have.
 void complete_stepping(JobFile& file);
 
 }  // namespace sgang::spec

@@ -49,7 +49,7 @@ class Merger {
     return node != nullptr && node->location.line == 0;
   }
 
-  // Only for what leaves the result as DeepSpeed's would be.
+  // Warns that a key is ignored. Only for keys that do not change the result.
   void not_used(const Field& field, std::string_view cause) {
     file_.warn(field.node().key_location,
                fmt::format("{} is not used: {}", quote(field.path()), cause));

@@ -19,7 +19,7 @@ struct KeyGroup {
 // In place of a value: a feature that must not be enabled, and one that must not be given.
 constexpr std::string_view when_disabled = "disabled";
 constexpr std::string_view when_absent = "absent";
-// And a way to split the model, which must leave it in one part.
+// The same for a key that splits the model: it must ask for one part.
 constexpr std::string_view when_whole = "whole";
 
 std::map<std::string, std::string_view> by_path(std::initializer_list<KeyGroup> groups) {

@@ -24,8 +24,8 @@ enum class Counts : uint8_t {
   unless_default,
 };
 
-// One key of the job file. The parser, its messages, `render --json`, the check before resuming and
-// the reference page all come from the table of these.
+// One key of the job file. The parser, its messages, `render --json`, the schema and the reference
+// page all come from the table of these.
 struct Key {
   std::string_view path;  // "*" stands for a role's name
   std::string_view help;

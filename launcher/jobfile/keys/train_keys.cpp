@@ -169,7 +169,7 @@ std::vector<Key> train_keys() {
     {"train.ignore", "The columns of a CSV file that are no inputs, by name or number. All others then are; `[]` leaves none out.",
      read_ignored,
      [](Target t) { const auto& columns = t.train().ignore; return columns ? Json(*columns) : Json(); }},
-    {"train.literal", "Take a CSV file's columns, rows and classes as they stand, however much they look like slips.",
+    {"train.literal", "Take a CSV file's columns, rows and classes as they stand, however much they look like mistakes.",
      [](F f, Target t) { t.train().literal = f.boolean(); },
      [](Target t) { return when(t.train().literal, true); }},
     {"train.epochs", "Passes over the data.",
