@@ -33,7 +33,8 @@ constexpr size_t largest_source = size_t{4} << 20;
 constexpr size_t most_read = size_t{32} << 20;
 
 bool is_system_path(const fs::path& path) {
-  return spec::is_one_of("/bin/* /dev/* /etc/* /lib* /proc/* /sbin/* /sys/* /usr/bin/*", path);
+  return spec::is_one_of("/bin/* /dev/* /etc/* /lib* /proc/* /sbin/* /sys/* /usr/bin/*",
+                         path.native());
 }
 
 bool names_a_file(const std::string& word) {

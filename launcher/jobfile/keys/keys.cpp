@@ -239,11 +239,10 @@ std::vector<Key> general_keys() {
      [](Target t) { return when(t.job.takes_steps(), t.job.checkpoint.keep); }},
     {"reproducible", "For a `command` with `sgang.Run`: the same weights, bit for bit, on any number of ranks.",
      [](F f, Target t) { t.stepping().reproducible = f.boolean(); },
-     [](Target t) { return t.job.stepping ? Json(t.job.stepping->reproducible) : Json(); }, Counts::always},
+     [](Target t) { return t.job.stepping ? Json(t.job.stepping->reproducible) : Json(); }},
     {"shards", "With that: the parts of a batch, and so the most workers. 8 by default.",
      [](F f, Target t) { t.stepping().shards = f.whole(1, 4096); },
-     [](Target t) { return t.job.stepping && t.job.stepping->reproducible ? Json(t.job.stepping->shards) : Json(); },
-     Counts::always},
+     [](Target t) { return t.job.stepping && t.job.stepping->reproducible ? Json(t.job.stepping->shards) : Json(); }},
 
     {"command", "Your own program, in place of `train`: a list of arguments, or a line for bash.",
      [](F f, Target t) { t.job.command = read_command(f); },

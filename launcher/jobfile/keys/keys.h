@@ -16,14 +16,6 @@ struct Target {
   engine::OptimizerConfig& optimizer() const { return train().optimizer; }
 };
 
-// Whether a checkpoint records the key, so that resuming with another value is refused.
-enum class Counts : uint8_t {
-  never,
-  always,
-  // For a key that older checkpoints lack: they were written with its default.
-  unless_default,
-};
-
 // One key of the job file. The parser, its messages, `render --json`, the schema and the reference
 // page all come from the table of these.
 struct Key {
@@ -31,7 +23,6 @@ struct Key {
   std::string_view help;
   void (*read)(const Field&, Target);
   Json (*write)(Target);  // null where the key does not apply
-  Counts counts = Counts::never;
 };
 
 const std::vector<Key>& keys();
