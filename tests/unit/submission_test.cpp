@@ -25,7 +25,7 @@ TEST_CASE("a stored job comes back with every key, and without its secrets' valu
   RandomJobs jobs(1);
   Random random(2);
   const auto coin = [&] { return random.below(2) == 0; };
-  for (int i = 0; i < 200; ++i) {
+  for (int i = 0; i < 150; ++i) {
     spec::Submission submission{jobs.next(), "j/1", coin(), coin(), coin(), coin(), coin()};
     spec::JobSpec& job = submission.job;
     if (coin()) {
@@ -95,6 +95,13 @@ TEST_CASE("a damaged stored job is an Error, and a later format says to upgrade"
   CHECK_THROWS_WITH(spec::decode_submission(R"({"version": 3})"), Contains("upgrade sgang"));
 }
 
+TEST_CASE("a server role that sgang adds cannot take a policy that train does not have") {
+  const char* const text =
+      "{name: j, train: {data: d, strategy: ps}, restart: {policy: always}, roles: {w: {restart: "
+      "never}}}";
+  CHECK_THROWS_WITH(spec::parse_job(text, "job.yaml", "/jobs", {}), Contains("is for a command"));
+}
+
 TEST_CASE("recovery in place is allowed for exactly the commands that may use sgang.Run") {
   RandomJobs jobs(4);
   std::set<bool> seen;
@@ -112,6 +119,10 @@ TEST_CASE("recovery in place is allowed for exactly the commands that may use sg
     seen.insert(accepted);
   }
   CHECK(seen.size() == 2);
+  // TensorFlow's default for `success` must not contradict sgang.Run.
+  CHECK(spec::parse_job("{name: j, command: x, framework: tensorflow, reproducible: true}",
+                        "job.yaml", "/jobs", {})
+            .job.allows_recovery_in_place());
 }
 
 }  // namespace

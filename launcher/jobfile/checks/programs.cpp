@@ -22,7 +22,7 @@ void check_tensorflow_roles(const JobFile& file) {
 
 // TensorFlow's parameter servers and evaluator never exit.
 std::string default_success(const JobSpec& job) {
-  if (job.framework != Framework::tensorflow) return "all";
+  if (job.framework != Framework::tensorflow || job.stepping) return "all";
   for (const char* name : {"chief", "master", "worker"}) {
     if (std::ranges::find(job.roles, name, &Role::name) != job.roles.end()) return name;
   }

@@ -28,6 +28,11 @@ void refuse_keys_for_commands(const JobFile& file) {
     const bool plain = job.framework == Framework::none && !job.per_node && job.success == "all";
     if (!plain && file.given({key})) file.where(key).refuse("{} is for a command, not train", key);
   }
+}
+
+// After the roles are arranged, since a role that is added takes the job's policy.
+void check_restart_policies(const JobFile& file) {
+  const JobSpec& job = file.job;
   for (const Role& role : job.roles) {
     if (const RestartPolicy policy = job.restart_policy(role);
         policy != RestartPolicy::on_failure && policy != RestartPolicy::never) {
@@ -200,6 +205,7 @@ void complete_train(JobFile& file) {
   TrainConfig& train = file.job.train.value();
   refuse_keys_for_commands(file);
   arrange_roles(file, train.strategy);
+  check_restart_policies(file);
   if (train.data.empty()) file.where("train").refuse("train needs data: a file or a directory");
   if (train.steps != 0 && has_key(file, "epochs")) {
     file.where("train.steps").refuse("train has both epochs and steps; keep one");

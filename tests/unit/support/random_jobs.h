@@ -18,10 +18,13 @@ class RandomJobs {
     const std::string text = fmt::format("{{name: j, {}}}", random_.pick(starts));
     spec::ReadOptions options{.checkpoint_root = "/home/checkpoints"};
     spec::JobSpec job = spec::parse_job(text, "job.yaml", "/jobs", options).job;
-    for (int tries = 0; tries < 30; ++tries) {
-      std::string path(random_.pick(spec::keys()).path);
-      if (path.starts_with("train.") && !job.train) continue;
-      const std::string key = path;
+    // Keys that few jobs accept are tried until one has.
+    std::vector<std::string> tries = unused();
+    tries.resize(std::min<size_t>(tries.size(), 5));
+    while (tries.size() < 30) tries.emplace_back(random_.pick(spec::keys()).path);
+    for (const std::string& key : tries) {
+      if (key.starts_with("train.") && !job.train) continue;
+      std::string path = key;
       if (path.starts_with("roles.*")) path.replace(6, 1, random_.pick(job.roles).name);
       options.overrides.push_back(path + "=" + random_.pick(values_for(key)));
       try {
@@ -49,6 +52,7 @@ class RandomJobs {
       "command: [python, a.py], roles: {chief: {}, worker: {replicas: 2}}",
       "command: [torchrun, --nproc_per_node=2, a.py], restart: {requeue: 2}",
       "command: [x], reproducible: true",
+      "train: {data: d}",
       "train: {data: d, optimizer: sgd, strategy: zero2, schedule: {type: cosine, warmup: 2}}",
       "train: {data: d, model: bert, precision: fp16, reproducible: true}",
       "train: {data: d, model: bert, bert: {pretrained: p}, strategy: ps, ps: {async: true}}",
@@ -108,7 +112,7 @@ class RandomJobs {
     const Json usual = spec::default_of(*std::ranges::find(spec::keys(), key, &spec::Key::path));
     if (usual.is_boolean()) return "true|false";
     if (usual.is_number_float()) return "0.25|1e-5|4";
-    return usual.is_number() ? "4|16" : "4|16|true|90s|1h30m";
+    return usual.is_number() ? "4|16" : "4|16|0.5|true|90s|1h30m";
   }
 
   Random random_;
