@@ -5,6 +5,7 @@
 
 #include "base/outage.h"
 #include "base/text.h"
+#include "comm/protocol/variables.h"
 #include "engine/cpu/threads.h"
 #include "engine/network/backend.h"
 #include "engine/pretrained/pretrained.h"
@@ -97,7 +98,10 @@ int train(Config config) {
     std::signal(number, [](int) { comm::request_stop(); });
   }
   std::signal(SIGUSR1, [](int) { comm::save_requested = true; });
-  const comm::Identity self = comm::Identity::from_environment();
+  const comm::Identity self =
+      comm::Identity::from_agent().value_or(comm::Identity::from_environment());
+  if (self.agent < 0 && get_env(protocol::variables::agent_socket))
+    throw Error("the rank's agent has turned the engine away");
   const Hardware hardware(config);
   // Parameter servers have no GPU, which NCCL needs at both ends.
   const auto membership = comm::make_membership(

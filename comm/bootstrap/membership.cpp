@@ -1,6 +1,5 @@
 #include "comm/bootstrap/membership.h"
 
-#include <fcntl.h>
 #include <sys/eventfd.h>
 
 #include <array>
@@ -12,6 +11,7 @@
 #include "base/text.h"
 #include "comm/bootstrap/pmix.h"
 #include "comm/core/address_book.h"
+#include "comm/protocol/agent_socket.h"
 #include "comm/protocol/channel.h"
 #include "comm/protocol/member_list.h"
 #include "comm/protocol/variables.h"
@@ -47,11 +47,11 @@ class ProcessMembership final : public Membership {
                                              : exchange_through_pmix(self_.pmix_generation, self),
                             self_.id);
     }
-    if (supervised()) listener_ = std::thread([this] { listen(); });
+    if (has_agent()) listener_ = std::thread([this] { listen(); });
   }
 
   ~ProcessMembership() override {
-    if (!supervised()) return;
+    if (!has_agent()) return;
     ::eventfd_write(closing_.get(), 1);
     listener_.join();
     const std::scoped_lock lock(mutex_);
@@ -70,17 +70,22 @@ class ProcessMembership final : public Membership {
 
   void leave() override { enter(nullptr); }
 
-  bool supervised() const override { return self_.agent >= 0; }
-  bool stop_requested() const override { return supervised() ? stop_ : stop_signalled; }
+  bool supervised() const override { return has_agent() && in_place_; }
+  bool stop_requested() const override { return stop_ || (!supervised() && stop_signalled); }
   bool regroup_requested() const override { return regroup_ == generation_; }
   uint64_t saved_step() const override { return saved_step_; }
 
   void report(const protocol::Message& message) override {
     const std::scoped_lock lock(mutex_);
+    if (const auto* declared = std::get_if<protocol::Declare>(&message))
+      in_place_ = declared->recovery == protocol::Recovery::in_place;
+    if (std::holds_alternative<protocol::Concluded>(message)) in_place_ = false;
     agent_.send(message);
   }
 
  private:
+  bool has_agent() const { return self_.agent >= 0; }
+
   Communicator* enter(std::unique_ptr<Communicator> next) {
     const std::scoped_lock lock(mutex_);
     std::swap(communicator_, next);
@@ -94,7 +99,7 @@ class ProcessMembership final : public Membership {
   }
 
   std::optional<Generation> next_generation(const Member& self, const std::string& cause) {
-    if (!supervised()) return Generation{generation_ + 1, {self}};
+    if (!has_agent()) return Generation{generation_ + 1, {self}};
 
     std::unique_lock lock(mutex_);
     agent_.send(protocol::Ready{self.address, cause, self.host});
@@ -161,7 +166,7 @@ class ProcessMembership final : public Membership {
     for (auto next_beat = Clock::now(); agent_.open();) {
       if (Clock::now() >= next_beat) {
         agent_.send(protocol::Beat{.step = step()});
-        if (stop_signalled.exchange(false)) agent_.send(protocol::Warned{});
+        if (in_place_ && stop_signalled.exchange(false)) agent_.send(protocol::Warned{});
         next_beat = Clock::now() + beat_interval;
       }
       std::array<pollfd, 2> fds{{agent_.interest(), {closing_.get(), POLLIN, 0}}};
@@ -188,6 +193,7 @@ class ProcessMembership final : public Membership {
   std::atomic<uint64_t> regroup_ = 0;
   std::atomic<bool> stop_ = false;
   std::atomic<uint64_t> saved_step_ = self_.saved_step;
+  std::atomic<bool> in_place_ = self_.recovery == protocol::Recovery::in_place;
 
   std::mutex mutex_;  // guards all below
   std::condition_variable answered_;
@@ -209,26 +215,35 @@ std::optional<Number> number_in(const char* variable) {
   return to_number<Number>(get_env(variable).value_or(""));
 }
 
+Identity named_by_role(Identity self) {
+  if (const auto role = get_env(protocol::variables::role))
+    self.name = *role + "-" + get_env(protocol::variables::role_index).value_or("0");
+  return self;
+}
+
 }  // namespace
 
 Identity Identity::from_environment() {
+  const auto rank = pmix_rank();
+  if (!rank) return named_by_role({});
+  return named_by_role({.id = static_cast<MemberId>(*rank) + 1,
+                        .name = fmt::format("rank-{}", *rank),
+                        .pmix_generation = 1});
+}
+
+std::optional<Identity> Identity::from_agent() {
   namespace variables = protocol::variables;
+  const auto path = get_env(variables::agent_socket);
+  if (!path) return std::nullopt;
+  Fd socket = protocol::connect_to_path(*path);
+  if (!socket) throw_errno("cannot reach the rank's agent at {}", *path);
+  if (!protocol::ask_for_line(socket.get())) return std::nullopt;
   Identity self;
-  self.agent = number_in<int>(variables::agent_fd).value_or(-1);
-  if (self.agent >= 0) {
-    ::fcntl(self.agent, F_SETFD, FD_CLOEXEC);
-    self.id = number_in<MemberId>(variables::member).value_or(0);
-    self.pmix_generation = number_in<uint64_t>(variables::pmix_generation).value_or(0);
-    self.saved_step = number_in<uint64_t>(variables::saved_step).value_or(0);
-  } else if (const auto rank = pmix_rank()) {
-    self = {.id = static_cast<MemberId>(*rank) + 1,
-            .name = fmt::format("rank-{}", *rank),
-            .pmix_generation = 1};
-  }
-  if (const auto role = get_env(variables::role)) {
-    self.name = *role + "-" + get_env(variables::role_index).value_or("0");
-  }
-  return self;
+  self.agent = socket.release();
+  self.id = number_in<MemberId>(variables::member).value_or(0);
+  self.pmix_generation = number_in<uint64_t>(variables::pmix_generation).value_or(0);
+  self.saved_step = number_in<uint64_t>(variables::saved_step).value_or(0);
+  return named_by_role(std::move(self));
 }
 
 std::unique_ptr<Membership> make_membership(std::unique_ptr<Backend> backend, Identity identity) {

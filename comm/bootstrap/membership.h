@@ -22,7 +22,8 @@ class Membership {
   virtual Communicator* join(const std::string& cause) = 0;
   // Destroys the communicator, after which the buffers that it was given may go.
   virtual void leave() = 0;
-  // Whether anyone will issue another generation.
+  // Whether the survivors of a death get another generation. For a command that has the agent's
+  // line, that is so from its report of Declare{in_place} to that of Concluded.
   virtual bool supervised() const = 0;
 
   // Requests reach ranks at different times, so the ranks must agree on a step to act at.
@@ -49,13 +50,18 @@ struct Identity {
   uint64_t pmix_generation = 0;
   // The socket to the rank agent, or -1. The membership takes it over.
   int agent = -1;
+  // What holds until it reports Declare.
+  protocol::Recovery recovery = protocol::Recovery::in_place;
   // In place of PMIx.
   std::optional<Rendezvous> rendezvous;
   // Membership::saved_step() as of the start of this process.
   uint64_t saved_step = 0;
 
-  // As a rank agent, srun or mpirun left it. With none of them the process is alone.
+  // As srun or mpirun left it. With neither the process is alone.
   static Identity from_environment();
+  // Asks the rank's agent for its line to the supervisor. Nothing if there is no agent, or it has
+  // turned this process away. Throws Error if its socket cannot be reached.
+  static std::optional<Identity> from_agent();
 };
 
 std::unique_ptr<Membership> make_membership(std::unique_ptr<Backend> backend, Identity identity);

@@ -6,6 +6,8 @@
 
 #include "base/file.h"
 #include "base/text.h"
+#include "comm/protocol/agent_socket.h"
+#include "comm/protocol/variables.h"
 
 namespace sgang::capi {
 namespace {
@@ -46,15 +48,18 @@ class Alone final : public comm::Membership {
 
 // Each of several processes would otherwise train by itself, and overwrite the others' work.
 void require_no_company() {
-  for (const char* name : {"SGANG_WORLD_SIZE", "WORLD_SIZE", "HOROVOD_SIZE", "OMPI_COMM_WORLD_SIZE",
-                           "PMI_SIZE", "SLURM_STEP_NUM_TASKS"}) {
-    if (const auto size = get_env(name); size && size != "1") {
-      throw InputError(
-          "{} is {}, and this process cannot find the others; start it with "
-          "`sgang run --framework pytorch`, `sgang submit`, `srun --mpi=pmix` or Open MPI's mpirun",
-          name, *size);
-    }
+  if (const auto name = variable_of_other_size("1", {"SGANG_WORLD_SIZE", "SLURM_STEP_NUM_TASKS"})) {
+    throw InputError(
+        "{} is {}, and this process cannot find the others; start it with "
+        "`sgang run --framework pytorch`, `sgang submit`, `srun --mpi=pmix` or Open MPI's mpirun",
+        *name, get_env(name->c_str()).value_or(""));
   }
+}
+
+bool has_initialized_mpi() {
+  const auto ask = reinterpret_cast<int (*)(int*)>(::dlsym(RTLD_DEFAULT, "MPI_Initialized"));
+  int initialized = 0;
+  return ask != nullptr && ask(&initialized) == 0 && initialized != 0;
 }
 
 fs::path library_directory() {
@@ -65,9 +70,23 @@ fs::path library_directory() {
 
 }  // namespace
 
+std::optional<std::string> variable_of_other_size(const std::string& size,
+                                                  std::initializer_list<const char*> more) {
+  std::vector<const char*> names(more);
+  names.insert(names.end(), {"WORLD_SIZE", "HOROVOD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE"});
+  for (const char* name : names) {
+    if (const auto value = get_env(name); value && value != "1" && value != size) return name;
+  }
+  return std::nullopt;
+}
+
 Group::Group(int gpu) : gpu_(gpu) {
   if (const auto text = get_env(engine::config_variable)) config_ = engine::decode_config(*text);
-  membership_ = connect(*this);
+  Connection connection = connect(*this);
+  membership_ = std::move(connection.membership);
+  has_line_ = connection.has_line;
+  joins_late_ = has_line_ && get_env(protocol::variables::joins_late);
+  if (get_env("TORCHELASTIC_RUN_ID")) require_restart("torchrun has started the program");
   if (!membership_) {
     require_no_company();
     membership_ = std::make_unique<Alone>();
@@ -111,6 +130,35 @@ bool Group::rejoin(const std::function<comm::Communicator*()>& join) {
   broken_.reset();
   kept_.clear();
   return !dismissed();
+}
+
+bool Group::recovers_in_place() const {
+  return declared_ ? membership_->supervised()
+                   : has_line_ && !restart_required_ && !has_initialized_mpi();
+}
+
+void Group::require_restart(std::string_view cause) {
+  if (!restart_required_.exchange(true)) restart_cause_ = cause;
+}
+
+void Group::declare() {
+  if (has_initialized_mpi()) require_restart("the program has initialized MPI");
+  if (!has_line_)
+    require_restart(
+        "an earlier process of the rank has used sgang, or another launcher has started this one");
+  const bool first = !std::exchange(declared_, true);
+  // A replacement would join the others from the program's first run, whichever they are in.
+  const bool in_place = first && !restart_required_;
+  // The job's keys show that the user expects better.
+  if (first && !in_place && config_ && !dismissed() && communicator_->rank() == 0)
+    log_line(fmt::format("sgang: a death will restart every rank, since {}", restart_cause_));
+  membership_->report(
+      protocol::Declare{in_place ? protocol::Recovery::in_place : protocol::Recovery::restart});
+}
+
+void Group::report_failure(const std::string& reason) {
+  if (has_line_) return membership_->report(protocol::Failed{reason});
+  protocol::report_failure_to_agent(reason);
 }
 
 void request_stop() {

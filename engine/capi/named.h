@@ -55,6 +55,11 @@ typedef struct sgang_named_request {
 
 typedef struct sgang_named sgang_named;
 
+/* Optional. Every rank must take part in the first named operation, and this is a barrier that
+ * serves as that. Unlike any other before a run, it leaves the run able to recover in place: a
+ * replacement passes it without waiting. */
+sgang_status sgang_named_connect(sgang_group* group);
+
 /* Does not wait. The values must stay until it has finished, and after SGANG_BROKEN until the next
  * generation or sgang_close(). */
 sgang_status sgang_named_start(sgang_group* group, const sgang_named_request* request,

@@ -1,14 +1,11 @@
 #include "engine/capi/run.h"
 
-#include <fcntl.h>
-
 #include <algorithm>
 #include <atomic>
 #include <cmath>
 
 #include "base/fault.h"
 #include "base/text.h"
-#include "comm/protocol/variables.h"
 #include "engine/capi/resume.h"
 #include "engine/checkpoint/export.h"
 
@@ -19,16 +16,6 @@ namespace {
 constexpr Duration long_pause = 1s;
 
 std::atomic<bool> stop_noted = false;
-
-// For a rank whose agent does not follow its steps, and so has no socket to it.
-void write_to_failure_pipe(std::string_view reason) {
-  const auto path = get_env(protocol::variables::failure_pipe);
-  if (!path) return;
-  // Open for reading too, so that an agent that has gone brings no SIGPIPE.
-  const Fd pipe(::open(path->c_str(), O_RDWR | O_NONBLOCK | O_CLOEXEC));
-  // One short write, which those of other processes cannot split.
-  if (pipe) write_fully(pipe.get(), std::string(reason.substr(0, PIPE_BUF - 1)) + '\0');
-}
 
 }  // namespace
 
@@ -163,6 +150,7 @@ sgang_status Run::or_regroup(const std::function<sgang_status()>& work) {
 
 sgang_status Run::join() {
   if (std::exchange(joined_, true)) throw InputError("the run has been joined already");
+  group_.declare();
   const sgang_status status = or_regroup([this] { return enter_generation(), SGANG_OK; });
   return status == SGANG_REGROUPED ? SGANG_OK : status;
 }
@@ -330,11 +318,7 @@ void Run::conclude() {
 void Run::fail(const std::string& reason) {
   if (std::exchange(failed_, true)) return;
   metrics_.flush();
-  if (membership_.supervised()) {
-    membership_.report(protocol::Failed{reason});
-  } else {
-    write_to_failure_pipe(reason);
-  }
+  group_.report_failure(reason);
   // The state that was copied is the one that has led to this failure.
   if (reduced_since_pause_) early_.cancel();
   // What a reduce has shown, as a bad loss, every rank has seen.

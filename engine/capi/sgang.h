@@ -73,8 +73,14 @@ void sgang_close(sgang_group* group);
 int32_t sgang_rank(const sgang_group* group);
 int32_t sgang_size(const sgang_group* group);
 uint64_t sgang_generation(const sgang_group* group);
-/* Whether a supervisor replaces lost ranks. */
+/* Whether a supervisor replaces lost ranks while the others go on, in the present run or in one
+ * that is joined now. Only a process's first run can be so, and only if no collective came before
+ * it. */
 int32_t sgang_supervised(const sgang_group* group);
+/* Before sgang_run_join(), on every rank: a replacement could not reach the run by itself, as when
+ * another library has connected the ranks. A death then restarts them all. `cause` is for the log.
+ */
+void sgang_require_restart(sgang_group* group, const char* cause);
 
 /* Every rank starts the same collectives in the same order. `peer` is the root of a broadcast, or
  * the other end. On a GPU it follows the work in `stream`. After SGANG_BROKEN the buffer must stay

@@ -15,7 +15,7 @@
 #include "launcher/queue/batch_job.h"
 #include "launcher/queue/observer.h"
 #include "launcher/queue/state/inference.h"
-#include "launcher/rank/program.h"
+#include "launcher/rank/command.h"
 #include "launcher/supervisor/supervisor.h"
 
 namespace sgang::cli {
@@ -241,18 +241,7 @@ int engine(const JobArguments& arguments) {
   submission.resume = arguments.resume;
   submission.fresh = arguments.fresh;
 
-  plan::Place place = plan::place_from_slurm(process::current_environment());
-  const auto pmix_rank = number_in("PMIX_RANK");
-  if (!pmix_rank && place.size > 1) {
-    throw InputError("the ranks cannot find each other without PMIx; pass --mpi=pmix to srun");
-  }
-  // Whoever started the ranks has decided how many there are.
-  place.rank = pmix_rank.value_or(0);
-  if (const auto size = number_in("OMPI_COMM_WORLD_SIZE"); size && pmix_rank) {
-    place.size = *size;
-    place.local_rank = number_in("OMPI_COMM_WORLD_LOCAL_RANK").value_or(0);
-    place.local_size = number_in("OMPI_COMM_WORLD_LOCAL_SIZE").value_or(place.local_rank + 1);
-  }
+  const plan::Place place = plan::place_from_pmix(process::current_environment());
   const int servers = submission.job.servers();
   if (place.size <= servers) {
     throw InputError("the job has {}, so it needs at least {} ranks, not {}; use mpirun or srun",
@@ -267,7 +256,8 @@ int engine(const JobArguments& arguments) {
   submission.job = slurm::as_current_task(submission.job);
   submission.job.roles.front().max_replicas = servers == 0 ? place.rank + 1 : place.size - servers;
   const process::Command command =
-      rank::rank_command(submission, place, host::Scratch(submission.job.name, ::getpid()));
+      rank::rank_command(submission, place, host::Scratch(submission.job.name, ::getpid()),
+                         process::current_environment());
   process::replace_with(command);
 }
 

@@ -2,8 +2,8 @@
 #include "launcher/cli/run.h"
 #include "launcher/host/hook.h"
 #include "launcher/host/variables.h"
+#include "launcher/rank/command.h"
 #include "launcher/rank/container/config.h"
-#include "launcher/rank/program.h"
 #include "launcher/rank/task.h"
 #include "launcher/rank/unwrap.h"
 

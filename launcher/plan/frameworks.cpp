@@ -30,7 +30,7 @@ class Variables {
                           framework == spec::Framework::deepspeed ||
                           framework == spec::Framework::lightning;
     // DeepSpeed insists that the local rank is LOCAL_RANK.
-    if (is_mpi && !job_.per_node && !job_.takes_steps()) {
+    if (is_mpi && !job_.per_node && !job_.train) {
       open_mpi(is_torch ? device_rank_ : place_.local_rank);
     }
     if (place_.master.port == 0) return;
@@ -143,7 +143,8 @@ class Variables {
     // It takes the memory of every GPU that it sees.
     if (!own_devices_.empty()) show_only_own_gpus();
     environment_.erase("TF_CONFIG");
-    if (place_.size == 1) return;
+    // A rank that joins a running job is not told its peers.
+    if (place_.size == 1 || place_.peers.empty()) return;
     Json cluster = Json::object();
     for (int rank = 0; rank < place_.size; ++rank) {
       // The evaluator only reads checkpoints, and the others must not wait for it.

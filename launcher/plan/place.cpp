@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/error.h"
 #include "base/text.h"
 #include "comm/protocol/sockets.h"
 
@@ -38,6 +39,37 @@ Place place_from_slurm(const spec::Environment& environment) {
   if (const std::string own = spec::value_of(environment, "SLURM_GTIDS"); !own.empty())
     place.local_size = static_cast<int>(split(own, ',').size());
   place.even = std::ranges::count(counts, place.local_size) == std::ssize(counts);
+  return place;
+}
+
+Place complete_place(Place given, const spec::Environment& environment) {
+  if (given.on_node_known) return given;
+  const Place step = place_from_slurm(environment);
+  given.local_rank = step.local_rank;
+  given.local_size = step.local_size;
+  given.node_rank = step.node_rank;
+  given.nodes = step.nodes;
+  given.even = step.even;
+  given.on_node_known = true;
+  return given;
+}
+
+Place place_from_pmix(const spec::Environment& environment) {
+  const auto number = [&](const char* name) {
+    return to_number<int>(spec::value_of(environment, name));
+  };
+  Place place = place_from_slurm(environment);
+  const auto rank = number("PMIX_RANK");
+  if (!rank && place.size > 1) {
+    throw InputError("the ranks cannot find each other without PMIx; pass --mpi=pmix to srun");
+  }
+  // Whoever started the ranks has decided how many there are.
+  place.rank = rank.value_or(0);
+  if (const auto size = number("OMPI_COMM_WORLD_SIZE"); size && rank) {
+    place.size = *size;
+    place.local_rank = number("OMPI_COMM_WORLD_LOCAL_RANK").value_or(0);
+    place.local_size = number("OMPI_COMM_WORLD_LOCAL_SIZE").value_or(place.local_rank + 1);
+  }
   return place;
 }
 

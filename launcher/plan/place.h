@@ -1,6 +1,6 @@
 #pragma once
 
-// Where each task of a step stands among the others.
+// A task's place among the others of its step. Nothing here does I/O.
 
 #include "comm/protocol/messages.h"
 #include "launcher/job/expand.h"
@@ -11,6 +11,12 @@ using protocol::Place;
 
 // As far as Slurm's variables tell.
 Place place_from_slurm(const spec::Environment& environment);
+
+// What the supervisor has sent, with Slurm's variables for any fields that it has left open.
+Place complete_place(Place given, const spec::Environment& environment);
+// For ranks that srun or mpirun has started with no supervisor, and that meet through PMIx. Throws
+// InputError if there are several and they have no PMIx.
+Place place_from_pmix(const spec::Environment& environment);
 
 // Slurm's "2(x3),1".
 std::vector<int> expand_counts(std::string_view compressed);

@@ -126,7 +126,7 @@ class Agent {
                    [&](const protocol::Beat&) {},
                    [&](const protocol::Start& order) { start(order); },
                    [&](const protocol::Signal& signal) {
-                     if (program_) program_->warn(signal.number);
+                     if (program_) program_->stop(signal.number);
                    },
                    [&](const protocol::Release& release) {
                      leaving_ = true;
@@ -180,8 +180,13 @@ class Agent {
     if (const auto reason = program_->take_failure()) tell(protocol::Failed{*reason});
     for (const protocol::Message& message : program_->channel().pump()) {
       program_->heard(now_);
-      if (std::holds_alternative<protocol::Concluded>(message)) program_->conclude();
-      if (std::holds_alternative<protocol::Ready>(message) ||
+      const auto* const declared = std::get_if<protocol::Declare>(&message);
+      if (declared != nullptr) program_->declare(declared->recovery);
+      if (std::holds_alternative<protocol::Concluded>(message)) {
+        program_->conclude();
+        standing_.erase(protocol::Message(protocol::Declare{}).index());
+      }
+      if (declared != nullptr || std::holds_alternative<protocol::Ready>(message) ||
           std::holds_alternative<protocol::Failed>(message)) {
         tell(message);
       } else if (const auto* beat = std::get_if<protocol::Beat>(&message)) {

@@ -7,18 +7,11 @@
 #include "launcher/host/scratch.h"
 #include "launcher/plan/task.h"
 #include "launcher/process/group_guard.h"
+#include "launcher/rank/program_socket.h"
 #include "launcher/rank/warning.h"
 #include "launcher/store/output.h"
 
 namespace sgang::rank {
-
-// Carries the job's lines to `sgang node-setup`, which runs them and then the rest of its
-// arguments.
-inline constexpr const char* node_setup_variable = "SGANG_NODE_SETUP";
-
-// What a rank runs: the engine, or the user's program, in the task's environment.
-process::Command rank_command(const spec::Submission& submission, const plan::Place& place,
-                              const host::Scratch& scratch, std::string_view exports = {});
 
 // One run of a rank's program, as its agent's child. It has a process group of its own, so that
 // Slurm's signals come to the agent, which gives each to the processes that it is meant for.
@@ -32,16 +25,18 @@ class Program {
   ~Program();
 
   pid_t pid() const { return pid_; }
-  // To the engine, or a command that takes steps. Closed for any other program.
-  protocol::Channel& channel() { return channel_; }
+  // To the process that speaks for the rank. Closed while there is none.
+  protocol::Channel& channel() { return socket_.line(); }
   void heard(Clock::time_point now) {
-    if (engine_) heard_ = now;
+    if (in_place_) heard_ = now;
   }
-  // Any other program has a named pipe, to say why a restart would not help.
-  // Gives the first reason, once.
-  std::optional<std::string> take_failure();
-  // From here on it is a program like any other.
-  void conclude();
+  // Answers the processes that have called the agent. One without channel() may have said why a
+  // restart would not help: this returns the first such reason, once.
+  std::optional<std::string> take_failure() { return socket_.answer(); }
+  // A program that recovers in place saves when the supervisor says so, must keep beating, and is
+  // killed at once when it is not wanted. The engine begins so, and a command does not.
+  void declare(protocol::Recovery recovery);
+  void conclude() { declare(protocol::Recovery::restart); }
   std::vector<protocol::GpuUse> gpu_use() { return gpu_meter_->take(); }
 
   // What to poll for before the next check().
@@ -49,12 +44,14 @@ class Program {
 
   // Tells it to save and exit, once. What it started may then outlive it to finish saving.
   void warn(int signal);
+  // The same, on the supervisor's order for the whole job.
+  void stop(int signal);
   int warning_signal() const { return warning_signal_; }
   // Gives it a signal that came for the task. False if that is to be taken as a request to stop.
   bool pass_on(int signal) const;
   // For stopping and continuing it.
   void signal_group(int signal) const;
-  // Ends it soon, politely if it is not the engine.
+  // Ends it soon, by SIGTERM first unless it recovers in place.
   void terminate(Clock::time_point now);
 
   // Reaps, and kills a program that has been frozen for too long. Gives its end once it has one.
@@ -65,13 +62,11 @@ class Program {
   bool reap(Clock::time_point now);
 
   comm::MemberId member_;
-  bool engine_;
+  bool in_place_;
   Duration silence_;
   int warning_signal_;
   store::Output output_;
-  protocol::Channel channel_;
-  fs::path failure_path_;
-  Fd failure_pipe_;
+  ProgramSocket socket_;
   fs::path secret_path_;
   pid_t pid_ = 0;
   std::optional<process::GroupGuard> group_;

@@ -7,13 +7,10 @@
 #include "comm/protocol/sockets.h"
 #include "comm/protocol/variables.h"
 #include "launcher/command/launchers.h"
-#include "launcher/host/hook.h"
-#include "launcher/host/variables.h"
 #include "launcher/job/job_spec.h"
-#include "launcher/job/secrets.h"
 #include "launcher/plan/plan.h"
+#include "launcher/rank/command.h"
 #include "launcher/rank/secret_file.h"
-#include "launcher/rank/unwrap.h"
 #include "launcher/slurm/client.h"
 
 namespace sgang::rank {
@@ -100,8 +97,8 @@ bool needs_rendezvous(spec::Framework framework, bool has_job) {
 
 process::Command prepare_task(const Task& task) {
   namespace variables = protocol::variables;
-  process::Command command{task.command};
-  plan::Environment& environment = command.environment;
+  std::vector<std::string> command = task.command;
+  plan::Environment environment = process::current_environment();
   plan::Place place = plan::place_from_slurm(environment);
   const auto launcher = spec::find_launcher(task.command);
   const auto text = get_env(variables::job);
@@ -119,7 +116,7 @@ process::Command prepare_task(const Task& task) {
     environment.erase(variables::rendezvous);
   }
 
-  if (launcher) leave_to_launcher(*launcher, place, task.fixed, job, command.arguments);
+  if (launcher) leave_to_launcher(*launcher, place, task.fixed, job, command);
   if (launcher && task.fixed && !job.per_node) {
     throw InputError("{} would start in every task; leave it out, or put `sgang run` for `srun`",
                      launcher->name);
@@ -132,15 +129,9 @@ process::Command prepare_task(const Task& task) {
   }
 
   const host::Scratch scratch(text ? job.name : "steps", task.pid);
-  host::add_directories(job, scratch, environment);
   if (invitation) write_secret_file(split(*invitation, ':').back(), scratch, environment);
-  spec::apply_secrets(job.secrets_of(*plan::replica_at(job, place.rank).role),
-                      plan::Environment(environment), environment);
-  environment = plan::task_environment(job, place, std::move(environment));
-  host::join_fabric(job, place, task.pid, environment);
-  if (!job.node_setup.empty()) host::set_up_node(job.node_setup, environment);
-  if (!job.per_node) unwrap(command);
-  return command;
+  return rank_command({.job = std::move(job)}, place, scratch, std::move(environment),
+                      StepTask{std::move(command), task.pid});
 }
 
 }  // namespace sgang::rank

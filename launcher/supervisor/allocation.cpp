@@ -36,7 +36,7 @@ Allocation::Allocation(const spec::JobSpec& job, Journal& journal, const Hooks& 
       hooks_(hooks),
       contact_(std::move(contact)),
       pty_(foreground && spec::find_option(job.srun, "pty") != nullptr),
-      input_(foreground && !job.takes_steps() && !pty_),
+      input_(foreground && !job.train && !pty_),
       id_(slurm::current_job().value_or(slurm::JobId{})) {}
 
 Allocation::~Allocation() { end_launches(); }
@@ -52,7 +52,6 @@ std::string Allocation::mpi() const {
   // Slurm's plugin mixes up the nodes when a later component has an earlier one.
   if (job_.train && job_.heterogeneous()) return "none";
   if (job_.train) return slurm::has_mpi("pmix") ? "pmix" : "none";
-  if (job_.stepping) return "none";
   if (job_.per_node || !plan::needs_mpi(job_.framework)) return "";
   const spec::Command& command = job_.command_of(job_.roles.front());
   std::vector<std::string> words = command.arguments;

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/text.h"
+#include "comm/protocol/sockets.h"
 #include "launcher/plan/frameworks.h"
 #include "launcher/plan/task.h"
 
@@ -117,9 +118,9 @@ void Gang::adopt() {
 
 // A program is told where the others are, so none starts until every agent has reported.
 void Gang::admit(Slot& slot) {
-  if (engine()) return start(slot);
+  if (job_.train || (engine() && ledger().formed)) return start(slot);
   slot.due.reset();
-  if (by_client_.size() < slots_.size()) return;
+  if (std::cmp_less(by_client_.size(), size_)) return;
   for (Slot& other : slots_) {
     if (other.phase == Phase::launching) start(other);
   }
@@ -132,11 +133,18 @@ void Gang::start(Slot& slot) {
   slot.phase = Phase::running;
   slot.due.reset();
   slot.fatal.clear();
-  plan::Place place{
-      .rank = slot.rank, .size = std::max(size_, live()), .address = slot.endpoint.address};
-  if (!engine()) {
+  plan::Place place{.rank = slot.rank,
+                    .size = std::max(size_, live()),
+                    .on_node_known = false,
+                    .address = slot.endpoint.address};
+  if (!job_.train && engine() && ledger().formed) {
+    place.size = std::max(place.size, slot.rank + 1);
+    place.master = slots_.front().endpoint;
+    if (protocol::is_loopback(place.master.address) && !own_address_.empty())
+      place.master.address = own_address_;
+  } else if (!job_.train) {
     std::vector<protocol::Endpoint> endpoints;
-    for (size_t i = 0; !placement_ && i < slots_.size(); ++i)
+    for (size_t i = 0; !placement_ && std::cmp_less(i, size_); ++i)
       endpoints.push_back(slots_[i].endpoint);
     if (!placement_) placement_.emplace(std::move(endpoints), own_address_);
     place = placement_->place(slot.rank, plan::needs_peers(job_));

@@ -43,6 +43,17 @@ def test_survivors_name_a_killed_rank_and_go_on_with_its_replacement(cluster, vi
     assert_unharmed(cluster, before, after, [victim])
 
 
+def test_only_a_command_needs_its_working_directory_and_it_is_named(cluster):
+    (cluster.path / "gone").mkdir()
+    submit(cluster, {"replicas": 2}, workdir="gone")
+    before = cluster.training(2)
+    command = cluster.write_job("plain", command='rmdir "$PWD"; exit 1', workdir="gone")
+    cluster.run("sgang", "submit", command)
+    assert f"cannot enter {cluster.path}/gone: " in cluster.ended("plain")["reason"]
+    cluster.kill(pids(before)[1])
+    assert_unharmed(cluster, before, replaced(cluster, before, 1, 2), [1])
+
+
 def test_with_no_restarts_allowed_a_killed_rank_ends_the_job(cluster):
     job = cluster.write_train_job(worker={"nodes": 2}, train=ENDLESS, restart={"max": 0})
     cluster.run("sgang", "submit", job)

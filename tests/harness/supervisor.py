@@ -2,7 +2,8 @@
 
 It speaks the real protocol to ranks that it forks from the calling process, so whatever that has
 imported costs them nothing. There is no Slurm, no delay before a replacement, and no eviction of
-frozen ranks. It needs only the standard library, since the Python that has PyTorch has no pytest.
+frozen ranks. It always recovers in place, whatever a rank declares. It needs only the standard
+library, since the Python that has PyTorch has no pytest.
 
     outcome = Supervisor(train, directory, ranks=3, every=5).run()
     assert outcome.state == "succeeded", outcome
@@ -16,9 +17,11 @@ import gc
 import json
 import os
 import select
+import shutil
 import signal
 import socket
 import sys
+import tempfile
 import time
 import traceback
 from collections.abc import Callable, Mapping
@@ -57,7 +60,8 @@ class Rank:
     index: int  # its slot, which a replacement inherits
     pid: int
     exited: int  # a descriptor that is readable once it has
-    channel: socket.socket | None
+    listener: socket.socket | None  # until a process has taken the line
+    channel: socket.socket | None = None
     unread: bytes = b""
     address: str | None = None  # while it waits for a generation
     host: int = 0
@@ -109,6 +113,7 @@ class Supervisor:
         (self.directory / "checkpoints").mkdir(parents=True, exist_ok=True)
         self._log = self.directory / "ranks.log"
         self._log.write_text("")
+        self._sockets = tempfile.mkdtemp()
         deadline = time.monotonic() + self.timeout
         try:
             self._start_all()
@@ -119,6 +124,7 @@ class Supervisor:
                 self._wait(deadline - time.monotonic())
         finally:
             self._end_all()
+            shutil.rmtree(self._sockets)
         self._outcome.log = self._log.read_text(errors="replace")
         return self._outcome
 
@@ -136,14 +142,13 @@ class Supervisor:
         self._members += 1
         taken = {rank.index for rank in self._live.values()}
         index = min(set(range(len(taken) + 1)) - taken)
-        ours, theirs = socket.socketpair()
+        listener = _listen_at(self._socket_path())
         sys.stdout.flush()
         sys.stderr.flush()
         if (pid := os.fork()) == 0:
-            ours.close()
-            self._be_rank(index, theirs.detach())
-        theirs.close()
-        self._live[self._members] = Rank(self._members, index, pid, _open_pidfd(pid), ours)
+            listener.close()
+            self._be_rank(index)
+        self._live[self._members] = Rank(self._members, index, pid, _open_pidfd(pid), listener)
         return self._members
 
     def retire(self, member: int) -> None:
@@ -153,7 +158,10 @@ class Supervisor:
     def kill(self, member: int) -> None:
         os.kill(self._live[member].pid, signal.SIGKILL)
 
-    def _variables(self, index: int, channel: int) -> dict[str, str]:
+    def _socket_path(self) -> Path:
+        return Path(self._sockets) / f"agent-{self._members}"
+
+    def _variables(self, index: int) -> dict[str, str]:
         checkpoints = str(self.directory.absolute() / "checkpoints")
         config = {
             "train": {"reproducible": self.shards > 0, "shards": self.shards or 8},
@@ -163,7 +171,8 @@ class Supervisor:
             "threads": self.threads,
         }
         return {
-            "SGANG_AGENT_FD": str(channel),
+            "SGANG_AGENT_SOCKET": str(self._socket_path()),
+            **({"SGANG_JOINS_LATE": "1"} if self._members > self._launched else {}),
             "SGANG_MEMBER": str(self._members),
             "SGANG_PMIX_GENERATION": "0",
             "SGANG_ROLE": "worker",
@@ -175,7 +184,7 @@ class Supervisor:
             **self.environment,
         }
 
-    def _be_rank(self, index: int, channel: int) -> NoReturn:
+    def _be_rank(self, index: int) -> NoReturn:
         status = 1
         try:
             # A collection would otherwise copy every page that it shares with the parent.
@@ -189,8 +198,7 @@ class Supervisor:
             sys.stdout = sys.stderr = open(log, "w", buffering=1)  # noqa: SIM115
             faulthandler.enable()
             faulthandler.register(signal.SIGUSR2, chain=True)
-            os.set_inheritable(channel, True)
-            os.environ.update(self._variables(index, channel))
+            os.environ.update(self._variables(index))
             os.chdir(self.directory)
             status = _run_as_script(self.program)
         finally:
@@ -198,15 +206,20 @@ class Supervisor:
 
     def _start_all(self) -> None:
         self._formed = self._concluded = False
+        self._launched = self._members + self.ranks  # the last member of this launch
         for _ in range(self.ranks):
             self.add_rank()
 
     def _wait(self, seconds: float) -> None:
         ranks = list(self._live.values())
         watched: list[Any] = [rank.exited for rank in ranks]
-        watched += [rank.channel for rank in ranks if rank.channel is not None]
+        watched += [each for rank in ranks for each in (rank.listener, rank.channel) if each]
         readable = select.select(watched, [], [], max(seconds, 0))[0]
         for rank in ranks:
+            if rank.member in self._live and rank.listener and rank.listener in readable:
+                rank.channel = rank.listener.accept()[0]
+                rank.listener.close()
+                rank.listener = None
             # What it said before it died comes first.
             while rank.member in self._live and self._read(rank):
                 pass
@@ -228,7 +241,9 @@ class Supervisor:
             rank.channel = None
         *lines, rank.unread = (rank.unread + received).split(b"\n")
         for message in map(json.loads, lines):
-            if message["type"] != "beat" and rank.member in self._live:
+            if message["type"] == "hello":
+                rank.send("started")
+            elif message["type"] != "beat" and rank.member in self._live:
                 self._hear(rank, message)
         return True
 
@@ -373,8 +388,17 @@ class Supervisor:
     @staticmethod
     def _close(rank: Rank) -> None:
         os.close(rank.exited)
-        if rank.channel is not None:
-            rank.channel.close()
+        for each in filter(None, (rank.listener, rank.channel)):
+            each.close()
+
+
+def _listen_at(path: Path) -> socket.socket:
+    listener = socket.socket(socket.AF_UNIX)
+    directory = os.open(path.parent, os.O_PATH)
+    listener.bind(f"/proc/self/fd/{directory}/{path.name}")
+    os.close(directory)
+    listener.listen()
+    return listener
 
 
 def _open_pidfd(pid: int) -> int:

@@ -133,6 +133,17 @@ TEST_CASE("tasks are placed by node, however Slurm spread them") {
   CHECK(placement.place(1, false).cross_rank == 1);
 }
 
+TEST_CASE("Slurm's variables fill in only what the supervisor has left open") {
+  const spec::Environment slurm{
+      {"SLURM_PROCID", "0"}, {"SLURM_LOCALID", "1"}, {"SLURM_GTIDS", "0,1,2"}};
+  const bool known = GENERATE(true, false);
+  const plan::Place place = plan::complete_place(
+      {.rank = 5, .size = 8, .on_node_known = known, .master = {"a", "10.0.0.1", 1}}, slurm);
+  CHECK(std::tuple(place.rank, place.size, place.master.port) == std::tuple(5, 8, 1));
+  CHECK(std::pair(place.local_rank, place.local_size) ==
+        (known ? std::pair(0, 1) : std::pair(1, 3)));
+}
+
 TEST_CASE("a site's defaults yield to the job") {
   const std::string site =
       "{slurm: {account: a, mail_type: ALL, mem-per-cpu: 1G}, gpu_request: gres}";

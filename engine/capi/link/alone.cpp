@@ -5,14 +5,13 @@
 
 namespace sgang::capi {
 
-std::unique_ptr<comm::Membership> connect(Group&) {
-  if (get_env("SGANG_AGENT_FD") || get_env("PMIX_RANK") ||
-      get_env("SGANG_WORLD_SIZE").value_or("1") != "1") {
+Connection connect(Group& group) {
+  if (group.config() || get_env("PMIX_RANK") || get_env("SGANG_WORLD_SIZE").value_or("1") != "1") {
     throw InputError(
         "this copy of sgang's library runs only alone, since UCX or PMIx is missing; install them, "
         "or set SGANG_LIBRARY to the cluster's libsgang.so");
   }
-  return nullptr;
+  return {};
 }
 
 void pass_on_stop() {}

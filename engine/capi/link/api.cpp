@@ -47,8 +47,9 @@ int32_t sgang_size(const sgang_group* group) {
 uint64_t sgang_generation(const sgang_group* group) {
   return group->dismissed() ? 0 : group->communicator().generation().number;
 }
-int32_t sgang_supervised(const sgang_group* group) {
-  return group->membership().supervised() ? 1 : 0;
+int32_t sgang_supervised(const sgang_group* group) { return group->recovers_in_place() ? 1 : 0; }
+void sgang_require_restart(sgang_group* group, const char* cause) {
+  if (group != nullptr) group->require_restart(cause != nullptr ? cause : "the program says so");
 }
 
 sgang_status sgang_start(sgang_group* group, int32_t verb, const sgang_buffer* buffer,
@@ -68,6 +69,7 @@ sgang_status sgang_start(sgang_group* group, int32_t verb, const sgang_buffer* b
                   .reduction = static_cast<comm::Reduction>(reduction),
                   .peer = peer,
                   .stream = stream}));
+    group->note_collective();
   });
 }
 
@@ -107,6 +109,7 @@ sgang_status sgang_sum_begin(sgang_sum* sum, uint32_t* first, uint32_t* count) {
   return guarded([&] {
     given(first) = given(count) = 0;
     const Share mine = given(sum).begin();
+    sum->group().note_collective();
     *first = static_cast<uint32_t>(mine.first);
     *count = static_cast<uint32_t>(mine.count);
   });

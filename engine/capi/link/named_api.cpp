@@ -64,6 +64,16 @@ const comm::Buffer& result_of(const comm::NamedOperation& operation, uint32_t te
 
 }  // namespace
 
+sgang_status sgang_named_connect(sgang_group* group) {
+  return operating(group, [&] {
+    if (group->may_be_training()) return;
+    comm::NamedCommunicator& named = group->named();
+    const auto barrier = named.submit({.collective = comm::Collective::barrier}, {});
+    for (bool finished = false; !finished;) finished = named.await(*barrier, 1h);
+    if (barrier->error) std::rethrow_exception(barrier->error);
+  });
+}
+
 sgang_status sgang_named_start(sgang_group* group, const sgang_named_request* request,
                                sgang_named** operation) {
   return operating(group, [&] {
@@ -81,6 +91,7 @@ sgang_status sgang_named_start(sgang_group* group, const sgang_named_request* re
     started->generation = named.generation().number;
     started->operation = named.submit(std::move(parsed), std::move(data), request->stream);
     *operation = started.release();
+    group->note_collective();
   });
 }
 

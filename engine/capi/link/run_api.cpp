@@ -124,7 +124,7 @@ sgang_status sgang_run_get(sgang_run* run, const char* key, const char** value) 
 }
 sgang_status sgang_run_join(sgang_run* run) {
   if (run != nullptr && !run->signals && !run->config.checkpoint.dir.empty())
-    run->signals.emplace(run->run.group().membership().supervised());
+    run->signals.emplace(run->run.group().recovers_in_place());
   return between_steps(run, &capi::Run::join);
 }
 void sgang_run_progress(const sgang_run* run, sgang_progress* progress) {

@@ -61,10 +61,10 @@ def init(
         return
     ranks = open_group(_gpu_count())
     try:
-        # The first operation connects the ranks. In a job that takes steps it is put off, since
-        # this may be a replacement, which the others are waiting for in their Run.
-        if world or given or not ranks.supervised:
+        if world or given:
             barrier()
+        else:
+            check(_named.library().sgang_named_connect(ranks.handle))
         _narrow_to(world)
         for process_set in given:
             sets.register(process_set)

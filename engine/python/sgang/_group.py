@@ -15,6 +15,21 @@ class UsageError(Error, ValueError):
     """A call that is wrong whatever the other ranks do. Horovod's scripts expect a ValueError."""
 
 
+def _why_no_replacement_could_join() -> str | None:
+    """A replacement runs the script from its first line, while the others are in their Run."""
+    distributed = sys.modules.get("torch.distributed")
+    connected = distributed and distributed.is_available() and distributed.is_initialized()
+    if distributed and connected and distributed.get_world_size() > 1:
+        return "the script has initialized torch.distributed"
+    if (mpi := sys.modules.get("mpi4py.MPI")) and mpi.Is_initialized():
+        return "the script has initialized MPI"
+    # It may be one of several, as in a search. A job's keys for a Run say that it is the rank.
+    processes = sys.modules.get("multiprocessing")
+    if processes and processes.parent_process() and "SGANG_ENGINE_CONFIG" not in os.environ:
+        return "multiprocessing has started this process"
+    return None
+
+
 class Group:
     def __init__(self, gpu: int) -> None:
         self.handle = c_void_p()
@@ -31,6 +46,12 @@ class Group:
         self.world: tuple[int, ...] = ()
         if check(library().sgang_open(gpu, self.handle)) == DISMISSED:
             sys.exit(0)
+        # Whether the latest Run goes on in place after a death.
+        self.supervised = False
+
+    def begin_run(self) -> None:
+        if cause := _why_no_replacement_could_join():
+            library().sgang_require_restart(self.handle, cause.encode())
         self.supervised = bool(library().sgang_supervised(self.handle))
 
     def close(self) -> None:

@@ -49,6 +49,7 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "rank": (c_int32, _handle),
     "size": (c_int32, _handle),
     "supervised": (c_int32, _handle),
+    "require_restart": (None, _handle, c_char_p),
     "start": (c_int32, _handle, c_int32, _buffer, c_int32, c_int32, c_void_p, _count),
     "wait": (c_int32, _handle, c_uint64),
     "sum_open": (c_int32, _handle, c_uint32, c_int32, c_double, c_void_p, _out),

@@ -47,6 +47,7 @@ class _Request(ctypes.Structure):
 
 _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "generation": (c_uint64, c_void_p),
+    "named_connect": (c_int32, c_void_p),
     "named_start": (c_int32, c_void_p, POINTER(_Request), POINTER(c_void_p)),
     "named_wait": (c_int32, c_void_p, c_void_p, c_uint32, POINTER(c_int32)),
     "named_close": (None, c_void_p),

@@ -79,11 +79,14 @@ void keep_scratch(const ContainerConfig& config, std::vector<host::Mount>& mount
   // As Docker does.
   if (std::error_code ignored; !config.layer.empty())
     fs::create_directories(config.directory, ignored);
-  if (::chdir(config.directory.c_str()) != 0) {
+  // The engine's paths are absolute.
+  const bool anywhere = config.engine && ::access(config.directory.c_str(), X_OK) != 0;
+  const std::string directory = anywhere ? "/" : config.directory;
+  if (::chdir(directory.c_str()) != 0) {
     throw InputError("cannot enter {}{}: {}", config.directory,
                      config.image.empty() ? "" : " in the image", errno_text());
   }
-  command.directory = command.environment["PWD"] = config.directory;
+  command.directory = command.environment["PWD"] = directory;
   std::string& program = command.arguments.at(0);
   if (program == "bash" &&
       !process::find_program(program, spec::value_of(command.environment, "PATH"))) {

@@ -98,7 +98,7 @@ class Signalled(Scenario):
             status = self.under_srun(
                 lambda in_step=in_step: train(in_step, every=10**6),
                 SGANG_CHECKPOINT_DIR="checkpoints",
-                SGANG_JOB_FAILURE_PIPE="/dev/null",
+                SGANG_AGENT_SOCKET="/dev/null",
                 SGANG_RESTART_SIGNAL=name,
             )
             assert (status, self.saved()) == (75, [4])

@@ -78,6 +78,7 @@ class Run:
         self._ranks = open_group(torch.cuda.device_count() if state.device.type == "cuda" else 0)
         if self._ranks.before_closing:
             self._ranks.before_closing[0]()
+        self._ranks.begin_run()
         if state.device.type == "cuda" and size() + self._ranks.supervised > 1:
             torch.cuda.set_device(self._ranks.gpu)
             state.move(lambda tensor: tensor.cuda(self._ranks.gpu) if tensor.is_cuda else tensor)

@@ -55,7 +55,7 @@ def save_when_warned(supervised: bool) -> Callable[[], None]:
     # A job that ends in a preemption's grace time is not requeued. So where sgang does not see to
     # that, a script that has taken the signal, as submitit does, decides when to end.
     left_to_slurm = "SLURM_JOB_ID" in os.environ and not (
-        supervised or "SGANG_JOB_FAILURE_PIPE" in os.environ
+        supervised or "SGANG_AGENT_SOCKET" in os.environ
     )
     stops[signal.SIGTERM] = not left_to_slurm or signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
     if name := os.environ.get("SGANG_RESTART_SIGNAL"):

@@ -1,0 +1,93 @@
+#include "launcher/rank/command.h"
+
+#include "base/clock.h"
+#include "comm/protocol/variables.h"
+#include "launcher/host/hook.h"
+#include "launcher/host/variables.h"
+#include "launcher/job/secrets.h"
+#include "launcher/rank/container/config.h"
+#include "launcher/rank/container/image_variables.h"
+#include "launcher/rank/unwrap.h"
+
+namespace sgang::rank {
+namespace {
+
+// For what a program's libraries would do with its warning.
+void add_signal_variables(const spec::Restart& restart, process::Environment& environment) {
+  // torchrun kills its workers this long after a signal has reached it, by default 30 s.
+  if (const auto grace = std::chrono::ceil<std::chrono::seconds>(restart.grace); grace > 30s)
+    environment.try_emplace("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", std::to_string(grace.count()));
+  if (restart.signal != "TERM") environment[protocol::variables::restart_signal] = restart.signal;
+  // An MPI library loads UCX, which takes SIGHUP.
+  if (restart.signal == "HUP") environment.try_emplace("UCX_DEBUG_SIGNO", "0");
+}
+
+// So that the Python package needs no installing, and is this release's. A container has its own
+// path to it.
+void add_python_package(process::Environment& environment) {
+  std::string& path = environment["PYTHONPATH"];
+  path += (path.empty() ? "" : ":") + (process::prefix() / "share/sgang/python").native();
+}
+
+// Gives `command`, which has the rank's variables, the job's own program and directory.
+void choose_program(const spec::Submission& submission, const plan::Replica& replica,
+                    const process::Environment& inherited, process::Command& command) {
+  const spec::JobSpec& job = submission.job;
+  const spec::Role& role = *replica.role;
+  process::Environment& environment = command.environment;
+  command.directory = environment["PWD"] = host::rank_directory(job, role, environment);
+  if (job.takes_steps()) {
+    environment[engine::config_variable] =
+        engine::encode_config(plan::engine_config(submission, environment));
+  }
+  if (job.train) {
+    command.arguments = {process::engine_program()};
+  } else {
+    add_signal_variables(job.restart, environment);
+    if (host::choose_runtime(job.image_of(role), inherited).kind == host::Runtime::Kind::host)
+      add_python_package(environment);
+    command.arguments = plan::command_line(job, role, environment, process::sgang_program());
+  }
+  if (!wrap_in_container(job, replica, inherited, command) && !job.train && !job.per_node)
+    unwrap(command);
+  // The engine's paths are absolute.
+  if (job.train && ::access(command.directory.c_str(), X_OK) != 0)
+    command.directory = environment["PWD"] = "/";
+  // In the child, so that the agent goes on answering for as long as it takes.
+  if (!job.node_setup.empty()) {
+    command.arguments.insert(command.arguments.begin(), {process::sgang_program(), "node-setup"});
+    environment[node_setup_variable] = job.node_setup;
+  }
+}
+
+}  // namespace
+
+process::Command rank_command(const spec::Submission& submission, const plan::Place& place,
+                              const host::Scratch& scratch, process::Environment inherited,
+                              const std::optional<StepTask>& task) {
+  const spec::JobSpec& job = submission.job;
+  const plan::Replica replica = plan::replica_at(job, place.rank);
+  // A step that a rank's program starts has no part in that rank.
+  inherited.erase(protocol::variables::agent_socket);
+  inherited.erase(protocol::variables::joins_late);
+  host::add_directories(job, scratch, inherited);
+  // `env` may use the image's, which the host need not have.
+  if (!task && !job.image_of(*replica.role).empty()) {
+    for (const char* name : search_paths) inherited.try_emplace(name);
+  }
+  process::Command command{.environment = inherited};
+  spec::apply_secrets(job.secrets_of(*replica.role), inherited, command.environment);
+  command.environment = plan::task_environment(job, place, std::move(command.environment));
+  host::join_fabric(job, place, task ? task->pid : 0, command.environment);
+  if (!task) {
+    choose_program(submission, replica, inherited, command);
+    return command;
+  }
+  command.arguments = task->command;
+  // The plugin cannot put `sgang node-setup` before a task's command.
+  if (!job.node_setup.empty()) host::set_up_node(job.node_setup, command.environment);
+  if (!job.per_node) unwrap(command);
+  return command;
+}
+
+}  // namespace sgang::rank

@@ -1,0 +1,76 @@
+#include "launcher/rank/program_socket.h"
+
+#include <sys/socket.h>
+
+#include "base/text.h"
+#include "comm/protocol/agent_socket.h"
+#include "launcher/rank/process_tree.h"
+
+namespace sgang::rank {
+namespace {
+
+pid_t peer_of(const Fd& socket) {
+  ucred peer{};
+  socklen_t size = sizeof peer;
+  ::getsockopt(socket.get(), SOL_SOCKET, SO_PEERCRED, &peer, &size);
+  return peer.pid;
+}
+
+// The tasks of a step or job that the program starts inherit the socket's name, and are not.
+bool is_descendant(pid_t pid) {
+  for (auto process = look_up(pid); process; process = look_up(process->parent)) {
+    if (process->parent == ::getpid()) return true;
+  }
+  return false;
+}
+
+}  // namespace
+
+ProgramSocket::ProgramSocket(const fs::path& directory, comm::MemberId member, bool offers_line)
+    : path_(directory / ("agent-" + random_hex(8))),
+      listener_(protocol::listen_at_path(path_)),
+      member_(member),
+      line_free_(offers_line) {}
+
+ProgramSocket::~ProgramSocket() { ::unlink(path_.c_str()); }
+
+std::optional<std::string> ProgramSocket::answer() {
+  while (Fd socket{::accept4(listener_.get(), nullptr, nullptr, SOCK_CLOEXEC)}) {
+    const pid_t pid = peer_of(socket);
+    callers_.push_back({protocol::Channel(std::move(socket)), pid});
+  }
+  std::optional<std::string> failure;
+  for (Caller& caller : callers_) {
+    const std::vector<protocol::Message> messages = caller.channel.pump();
+    if (messages.empty()) continue;
+    if (const auto* failed = std::get_if<protocol::Failed>(&messages.front())) {
+      if (!std::exchange(failed_, true)) failure = failed->reason;
+    } else if (std::holds_alternative<protocol::Hello>(messages.front()) && line_free_ &&
+               is_descendant(caller.pid)) {
+      give_line(caller);
+    }
+    caller.channel.close();
+  }
+  callers_.remove_if([](const Caller& caller) { return !caller.channel.open(); });
+  return failure;
+}
+
+void ProgramSocket::give_line(Caller& caller) {
+  line_free_ = false;
+  line_ = std::exchange(caller.channel, {});
+  line_.send(protocol::Started{member_, caller.pid});
+  if (stopping_) line_.send(protocol::Stop{});
+}
+
+void ProgramSocket::send_stop() {
+  stopping_ = true;
+  line_.send(protocol::Stop{});
+}
+
+std::vector<pollfd> ProgramSocket::interests() const {
+  std::vector<pollfd> fds{{listener_.get(), POLLIN, 0}, line_.interest()};
+  for (const Caller& caller : callers_) fds.push_back(caller.channel.interest());
+  return fds;
+}
+
+}  // namespace sgang::rank

@@ -1,0 +1,74 @@
+"""How a command recovers follows from what it does, and not from its job file's keys."""
+
+import sys
+from pathlib import Path
+
+import pytest
+
+from harness.paths import BUILD, ROOT
+
+TWO = {"worker": {"replicas": 2}}
+
+
+@pytest.fixture
+def count(cluster):
+    """A C program with a run."""
+    headers = cluster.path / "include/sgang"
+    headers.mkdir(parents=True)
+    (headers / "sgang.h").write_text((ROOT / "engine/capi/sgang.h").read_text())
+    (cluster.path / "count.c").write_text((Path(__file__).parent / "c/count.c").read_text())
+    library = (f"-L{BUILD}/lib", f"-Wl,-rpath,{BUILD}/lib", "-lsgang")
+    cluster.run("cc", "-Iinclude", "count.c", "-o", "count", *library)
+    return "./count"
+
+
+def test_checkpoint_keys_take_no_variable_from_a_ddp_script(cluster):
+    script = "import os; print('is', *map(os.getenv, ['RANK', 'WORLD_SIZE', 'MASTER_PORT']))"
+    (cluster.path / "world.py").write_text(script)
+    job = cluster.write_job(
+        roles={"worker": {"nodes": 2, "per_node": 1}},
+        command="torchrun --nnodes 2 --nproc_per_node 1 world.py",
+        checkpoint={"keep": 2},
+    )
+    lines = cluster.run("sgang", "submit", "--wait", job).out.splitlines()
+    seen = sorted(line.split()[-3:] for line in lines if " is " in f" {line}")
+    port = seen[0][2]
+    assert port.isdigit()
+    assert seen == [["0", "2", port], ["1", "2", port]]
+
+
+def test_a_run_behind_a_wrapper_recovers_in_place_and_a_second_stage_follows(cluster, count):
+    # subprocess closes every descriptor but the first three.
+    wrapper = f"import subprocess, sys; sys.exit(subprocess.call(['{count}', '100']) != 0)"
+    job = cluster.write_job(
+        roles=TWO,
+        command=f'{sys.executable} -c "{wrapper}" && {count} 110',
+        checkpoint={"every": 30},
+        env={"SGANG_FAULTS": "2:step.reduced:40"},
+    )
+    temporary = {"TMPDIR": str(cluster.path / ("long" * 30))}
+    output = cluster.run("sgang", "submit", "--wait", job, env=temporary).out
+    assert (output.count(" of 2: 499500"), output.count(" of 2: 604450")) == (2, 2)
+    assert "injected fault" in cluster.logs()
+    assert "restarting every rank" not in str(cluster.get()["events"])
+
+
+def test_the_processes_of_another_launcher_do_not_speak_for_their_rank(cluster, count):
+    cluster.write_program("inner", f"#!/bin/sh\nsrun --overlap -O -n2 --mpi=pmix {count} 3\n")
+    output = cluster.run("sgang", "submit", "--wait", cluster.write_job(command="./inner")).out
+    assert output.count(" of 2: 435") == 2
+
+
+@pytest.mark.parametrize("before", ["init", "collective", "torch.distributed"])
+def test_a_run_restarts_only_where_a_replacement_could_not_join(cluster, python, before):
+    job = cluster.write_job(
+        roles=TWO,
+        framework="pytorch",
+        command=[python, "declaring.py", before],
+        checkpoint={"dir": "job.ckpt"} | ({"every": 2} if before == "init" else {}),
+        env={"SGANG_FAULTS": "2:step.reduced:9"},
+    )
+    cluster.run("sgang", "submit", "--wait", job, seconds=300)
+    assert "injected fault" in cluster.logs()
+    assert ("resumed from step" in cluster.logs()) == (before != "init")
+    assert cluster.saved_steps()[-1] == 20
