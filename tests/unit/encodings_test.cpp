@@ -45,7 +45,7 @@ bool same_yaml_tree(const yaml::Node& a, const yaml::Node& b) {
 // Takes `size` bytes off a TFRecord file, and checks the masked CRC-32C that follows them.
 std::string take_checked(std::string_view& file, size_t size) {
   REQUIRE(file.size() >= size + 4);
-  const std::string bytes(file.substr(0, size));
+  std::string bytes(file.substr(0, size));
   uint32_t crc = ~0U;
   for (const char byte : bytes) {
     crc ^= static_cast<uint8_t>(byte);
