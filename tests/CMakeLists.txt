@@ -29,7 +29,7 @@ endfunction()
 
 add_custom_target(unit-tests)
 add_subdirectory(comm)
-sgang_unit_tests(unit-threaded unit/threaded sgang_train sgang_zoo sgang_onednn sgang_ucx sgang_nccl comm-suite sgang_supervisor)
+sgang_unit_tests(unit-threaded unit/threaded sgang_jobfile sgang_train sgang_zoo sgang_onednn sgang_ucx sgang_nccl comm-suite sgang_supervisor)
 if(TARGET nccl-double)
   # It is found as the real library is, by its name on the search path.
   add_dependencies(unit-threaded nccl-double)
