@@ -84,6 +84,7 @@ process::Command rank_command(const spec::Submission& submission, const plan::Pl
     return command;
   }
   command.arguments = task->command;
+  add_python_package(command.environment);
   // The plugin cannot put `sgang node-setup` before a task's command.
   if (!job.node_setup.empty()) host::set_up_node(job.node_setup, command.environment);
   if (!job.per_node) unwrap(command);
