@@ -39,7 +39,7 @@ endfunction()
 # sgang_pure_part(NAME DIRECTORY [USES targets...] LINKS targets... HEADERS files...)
 #
 # A part that does no I/O and reads no clock. Of the parts in LINKS it can include only the headers
-# that are named, and the test `pure-NAME` fails if it calls the system all the same.
+# that are named, and tests/simulation/test_core.py fails if it calls the system all the same.
 function(sgang_pure_part name directory)
   cmake_parse_arguments(PARSE_ARGV 2 pure "" "" "USES;LINKS;HEADERS")
   sgang_part(${name} ${directory} USES fmt::fmt ${pure_USES})
@@ -52,7 +52,6 @@ function(sgang_pure_part name directory)
     file(MAKE_DIRECTORY "${parent}")
     file(CREATE_LINK "${PROJECT_SOURCE_DIR}/${header}" "${link}" SYMBOLIC)
   endforeach()
-  set_property(GLOBAL APPEND PROPERTY sgang_pure_parts ${name})
 endfunction()
 
 # sgang_optional_part(NAME DIRECTORY HEADERS_FOUND ...) builds the part's absent.cpp alone, in place

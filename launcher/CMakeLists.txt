@@ -20,7 +20,11 @@ sgang_part(host host USES sgang_plan sgang_process sgang_fabric
            PRIVATE sgang_checkpoint PkgConfig::xxhash ${CMAKE_DL_LIBS})
 sgang_part(report report USES sgang_queue sgang_host)
 sgang_part(provenance provenance USES sgang_queue sgang_host sgang_checkpoint)
-sgang_part(supervisor supervisor USES sgang_provenance)
+sgang_pure_part(core supervisor/core USES sgang_state LINKS sgang_plan sgang_process
+                HEADERS base/clock.h comm/core/generation.h comm/protocol/member_list.h
+                        comm/protocol/messages.h launcher/job/expand.h launcher/plan/place.h
+                        launcher/process/exit.h)
+sgang_part(supervisor supervisor USES sgang_core sgang_provenance)
 sgang_part(rank rank USES sgang_queue sgang_host)
 file(GLOB container_sources CONFIGURE_DEPENDS rank/container/*.cpp)
 target_sources(sgang_rank PRIVATE ${container_sources})

@@ -46,6 +46,7 @@ if(NOT SGANG_SANITIZE STREQUAL "thread")
     sgang_supervisor sgang_train training-checks ZLIB::ZLIB PkgConfig::xxhash)
   target_compile_definitions(unit-plain PRIVATE SGANG_UNIT_TESTS="${CMAKE_CURRENT_SOURCE_DIR}/unit")
   add_subdirectory(capi)
+  add_subdirectory(simulation)
 endif()
 if(SGANG_SANITIZE)
   # UCX and the sanitizers would both intercept mmap. Ranks that are threads would share oneDNN's

@@ -43,7 +43,7 @@ SGANG_JSON_FIELDS(Beat, gpus, step)
 SGANG_JSON_FIELDS(Endpoint, node, address, port)
 SGANG_JSON_FIELDS(Place, rank, size, local_rank, local_size, node_rank, nodes, restarts, cross_rank,
                   cross_size, even, address, master, peers, on_node_known)
-SGANG_JSON_FIELDS(Hello, protocol, secret, launch, task, tasks, endpoint, member, generation)
+SGANG_JSON_FIELDS(Hello, protocol, secret, launch, task, tasks, endpoint, member)
 SGANG_JSON_FIELDS(Release, last)
 SGANG_JSON_FIELDS(Started, member, pid)
 SGANG_JSON_FIELDS(Exited, member, code, signal, frozen, last_lines, out_of_memory)

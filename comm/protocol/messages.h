@@ -70,9 +70,7 @@ struct Hello {
   uint64_t task = 0;
   uint64_t tasks = 0;  // in its step
   Endpoint endpoint;
-  // For a supervisor that has taken over: the program last started, and its generation.
-  MemberId member = 0;
-  uint64_t generation = 0;
+  MemberId member = 0;  // the program last started, for a supervisor that has taken over
 };
 struct Started {
   MemberId member = 0;

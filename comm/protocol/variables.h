@@ -6,6 +6,7 @@ namespace sgang::protocol::variables {
 inline constexpr const char* port = "SGANG_SUPERVISOR_PORT";
 inline constexpr const char* secret = "SGANG_SECRET";
 inline constexpr const char* launch = "SGANG_LAUNCH";
+inline constexpr const char* record = "SGANG_AGENT_RECORD";
 
 // To the tasks of a step that has no supervisor. Slurm passes SLURM_* on even under --export=NONE.
 inline constexpr const char* rendezvous = "SLURM_SGANG_RENDEZVOUS";  // PORT:SECRET

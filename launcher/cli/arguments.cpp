@@ -339,9 +339,8 @@ class Parser {
     keeper.add_option("--foreground", text_);
 
     auto& supervising =
-        hidden("supervise", [this] { return supervisor::supervise(store::Record(name_), flag_); });
+        hidden("supervise", [this] { return supervisor::supervise(store::Record(name_)); });
     supervising.add_option("RECORD", name_)->required();
-    supervising.add_flag("--take-over", flag_);
 
     hidden("stage-in", [this] { return stage(name_, false); }).add_option("RECORD", name_);
     hidden("stage-out", [this] { return stage(name_, true); }).add_option("RECORD", name_);

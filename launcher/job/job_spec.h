@@ -118,6 +118,11 @@ struct Restart {
   std::chrono::milliseconds beat_interval() const {
     return std::min<std::chrono::milliseconds>(silence, Seconds(4)) / 4;
   }
+  // An agent that has heard nothing for this long ends its program. It is longer than the
+  // supervisor waits for an agent, so a rank that gives up has always been evicted.
+  std::chrono::milliseconds lease() const { return silence + 2 * beat_interval(); }
+  // From an agent's SIGTERM for a command that is not wanted, to its SIGKILL.
+  static constexpr std::chrono::milliseconds time_to_terminate{3000};
 };
 
 // A command that takes its steps through sgang's library, as with sgang.Run.

@@ -73,14 +73,19 @@ Place place_from_pmix(const spec::Environment& environment) {
   return place;
 }
 
+protocol::Endpoint as_seen_by_others(protocol::Endpoint endpoint, const std::string& host_address) {
+  if (protocol::is_loopback(endpoint.address) && !host_address.empty())
+    endpoint.address = host_address;
+  return endpoint;
+}
+
 Placement::Placement(std::vector<protocol::Endpoint> endpoints, const std::string& host_address)
     : endpoints_(std::move(endpoints)) {
   std::map<std::string, int> node_ranks;
   std::vector<int> on_node;
   std::vector<int> with_local_rank;
   for (protocol::Endpoint& endpoint : endpoints_) {
-    if (protocol::is_loopback(endpoint.address) && !host_address.empty())
-      endpoint.address = host_address;
+    endpoint = as_seen_by_others(std::move(endpoint), host_address);
     const int node = node_ranks.try_emplace(endpoint.node, node_ranks.size()).first->second;
     on_node.resize(node_ranks.size());
     const int local = on_node[node]++;

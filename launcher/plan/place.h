@@ -21,11 +21,14 @@ Place place_from_pmix(const spec::Environment& environment);
 // Slurm's "2(x3),1".
 std::vector<int> expand_counts(std::string_view compressed);
 
+// A task that called the host over loopback is at `host_address`, if that is known.
+protocol::Endpoint as_seen_by_others(protocol::Endpoint endpoint, const std::string& host_address);
+
 // From what the tasks themselves report. Slurm counts the components of a heterogeneous step apart,
 // although they may share a node, and knows neither addresses nor ports.
 class Placement {
  public:
-  // By rank. A task that called the host over loopback is at `host_address`, if that is known.
+  // By rank.
   Placement(std::vector<protocol::Endpoint> endpoints, const std::string& host_address);
 
   Place place(int rank, bool with_peers) const;

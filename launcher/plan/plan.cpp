@@ -295,11 +295,12 @@ std::string joiner_script(const std::string& sgang) {
   return fmt::format("#!/bin/bash\nexec {} agent --join \"$1\"\n", spec::quote_for_bash(sgang));
 }
 
-Step replacement(const JobSpec& job, int rank, const std::vector<std::string>& homes) {
-  Step step{.node = homes.at(rank), .mpi = "none", .rank = rank, .gpu_slots = 0};
+Step replacement(const JobSpec& job, int rank, const std::string& node,
+                 const std::vector<int>& ranks_on_node) {
+  Step step{.node = node, .mpi = "none", .rank = rank, .gpu_slots = 0};
   const Role* const role = replica_at(job, rank).role;
-  for (int other = 0; other < std::ssize(homes); ++other) {
-    if (homes[other] != step.node || replica_at(job, other).role != role) continue;
+  for (const int other : ranks_on_node) {
+    if (replica_at(job, other).role != role) continue;
     ++step.gpu_slots;
     if (other < rank) ++step.gpu_slot;
   }
@@ -332,13 +333,6 @@ int ranks_in(const JobSpec& job, int nodes, int tasks) {
   return job.ranks() - first.tasks() +
          std::clamp(per_node != 0 && nodes != 0 ? nodes * per_node : tasks, first.least_tasks(),
                     first.tasks());
-}
-
-std::optional<int> task_of(const JobSpec& job, int tasks, int rank) {
-  const int vacant = job.ranks() - tasks;
-  const int first_server = job.ranks() - job.servers();
-  if (rank >= first_server) return rank - vacant;
-  return rank < first_server - vacant ? std::optional(rank) : std::nullopt;
 }
 
 void require_room(const JobSpec& job, const Shape& shape) { require(job, shape, false); }

@@ -43,16 +43,14 @@ struct Step {
   int gpu_slot = 0;
   int gpu_slots = 1;
 };
-// `homes` has, for each rank, its node in the first step, or nothing if it was not in that step.
-Step replacement(const spec::JobSpec& job, int rank, const std::vector<std::string>& homes);
+// `ranks_on_node` are those that began there in the first step.
+Step replacement(const spec::JobSpec& job, int rank, const std::string& node,
+                 const std::vector<int>& ranks_on_node);
 Options srun_options(const spec::JobSpec& job, const Step& step);
 
 // How many ranks to start in an allocation of so many nodes and tasks, counted in its first
 // component. 0 means not known.
 int ranks_in(const spec::JobSpec& job, int nodes, int tasks);
-// The task that runs `rank` in a first step with `tasks` tasks. If there are too few tasks, the
-// last workers get none.
-std::optional<int> task_of(const spec::JobSpec& job, int tasks, int rank);
 
 // What a step or allocation has, as far as it is known.
 struct Shape {

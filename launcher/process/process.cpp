@@ -81,20 +81,6 @@ Environment current_environment() {
   return environment;
 }
 
-Exit Exit::from_wait(int status) {
-  return WIFSIGNALED(status) ? Exit{.signal = WTERMSIG(status)} : Exit{.code = WEXITSTATUS(status)};
-}
-
-std::string Exit::text() const {
-  if (signal == 0) return fmt::format("exited with status {}", code);
-  const std::map<int, const char*> names{{SIGKILL, "SIGKILL"}, {SIGTERM, "SIGTERM"},
-                                         {SIGSEGV, "SIGSEGV"}, {SIGABRT, "SIGABRT"},
-                                         {SIGBUS, "SIGBUS"},   {SIGILL, "SIGILL"}};
-  const auto name = names.find(signal);
-  return name != names.end() ? fmt::format("was killed by {}", name->second)
-                             : fmt::format("was killed by signal {}", signal);
-}
-
 std::optional<fs::path> find_program(const std::string& name, const std::string& path) {
   if (name.find('/') != std::string::npos) return name;
   for (const std::string& directory : split(path, ':')) {

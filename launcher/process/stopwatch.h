@@ -10,6 +10,9 @@ namespace sgang::process {
 // on waking none should hold the gap against the others.
 class Stopwatch {
  public:
+  // It begins that far behind the clock.
+  explicit Stopwatch(Clock::duration lag = {}) : lived_(last_ - lag) {}
+
   Clock::time_point now() {
     const auto real = Clock::now();
     lived_ += std::min<Clock::duration>(real - last_, 500ms);
@@ -19,7 +22,7 @@ class Stopwatch {
 
  private:
   Clock::time_point last_ = Clock::now();
-  Clock::time_point lived_ = last_;
+  Clock::time_point lived_;
 };
 
 }  // namespace sgang::process

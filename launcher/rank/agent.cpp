@@ -6,6 +6,7 @@
 #include <memory>
 
 #include "base/text.h"
+#include "comm/protocol/replay.h"
 #include "comm/protocol/sockets.h"
 #include "comm/protocol/variables.h"
 #include "launcher/host/variables.h"
@@ -29,8 +30,9 @@ std::string take_variable(const char* name) {
 
 class Agent {
  public:
-  Agent(store::Contact contact, uint64_t launch, uint64_t task)
-      : contact_(std::move(contact)),
+  Agent(store::Record record, store::Contact contact, uint64_t launch, uint64_t task)
+      : record_(std::move(record)),
+        contact_(std::move(contact)),
         hello_{.secret = contact_.secret,
                .launch = launch,
                .task = task,
@@ -44,7 +46,7 @@ class Agent {
     if (!lapsed_) return 0;
     log_line(fmt::format("sgang: the agent on {} has lost its supervisor at {} port {}",
                          hello_.endpoint.node, contact_.address, contact_.port));
-    if (record_ && !warned_) fall_back(*record_, submission_.job, hello_.launch == 0);
+    if (has_heard_ && !warned_) fall_back(record_, hello_.launch == 0);
     return exit_failure;
   }
 
@@ -61,6 +63,8 @@ class Agent {
     if (suspend_at_ && now_ >= *suspend_at_) suspend();
     for (const protocol::Message& message : supervisor_.pump()) {
       heard_ = now_;
+      has_heard_ = true;
+      replay_.received(message);
       obey(message);
     }
     if (program_) tend();
@@ -70,8 +74,7 @@ class Agent {
       next_beat_ = now_ + restart.beat_interval();
       supervisor_.send(program_ ? protocol::Beat{program_->gpu_use(), step_} : protocol::Beat{});
     }
-    // Longer than the supervisor waits for us, so that it has always evicted a rank that gives up.
-    if (!leaving_ && now_ - heard_ > restart.silence + 2 * restart.beat_interval()) {
+    if (!leaving_ && now_ - heard_ > restart.lease()) {
       lapsed_ = leaving_ = true;
       supervisor_.close();
     }
@@ -107,17 +110,11 @@ class Agent {
     supervisor_ = protocol::Channel(std::move(socket));
     supervisor_.send(hello_);
     if (warned_) supervisor_.send(protocol::Warned{});
-    // An exit goes last, since what it means depends on the rest.
-    const size_t exit = protocol::Message(protocol::Exited{}).index();
-    for (const auto& [kind, message] : standing_) {
-      if (kind != exit) supervisor_.send(message);
-    }
-    if (standing_.contains(exit)) supervisor_.send(standing_.at(exit));
+    for (const protocol::Message& message : replay_.messages()) supervisor_.send(message);
   }
 
-  // Sends what stays true until it is answered or replaced.
   void tell(const protocol::Message& message) {
-    standing_[message.index()] = message;
+    replay_.sent(message);
     supervisor_.send(message);
   }
 
@@ -133,10 +130,6 @@ class Agent {
                      last_ = release.last || hello_.launch == 0;
                    },
                    [&](const auto&) {
-                     if (const auto* issue = std::get_if<protocol::Issue>(&message)) {
-                       hello_.generation = issue->generation;
-                       standing_.erase(protocol::Message(protocol::Ready{}).index());
-                     }
                      if (program_) program_->channel().send(message);
                    },
                },
@@ -144,16 +137,13 @@ class Agent {
   }
 
   void start(const protocol::Start& order) {
-    standing_.clear();
     step_ = 0;
     hello_.member = order.member;
-    hello_.generation = order.pmix_generation;
-    record_.emplace(order.record);
     try {
       submission_ = spec::decode_submission(order.job);
       program_.reset();
       port_.reset();
-      if (!scratch_) scratch_.emplace(record_->path().filename(), ::getpid());
+      if (!scratch_) scratch_.emplace(record_.path().filename(), ::getpid());
       program_ = std::make_unique<Program>(order, submission_, *scratch_, contact_.secret);
       tell(protocol::Started{order.member, program_->pid()});
     } catch (const Error& error) {
@@ -169,7 +159,6 @@ class Agent {
     const auto exit = program_->check(now_);
     if (!exit) return;
     relay();
-    standing_.erase(protocol::Message(protocol::Ready{}).index());
     // A program that has left on Slurm's signal must not be taken for one that has finished.
     take_signals();
     tell(*exit);
@@ -180,33 +169,27 @@ class Agent {
     if (const auto reason = program_->take_failure()) tell(protocol::Failed{*reason});
     for (const protocol::Message& message : program_->channel().pump()) {
       program_->heard(now_);
-      const auto* const declared = std::get_if<protocol::Declare>(&message);
-      if (declared != nullptr) program_->declare(declared->recovery);
-      if (std::holds_alternative<protocol::Concluded>(message)) {
-        program_->conclude();
-        standing_.erase(protocol::Message(protocol::Declare{}).index());
-      }
-      if (declared != nullptr || std::holds_alternative<protocol::Ready>(message) ||
-          std::holds_alternative<protocol::Failed>(message)) {
-        tell(message);
-      } else if (const auto* beat = std::get_if<protocol::Beat>(&message)) {
+      if (const auto* declared = std::get_if<protocol::Declare>(&message))
+        program_->declare(declared->recovery);
+      if (std::holds_alternative<protocol::Concluded>(message)) program_->conclude();
+      if (const auto* beat = std::get_if<protocol::Beat>(&message)) {
         step_ = beat->step;
       } else {
-        supervisor_.send(message);
+        tell(message);
       }
     }
   }
 
   process::Signals signals_{SIGCHLD, SIGTERM, SIGINT,  SIGHUP,   SIGQUIT, SIGUSR1, SIGUSR2,
                             SIGALRM, SIGURG,  SIGXCPU, SIGWINCH, SIGTSTP, SIGCONT};
+  store::Record record_;
   store::Contact contact_;
   Fd port_ = protocol::listen_anywhere();  // kept for the program until it starts
   protocol::Hello hello_;
   protocol::Channel supervisor_;
-  std::map<size_t, protocol::Message> standing_;  // by kind
+  protocol::Replay replay_;
 
   spec::Submission submission_;
-  std::optional<store::Record> record_;
   std::optional<host::Scratch> scratch_;
   std::unique_ptr<Program> program_;
 
@@ -216,7 +199,8 @@ class Agent {
   Clock::time_point next_beat_;
   Clock::time_point next_call_;
   std::optional<Clock::time_point> suspend_at_;
-  uint64_t step_ = 0;  // as the program last said
+  uint64_t step_ = 0;       // as the program last said
+  bool has_heard_ = false;  // from a supervisor
   bool warned_ = false;
   bool leaving_ = false;
   bool last_ = true;
@@ -228,7 +212,7 @@ class Agent {
 int run_agent(const std::optional<store::Record>& joining) {
   if (joining) {
     const auto own_job = to_number<uint64_t>(get_env("SLURM_JOB_ID").value_or(""));
-    return Agent(joining->contact(), 0, own_job.value_or(0)).run();
+    return Agent(*joining, joining->contact(), 0, own_job.value_or(0)).run();
   }
 
   namespace variables = protocol::variables;
@@ -237,7 +221,7 @@ int run_agent(const std::optional<store::Record>& joining) {
                          .port = to_number<int>(take_variable(variables::port)).value_or(0),
                          .secret = take_variable(variables::secret)};
   const uint64_t launch = to_number<uint64_t>(take_variable(variables::launch)).value_or(0);
-  return Agent(std::move(contact), launch,
+  return Agent(store::Record(take_variable(variables::record)), std::move(contact), launch,
                plan::place_from_slurm(process::current_environment()).rank)
       .run();
 }

@@ -12,6 +12,6 @@ namespace sgang::rank {
 int run_agent(const std::optional<store::Record>& joining);
 
 // After the supervisor's lease has lapsed: if it is really gone, moves the job to a new batch job.
-void fall_back(const store::Record& record, const spec::JobSpec& job, bool joining);
+void fall_back(const store::Record& record, bool joining);
 
 }  // namespace sgang::rank

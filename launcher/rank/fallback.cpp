@@ -3,6 +3,7 @@
 #include <csignal>
 
 #include "base/clock.h"
+#include "base/outage.h"
 #include "base/text.h"
 #include "launcher/process/signals.h"
 #include "launcher/queue/record_access.h"
@@ -11,8 +12,9 @@
 
 namespace sgang::rank {
 
-void fall_back(const store::Record& record, const spec::JobSpec& job, bool joining) {
+void fall_back(const store::Record& record, bool joining) {
   process::Signals signals{SIGTERM};
+  const spec::JobSpec job = outlast_outage([&] { return record.submission(); }).job;
   std::optional<queue::Fallback::Allocation> own;
   if (!joining) {
     const auto id = slurm::current_job();
@@ -21,14 +23,14 @@ void fall_back(const store::Record& record, const spec::JobSpec& job, bool joini
   }
   queue::RecordAccess access(record);
   queue::Fallback fallback(access, job, own);
-  const auto deadline = Clock::now() + 3 * job.restart.silence + 30s;
+  const auto deadline = Clock::now() + queue::Fallback::patience(job);
   do {
     try {
       if (fallback.attempt()) return;
     } catch (const Error& error) {
       log_line(fmt::format("sgang: cannot requeue the job: {}", error.what()));
     }
-  } while (signals.wait(poll_timeout(Clock::now() + job.restart.silence / 2 + 500ms)).empty() &&
+  } while (signals.wait(poll_timeout(Clock::now() + queue::Fallback::interval(job))).empty() &&
            Clock::now() < deadline);
 }
 

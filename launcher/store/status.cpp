@@ -14,31 +14,31 @@
 namespace sgang::store {
 namespace {
 
-constexpr auto state_names = std::to_array<std::string_view>(
-    {"Pending", "Running", "Restarting", "Suspended", "Succeeded", "Failed", "Cancelled"});
 // Older events remain in the log.
 constexpr size_t most_events = 200;
 
 }  // namespace
 
-std::string_view name_of(State state) { return state_names.at(static_cast<size_t>(state)); }
-
-static void to_json(Json& json, State state) { json = name_of(state); }
-static void from_json(const Json& json, State& state) {
-  const auto* const found = std::ranges::find(state_names, json.get<std::string>());
-  if (found == state_names.end()) throw Error("unknown state {}", dump_json(json));
-  state = static_cast<State>(found - state_names.begin());
-}
 SGANG_JSON_FIELDS(RankStatus, role, index, node, pid, state, transport)
 SGANG_JSON_FIELDS(Event, time_ms, text)
 SGANG_JSON_FIELDS(Setback, time_ms, step, replacement, cause)
 SGANG_JSON_FIELDS(GpuStatus, node, uuid, name, utilization, memory_used, memory_total, time_ms)
-SGANG_JSON_FIELDS(Holder, rank, launch, task, member)
 SGANG_JSON_FIELDS(Decision, kind, reason, exit_code)
-SGANG_JSON_FIELDS(Ledger, supervisors, launches, members, generation, strikes, highest_step,
-                  capped_requeues, step_at_requeue, checkpoint_dir, moved_aside, formed, stranded,
-                  holders, joiner_arrays, lost_nodes, first_started_ms, decision, allocated_seconds,
-                  useful_seconds, useful_steps, real_checkpoint_dir)
+namespace ledger_fields {
+SGANG_JSON_FIELDS(Ledger, supervisors, launches, members, generation, highest_step, capped_requeues,
+                  step_at_requeue, checkpoint_dir, takes_steps, stranded, joiner_arrays, lost_nodes,
+                  first_started_ms, decision, allocated_seconds, useful_seconds, useful_steps,
+                  real_checkpoint_dir)
+}
+// The format has another name for `failures`.
+static void to_json(Json& json, const Ledger& ledger) {
+  ledger_fields::to_json(json, ledger);
+  json["strikes"] = ledger.failures;
+}
+static void from_json(const Json& json, Ledger& ledger) {
+  ledger_fields::from_json(json, ledger);
+  ledger.failures = json.value("strikes", 0);
+}
 SGANG_JSON_FIELDS(Shape, kind, ranks, gpus)
 SGANG_JSON_FIELDS(Overview, state, reason, slurm_job, started_ms, ended_ms, total_steps, step,
                   restarts, shape)

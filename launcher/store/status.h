@@ -6,6 +6,8 @@
 #include <string>
 #include <vector>
 
+#include "base/enum_names.h"
+
 namespace sgang::store {
 
 inline constexpr int record_version = 1;
@@ -19,7 +21,9 @@ enum class State : uint8_t {
   Failed,
   Cancelled
 };
-std::string_view name_of(State state);
+SGANG_ENUM_NAMES(State, "Pending", "Running", "Restarting", "Suspended", "Succeeded", "Failed",
+                 "Cancelled")
+constexpr std::string_view name_of(State state) { return enum_name(state); }
 constexpr bool has_ended(State state) { return state >= State::Succeeded; }
 
 struct RankStatus {
@@ -54,14 +58,6 @@ struct GpuStatus {
   int64_t time_ms = 0;
 };
 
-// Who held a rank, for a supervisor that takes over from a dead one.
-struct Holder {
-  int rank = 0;
-  uint64_t launch = 0;
-  uint64_t task = 0;
-  uint64_t member = 0;
-};
-
 // Why the ranks are stopping, or have stopped, in this allocation.
 struct Decision {
   int kind = 0;
@@ -69,23 +65,21 @@ struct Decision {
   int exit_code = 0;
 };
 
-// What the supervisor must remember across its own death and across requeues.
+// What the supervisor must remember from one allocation to the next.
 struct Ledger {
   uint64_t supervisors = 0;
   uint64_t launches = 0;
   uint64_t members = 0;
   uint64_t generation = 0;
-  int strikes = 0;  // failures since the last progress
+  int failures = 0;  // those counted against restart.max since the last progress
   uint64_t highest_step = 0;
   int capped_requeues = 0;
-  std::optional<uint64_t> step_at_requeue;
+  std::optional<uint64_t> step_at_requeue;  // the last one for a time limit or a lost node
   std::string checkpoint_dir;  // resolved once, since variables such as a job id may change
   // That is as the ranks see it, and this as the host does. Empty in a volume of one rank's own.
   std::optional<std::string> real_checkpoint_dir;
-  bool moved_aside = false;
-  bool formed = false;
-  bool stranded = false;  // it meant to move to a new batch job, and could not reach Slurm
-  std::vector<Holder> holders;
+  bool takes_steps = false;  // its command has declared that it recovers in place
+  bool stranded = false;     // it meant to move to a new batch job, and could not reach Slurm
   std::vector<uint64_t> joiner_arrays;
   std::map<std::string, int64_t> lost_nodes;  // and when, in ms
   int64_t first_started_ms = 0;

@@ -1,24 +1,22 @@
 #include "launcher/supervisor/journal.h"
 
-#include "base/clock.h"
 #include "base/error.h"
 #include "base/outage.h"
 #include "base/text.h"
+#include "launcher/queue/batch_job.h"
 #include "launcher/store/log_spool.h"
 #include "launcher/store/logs.h"
 
 namespace sgang::supervisor {
 
-Journal::Journal(store::Record record, uint64_t slurm_job, bool echo)
+Journal::Journal(store::Record record, slurm::JobId id, uint64_t number, store::Request request,
+                 Inbox& inbox)
     : record_(std::move(record)),
-      echo_(echo),
-      status_(outlast_outage([this] { return record_.status(); })),
-      log_path_(store::log_path(record_, "sgang", ++status_.ledger.supervisors)),
-      succession_(record_.succession(slurm_job)),
-      request_(record_.request().value_or(store::Request{})),
-      thread_([this] { work(); }) {
-  status_.boot_id = store::boot_id();
-}
+      id_(id),
+      log_path_(store::log_path(record_, "sgang", number)),
+      inbox_(inbox),
+      request_(std::move(request)),
+      thread_([this] { work(); }) {}
 
 Journal::~Journal() {
   {
@@ -29,89 +27,104 @@ Journal::~Journal() {
   thread_.join();
 }
 
-void Journal::note(const std::string& text) {
-  status_.note(unix_ms(), text);
-  if (echo_) log_line("sgang: " + text);
+void Journal::log(const std::string& text) {
   const std::scoped_lock lock(mutex_);
-  for (const std::string& line : split(text, '\n')) unlogged_ += store::stamp_line(line);
+  for (const std::string& line : split(text, '\n')) unwritten_.lines += store::stamp_line(line);
 }
 
-void Journal::publish() {
-  status_.heartbeat_ms = unix_ms();
-  std::optional<store::History> history = tally_.update(Clock::now());
+void Journal::publish(store::Status status, std::optional<store::History> history, bool flush) {
+  status.boot_id = store::boot_id();
   const std::scoped_lock lock(mutex_);
-  unwritten_ = status_;
-  if (history) unwritten_history_ = std::move(history);
+  unwritten_.status = std::move(status);
+  if (history) unwritten_.history = std::move(history);
+  unwritten_.flush |= flush;
   changed_.notify_all();
 }
 
-void Journal::flush() {
-  publish();
-  {
-    std::unique_lock lock(mutex_);
-    changed_.wait(lock, [this] { return !unwritten_ && !writing_ && !in_outage_; });
-  }
-  store::flush_spool();
-}
-
-bool Journal::in_outage() {
+void Journal::check() {
   const std::scoped_lock lock(mutex_);
-  return in_outage_ || (writing_ && Clock::now() - writing_since_ > 1s);
+  const bool outage = failing_ || (busy_since_ && Clock::now() - *busy_since_ > 1s);
+  if (std::exchange(outage_posted_, outage) != outage) inbox_.post(event::RecordOutage{outage});
 }
 
-store::Request Journal::request() {
+void Journal::read_request() {
   const std::scoped_lock lock(mutex_);
-  return request_;
+  read_wanted_ = true;
+  changed_.notify_all();
 }
 
-bool Journal::replaced() const {
+bool Journal::claimed() const {
   std::error_code ignored;
-  return fs::exists(succession_, ignored);
+  return fs::exists(record_.succession(id_.number), ignored);
+}
+
+// Training goes on without its record, as when the home directory is over its quota.
+bool Journal::write(Unwritten& unwritten) {
+  try {
+    if (!claimed()) {
+      store::spool_lines(log_path_, std::exchange(unwritten.lines, {}));
+      if (const auto& status = unwritten.status) {
+        const bool last = status->state != store::State::Running;
+        record_.save(*status, last ? Durability::synced : Durability::cached);
+      }
+      if (unwritten.history) record_.save(*unwritten.history);
+      unwritten.status.reset();
+      unwritten.history.reset();
+    }
+    failing_since_.reset();
+    return true;
+  } catch (const Error& error) {
+    failing_since_ = failing_since_.value_or(Clock::now());
+    if (Clock::now() - *failing_since_ < longest_outage()) return false;
+    if (!std::exchange(warned_, true)) log_line(fmt::format("sgang: warning: {}", error.what()));
+    return true;
+  }
+}
+
+// A claim may be withdrawn, so by itself it ends only a job whose ranks have gone.
+void Journal::read(bool asked_for) {
+  try {
+    if (!superseded_ && claimed() && (asked_for || queue::batch_job(record_.origin()) != id_)) {
+      superseded_ = true;
+      inbox_.post(event::Superseded{});
+    }
+  } catch (const Error&) {
+    // It is read again in a moment.
+    if (asked_for) inbox_.post(event::Superseded{});
+  }
+  const store::Request request = record_.request().value_or(request_);
+  if (std::exchange(request_, request) != request || asked_for)
+    inbox_.post(event::RequestRead{request, asked_for});
 }
 
 void Journal::work() {
   constexpr Duration request_interval = 250ms;
   // What a write has failed for stays here, until it is written or there is something newer.
-  std::optional<store::Status> status;
-  std::optional<store::History> history;
-  std::optional<Clock::time_point> failing_since;
-  bool warned = false;
+  Unwritten own;
   std::unique_lock lock(mutex_);
-  while (!closing_ || unwritten_ || in_outage_) {
-    changed_.wait_for(lock, request_interval,
-                      [this] { return unwritten_ || (closing_ && !in_outage_); });
-    if (unwritten_) status = std::exchange(unwritten_, std::nullopt);
-    if (unwritten_history_) history = std::exchange(unwritten_history_, std::nullopt);
-    const std::string lines = std::exchange(unlogged_, {});
-    writing_ = true;
-    writing_since_ = Clock::now();
+  while (!closing_ || unwritten_.status || failing_) {
+    changed_.wait_for(lock, request_interval, [this] {
+      return unwritten_.status || read_wanted_ || (closing_ && !failing_);
+    });
+    Unwritten newer = std::exchange(unwritten_, {});
+    const bool asked_for = std::exchange(read_wanted_, false);
+    busy_since_ = Clock::now();
     lock.unlock();
-    // Training goes on without its record, as when the home directory is over its quota.
-    bool in_outage = false;
-    try {
-      if (!replaced()) {
-        store::spool_lines(log_path_, lines);
-        if (status) {
-          const bool last = status->state != store::State::Running;
-          record_.save(*status, last ? Durability::synced : Durability::cached);
-        }
-        if (history) record_.save(*history);
-      }
-      status.reset();
-      history.reset();
-      failing_since.reset();
-    } catch (const Error& error) {
-      failing_since = failing_since.value_or(Clock::now());
-      in_outage = Clock::now() - *failing_since < longest_outage();
-      if (!in_outage && !std::exchange(warned, true))
-        log_line(fmt::format("sgang: warning: {}", error.what()));
+
+    if (newer.status) own.status = std::move(newer.status);
+    if (newer.history) own.history = std::move(newer.history);
+    own.lines += newer.lines;
+    own.flush |= newer.flush;
+    const bool done = write(own);
+    if (done && std::exchange(own.flush, false)) {
+      store::flush_spool();
+      inbox_.post(event::Flushed{!own.status});
     }
-    const std::optional<store::Request> request = record_.request();
+    read(asked_for);
+
     lock.lock();
-    if (request) request_ = *request;
-    writing_ = false;
-    in_outage_ = in_outage;
-    changed_.notify_all();
+    busy_since_.reset();
+    failing_ = !done;
   }
 }
 

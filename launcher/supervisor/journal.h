@@ -1,61 +1,67 @@
 #pragma once
 
 #include <condition_variable>
-#include <mutex>
 #include <thread>
 
 #include "launcher/store/record.h"
-#include "launcher/supervisor/tally.h"
+#include "launcher/supervisor/inbox.h"
 
 namespace sgang::supervisor {
 
 // The supervisor's side of the job's record. A thread does the reading and writing, so that a
-// stalled file server cannot delay a recovery or make the supervisor look dead.
+// stalled file server cannot delay a recovery or make the supervisor look dead. It posts
+// RequestRead, RecordOutage, Flushed and Superseded.
+//
+// Nothing is written while someone else has claimed this Slurm job, taking its supervisor for dead.
 class Journal {
  public:
-  // With `echo`, notes also go to standard error.
-  Journal(store::Record record, uint64_t slurm_job, bool echo);
+  // `number` counts the job's supervisors, and names this one's log.
+  Journal(store::Record record, slurm::JobId id, uint64_t number, store::Request request,
+          Inbox& inbox);
   Journal(const Journal&) = delete;
   Journal& operator=(const Journal&) = delete;
   ~Journal();
 
-  const store::Record& record() const { return record_; }
-  store::Status& status() { return status_; }
-  store::Ledger& ledger() { return status_.ledger; }
-  Tally& tally() { return tally_; }
-
-  // Adds to the job's story, in its status and its log.
-  void note(const std::string& text);
-  // Has the status written soon.
-  void publish();
-  // Returns when it is written, with the logs, or the record has been out of reach for too long.
-  void flush();
-  // Writes to the record fail or hang, and it may yet come back.
-  bool in_outage();
-  store::Request request();
-  // The job has gone on in another Slurm job, having given this supervisor up for dead. Nothing is
-  // written after that.
-  bool replaced() const;
+  void log(const std::string& text);
+  // Has them written soon.
+  void publish(store::Status status, std::optional<store::History> history, bool flush);
+  // Posts RecordOutage for a write that hangs.
+  void check();
+  void read_request();
 
  private:
+  // What has yet to be written.
+  struct Unwritten {
+    std::optional<store::Status> status;
+    std::optional<store::History> history;
+    std::string lines;
+    bool flush = false;
+  };
+
   void work();
+  // False if that failed, and may work later.
+  bool write(Unwritten& unwritten);
+  void read(bool asked_for);
+  bool claimed() const;
 
   store::Record record_;
-  bool echo_;
-  store::Status status_;
-  Tally tally_{status_, record_.history(), Clock::now()};
+  slurm::JobId id_;
   fs::path log_path_;
-  fs::path succession_;
+  Inbox& inbox_;
+
+  // The thread's own.
+  store::Request request_;
+  std::optional<Clock::time_point> failing_since_;
+  bool warned_ = false;
+  bool superseded_ = false;
 
   std::mutex mutex_;  // guards all below
   std::condition_variable changed_;
-  std::optional<store::Status> unwritten_;
-  std::optional<store::History> unwritten_history_;
-  std::string unlogged_;
-  store::Request request_;
-  bool writing_ = false;
-  Clock::time_point writing_since_;
-  bool in_outage_ = false;
+  Unwritten unwritten_;
+  bool read_wanted_ = false;
+  std::optional<Clock::time_point> busy_since_;
+  bool failing_ = false;
+  bool outage_posted_ = false;
   bool closing_ = false;
   std::thread thread_;
 };

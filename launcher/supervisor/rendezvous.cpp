@@ -25,7 +25,14 @@ class Rendezvous {
 
   void run() {
     while (srun_lives() && (size_ == 0 || !clients_.empty())) {
-      for (const Server::Event& event : server_.wait(50ms, {-1, 0, 0})) handle(event);
+      pollfd interest = server_.interest();
+      ::poll(&interest, 1, 50);
+      std::vector<Event> events;
+      server_.receive(events);
+      for (const Event& event : events) {
+        if (const auto* connected = std::get_if<event::Connected>(&event)) greet(*connected);
+        if (const auto* gone = std::get_if<event::Disconnected>(&event)) lose(gone->agent);
+      }
       if (answered_ || size_ == 0) continue;
       if (endpoints_.size() == size_) {
         answer();
@@ -40,22 +47,24 @@ class Rendezvous {
  private:
   bool srun_lives() const { return ::kill(srun_, 0) == 0; }
 
-  void handle(const Server::Event& event) {
-    if (!event.message) {
-      const auto gone = clients_.extract(event.client);
-      if (gone && !answered_)
-        refuse(fmt::format("task {} ended before all had met", gone.mapped()));
-      return;
-    }
-    const auto* hello = std::get_if<protocol::Hello>(&*event.message);
-    if (hello == nullptr || hello->task >= hello->tasks || (size_ != 0 && hello->tasks != size_))
-      return;
-    size_ = hello->tasks;
-    endpoints_[hello->task] = hello->endpoint;
-    clients_[event.client] = hello->task;
+  void lose(AgentId client) {
+    const auto gone = clients_.extract(client);
+    if (gone && !answered_) refuse(fmt::format("task {} ended before all had met", gone.mapped()));
+  }
+
+  void greet(const event::Connected& connected) {
+    const protocol::Hello& hello = connected.hello;
+    if (hello.task >= hello.tasks || (size_ != 0 && hello.tasks != size_)) return;
+    size_ = hello.tasks;
+    endpoints_[hello.task] = hello.endpoint;
+    clients_[connected.agent] = hello.task;
     last_call_ = Clock::now();
-    if (own_address_.empty()) own_address_ = server_.own_address(event.client).value_or("");
-    if (!refusal_.empty()) server_.send(event.client, protocol::Failed{refusal_});
+    if (own_address_.empty()) own_address_ = connected.own_address;
+    if (!refusal_.empty()) send(connected.agent, protocol::Failed{refusal_});
+  }
+
+  void send(AgentId client, const protocol::Message& message) {
+    server_.send(client, protocol::Channel::line_of(message));
   }
 
   std::string run_setup() const {
@@ -92,7 +101,7 @@ class Rendezvous {
     for (const auto& [task, endpoint] : endpoints_) endpoints.push_back(endpoint);
     const plan::Placement placement(std::move(endpoints), own_address_);
     for (const auto& [client, task] : clients_) {
-      server_.send(client, protocol::Start{.place = placement.place(static_cast<int>(task),
+      send(client, protocol::Start{.place = placement.place(static_cast<int>(task),
                                                                     plan::needs_peers(job_)),
                                            .exports = exports});
     }
@@ -101,7 +110,7 @@ class Rendezvous {
 
   void refuse(const std::string& reason) {
     refusal_ = reason;
-    for (const auto& [client, task] : clients_) server_.send(client, protocol::Failed{reason});
+    for (const auto& [client, task] : clients_) send(client, protocol::Failed{reason});
     answered_ = true;
   }
 
@@ -110,7 +119,7 @@ class Rendezvous {
   pid_t srun_;
   uint64_t size_ = 0;
   std::map<uint64_t, protocol::Endpoint> endpoints_;
-  std::map<Server::Client, uint64_t> clients_;
+  std::map<AgentId, uint64_t> clients_;
   std::string own_address_;
   std::string refusal_;
   Clock::time_point last_call_;

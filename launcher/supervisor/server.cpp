@@ -2,10 +2,12 @@
 
 #include <netinet/in.h>
 #include <netinet/tcp.h>
+#include <sys/epoll.h>
 #include <sys/resource.h>
 #include <sys/socket.h>
 
 #include <algorithm>
+#include <array>
 
 #include "base/error.h"
 #include "comm/protocol/proof.h"
@@ -17,6 +19,7 @@ constexpr size_t longest_hello = 1024;
 constexpr size_t most_strangers = 256;
 constexpr size_t accepts_at_once = 64;
 constexpr Duration time_for_hello = 10s;
+constexpr AgentId the_listener = 0;
 
 }  // namespace
 
@@ -27,72 +30,92 @@ void allow_connections(int count) {
   ::setrlimit(RLIMIT_NOFILE, &limit);
 }
 
+Server::Server(Fd listener, std::string secret)
+    : listener_(std::move(listener)),
+      epoll_(::epoll_create1(EPOLL_CLOEXEC)),
+      secret_(std::move(secret)) {
+  epoll_event wanted{EPOLLIN, {.u64 = the_listener}};
+  if (::epoll_ctl(epoll_.get(), EPOLL_CTL_ADD, listener_.get(), &wanted) != 0)
+    throw_errno("cannot listen for the agents");
+}
+
+void Server::watch(AgentId agent, Connection& connection) {
+  const pollfd interest = connection.channel.interest();
+  epoll_event wanted{EPOLLIN | ((interest.events & POLLOUT) != 0 ? EPOLLOUT : 0U), {.u64 = agent}};
+  if (wanted.events == connection.watched) return;
+  ::epoll_ctl(epoll_.get(), connection.watched == 0 ? EPOLL_CTL_ADD : EPOLL_CTL_MOD, interest.fd,
+              &wanted);
+  connection.watched = wanted.events;
+}
+
 void Server::accept() {
   for (size_t i = 0; i < accepts_at_once; ++i) {
     Fd socket(::accept4(listener_.get(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK));
     if (!socket) break;
     const int on = 1;
     ::setsockopt(socket.get(), IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
-    clients_[++last_client_].channel = protocol::Channel(std::move(socket), longest_hello);
+    Connection& connection = connections_[++last_agent_];
+    connection.channel = protocol::Channel(std::move(socket), longest_hello);
+    strangers_[last_agent_] = Clock::now();
+    watch(last_agent_, connection);
   }
 }
 
-bool Server::trust(const protocol::Message& message) const {
-  const auto* hello = std::get_if<protocol::Hello>(&message);
-  return hello != nullptr && hello->protocol == protocol::version &&
-         protocol::equal_in_constant_time(hello->secret, secret_);
-}
-
-std::vector<Server::Event> Server::wait(Duration timeout, pollfd also) {
-  std::vector<pollfd> fds;
-  fds.reserve(clients_.size() + 2);
-  for (const auto& [id, connection] : clients_) fds.push_back(connection.channel.interest());
-  fds.push_back(also);
-  fds.push_back({listener_.get(), POLLIN, 0});
-  ::poll(fds.data(), fds.size(), static_cast<int>(timeout.count()));
-
-  std::vector<Event> events;
-  auto strangers = static_cast<size_t>(
-      std::ranges::count_if(clients_, [](const auto& client) { return !client.second.trusted; }));
-  auto polled = fds.begin();
-  for (auto it = clients_.begin(); it != clients_.end(); ++polled) {
-    auto& [channel, trusted, opened] = it->second;
-    for (auto& message : polled->revents != 0 ? channel.pump() : std::vector<protocol::Message>{}) {
-      if (!trusted && !trust(message)) {
-        channel.close();
-        break;
-      }
-      if (!std::exchange(trusted, true)) --strangers;
-      channel.set_limit(protocol::Channel::largest_message);
-      events.push_back({it->first, std::move(message)});
-    }
-    // The oldest strangers make room, so a crowd that says nothing cannot keep an agent out.
-    if (!trusted && (strangers > most_strangers || Clock::now() - opened > time_for_hello)) {
-      channel.close();
-    }
-    if (channel.open()) {
-      ++it;
+void Server::pump(AgentId agent, std::vector<Event>& events) {
+  const auto found = connections_.find(agent);
+  if (found == connections_.end()) return;
+  protocol::Channel& channel = found->second.channel;
+  for (protocol::Message& message : channel.pump()) {
+    if (!strangers_.contains(agent)) {
+      events.emplace_back(event::Received{agent, std::move(message)});
       continue;
     }
-    if (trusted) events.push_back({it->first, std::nullopt});
-    if (!trusted) --strangers;
-    it = clients_.erase(it);
+    auto* const hello = std::get_if<protocol::Hello>(&message);
+    if (hello == nullptr || hello->protocol != protocol::version || !channel.open() ||
+        !protocol::equal_in_constant_time(hello->secret, secret_)) {
+      return drop(agent);
+    }
+    strangers_.erase(agent);
+    channel.set_limit(protocol::Channel::largest_message);
+    hello->secret.clear();
+    std::string own_address = protocol::address_of(channel.interest().fd);
+    if (protocol::is_loopback(own_address)) own_address.clear();
+    events.emplace_back(event::Connected{agent, std::move(*hello), std::move(own_address)});
   }
-  if (fds.back().revents != 0) accept();
-  return events;
+  if (channel.open()) return watch(agent, found->second);
+  if (!strangers_.contains(agent)) events.emplace_back(event::Disconnected{agent});
+  drop(agent);
 }
 
-void Server::send(Client client, protocol::Channel::Line line) {
-  if (const auto it = clients_.find(client); it != clients_.end())
-    it->second.channel.send(std::move(line));
+void Server::receive(std::vector<Event>& events) {
+  for (const AgentId agent : std::exchange(closed_, {})) pump(agent, events);
+  // Everything that has arrived, so that no agent is taken for silent while its beat waits here.
+  std::array<epoll_event, 1024> ready;  // NOLINT(*-member-init): epoll_wait fills it
+  for (size_t left = connections_.size() + 1; left > 0;) {
+    const int count = ::epoll_wait(epoll_.get(), ready.data(), ready.size(), 0);
+    for (int i = 0; i < count; ++i) {
+      const AgentId agent = ready[i].data.u64;
+      agent == the_listener ? accept() : pump(agent, events);
+    }
+    left = std::cmp_less(count, ready.size()) ? 0 : left - std::min(left, ready.size());
+  }
+  // The oldest strangers make room, so a crowd that says nothing cannot keep an agent out.
+  while (!strangers_.empty() && (strangers_.size() > most_strangers ||
+                                 Clock::now() - strangers_.begin()->second > time_for_hello)) {
+    drop(strangers_.begin()->first);
+  }
 }
 
-std::optional<std::string> Server::own_address(Client client) const {
-  const auto it = clients_.find(client);
-  if (it == clients_.end() || !it->second.channel.open()) return std::nullopt;
-  std::string address = protocol::address_of(it->second.channel.interest().fd);
-  if (protocol::is_loopback(address)) return std::nullopt;
-  return address;
+void Server::send(AgentId agent, protocol::Channel::Line line) {
+  const auto found = connections_.find(agent);
+  if (found == connections_.end()) return;
+  found->second.channel.send(std::move(line));
+  found->second.channel.open() ? watch(agent, found->second) : closed_.push_back(agent);
+}
+
+void Server::drop(AgentId agent) {
+  connections_.erase(agent);
+  strangers_.erase(agent);
 }
 
 }  // namespace sgang::supervisor

@@ -1,11 +1,11 @@
 #pragma once
 
 #include <map>
-#include <optional>
+#include <unordered_map>
 
-#include "base/clock.h"
 #include "comm/protocol/channel.h"
 #include "comm/protocol/sockets.h"
+#include "launcher/supervisor/core/events.h"
 
 namespace sgang::supervisor {
 
@@ -13,47 +13,40 @@ namespace sgang::supervisor {
 void allow_connections(int count);
 
 // The supervisor's end of its agents' connections. One that has not shown the job's secret is never
-// heard of outside, and costs a bounded amount of memory and time.
+// heard of outside, and costs a bounded amount of memory and time. A call takes time only for the
+// connections that have something to say.
 class Server {
  public:
-  using Client = uint64_t;
-  struct Event {
-    Client client = 0;
-    // A client's first is its Hello. Nothing means that it has gone.
-    std::optional<protocol::Message> message;
-  };
+  Server(Fd listener, std::string secret);
 
-  Server(Fd listener, std::string secret)
-      : listener_(std::move(listener)), secret_(std::move(secret)) {}
-
-  // Waits for clients, for `also`, or for the timeout.
-  std::vector<Event> wait(Duration timeout, pollfd also);
-  void send(Client client, const protocol::Message& message) {
-    send(client, protocol::Channel::line_of(message));
-  }
-  void send(Client client, protocol::Channel::Line line);
-  // Closes it with no Event, after writing what the socket will take.
-  void drop(Client client) { clients_.erase(client); }
+  pollfd interest() const { return {epoll_.get(), POLLIN, 0}; }
+  // Adds Connected, Received and Disconnected events. It never blocks.
+  void receive(std::vector<Event>& events);
+  void send(AgentId agent, protocol::Channel::Line line);
+  // Closes it with no event, after writing what the socket will take.
+  void drop(AgentId agent);
 
   int port() const { return protocol::port_of(listener_.get()); }
   const std::string& secret() const { return secret_; }
-  // The address at which this client reached us, unless that is loopback.
-  std::optional<std::string> own_address(Client client) const;
 
  private:
   struct Connection {
     protocol::Channel channel;
-    bool trusted = false;
-    Clock::time_point opened = Clock::now();
+    uint32_t watched = 0;  // epoll's events
   };
 
   void accept();
-  bool trust(const protocol::Message& message) const;
+  void pump(AgentId agent, std::vector<Event>& events);
+  void watch(AgentId agent, Connection& connection);
 
   Fd listener_;
+  Fd epoll_;
   std::string secret_;
-  std::map<Client, Connection> clients_;
-  Client last_client_ = 0;
+  std::unordered_map<AgentId, Connection> connections_;
+  std::map<AgentId, Clock::time_point>
+      strangers_;                // that have not shown the secret, and since when
+  std::vector<AgentId> closed_;  // by a send
+  AgentId last_agent_ = 0;
 };
 
 }  // namespace sgang::supervisor

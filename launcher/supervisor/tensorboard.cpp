@@ -11,21 +11,22 @@
 
 namespace sgang::supervisor {
 
-TensorBoard::TensorBoard(const spec::JobSpec& job, Journal& journal,
-                         const process::Environment& environment)
-    : journal_(journal),
-      address_file_(journal.record().tensorboard_file()),
-      output_(store::log_path(journal.record(), "tensorboard", journal.ledger().supervisors),
-              false) {
+TensorBoard::TensorBoard(const spec::JobSpec& job, store::Record record,
+                         const store::Ledger& ledger, const process::Environment& environment,
+                         Inbox& inbox)
+    : record_(std::move(record)),
+      inbox_(inbox),
+      address_file_(record_.tensorboard_file()),
+      output_(store::log_path(record_, "tensorboard", ledger.supervisors), false) {
   ::unlink(address_file_.c_str());
   try {
     process::Command command{.environment = plan::job_environment(job, environment),
                              .descriptors = output_.descriptors(),
                              .own_group = true,
                              .death_signal = SIGTERM};
-    command.environment["SGANG_CHECKPOINT_DIR"] = journal.ledger().checkpoint_dir;
+    command.environment["SGANG_CHECKPOINT_DIR"] = ledger.checkpoint_dir;
     plan::apply_usable_env(job, command.environment);
-    command.arguments = {process::sgang_program(), "tensorboard", journal.record().path()};
+    command.arguments = {process::sgang_program(), "tensorboard", record_.path()};
     // Under salloc the supervisor is on a login node.
     if (!get_env("SLURMD_NODENAME")) {
       command.environment = plan::without_plugin(std::move(command.environment));
@@ -39,8 +40,7 @@ TensorBoard::TensorBoard(const spec::JobSpec& job, Journal& journal,
     command.descriptors[STDIN_FILENO] = nothing.get();
     pid_ = process::spawn(command);
   } catch (const Error& error) {
-    journal.note(fmt::format("there will be no TensorBoard: {}", error.what()));
-    journal.record().save(store::Board{.error = error.what()});
+    report("there will be no TensorBoard: ", error.what());
   }
   output_.handed_over();
 }
@@ -49,14 +49,18 @@ void TensorBoard::check() {
   const auto exit = pid_ != 0 ? process::try_wait(pid_) : std::nullopt;
   if (!exit) return;
   pid_ = 0;
-  std::string error = journal_.record().board().value_or(store::Board{}).error;
+  std::string error = record_.board().value_or(store::Board{}).error;
   if (error.empty()) {
-    error = fmt::format("it {}; see `sgang logs {} --rank tensorboard`", exit->text(),
-                        journal_.record().name());
+    error =
+        fmt::format("it {}; see `sgang logs {} --rank tensorboard`", exit->text(), record_.name());
   }
-  journal_.note("there is no TensorBoard: " + error);
+  report("there is no TensorBoard: ", error);
+}
+
+void TensorBoard::report(const std::string& note, const std::string& error) {
+  inbox_.post(event::HookNews{.note = note + error});
   try {
-    journal_.record().save(store::Board{.error = error});
+    record_.save(store::Board{.error = error});
   } catch (const Error&) {
     ::unlink(address_file_.c_str());
   }

@@ -2,7 +2,8 @@
 
 #include "launcher/job/job_spec.h"
 #include "launcher/store/output.h"
-#include "launcher/supervisor/journal.h"
+#include "launcher/store/record.h"
+#include "launcher/supervisor/inbox.h"
 
 namespace sgang::supervisor {
 
@@ -11,7 +12,8 @@ namespace sgang::supervisor {
 class TensorBoard {
  public:
   // `environment` has what `setup` exported.
-  TensorBoard(const spec::JobSpec& job, Journal& journal, const process::Environment& environment);
+  TensorBoard(const spec::JobSpec& job, store::Record record, const store::Ledger& ledger,
+              const process::Environment& environment, Inbox& inbox);
   TensorBoard(const TensorBoard&) = delete;
   TensorBoard& operator=(const TensorBoard&) = delete;
   ~TensorBoard();
@@ -20,7 +22,10 @@ class TensorBoard {
   void check();
 
  private:
-  Journal& journal_;
+  void report(const std::string& note, const std::string& error);
+
+  store::Record record_;
+  Inbox& inbox_;
   fs::path address_file_;
   store::Output output_;
   pid_t pid_ = 0;

@@ -6,7 +6,7 @@
 #include <set>
 
 #include "base/error.h"
-#include "launcher/supervisor/roster.h"
+#include "launcher/supervisor/core/roster.h"
 #include "support/support.h"
 
 namespace sgang::test {

@@ -47,10 +47,6 @@ TEST_CASE("elastic workers and servers of one shape share a component") {
              Contains("--ntasks=3 ") && !Contains(" : "));
   CHECK(plan::ranks_in(job, 1, 3) == 3);
   CHECK(plan::ranks_in(job, 1, 50) == 6);
-  std::vector<int> tasks;
-  tasks.reserve(6);
-  for (int rank = 0; rank < 6; ++rank) tasks.push_back(plan::task_of(job, 4, rank).value_or(-1));
-  CHECK(tasks == std::vector{0, 1, -1, -1, 2, 3});
 }
 
 TEST_CASE("servers of another shape are whole, however many workers Slurm gave") {
@@ -63,10 +59,9 @@ TEST_CASE("servers of another shape are whole, however many workers Slurm gave")
   CHECK(plan::ranks_in(job, 2, 0) == 5);
   CHECK_THAT(step_for(job, {.tasks = 5}),
              Catch::Matches("--ntasks=4 --nodes=2 .* : --ntasks=1 --cpus-per-task=3 .*"));
-  const std::vector<std::string> homes{"n1", "n1", "n2", "n2", "", "", "n3"};
-  CHECK_THAT(step_for(job, plan::replacement(job, 3, homes)),
+  CHECK_THAT(step_for(job, plan::replacement(job, 3, "n2", {2, 3})),
              Catch::Matches("--ntasks=1 .*=n2 .*--gres=gpu:2 .*,SGANG_GPU_SLOT=1 .*--het-group=0"));
-  CHECK_THAT(step_for(job, plan::replacement(job, 6, homes)),
+  CHECK_THAT(step_for(job, plan::replacement(job, 6, "n3", {6})),
              Catch::Matches("--ntasks=1 .*--cpus-per-task=3 .*--het-group=1") && !Contains("gpu"));
 }
 

@@ -1,54 +1,8 @@
 #include "launcher/host/memory_kills.h"
-#include "launcher/report/figures.h"
 #include "launcher/slurm/nodes.h"
-#include "launcher/supervisor/tally.h"
 #include "support/support.h"
 
 namespace sgang::test {
-
-TEST_CASE("only the steps that are kept count as useful, and each once") {
-  store::Status status{.state = store::State::Running, .total_steps = 1000};
-  const auto start = Clock::now();
-  supervisor::Tally tally(status, {}, start);
-  const auto step_at = [&](uint64_t step, Duration time) {
-    tally.hear(protocol::Stepped{step, 1000}, "", start + time);
-    status.step = step;
-    status.ledger.highest_step = std::max(status.ledger.highest_step, step);
-    tally.update(start + time);
-  };
-  tally.hear(protocol::Joined{1, 0}, "", start + 10s);
-  step_at(100, 20s);
-  CHECK(report::useful_share(status).value() == Approx(0.5));
-  CHECK(report::seconds_left(status).value() == Approx(90));
-
-  tally.hear(protocol::Joined{2, 50}, "", start + 24s);
-  step_at(60, 25s);
-  CHECK(report::useful_share(status).value() == Approx(6.0 / 25));
-  tally.hear(protocol::Evaluated{}, "", start + 36s);
-  step_at(200, 50s);
-  CHECK(report::useful_share(status).value() == Approx(20.0 / 50));
-
-  status.state = store::State::Failed;
-  status.saved_step = 150;
-  CHECK(report::useful_share(status).value() == Approx(15.0 / 50));
-  CHECK(!report::seconds_left(status));
-}
-
-TEST_CASE("the history stays small however long the job runs") {
-  store::Status status;
-  supervisor::Tally tally(status, {.interval_ms = 0}, Clock::now());
-  for (uint64_t step = 1; step <= 5000; ++step) {
-    tally.hear(protocol::Stepped{step, 5000, 2.5}, "", Clock::now());
-    tally.hear(protocol::Saved{step}, "", Clock::now());
-  }
-  const store::History history = tally.update(Clock::now()).value();
-  CHECK(history.points.size() <= 600);
-  CHECK(history.points.front().loss == 2.5);
-  CHECK(history.points.back().step == 5000);
-  CHECK(history.checkpoints.size() <= 200);
-  CHECK(history.checkpoints.back() == 5000);
-  CHECK(!tally.update(Clock::now()));
-}
 
 TEST_CASE("the kernel's kills are counted in the step's cgroup, or else on the node") {
   const auto [membership, counter, own] = GENERATE(table<std::string, std::string, bool>(

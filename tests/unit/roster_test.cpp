@@ -1,6 +1,6 @@
 // The membership protocol against a model of its ranks, under random deaths, delays and joins.
 
-#include "launcher/supervisor/roster.h"
+#include "launcher/supervisor/core/roster.h"
 
 #include <algorithm>
 #include <deque>
@@ -157,8 +157,8 @@ class Simulation {
   void report(MemberId id, const protocol::Message& message) {
     if (const auto* ready = std::get_if<protocol::Ready>(&message)) {
       roster_.ready(id, *ready);
-    } else if (const auto* joined = std::get_if<protocol::Joined>(&message)) {
-      roster_.confirm(joined->generation);
+    } else if (std::holds_alternative<protocol::Joined>(message)) {
+      roster_.confirm(id);
     } else {
       known_dead_.insert(id);
       slots_.erase(ranks_[id].slot);

@@ -57,8 +57,8 @@ TEST_CASE("what becomes of a job depends on why it stopped") {
   }
   SECTION("a preempted job is requeued unless scancel ended it before Slurm did") {
     const auto hear = [&](const char* state, int64_t preempted_ms, std::optional<int64_t> end_ms) {
-      circumstances.hear(
-          slurm::JobInfo{.state = state, .end_ms = end_ms, .preempted_ms = preempted_ms});
+      circumstances.slurm = {.state = state, .end_ms = end_ms, .preempted_ms = preempted_ms};
+      if (circumstances.slurm->running()) circumstances.grace_began_ms = preempted_ms;
       return after(Kind::warned);
     };
     CHECK(hear("COMPLETING", 100'000, 100'000) == requeued);

@@ -52,11 +52,6 @@ void require_not_ended(const spec::JobSpec& spec, const store::Status& status) {
   }
 }
 
-void request_suspend(JobAccess& job, bool suspend) {
-  store::Request request = job.request();
-  if (std::exchange(request.suspend, suspend) != suspend) job.save(request);
-}
-
 // Only where no supervisor is writing the status.
 void record_state(JobAccess& job, store::Status status, State state, const std::string& reason,
                   std::optional<int> exit_code) {
@@ -133,6 +128,11 @@ bool suspend_unsupervised(JobAccess& job, const spec::JobSpec& spec, Silence& si
 }
 
 }  // namespace
+
+void request_suspend(JobAccess& job, bool suspend) {
+  store::Request request = job.request();
+  if (std::exchange(request.suspend, suspend) != suspend) job.save(request);
+}
 
 std::optional<std::string> request_cancel(JobAccess& job) {
   return failure_of([&] {

@@ -28,6 +28,7 @@ Cancellation cancel(JobAccess& job, const spec::JobSpec& spec, bool supervisor_f
 std::optional<std::string> request_cancel(JobAccess& job);
 std::optional<std::string> record_cancelled(JobAccess& job);
 
+void request_suspend(JobAccess& job, bool suspend);
 // Returns when the job is suspended.
 void suspend(JobAccess& job, const spec::JobSpec& spec, const store::Status& seen);
 

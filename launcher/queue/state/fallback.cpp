@@ -79,9 +79,9 @@ void Fallback::take_over(store::Status status, const std::string& batch_host) {
   }
   if (request.suspend) return announce(status, State::Suspended, reason);
   if (!announced) {
-    if (!stranded) ++ledger.strikes;
+    if (!stranded) ++ledger.failures;
     if (spec_.slurm_option("no-requeue") != nullptr ||
-        !(stranded || may_restart(spec_.restart.policy, ledger.strikes, spec_.restart.max))) {
+        !(stranded || may_restart(spec_.restart.policy, ledger.failures, spec_.restart.max))) {
       return announce(status, State::Failed, reason);
     }
     announce(status, State::Restarting, reason);

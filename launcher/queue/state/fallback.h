@@ -22,6 +22,13 @@ class Fallback {
 
   // True when there is no more to do. After false or an Error, call it again later.
   bool attempt();
+  // For how long to do so, and how often.
+  static std::chrono::milliseconds patience(const spec::JobSpec& spec) {
+    return 3 * spec.restart.silence + std::chrono::seconds(30);
+  }
+  static std::chrono::milliseconds interval(const spec::JobSpec& spec) {
+    return std::chrono::milliseconds(spec.restart.silence) / 2 + std::chrono::milliseconds(500);
+  }
 
  private:
   bool is_abandoned(const store::Status& status);

@@ -47,15 +47,27 @@ slurm::JobId submit_batch_job(JobAccess& job, const store::Ledger& ledger) {
   return id;
 }
 
-std::optional<slurm::JobId> move_job(JobAccess& job, slurm::JobId old,
-                                     const store::Ledger& ledger) {
-  if (!job.claim(old)) return std::nullopt;
+std::optional<slurm::JobId> move_job(JobAccess& job, slurm::JobId old, const store::Ledger& ledger,
+                                     bool again) {
+  if (!job.claim(old) && !(again && job.batch_job() == old)) return std::nullopt;
   try {
     return submit_batch_job(job, ledger);
   } catch (const Error&) {
     failure_of([&] { job.unclaim(old); });
     throw;
   }
+}
+
+bool is_own_batch_job(JobAccess& job, slurm::JobId id) {
+  // Longer than an NFS client goes on showing a file that has been replaced.
+  constexpr int64_t patience_ms = 90'000;
+  const int64_t start_ms = job.now_ms();
+  for (int64_t waited_ms = 0; waited_ms < patience_ms; waited_ms = job.now_ms() - start_ms) {
+    // There is none in the foreground, nor until the first sbatch has answered.
+    if (job.batch_job().value_or(id) == id) return true;
+    job.pause(std::chrono::milliseconds(std::clamp<int64_t>(waited_ms / 2, 20, 5000)));
+  }
+  return false;
 }
 
 }  // namespace sgang::queue

@@ -13,6 +13,13 @@ namespace sgang::queue {
 slurm::JobId submit_batch_job(JobAccess& job, const store::Ledger& ledger);
 
 // The same, in place of `old`, which the caller then ends. Nothing if someone else has claimed it.
-std::optional<slurm::JobId> move_job(JobAccess& job, slurm::JobId old, const store::Ledger& ledger);
+// With `again`, the claim may be that of the caller's predecessor, which has died.
+std::optional<slurm::JobId> move_job(JobAccess& job, slurm::JobId old, const store::Ledger& ledger,
+                                     bool again = false);
+
+// For a batch job as it starts. An sbatch that has timed out may have queued a job all the same,
+// which must not run beside the one that the record names. It waits for a submitter that has yet to
+// write the record.
+bool is_own_batch_job(JobAccess& job, slurm::JobId id);
 
 }  // namespace sgang::queue

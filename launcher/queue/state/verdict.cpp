@@ -28,12 +28,15 @@ Verdict continued_within_limits(const Ending& ending, const spec::JobSpec& job,
   const bool lost_nodes = ending.kind == Kind::lost_nodes;
   Verdict verdict = continued(ending.reason, circumstances, lost_nodes);
   if (verdict.action == Action::none) return verdict;
-  if (job.takes_steps() && !circumstances.false_start && ledger.step_at_requeue &&
+  const bool takes_steps = job.train || ledger.takes_steps;
+  if (takes_steps && !circumstances.false_start && ledger.step_at_requeue &&
       status.saved_step.value_or(0) <= ledger.step_at_requeue) {
     return {State::Failed, ending.reason + ", and it has made no progress since its last requeue"};
   }
+  verdict.needs_progress = !circumstances.false_start;
   if (lost_nodes) return verdict;
-  const int cap = job.restart.requeue.value_or(job.takes_steps() ? INT32_MAX : 0);
+  const int cap =
+      job.restart.requeue.value_or(takes_steps ? job.policy.requeues.value_or(INT32_MAX) : 0);
   if (ledger.capped_requeues >= cap) {
     return {
         State::Failed,
@@ -62,15 +65,15 @@ Ending after_steps(const store::Status& status, const std::string& failure) {
                                       : failure)};
 }
 
-void Circumstances::hear(std::optional<slurm::JobInfo> answer) {
-  if (answer && answer->running()) grace_began_ms = answer->preempted_ms;
-  slurm = std::move(answer);
-}
-
 Verdict judge(Ending ending, const spec::JobSpec& job, const store::Status& status,
               const Circumstances& circumstances) {
   // Whatever the ranks stopped for, Slurm may since have been told to end the job.
-  if (circumstances.slurm && !circumstances.slurm->running()) ending.kind = Kind::warned;
+  if (const auto& slurm = circumstances.slurm) {
+    // In a preemption's grace time it starts no task, which looks like a failure or a lost node.
+    const bool explained =
+        slurm->preempted_ms && (ending.doubtful || ending.kind == Kind::lost_nodes);
+    if (!slurm->running() || explained) ending.kind = Kind::warned;
+  }
   switch (ending.kind) {
     case Kind::succeeded:
       return {State::Succeeded, "", 0};
@@ -97,14 +100,14 @@ Verdict judge(Ending ending, const spec::JobSpec& job, const store::Status& stat
   if (slurm.restarts > circumstances.slurm_restarts) {
     return {State::Restarting, "preempted or requeued by Slurm", exit_resumable};
   }
-  if (slurm.state == "CANCELLED" || cancelled_in_grace(slurm, circumstances.grace_began_ms)) {
-    return cancelled("cancelled");
-  }
-  if (slurm.preempted_ms) return continued("preempted", circumstances, false);
   if (slurm.state == "TIMEOUT" || slurm.reason == "TimeLimit") {
     return continued_within_limits({Kind::time_limit, "reached its time limit"}, job, status,
                                    circumstances);
   }
+  if (slurm.state == "CANCELLED" || cancelled_in_grace(slurm, circumstances.grace_began_ms)) {
+    return cancelled("cancelled");
+  }
+  if (slurm.preempted_ms) return continued("preempted", circumstances, false);
   if (!slurm.running()) return cancelled("cancelled");
   // By hand: `scancel --signal`, or kill.
   return {State::Suspended, ending.reason + "; run it again to continue", exit_resumable};

@@ -25,6 +25,9 @@ struct Ending {
   Kind kind = Kind::failed;
   std::string reason;
   int exit_code = exit_failure;
+  bool doubtful = false;  // a failure that Slurm may have caused, by ending the job
+
+  bool operator==(const Ending&) const = default;
 };
 
 // For a program that has taken steps, and whose ranks have all exited with 0. `failure` is what one
@@ -39,20 +42,21 @@ struct Verdict {
   std::string reason;
   int exit_code = exit_failure;
   Action action = Action::none;
+  bool needs_progress = false;  // the job fails if it comes to this again with no new step saved
   bool counts_toward_cap = false;
+
+  bool operator==(const Verdict&) const = default;
 };
 
 struct Circumstances {
   bool can_requeue = true;
-  // A requeue would ask only for the nodes that were kept; or the job is heterogeneous, and
-  // backfill would not look at it again until something else changed.
+  // A requeue would ask only for the nodes that were kept, or wait for a dead one; or the job is
+  // heterogeneous, and backfill would not look at it again until something else changed.
   bool must_move = false;
   bool false_start = false;               // the ranks had no chance to make progress
   int slurm_restarts = 0;                 // when this allocation began
   std::optional<slurm::JobInfo> slurm;    // its answer, where the job might go on
   std::optional<int64_t> grace_began_ms;  // a preemption's, if an answer came while it lasted
-
-  void hear(std::optional<slurm::JobInfo> answer);
 };
 
 Verdict judge(Ending ending, const spec::JobSpec& job, const store::Status& status,

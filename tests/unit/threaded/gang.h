@@ -15,7 +15,7 @@
 #include "engine/cpu/threads.h"
 #include "engine/train/trainer.h"
 #include "fenced_gpu.h"
-#include "launcher/supervisor/roster.h"
+#include "launcher/supervisor/core/roster.h"
 
 namespace sgang::test {
 

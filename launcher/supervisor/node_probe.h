@@ -8,15 +8,15 @@ namespace sgang::supervisor {
 // Finds the nodes of the allocation on which no task can start. Slurm hands out a dead node until
 // it notices, by default after five minutes. One such node aborts the whole step, so only srun's
 // complaint tells it from those whose tasks had no time to report.
-class RollCall {
+class NodeProbe {
  public:
-  RollCall(size_t components, process::Environment environment);
-  RollCall(const RollCall&) = delete;
-  RollCall& operator=(const RollCall&) = delete;
-  ~RollCall();
+  NodeProbe(size_t components, process::Environment environment);
+  NodeProbe(const NodeProbe&) = delete;
+  NodeProbe& operator=(const NodeProbe&) = delete;
+  ~NodeProbe();
 
   // Nothing until it is known.
-  std::optional<std::vector<std::string>> absent();
+  std::optional<std::vector<std::string>> dead_nodes();
 
  private:
   Fd complaints_ = process::memory_file("");

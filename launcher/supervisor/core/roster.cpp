@@ -1,4 +1,4 @@
-#include "launcher/supervisor/roster.h"
+#include "launcher/supervisor/core/roster.h"
 
 #include <algorithm>
 
@@ -14,7 +14,8 @@ Roster::Roster(std::vector<protocol::RoleSize> roles, uint64_t last_generation,
     : roles_(std::move(roles)),
       addresses_at_once_(addresses_at_once),
       generation_(last_generation) {
-  for (const protocol::RoleSize& role : roles_) first_server_ += role.count;
+  for (const protocol::RoleSize& role : roles_) slots_ += role.count;
+  first_server_ = slots_;
   if (!roles_.empty() && roles_.back().name == engine::server_role)
     first_server_ -= roles_.back().count;
 }
@@ -49,6 +50,7 @@ void Roster::count(const Entry& entry, int sign) {
   add(counts_.aborting, entry.phase == Phase::aborting);
   add(counts_.waiting, waits);
   add(counts_.waiting_newcomers, waits && !entry.joined);
+  add(counts_.waiting_with_state, waits && entry.has_state);
   add(counts_.waiting_servers, waits && entry.slot >= first_server_);
   add(counts_.waiting_in_slot_zero, waits && entry.slot == 0);
   add(counts_.joined, entry.joined);
@@ -88,11 +90,18 @@ uint64_t Roster::assume_generation() {
   return ++generation_;
 }
 
-void Roster::adopt(MemberId id, int slot, uint64_t generation) {
-  insert(id, {.slot = slot, .phase = Phase::aborting, .joined = true, .has_state = true});
-  generation_ = std::max(generation_, generation);
-  if (generation != 0)
-    post(id, slot, protocol::Abort{generation, 0, "the supervisor was replaced"});
+void Roster::adopt(MemberId id, int slot, bool has_state) {
+  insert(id, {.slot = slot, .phase = Phase::working, .joined = true, .has_state = has_state});
+}
+
+void Roster::learn(const protocol::Addresses& known) {
+  if (known.generation != generation_ || issued_ == generation_) return;
+  for (const auto& [rank, bytes] : known.addresses) {
+    if (rank < 0 || std::cmp_greater_equal(rank, slots_)) continue;
+    addresses_.resize(slots_);
+    addresses_[rank] = bytes;
+  }
+  for (const auto& [id, wanted] : std::exchange(unanswered_, {})) fetch(id, wanted);
 }
 
 void Roster::ready(MemberId id, const protocol::Ready& ready) {
@@ -112,16 +121,18 @@ void Roster::ready(MemberId id, const protocol::Ready& ready) {
 void Roster::fetch(MemberId id, const protocol::Fetch& fetch) {
   const Entry* const entry = find(id);
   // An Abort ends the wait for an address, so one that has been sent is answer enough.
-  if (entry == nullptr || !entry->has_list || fetch.generation != issued_ ||
-      entry->phase == Phase::aborting) {
+  if (entry == nullptr || fetch.generation != generation_ || entry->phase == Phase::aborting)
     return;
-  }
-  protocol::Addresses answer{.generation = issued_};
+  protocol::Addresses answer{.generation = generation_};
   for (const int rank : fetch.ranks) {
-    if (rank >= 0 && std::cmp_less(rank, addresses_.size()))
+    if (rank >= 0 && std::cmp_less(rank, addresses_.size()) && !addresses_[rank].empty())
       answer.addresses.push_back({rank, addresses_[rank]});
   }
-  post(id, entry->slot, std::move(answer));
+  if (answer.addresses.size() < fetch.ranks.size() && issued_ != generation_) {
+    unanswered_.emplace_back(id, fetch);
+  } else {
+    post(id, entry->slot, std::move(answer));
+  }
 }
 
 void Roster::lose(MemberId id, const std::string& reason) {
@@ -144,9 +155,10 @@ void Roster::retire(MemberId id) {
   advance();
 }
 
-void Roster::confirm(uint64_t generation) {
-  if (generation != generation_ || counts_.with_state == counts_.joined) return;
-  for (auto& [id, entry] : members_) update(entry, [](Entry& e) { e.has_state = e.joined; });
+void Roster::confirm(MemberId id) {
+  const auto member = members_.find(id);
+  if (member == members_.end() || member->second.has_state) return;
+  update(member->second, [](Entry& e) { e.has_state = true; });
   advance();
 }
 
@@ -298,6 +310,7 @@ void Roster::issue() {
   issued_ = generation_;
   listed_ = std::move(by_slot);
   addresses_.clear();
+  unanswered_.clear();
   for (const ListedMember& member : by_rank)
     addresses_.push_back(std::exchange(members_[member.id].address, {}));
 

@@ -17,6 +17,8 @@ struct Quorum {
   size_t members = 1;
   int servers = 0;         // parameter servers among them
   bool rank_zero = false;  // the member in slot 0
+
+  bool operator==(const Quorum&) const = default;
 };
 
 struct Outgoing {
@@ -33,7 +35,7 @@ struct Outgoing {
 // ever at work, and every survivor's state is there to be compared.
 //
 // A call takes logarithmic time, except that each generation is walked once to issue it, once to
-// confirm it, once to regroup it and once to abort it.
+// regroup it and once to abort it.
 class Roster {
  public:
   // `roles` are in the order of their slots. An Issue carries up to `addresses_at_once` addresses,
@@ -45,8 +47,10 @@ class Roster {
   void add(MemberId id, int slot);
   // Makes everyone added so far a generation, which they form among themselves through PMIx.
   uint64_t assume_generation();
-  // A process that was at work under an earlier supervisor, in this generation if it is known.
-  void adopt(MemberId id, int slot, uint64_t generation);
+  // A process that was in the last generation of an earlier supervisor.
+  void adopt(MemberId id, int slot, bool has_state);
+  // An address in that generation, which this roster has not issued.
+  void learn(const protocol::Addresses& known);
 
   void ready(MemberId id, const protocol::Ready& ready);
   void fetch(MemberId id, const protocol::Fetch& fetch);
@@ -55,8 +59,8 @@ class Roster {
   void interrupt(const std::string& reason) { abort(0, reason); }
   // It is dismissed at the next step boundary, once another member has its state.
   void retire(MemberId id);
-  // A member has reported that its generation got under way, so all in it have the state.
-  void confirm(uint64_t generation);
+  // The member has reported that its generation got under way, so it has the state.
+  void confirm(MemberId id);
   void set_quorum(Quorum quorum);
   // No more generations: whoever asks for one is dismissed.
   void close();
@@ -73,6 +77,7 @@ class Roster {
   size_t with_state() const { return counts_.with_state; }
   // Whether it has said Ready and has had no answer.
   bool waiting(MemberId id) const;
+  size_t waiting_with_state() const { return counts_.waiting_with_state; }
 
  private:
   enum class Phase : uint8_t { starting, waiting, working, regrouping, aborting };
@@ -95,6 +100,7 @@ class Roster {
     size_t aborting = 0;
     size_t waiting = 0;
     size_t waiting_newcomers = 0;
+    size_t waiting_with_state = 0;
     size_t waiting_servers = 0;
     size_t waiting_in_slot_zero = 0;
     size_t joined = 0;
@@ -131,6 +137,7 @@ class Roster {
                                                const std::vector<int>& next_on_host) const;
 
   std::vector<protocol::RoleSize> roles_;
+  int slots_ = 0;
   int first_server_ = 0;
   size_t addresses_at_once_;
   uint64_t generation_;
@@ -145,9 +152,10 @@ class Roster {
   // Of the last generation issued. Its addresses outlast their members' next Ready, since a peer
   // may still be in the last step.
   uint64_t issued_ = 0;
-  std::vector<protocol::ListedMember> listed_;  // by slot
-  std::vector<std::string> addresses_;          // by rank
-  std::unordered_map<uint64_t, Host> hosts_;    // by key
+  std::vector<protocol::ListedMember> listed_;                    // by slot
+  std::vector<std::string> addresses_;                            // by rank
+  std::vector<std::pair<MemberId, protocol::Fetch>> unanswered_;  // until learn() has been told
+  std::unordered_map<uint64_t, Host> hosts_;                      // by key
   int next_host_ = 0;
 };
 

@@ -1,4 +1,4 @@
-#include "launcher/supervisor/roll_call.h"
+#include "launcher/supervisor/node_probe.h"
 
 #include <csignal>
 
@@ -7,7 +7,7 @@
 
 namespace sgang::supervisor {
 
-RollCall::RollCall(size_t components, process::Environment environment) {
+NodeProbe::NodeProbe(size_t components, process::Environment environment) {
   process::Command srun{
       .arguments = {"srun", "--overlap", "--mpi=none", "--input=none", "--output=none"},
       .environment = std::move(environment),
@@ -18,11 +18,11 @@ RollCall::RollCall(size_t components, process::Environment environment) {
   srun_ = process::spawn(srun);
 }
 
-RollCall::~RollCall() {
+NodeProbe::~NodeProbe() {
   if (srun_ != 0) ::kill(srun_, SIGTERM);
 }
 
-std::optional<std::vector<std::string>> RollCall::absent() {
+std::optional<std::vector<std::string>> NodeProbe::dead_nodes() {
   if (srun_ != 0 && process::try_wait(srun_)) srun_ = 0;
   const std::string said = read_file(fmt::format("/proc/self/fd/{}", complaints_.get()));
   // After this line srun only waits for the step to end.

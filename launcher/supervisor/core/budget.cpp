@@ -1,0 +1,48 @@
+#include "launcher/supervisor/core/budget.h"
+
+#include "base/text.h"
+#include "launcher/queue/state/restart_limit.h"
+
+namespace sgang::supervisor {
+
+Duration back_off(int failures) {
+  return failures <= 0 ? 0ms : std::min<Duration>(250ms * (1 << std::min(failures, 10)), 60s);
+}
+
+void count_failure(Context& context, MemberId member, const Failure& failure) {
+  JobState& state = context.state;
+  store::Ledger& ledger = context.ledger();
+  if (member != 0 && member <= state.counted_member &&
+      ledger.generation == state.counted_generation) {
+    return;
+  }
+  ++ledger.failures;
+  state.counted_member = ledger.members;
+  state.counted_generation = ledger.generation;
+  state.doubtful_failures = failure.doubtful ? state.doubtful_failures + 1 : 0;
+}
+
+bool within_budget(Context& context, const Slot& failed, int spare) {
+  const spec::JobSpec& job = context.job;
+  const int failures = context.ledger().failures;
+  if (queue::may_restart(job.restart_policy(*failed.role), failures, job.restart.max + spare))
+    return true;
+  if (failures > 1) {
+    context.note(fmt::format("giving up after {} in a row; restart.max is {}",
+                             counted(failures, "failure"), job.restart.max));
+  }
+  return false;
+}
+
+void count_progress(Context& context, uint64_t step) {
+  store::Ledger& ledger = context.ledger();
+  if (step <= ledger.highest_step) return;
+  ledger.highest_step = step;
+  ledger.failures = context.state.doubtful_failures = 0;
+}
+
+void forgive_doubtful_failures(Context& context) {
+  context.ledger().failures -= std::exchange(context.state.doubtful_failures, 0);
+}
+
+}  // namespace sgang::supervisor

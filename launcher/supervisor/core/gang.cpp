@@ -1,0 +1,412 @@
+#include "launcher/supervisor/core/gang.h"
+
+#include "base/text.h"
+#include "launcher/supervisor/core/budget.h"
+#include "launcher/supervisor/core/regroup.h"
+#include "launcher/supervisor/core/restart.h"
+
+namespace sgang::supervisor {
+namespace {
+
+// For released agents to go, and for srun to pass on their last output.
+constexpr Duration time_to_drain = 10s;
+
+MemberId member_named_in(const protocol::Message& message) {
+  if (const auto* const started = std::get_if<protocol::Started>(&message)) return started->member;
+  const auto* const exited = std::get_if<protocol::Exited>(&message);
+  return exited != nullptr ? exited->member : 0;
+}
+
+}  // namespace
+
+Gang::Gang(Context& context, Agents& agents, JoiningJobs& joining_jobs, Progress& progress)
+    : context_(context),
+      agents_(agents),
+      joining_jobs_(joining_jobs),
+      progress_(progress),
+      sizing_(context, agents, joining_jobs) {}
+
+bool Gang::active() const { return context_.running() || context_.state.stage == Stage::stopping; }
+
+void Gang::set_policy(Recovery recovery) {
+  context_.state.recovery = recovery;
+  switch (recovery) {
+    case Recovery::restart:
+      policy_ = std::make_unique<Restart>(context_, agents_);
+      break;
+    case Recovery::in_place:
+      policy_ = std::make_unique<Regroup>(context_, agents_, sizing_);
+      break;
+  }
+}
+
+void Gang::launch() {
+  JobState& state = context_.state;
+  state.stage = Stage::running;
+  state.formed = state.left_loop = state.false_start = false;
+  state.wait_for_rank_zero = true;
+  probe_ = Probe::not_asked;
+  broken_generations_.clear();
+  set_policy(Recovery::restart);
+  agents_.launch_all();
+}
+
+void Gang::take_over(const std::vector<SlotState>& slots) {
+  JobState& state = context_.state;
+  agents_.adopt(slots);
+  joined_generation_ = state.formed ? context_.ledger().generation : 0;
+  // Agents that were released may still be ending their programs, and would not call again.
+  const Time agents_gone = context_.now.time + spec::Restart::time_to_terminate + 1s;
+  if (state.stage == Stage::draining) state.relaunch_at = std::max(state.relaunch_at, agents_gone);
+  if (!active()) return;
+  set_policy(state.recovery);
+  if (context_.running() && !state.formed && agents_.slots.counts().launching > 0) {
+    // Its srun may never have been started, and no rank has done any work.
+    context_.status.reason = "the supervisor died as the ranks were starting";
+    state.relaunch_at = agents_gone;
+    return drain();
+  }
+  policy_->take_over();
+  if (context_.running()) {
+    joining_jobs_.cancel_waiting();
+  } else if (!state.finished) {
+    policy_->stop();
+  }
+}
+
+void Gang::carry_out(Decision decision) {
+  switch (decision.kind) {
+    case Decision::Kind::carry_on:
+      return;
+    case Decision::Kind::stop:
+      return stop(std::move(decision.ending));
+    case Decision::Kind::end:
+      return end(std::move(decision.ending));
+    case Decision::Kind::relaunch:
+      break;
+  }
+  const Duration delay = back_off(context_.ledger().failures);
+  context_.status.reason = std::move(decision.ending.reason);
+  context_.note(fmt::format("{}\nrestarting every rank in {:g} s", context_.status.reason,
+                            to_seconds(delay)));
+  context_.state.relaunch_at = context_.now.time + delay;
+  doubt_ |= context_.state.false_start;
+  drain();
+}
+
+void Gang::stop(Ending ending) {
+  JobState& state = context_.state;
+  const spec::JobSpec& job = context_.job;
+  // The engine has nothing to save before its first generation is under way.
+  if (!context_.running() || (job.train && !state.formed)) {
+    // Whatever else was under way, the user's word is final.
+    if (!state.ending ||
+        (ending.kind == Ending::Kind::cancelled && state.ending->kind > Ending::Kind::cancelled)) {
+      state.ending = std::move(ending);
+    }
+    if (context_.running()) drain();
+    return;
+  }
+  if (ending.kind == Ending::Kind::succeeded && job.linger)
+    state.signal_at = context_.now.time + *job.linger;
+  context_.note(ending.reason +
+                (state.signal_at ? "; waiting for the others" : "; stopping the ranks"));
+  state.ending = std::move(ending);
+  state.stage = Stage::stopping;
+  state.deadline = state.signal_at.value_or(context_.now.time) + job.restart.grace;
+  policy_->stop();
+}
+
+void Gang::end(Ending ending) {
+  context_.state.ending = std::move(ending);
+  if (active()) drain();
+}
+
+const Slot* Gang::slot_for(const protocol::Hello& hello) {
+  const bool joiner = hello.launch == 0 && hello.member == 0;
+  const Slot* slot = active() ? agents_.slots.of_task(hello.launch, hello.task) : nullptr;
+  if (slot != nullptr)
+    return slot->agent == 0 && slot->state != store::State::Failed ? slot : nullptr;
+  if (!joiner) return nullptr;
+  joining_jobs_.arrived();
+  if (!context_.running() || context_.state.recovery != Recovery::in_place) return nullptr;
+  slot = sizing_.slot_for_joiner();
+  if (slot != nullptr) agents_.expect_joiner(*slot, hello.task);
+  return slot;
+}
+
+void Gang::on(const event::Connected& connected) {
+  const Slot* const slot = slot_for(connected.hello);
+  if (slot == nullptr) return agents_.turn_away(connected);
+  agents_.connect(*slot, connected);
+  if (slot->phase == Phase::idle) policy_->admit(*slot);
+}
+
+void Gang::on(const event::Received& received) {
+  if (const Slot* const slot = agents_.slots.of_agent(received.agent)) {
+    agents_.health.heard(*slot);
+    hear(*slot, received.message);
+    agents_.deliver();
+  } else if (const auto leaving = agents_.leaving.find(received.agent);
+             leaving != agents_.leaving.end()) {
+    leaving->second.heard = context_.now.time;
+    if (std::holds_alternative<protocol::Exited>(received.message))
+      leaving->second.has_program = false;
+  }
+}
+
+void Gang::hear(const Slot& slot, const protocol::Message& message) {
+  if (std::holds_alternative<protocol::Warned>(message)) return warned(slot);
+  if (slot.phase != Phase::running) return;
+  Slots& slots = agents_.slots;
+  if (slot.repeats_the_past) {
+    if (member_named_in(message) != slot.member) return;
+    slots.edit(slot)->repeats_the_past = false;
+  }
+  progress_.hear(slot, message);
+  std::visit(protocol::Overloaded{
+                 [&](const protocol::Started& started) {
+                   const auto edit = slots.edit(slot);
+                   edit->pid = started.pid;
+                   edit->state = store::State::Running;
+                   context_.status_changed = true;
+                 },
+                 [&](const protocol::Exited& exit) {
+                   context_.status_changed = true;
+                   broken_generations_.clear();
+                   if (exit.member == slot.member) carry_out(policy_->exited(slot, exit));
+                 },
+                 [&](const protocol::Failed& failed) { slots.edit(slot)->fatal = failed.reason; },
+                 [&](const protocol::Declare& news) { slots.edit(slot)->declared = news.recovery; },
+                 [&](const protocol::Ready& news) { ready(slot, news); },
+                 [&](const protocol::Fetch& fetch) { agents_.roster.fetch(slot.member, fetch); },
+                 [&](const protocol::Addresses& known) { agents_.roster.learn(known); },
+                 [&](const protocol::Joined& news) { joined(slot, news); },
+                 [&](const protocol::Concluded&) { left_loop(slot); },
+                 [&](const protocol::Stepped& stepped) {
+                   agents_.health.progressed();
+                   broken_generations_.clear();
+                   count_progress(context_, stepped.step);
+                 },
+                 [&](const protocol::Evaluated&) { agents_.health.progressed(); },
+[&](const protocol::Saved&) { agents_.health.progressed(); },
+                 [](const auto&) {},
+             },
+             message);
+}
+
+void Gang::ready(const Slot& slot, const protocol::Ready& ready) {
+  if (!ready.cause.empty() && !agents_.health.is_aborted(slot))
+    broken_generations_.insert(agents_.roster.generation());
+  agents_.health.clear_abort(slot);
+  // A rank may report a death just before the dead one's agent does, so one is never enough.
+  if (std::ssize(broken_generations_) > context_.job.restart.max + 2) {
+    broken_generations_.clear();
+    carry_out(policy_->unreachable(
+        {Ending::Kind::failed,
+         fmt::format("the ranks cannot reach each other: {} {}", slot.name, ready.cause)}));
+    if (!slot.live()) return;
+  }
+  carry_out(policy_->ready(slot, ready));
+}
+
+void Gang::joined(const Slot& slot, const protocol::Joined& joined) {
+  JobState& state = context_.state;
+  if (!slot.joined) return;
+  {
+    const auto edit = agents_.slots.edit(slot);
+    edit->transport = joined.transport;
+    edit->failures = 0;
+    edit->has_state = true;
+  }
+  agents_.roster.confirm(slot.member);
+  context_.status_changed = true;
+  if (joined.generation <= joined_generation_) return;
+  joined_generation_ = joined.generation;
+  agents_.health.progressed();
+  if (std::exchange(state.formed, true)) {
+    context_.note(fmt::format("generation {}: {} from step {}", joined.generation,
+                              counted(agents_.roster.joined(), "rank"), joined.step));
+  } else if (context_.job.train || slot.declared == Recovery::in_place) {
+    // One rank can get this far only if all have finalized PMIx.
+    go_on_in_place();
+  }
+}
+
+// The ranks now have state that is worth keeping, so the failures that were awaiting an answer are
+// the new policy's to answer.
+void Gang::go_on_in_place() {
+  const std::vector<Failure> unanswered = policy_->take_unanswered();
+  context_.ledger().takes_steps = true;
+  set_policy(Recovery::in_place);
+  for (const Slot& slot : agents_.slots) {
+    if (slot.phase == Phase::done) agents_.release(slot, Phase::vacant);
+  }
+  if (!context_.running()) policy_->stop();
+  for (const Failure& failure : unanswered) {
+    const Slot& slot = agents_.slots[failure.rank];
+    if (active() && slot.live()) carry_out(policy_->failed(slot, failure));
+  }
+}
+
+void Gang::left_loop(const Slot& slot) {
+  if (context_.state.recovery != Recovery::in_place || !slot.joined) return;
+  // What the script does after its loop may be the work of the rank that is missing.
+  if (agents_.health.is_aborted(slot) && context_.running())
+    return carry_out(Decision::relaunch("a rank was lost as training ended"));
+  context_.state.left_loop = true;
+  agents_.close_roster();
+  joining_jobs_.cancel_waiting();
+  set_policy(Recovery::restart);
+}
+
+void Gang::warned(const Slot& slot) {
+  if (!slot.in_joining_job()) return stop({Ending::Kind::warned, "told to stop"});
+  if (!context_.running() || slot.retiring || !slot.live()) return;
+  if (context_.state.recovery != Recovery::in_place) return;
+  context_.note(fmt::format("the joining job of {} is ending", slot.name));
+  sizing_.retire(slot);
+}
+
+void Gang::on(const event::Disconnected& disconnected) {
+  agents_.leaving.erase(disconnected.agent);
+  if (const Slot* const slot = agents_.slots.of_agent(disconnected.agent))
+    lose(agent_failure(*slot, "lost its agent", false));
+}
+
+void Gang::on(const event::SrunEnded& ended) {
+  agents_.srun_ended(ended.launch);
+  for (const int rank : agents_.slots.of_launch(ended.launch)) {
+    const Slot& slot = agents_.slots[rank];
+    if (slot.phase != Phase::launching) continue;
+    lose(agent_failure(slot, "could not be started: srun " + ended.how, context_.state.formed));
+  }
+}
+
+void Gang::lose(const Failure& failure) {
+  const Slot& slot = agents_.slots[failure.rank];
+  if (!active()) return;
+  if (!failure.evicted) agents_.disconnect(slot, failure.lost_node);
+  if (!slot.live()) return;
+  if (failure.lost_node) agents_.lose_node(slot.node());
+  broken_generations_.clear();
+  context_.status_changed = true;
+  carry_out(policy_->failed(slot, failure));
+  agents_.deliver();
+}
+
+void Gang::tick() {
+  if (active()) watch_health();
+  if (active()) carry_out(policy_->tick());
+  if (context_.running()) agents_.start_those_due();
+  if (context_.state.stage == Stage::stopping) watch_stop();
+  if (context_.state.stage == Stage::draining) finish_draining();
+  agents_.deliver();
+  if (active()) agents_.beat();
+}
+
+void Gang::watch_health() {
+  Health& health = agents_.health;
+  for (const Failure& failure : health.find_silent()) lose(failure);
+  // A command may take any time to reach its loop.
+  const bool steps = context_.job.train || context_.state.recovery == Recovery::in_place;
+  if (!active() || !steps || context_.state.finished || !health.stalled()) return;
+  agents_.roster.interrupt("the job " + health.stall_text());
+  agents_.deliver();
+  for (const Failure& failure : health.find_stuck(true)) {
+    if (agents_.slots[failure.rank].live()) lose(failure);
+  }
+}
+
+void Gang::watch_stop() {
+  JobState& state = context_.state;
+  const bool ranks_left = agents_.slots.counts().live > 0;
+  if (ranks_left && !context_.reached(state.deadline)) return;
+  if (ranks_left) context_.note("restart.grace has run out; killing the ranks");
+  const bool saved = !context_.job.train && context_.status.saved_step == context_.status.step;
+  if (state.recovery == Recovery::in_place && !state.finished && !saved)
+    state.ending->reason += " (the steps since its last checkpoint were not saved)";
+  drain();
+}
+
+void Gang::drain() {
+  context_.state.stage = Stage::draining;
+  context_.state.deadline = context_.now.time + time_to_drain;
+  context_.status_changed = true;
+  joining_jobs_.cancel_all();
+  agents_.release_all();
+}
+
+// A job that will go on must not run beside what is left of it. But once Slurm is ending the job,
+// there is no time to wait for that.
+bool Gang::must_fence() const {
+  const JobState& state = context_.state;
+  return !state.ending || (state.ending->kind > Ending::Kind::cancelled && !state.terminated);
+}
+
+// A released agent that has fallen silent is taken for a lost node, as any other would be.
+bool Gang::agents_have_left() {
+  JobState& state = context_.state;
+  // srun has the ranks' last output to pass on, but it would wait for a dead node.
+  if (agents_.leaving.empty() && (!agents_.sruns_running() || !state.lost_nodes.empty()))
+    return true;
+  // The agents are keeping their ranks' last lines until the record can be written.
+  if (context_.record_outage) state.deadline = std::max(state.deadline, context_.now.time + 2s);
+  if (!context_.reached(state.deadline)) return false;
+  if (!must_fence()) return true;
+
+  const spec::Restart& restart = context_.job.restart;
+  bool all_judged = true;
+  for (const auto& [agent, leaving] : agents_.leaving) {
+    // One that still beats is waiting for a process that is stuck in the kernel.
+    if (!leaving.has_program || leaving.heard > state.deadline - time_to_drain / 2) continue;
+    if (!context_.reached(leaving.heard + restart.silence)) {
+      all_judged = false;
+      continue;
+    }
+    agents_.fence(leaving.heard);
+    agents_.lose_node(leaving.node);
+    if (!state.ending) {
+      state.ending = {Ending::Kind::lost_nodes,
+                      fmt::format("{} has been silent for {}", leaving.node,
+                                  spec::format_duration(restart.silence))};
+    }
+  }
+  if (all_judged) agents_.leaving.clear();
+  return all_judged;
+}
+
+void Gang::finish_draining() {
+  JobState& state = context_.state;
+  if (!agents_have_left()) return;
+  agents_.end_launches();
+  if (state.false_start && (!state.ending || state.ending->kind == Ending::Kind::lost_nodes)) {
+    // Slurm hands out a dead node until it has noticed, and one such node aborts the whole step.
+    if (probe_ == Probe::not_asked) {
+      probe_ = Probe::asked;
+      context_.act(action::ProbeNodes{});
+    }
+    if (probe_ == Probe::asked) return;
+  }
+  if (must_fence() && !context_.reached(state.fenced_until)) return;
+  // A launch of all the ranks needs all the nodes.
+  if (!state.ending && !(state.lost_nodes.empty() && state.kept_nodes.empty()))
+    state.ending = {Ending::Kind::lost_nodes, context_.status.reason};
+  if (state.ending) {
+    state.stage = Stage::over;
+    context_.status_changed = true;
+  } else if (context_.reached(state.relaunch_at)) {
+    context_.status.count_restart(context_.now.unix_ms, context_.status.reason);
+    launch();
+  }
+}
+
+void Gang::on(const event::NodesProbed& probed) {
+  probe_ = Probe::answered;
+  std::optional<Ending>& ending = context_.state.ending;
+  for (const std::string& node : probed.dead) agents_.lose_node(node);
+  if (!probed.dead.empty() && (!ending || ending->kind == Ending::Kind::lost_nodes))
+    ending = {Ending::Kind::lost_nodes, "Slurm cannot start a task on " + join(probed.dead, ", ")};
+}
+
+}  // namespace sgang::supervisor

@@ -1,0 +1,95 @@
+#include "launcher/supervisor/core/health.h"
+
+namespace sgang::supervisor {
+namespace {
+
+constexpr Duration least_check_interval = 50ms;
+
+}  // namespace
+
+Health::Health(Context& context, const Slots& slots, const Roster& roster)
+    : context_(context),
+      slots_(slots),
+      roster_(roster),
+      timers_(slots.size()),
+      progressed_(context.now.time) {}
+
+void Health::expect_report(const Slot& slot, std::optional<Duration> within) {
+  Timers& timers = timers_[slot.rank] = {.heard = context_.now.time};
+  if (within) {
+    timers.report_by = context_.now.time + *within;
+    check_by(*timers.report_by);
+  } else {
+    first_report_.reset();
+  }
+}
+
+void Health::reported(const Slot& slot) {
+  const Time now = context_.now.time;
+  Timers& timers = timers_[slot.rank];
+  if (!std::exchange(timers.report_by, std::nullopt) && !first_report_) first_report_ = now;
+  timers.heard = now;
+  check_by(now + context_.job.restart.silence);
+}
+
+std::vector<Failure> Health::find_silent() {
+  std::vector<Failure> found;
+  if (!context_.reached(next_check_)) return found;
+  const Time now = context_.now.time;
+  const spec::Seconds silence = context_.job.restart.silence;
+  next_check_ = Time::max();
+  for (const Slot& slot : slots_) {
+    const Timers& timers = timers_[slot.rank];
+    std::optional<Time> due = timers.report_by;
+    if (slot.agent != 0) {
+      due = timers.heard + silence;
+    } else if (!slot.live() || slot.state == store::State::Failed) {
+      continue;
+    } else if (!due && first_report_ && slot.phase == Phase::launching) {
+      // srun may wait long for its step, but once one task has begun the others should soon follow.
+      due = *first_report_ + 3 * silence;
+    }
+    if (due && now < *due) {
+      check_by(std::max(*due, now + least_check_interval));
+    } else if (due) {
+      found.push_back(agent_failure(slot,
+                                    slot.agent != 0
+                                        ? "has been silent for " + spec::format_duration(silence)
+                                        : "did not report in time",
+                                    true));
+    }
+  }
+  context_.reached(next_check_);
+  return found;
+}
+
+void Health::aborted(const Slot& slot) { timers_[slot.rank].aborted = context_.now.time; }
+
+bool Health::stalled() { return context_.reached(progressed_ + context_.job.restart.stall); }
+
+std::string Health::stall_text() const {
+  return "has made no progress for " + spec::format_duration(context_.job.restart.stall);
+}
+
+// Ranks that are waiting in a collective answer an Abort at once. One that does not is the one that
+// they were waiting for. So is one that has never asked to join.
+std::vector<Failure> Health::find_stuck(bool stalled) {
+  std::vector<Failure> found;
+  if (!context_.reached(next_stall_check_)) return found;
+  const spec::Restart& restart = context_.job.restart;
+  const Time now = context_.now.time;
+  next_stall_check_ = now + restart.beat_interval();
+  context_.reached(next_stall_check_);
+  for (const Slot& slot : slots_) {
+    if (slot.phase != Phase::running || roster_.waiting(slot.member)) continue;
+    std::optional<Time> since = timers_[slot.rank].aborted;
+    if (stalled && !slot.joined) since = progressed_ + restart.stall;
+    if (!since || now - *since < restart.silence) continue;
+    found.push_back(agent_failure(slot, stalled ? stall_text() : "keeps the others from saving", false));
+    found.back().evicted = true;
+    found.back().doubtful = false;
+  }
+  return found;
+}
+
+}  // namespace sgang::supervisor

@@ -1,0 +1,121 @@
+#include "launcher/supervisor/preparation.h"
+
+#include "base/outage.h"
+#include "launcher/host/buckets.h"
+#include "launcher/host/volumes.h"
+#include "launcher/plan/task.h"
+
+namespace sgang::supervisor {
+
+void Preparation::resolve_directory() {
+  if (directory_.empty()) {
+    // The job's own `env` may need variables that only a task has.
+    directory_ = plan::resolve_path(job_, job_.checkpoint.dir,
+                                    plan::job_environment(job_, hooks_.environment()));
+  }
+  submission_.job.checkpoint.dir = spec::escape_variables(directory_);
+  hooks_.set_checkpoint_directory(directory_);
+}
+
+// It may lie in a volume.
+fs::path Preparation::real_directory() const {
+  return host::host_path(job_, job_.roles.front(), directory_,
+                         plan::job_environment(job_, hooks_.environment()));
+}
+
+void Preparation::make_directory(bool again) {
+  resolve_directory();
+  const fs::path real = real_directory();
+  inbox_.post(event::CheckpointsFound{directory_, real});
+  if (real.empty()) return;
+  // Unless it is a bucket's copy, which comes later, it holds what the job is to resume from.
+  if ((again || submission_.continues) && !host::has_buckets(job_)) await_directory(real);
+  outlast_outage([&] { make_directories(real); });
+}
+
+std::optional<HookFailure> Preparation::prepare(bool again, std::string directory) {
+  directory_ = std::move(directory);
+  try {
+    make_directory(again);
+  } catch (const InputError&) {
+    // It may need a variable that `setup` exports.
+    if (!job_.has_setup()) throw;
+  }
+  if (auto failure = hooks_.set_up()) return failure;
+  if (auto failure = hooks_.stage_in()) return failure;
+  make_directory(again);
+  try {
+    if (!hooks_.interrupted()) outlast_outage([&] { take_up_checkpoints(again); });
+  } catch (const InputError& error) {
+    return HookFailure{error.what(), exit_bad_input};
+  }
+  return std::nullopt;
+}
+
+void Preparation::adopt(std::string directory) {
+  directory_ = std::move(directory);
+  adopted_ = !directory_.empty();
+  if (adopted_) resolve_directory();
+}
+
+// False if this host cannot see the directory.
+bool Preparation::open_history() {
+  const fs::path directory = real_directory();
+  if (directory.empty()) return false;
+  store::Owner owner = record_.owner();
+  if (owner.cluster.empty()) {
+    owner.cluster = store::this_cluster();
+    record_.save(owner);
+  }
+  continuation_.emplace(submission_, owner, directory, [this, directory] {
+    return provenance::request_of(job_, plan::job_environment(job_, hooks_.environment()),
+                                  record_.environment(), directory);
+  });
+  return true;
+}
+
+// It was checked at submission too, but the directory may have been out of sight, or changed since.
+void Preparation::take_up_checkpoints(bool again) {
+  if (!open_history()) return;
+  if (submission_.fresh && !again && !continuation_->has_begun()) {
+    const auto aside = continuation_->move_aside();
+    hooks_.note(aside ? "moved the old checkpoints to " + aside->native()
+                      : "--fresh found no checkpoints in " + real_directory().native());
+  }
+  for (std::string& line : continuation_->begin(again)) hooks_.note(std::move(line));
+}
+
+std::optional<HookFailure> Preparation::leave_checkpoints(bool succeeded, bool took_steps) {
+  try {
+    outlast_outage(
+        [&] {
+          if (continuation_ || (adopted_ && open_history()))
+            continuation_->end(succeeded, took_steps);
+        },
+        succeeded ? longest_outage() : 0s);
+  } catch (const InputError& error) {
+    return HookFailure{error.what(), exit_bad_input};
+  } catch (const std::exception& error) {
+    // The result stands all the same.
+    hooks_.note(fmt::format("cannot note what made the checkpoints: {}", error.what()));
+  }
+  return std::nullopt;
+}
+
+std::vector<HookFailure> Preparation::tear_down(const action::TearDown& order) {
+  std::vector<HookFailure> failures;
+  const auto add = [&](std::optional<HookFailure> failure) {
+    if (failure) failures.push_back(*std::move(failure));
+  };
+  if (order.state == store::State::Suspended) {
+    leave_checkpoints(false, order.took_steps);
+    return failures;
+  }
+  add(hooks_.tear_down(order.state, order.exit_code));
+  add(leave_checkpoints(order.state == store::State::Succeeded && failures.empty(),
+                        order.took_steps));
+  add(hooks_.stage_out());
+  return failures;
+}
+
+}  // namespace sgang::supervisor

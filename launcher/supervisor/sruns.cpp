@@ -1,0 +1,103 @@
+#include "launcher/supervisor/sruns.h"
+
+#include <csignal>
+
+#include "comm/protocol/variables.h"
+#include "launcher/command/launchers.h"
+#include "launcher/command/shell_words.h"
+#include "launcher/job/secrets.h"
+#include "launcher/plan/frameworks.h"
+#include "launcher/plan/task.h"
+#include "launcher/slurm/client.h"
+#include "launcher/slurm/mpi.h"
+
+namespace sgang::supervisor {
+
+std::string mpi_of(const spec::JobSpec& job, process::Environment environment) {
+  if (const auto* chosen = spec::find_option(job.srun, "mpi")) return chosen->value.value_or("");
+  // PMIx loads its parts from where they are on the host.
+  if (job.train && !spec::all_images(job).empty()) return "none";
+  // Slurm's plugin mixes up the nodes when a later component has an earlier one.
+  if (job.train && job.heterogeneous()) return "none";
+  if (job.train) return slurm::has_mpi("pmix") ? "pmix" : "none";
+  if (job.per_node || !plan::needs_mpi(job.framework)) return "";
+  const spec::Command& command = job.command_of(job.roles.front());
+  std::vector<std::string> words = command.arguments;
+  for (const spec::SimpleCommand& simple : spec::simple_commands(command.script)) {
+    if (!spec::find_launcher(words)) words = simple.words;
+  }
+  plan::apply_usable_env(job, environment);
+  return slurm::mpi_for(words, environment, host::hook_directory(job, environment));
+}
+
+Sruns::Sruns(const spec::JobSpec& job, const Allocation& allocation, const Hooks& hooks,
+             fs::path record, store::Contact contact)
+    : job_(job),
+      ranks_(allocation.ranks),
+      hooks_(hooks),
+      record_(std::move(record)),
+      contact_(std::move(contact)),
+      pty_(allocation.foreground && spec::find_option(job.srun, "pty") != nullptr),
+      input_(allocation.foreground && !job.train && !pty_) {}
+
+process::Environment Sruns::step_environment() const {
+  process::Environment environment = plan::without_plugin(hooks_.environment());
+  // From 23.11 on, srun ends with an error if this disagrees with its other settings.
+  environment.erase("SLURM_TRES_PER_TASK");
+  return environment;
+}
+
+void Sruns::launch(const action::Launch& launch) {
+  start(launch.launch, {.tasks = ranks_, .mpi = launch.mpi});
+}
+
+void Sruns::launch(const action::LaunchOne& launch) {
+  start(launch.launch, plan::replacement(job_, launch.rank, launch.node, launch.ranks_on_node));
+}
+
+void Sruns::start(uint64_t number, const plan::Step& step) {
+  process::Command srun{.arguments = plan::as_arguments(plan::srun_options(job_, step)),
+                        .environment = step_environment(),
+                        .descriptors = {{STDIN_FILENO, pty_ ? STDIN_FILENO : input_.descriptor()}},
+                        .own_group = !pty_};
+  srun.arguments.insert(srun.arguments.begin(), "srun");
+  srun.arguments.insert(srun.arguments.end(), {process::sgang_program(), "agent"});
+  srun.environment[protocol::variables::port] = std::to_string(contact_.port);
+  srun.environment[protocol::variables::secret] = contact_.secret;
+  srun.environment[protocol::variables::launch] = std::to_string(number);
+  srun.environment[protocol::variables::record] = record_;
+  try {
+    running_[number] = process::spawn(srun);
+  } catch (const Error& error) {
+    failed_.emplace_back(event::SrunEnded{number, fmt::format("failed: {}", error.what())});
+  }
+}
+
+void Sruns::probe_nodes() {
+  try {
+    probe_.emplace(plan::components(job_).size(), step_environment());
+  } catch (const Error&) {
+    failed_.emplace_back(event::NodesProbed{});
+  }
+}
+
+// On SIGTERM srun has Slurm kill its tasks.
+void Sruns::end_all() {
+  for (const auto& [number, pid] : std::exchange(running_, {})) ::kill(pid, SIGTERM);
+}
+
+void Sruns::check(std::vector<Event>& events) {
+  input_.relay();
+  for (Event& failure : std::exchange(failed_, {})) events.push_back(std::move(failure));
+  std::erase_if(running_, [&](const auto& srun) {
+    const auto exit = process::try_wait(srun.second);
+    if (exit) events.emplace_back(event::SrunEnded{srun.first, exit->text()});
+    return exit.has_value();
+  });
+  if (auto dead = probe_ ? probe_->dead_nodes() : std::nullopt) {
+    events.emplace_back(event::NodesProbed{*std::move(dead)});
+    probe_.reset();
+  }
+}
+
+}  // namespace sgang::supervisor

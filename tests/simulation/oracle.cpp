@@ -1,0 +1,189 @@
+#include "world.h"
+
+namespace sgang::simulation {
+
+using store::State;
+using supervisor::Stage;
+
+Ms Oracle::now() const { return world_.clock.now(); }
+
+void Oracle::inflicted(FaultKind kind, const Program* victim) {
+  ++inflicted_[static_cast<size_t>(kind)];
+  if (kind == FaultKind::hang) last_hang_ = now();
+  if (victim != nullptr && victim->slot == 0) ++faults_of_rank_zero_;
+}
+
+void Oracle::command_begins(FaultKind command) {
+  if (command == FaultKind::resume) suspended_ = false;
+}
+
+void Oracle::command_succeeds(FaultKind command) {
+  if (command == FaultKind::suspend) suspended_ = true;
+  if (command == FaultKind::cancel && !end_) end_ = State::Cancelled;
+}
+
+// From its supervisor, at some time in its life.
+bool Oracle::was_cut_off(const Program& program) const {
+  return world_.network.was_cut_since(program.node(), program.started) ||
+         world_.network.was_cut_since(program.keeper().node(), program.started);
+}
+
+void Oracle::program_starts(const Program& program) {
+  // A Start may have been on its way, or have come from a supervisor that cannot see the record.
+  const bool informed = program.keeper().alive() && program.keeper().snapshot() != nullptr &&
+                        program.keeper().snapshot()->state.stage == Stage::running &&
+                        count(FaultKind::cut_node) == 0;
+  if (end_ && informed) world_.fail("a rank starts after the job has ended as {}", name_of(*end_));
+  if (suspended_ && informed) world_.fail("a rank starts while the job is suspended");
+}
+
+void Oracle::issued(const Program& program, const protocol::Issue& issue) {
+  if (issue.rank != program.slot && program.slot < issue.size && world_.scenario.job.servers() == 0)
+    world_.fail("the member in slot {} has been given rank {}", program.slot, issue.rank);
+  const supervisor::Snapshot& snapshot = *program.keeper().snapshot();
+  // An agent that dies before it has reported cannot be told from a dead node.
+  const int agents = count(FaultKind::kill_agent);
+  const bool agent_unseen = agents > 1 || (agents == 1 && last_takeover_ >= 0);
+  const bool replacement_can_come = count(FaultKind::kill_node) + count(FaultKind::cut_node) == 0 &&
+                                    count(FaultKind::slow_slurm) == 0 && !held_up_ && !agent_unseen &&
+                                    count(FaultKind::preempt) == 0 && faults_of_rank_zero_ <= 3 &&
+                                    count(FaultKind::lose_checkpoints) == 0 && !save_failed_;
+  if (issue.rank == 0 && program.slot != 0 && snapshot.state.stage == Stage::running &&
+      replacement_can_come && program.keeper().job().state == BatchJob::State::running) {
+    world_.fail("a survivor has become rank 0, though a replacement could come");
+  }
+}
+
+void Oracle::generation_begins(const Generation& generation, uint64_t step) {
+  if (step == 0 && recorded_saved_step_ > 0 && world_.scenario.in_place() && !unrecorded_ &&
+      count(FaultKind::lose_checkpoints) == 0) {
+    world_.fail("the job starts from step 0 after it has saved");
+  }
+  if (world_.scenario.program == ProgramKind::sharded || !world_.scenario.in_place()) return;
+  for (const Program& other : world_.programs) {
+    if (other.healthy() && other.has_state && other.step > step && !was_cut_off(other) &&
+        &other.keeper() == generation.keeper) {
+      world_.fail("generation {} begins at step {} without member {}, which is at step {}",
+                  generation.number, step, other.member, other.step);
+    }
+  }
+}
+
+void Oracle::commits(const Program& program, uint64_t step) {
+  highest_step_ = std::max(highest_step_, step);
+  if (program.rank != 0) return;
+  for (const Program& other : world_.programs) {
+    if (!other.healthy() || !other.has_state || other.generation == program.generation) continue;
+    const bool same_launch =
+        &other.keeper() == &program.keeper() && other.launch_of_all == program.launch_of_all;
+    // The members of one launch leave a generation one by one.
+    if (same_launch) continue;
+    // One that takes steps through sgang does nothing more once its generation has broken.
+    if (world_.scenario.in_place() && (other.generation == nullptr || other.generation->broken)) continue;
+    // Slurm has left its supervisor no time to wait for a node that is cut off, or a joining job.
+    const supervisor::JobState& old = other.keeper().snapshot()->state;
+    if ((old.terminated || keeper_killed_) && (was_cut_off(other) || other.in_joining_job())) continue;
+    // No one can tell a batch host that is cut off to stop its own ranks.
+    if (world_.network.was_cut_since(other.keeper().node(), other.started)) continue;
+    if (world_.network.was_cut_since(program.keeper().node(), program.started)) continue;
+    world_.fail(
+        "the job runs twice: member {} takes step {} while member {} of another launch lives",
+        program.member, step, other.member);
+  }
+}
+
+void Oracle::loses_state(const Program& program, Death how) {
+  const Scenario& scenario = world_.scenario;
+  if (!scenario.in_place() || !program.has_state || program.step <= world_.disk.checkpoint) return;
+  if (how == Death::by_lease && program.keeper().alive() && !was_cut_off(program))
+    world_.fail("an agent has given up on a supervisor that was there");
+  if (how != Death::by_supervisor || !program.healthy() || was_cut_off(program)) return;
+
+  if (scenario.program == ProgramKind::sharded) {
+    if (program.generation == nullptr || program.generation->broken) return;
+    for (const Program* member : program.generation->members) {
+      if (member == nullptr || !member->healthy() || was_cut_off(*member)) return;
+    }
+  } else {
+    for (const Program& other : world_.programs) {
+      if (&other != &program && other.healthy() && other.has_state && other.step >= program.step)
+        return;
+    }
+  }
+  const supervisor::JobState& state = program.keeper().snapshot()->state;
+  // Until restart.stall has passed, a hang cannot be told from a long step or a slow save.
+  const spec::Restart& restart = scenario.job.restart;
+  const bool hang_too_recent = count(FaultKind::hang) > 0 &&
+      now() - std::max(last_hang_, last_takeover_) < Duration(restart.stall + restart.silence + 3s).count();
+  const bool excused = !state.formed || hang_too_recent || count(FaultKind::fatal) > 0 || save_failed_ ||
+                       count(FaultKind::lose_checkpoints) > 0;
+  if (!excused) {
+    world_.fail("step {} is lost: the supervisor has ended member {}, the last that had it",
+                program.step, program.member);
+  }
+}
+
+// A rank that has only lost its peer is to blame only if nothing is known of that peer.
+void Oracle::noted(const std::string& text) {
+  const int unseen = count(FaultKind::kill_node) + count(FaultKind::cut_node) +
+                     count(FaultKind::break_link) + count(FaultKind::freeze);
+  if (unseen == 0 && last_takeover_ < 0 && text.find("closed by peer") != std::string::npos)
+    world_.fail("the wrong rank is blamed: {}", text);
+}
+
+void Oracle::recorded(const store::Status& status) {
+  if (status.step > highest_step_)
+    world_.fail("the record has step {}, which no rank took", status.step);
+  if (status.saved_step.value_or(0) > world_.disk.checkpoint &&
+      count(FaultKind::lose_checkpoints) == 0)
+    world_.fail("the record has a checkpoint of step {}, and there is none", *status.saved_step);
+  recorded_saved_step_ = status.saved_step.value_or(0);
+  shown(status);
+}
+
+void Oracle::shown(const store::Status& status) {
+  if (status.state == State::Succeeded && !done_)
+    world_.fail("it is Succeeded with its work not done");
+  if (status.state == State::Cancelled && count(FaultKind::cancel) + count(FaultKind::scancel) == 0)
+    world_.fail("it is Cancelled, and no one has cancelled it: {}", status.reason);
+  if (status.state == State::Failed && !may_fail(status.reason))
+    world_.fail("it has failed for too little cause: {}", status.reason);
+  if (store::has_ended(status.state)) end_ = status.state;
+}
+
+bool Oracle::may_fail(const std::string& reason) const {
+  using enum FaultKind;
+  const auto says = [&](const char* words) { return reason.find(words) != std::string::npos; };
+  const int nodes = count(kill_node) + count(cut_node);
+  const int failures = count(kill) + count(crash) + count(freeze) + count(hang) +
+                       count(kill_agent) + count(break_link);
+  if (says("bad input")) return count(fatal) > 0;
+  if (says("vanished")) return count(lose_checkpoints) > 0;
+  if (says("cannot save") || says("cannot write")) return save_failed_;
+  // Only where no supervisor could say what became of it.
+  if (says("Slurm ended the job") || says("killed before"))
+    return keeper_killed_ || unrecorded_ || nodes > 0;
+  if (says("no progress since")) {
+    return nodes > 0 || held_up_ || world_.scenario.time_limit < 60'000 || count(slow_slurm) > 0;
+  }
+  // A node that is lost may cost each launch that Slurm puts on it.
+  return held_up_ || save_failed_ ||
+         failures + count(fatal) + 2 * nodes + count(preempt_joiner) >
+             world_.scenario.job.restart.max;
+}
+
+void Oracle::ended(const store::Status& outcome) {
+  for (const BatchJob& job : world_.slurm.jobs) {
+    // A request to cancel one that is held may have failed, and the user been told.
+    if (job.state != BatchJob::State::ended && !(job.held && count(FaultKind::failing_slurm) > 0))
+      world_.fail("Slurm job {} is left in the queue", job.id);
+  }
+  for (const Program& program : world_.programs) {
+    if (program.alive()) world_.fail("member {} is left running", program.member);
+  }
+  const State recorded = world_.disk.status.state;
+  if (store::has_ended(recorded) && recorded != outcome.state)
+    world_.fail("it was shown as {}, and then as {}", name_of(outcome.state), name_of(recorded));
+}
+
+}  // namespace sgang::simulation
