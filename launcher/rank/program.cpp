@@ -30,7 +30,8 @@ Program::Program(const protocol::Start& start, const spec::Submission& submissio
           store::log_path(store::Record(start.record),
                           plan::replica_at(submission.job, start.place.rank).name(), start.member),
           start.echo),
-      socket_(scratch.tmpdir().parent_path(), start.member, submission.job.allows_recovery_in_place()) {
+      socket_(scratch.tmpdir().parent_path(), start.member,
+              submission.job.allows_recovery_in_place()) {
   namespace variables = protocol::variables;
   // Any other program does without, and is restarted when it fails.
   if (!socket_.listening() && submission.job.takes_steps())

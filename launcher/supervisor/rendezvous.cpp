@@ -101,9 +101,9 @@ class Rendezvous {
     for (const auto& [task, endpoint] : endpoints_) endpoints.push_back(endpoint);
     const plan::Placement placement(std::move(endpoints), own_address_);
     for (const auto& [client, task] : clients_) {
-      send(client, protocol::Start{.place = placement.place(static_cast<int>(task),
-                                                                    plan::needs_peers(job_)),
-                                           .exports = exports});
+      send(client, protocol::Start{
+                       .place = placement.place(static_cast<int>(task), plan::needs_peers(job_)),
+                       .exports = exports});
     }
     answered_ = true;
   }

@@ -45,8 +45,9 @@ void Oracle::issued(const Program& program, const protocol::Issue& issue) {
   const int agents = count(FaultKind::kill_agent);
   const bool agent_unseen = agents > 1 || (agents == 1 && last_takeover_ >= 0);
   const bool replacement_can_come = count(FaultKind::kill_node) + count(FaultKind::cut_node) == 0 &&
-                                    count(FaultKind::slow_slurm) == 0 && !held_up_ && !agent_unseen &&
-                                    count(FaultKind::preempt) == 0 && faults_of_rank_zero_ <= 3 &&
+                                    count(FaultKind::slow_slurm) == 0 && !held_up_ &&
+                                    !agent_unseen && count(FaultKind::preempt) == 0 &&
+                                    faults_of_rank_zero_ <= 3 &&
                                     count(FaultKind::lose_checkpoints) == 0 && !save_failed_;
   if (issue.rank == 0 && program.slot != 0 && snapshot.state.stage == Stage::running &&
       replacement_can_come && program.keeper().job().state == BatchJob::State::running) {
@@ -79,10 +80,12 @@ void Oracle::commits(const Program& program, uint64_t step) {
     // The members of one launch leave a generation one by one.
     if (same_launch) continue;
     // One that takes steps through sgang does nothing more once its generation has broken.
-    if (world_.scenario.in_place() && (other.generation == nullptr || other.generation->broken)) continue;
+    if (world_.scenario.in_place() && (other.generation == nullptr || other.generation->broken))
+      continue;
     // Slurm has left its supervisor no time to wait for a node that is cut off, or a joining job.
     const supervisor::JobState& old = other.keeper().snapshot()->state;
-    if ((old.terminated || keeper_killed_) && (was_cut_off(other) || other.in_joining_job())) continue;
+    if ((old.terminated || keeper_killed_) && (was_cut_off(other) || other.in_joining_job()))
+      continue;
     // No one can tell a batch host that is cut off to stop its own ranks.
     if (world_.network.was_cut_since(other.keeper().node(), other.started)) continue;
     if (world_.network.was_cut_since(program.keeper().node(), program.started)) continue;
@@ -113,10 +116,11 @@ void Oracle::loses_state(const Program& program, Death how) {
   const supervisor::JobState& state = program.keeper().snapshot()->state;
   // Until restart.stall has passed, a hang cannot be told from a long step or a slow save.
   const spec::Restart& restart = scenario.job.restart;
-  const bool hang_too_recent = count(FaultKind::hang) > 0 &&
-      now() - std::max(last_hang_, last_takeover_) < Duration(restart.stall + restart.silence + 3s).count();
-  const bool excused = !state.formed || hang_too_recent || count(FaultKind::fatal) > 0 || save_failed_ ||
-                       count(FaultKind::lose_checkpoints) > 0;
+  const bool hang_too_recent =
+      count(FaultKind::hang) > 0 && now() - std::max(last_hang_, last_takeover_) <
+                                        Duration(restart.stall + restart.silence + 3s).count();
+  const bool excused = !state.formed || hang_too_recent || count(FaultKind::fatal) > 0 ||
+                       save_failed_ || count(FaultKind::lose_checkpoints) > 0;
   if (!excused) {
     world_.fail("step {} is lost: the supervisor has ended member {}, the last that had it",
                 program.step, program.member);
@@ -182,7 +186,9 @@ void Oracle::ended(const store::Status& outcome) {
     if (program.alive()) world_.fail("member {} is left running", program.member);
   }
   const State recorded = world_.disk.status.state;
-  if (store::has_ended(recorded) && recorded != outcome.state)
+  // A cancel can come too late, and a full disk may hide that for a while.
+  const bool too_late = outcome.state == State::Cancelled && count(FaultKind::full_home) > 0;
+  if (store::has_ended(recorded) && recorded != outcome.state && !too_late)
     world_.fail("it was shown as {}, and then as {}", name_of(outcome.state), name_of(recorded));
 }
 

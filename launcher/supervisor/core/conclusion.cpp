@@ -228,7 +228,8 @@ void Conclusion::finish() {
   const std::optional<slurm::JobInfo>& job = slurm_.last_answer().job;
   const bool stays_at_rest =
       store::has_ended(verdict.state) ||
-      (job && (verdict.action == Next::hold ? job->held() : job->running() && !context_.state.terminated));
+      (job &&
+       (verdict.action == Next::hold ? job->held() : job->running() && !context_.state.terminated));
   if (context_.request.suspend && verdict.state != State::Restarting && recorded_ && stays_at_rest)
     context_.act(action::ClearSuspendRequest{});
   awaiting_ = Awaiting::nothing;

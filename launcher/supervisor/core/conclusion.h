@@ -48,7 +48,7 @@ class Conclusion {
   Awaiting awaiting_ = Awaiting::start;
   bool superseded_ = false;
   bool flush_ = false;
-  bool recorded_ = false;  // the verdict
+  bool recorded_ = false;             // the verdict
   bool taken_over_ = false;           // in the midst of continuing the job
   std::optional<std::string> error_;  // of the last request to continue it
   int tries_ = 0;

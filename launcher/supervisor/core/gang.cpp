@@ -56,14 +56,12 @@ void Gang::take_over(const std::vector<SlotState>& slots) {
   agents_.adopt(slots);
   joined_generation_ = state.formed ? context_.ledger().generation : 0;
   // Agents that were released may still be ending their programs, and would not call again.
-  const Time agents_gone = context_.now.time + spec::Restart::time_to_terminate + 1s;
-  if (state.stage == Stage::draining) state.relaunch_at = std::max(state.relaunch_at, agents_gone);
+  agents_gone_ = context_.now.time + spec::Restart::time_to_terminate + 1s;
   if (!active()) return;
   set_policy(state.recovery);
   if (context_.running() && !state.formed && agents_.slots.counts().launching > 0) {
     // Its srun may never have been started, and no rank has done any work.
     context_.status.reason = "the supervisor died as the ranks were starting";
-    state.relaunch_at = agents_gone;
     return drain();
   }
   policy_->take_over();
@@ -189,7 +187,7 @@ void Gang::hear(const Slot& slot, const protocol::Message& message) {
                    count_progress(context_, stepped.step);
                  },
                  [&](const protocol::Evaluated&) { agents_.health.progressed(); },
-[&](const protocol::Saved&) { agents_.health.progressed(); },
+                 [&](const protocol::Saved&) { agents_.health.progressed(); },
                  [](const auto&) {},
              },
              message);
@@ -378,7 +376,7 @@ bool Gang::agents_have_left() {
 
 void Gang::finish_draining() {
   JobState& state = context_.state;
-  if (!agents_have_left()) return;
+  if (!context_.reached(agents_gone_) || !agents_have_left()) return;
   agents_.end_launches();
   if (state.false_start && (!state.ending || state.ending->kind == Ending::Kind::lost_nodes)) {
     // Slurm hands out a dead node until it has noticed, and one such node aborts the whole step.

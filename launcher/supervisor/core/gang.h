@@ -62,6 +62,7 @@ class Gang {
   uint64_t joined_generation_ = 0;
   enum class Probe : uint8_t { not_asked, asked, answered } probe_ = Probe::not_asked;
   bool doubt_ = false;
+  Time agents_gone_;  // those that the last supervisor has released
 };
 
 }  // namespace sgang::supervisor

@@ -85,7 +85,8 @@ std::vector<Failure> Health::find_stuck(bool stalled) {
     std::optional<Time> since = timers_[slot.rank].aborted;
     if (stalled && !slot.joined) since = progressed_ + restart.stall;
     if (!since || now - *since < restart.silence) continue;
-    found.push_back(agent_failure(slot, stalled ? stall_text() : "keeps the others from saving", false));
+    found.push_back(
+        agent_failure(slot, stalled ? stall_text() : "keeps the others from saving", false));
     found.back().evicted = true;
     found.back().doubtful = false;
   }

@@ -38,7 +38,8 @@ Decision Restart::ready(const Slot& slot, const protocol::Ready& ready) {
   // It asks again where a supervisor died before it had told every member of their generation.
   if (slot.joined && !agents_.roster.waiting(slot.member) && ready.cause.empty()) {
     // The others might take an Abort for a failure, and none of them can have got far.
-    if (context_.running() && !context_.state.formed) return Decision::relaunch("the supervisor died as the ranks were connecting");
+    if (context_.running() && !context_.state.formed)
+      return Decision::relaunch("the supervisor died as the ranks were connecting");
     agents_.roster.interrupt("the supervisor was replaced");
   }
   if (!slot.joined) waiting_ = &slot;

@@ -113,7 +113,10 @@ void Roster::ready(MemberId id, const protocol::Ready& ready) {
   entry.address = ready.address;
   entry.host_key = ready.host;
   // Without a cause it left at a step boundary that all agreed on, and the rest will follow.
-  if (was_inside && !ready.cause.empty()) abort(0, ready.cause);
+  if (was_inside && !ready.cause.empty()) {
+    broken_ = true;
+    abort(0, ready.cause);
+  }
   if (closed_ || (entry.retiring && !entry.joined)) dismiss(member);
   advance();
 }
@@ -198,6 +201,7 @@ void Roster::dismiss_retiring() {
 
 void Roster::abort(MemberId lost, const std::string& reason) {
   if (counts_.inside == counts_.aborting) return;
+  broken_ = true;
   const auto message =
       std::make_shared<const protocol::Message>(protocol::Abort{generation_, lost, reason});
   for (auto& [id, entry] : members_) {
@@ -225,7 +229,7 @@ void Roster::advance() {
     if (counts_.waiting_newcomers > 0 || (state_stays && counts_.joined_retiring > 0)) regroup();
     return;
   }
-  if (state_stays) dismiss_retiring();
+  if (state_stays && !broken_) dismiss_retiring();
   if (has_quorum()) issue();
 }
 
@@ -297,6 +301,7 @@ std::vector<protocol::Address> Roster::addresses_for(int rank, int first_on_host
 
 void Roster::issue() {
   ++generation_;
+  broken_ = false;
   std::vector<ListedMember> by_slot = list_waiting();
   const std::vector<ListedMember> by_rank = protocol::in_rank_order(by_slot, first_server_);
   const std::vector<int> next_on_host = link_ranks_by_host(by_rank);

@@ -57,7 +57,7 @@ class Roster {
   void lose(MemberId id, const std::string& reason);
   // Ends the generation without blaming anyone.
   void interrupt(const std::string& reason) { abort(0, reason); }
-  // It is dismissed at the next step boundary, once another member has its state.
+  // It is dismissed when a generation ends at an agreed step, once another member has its state.
   void retire(MemberId id);
   // The member has reported that its generation got under way, so it has the state.
   void confirm(MemberId id);
@@ -143,6 +143,7 @@ class Roster {
   uint64_t generation_;
   Quorum quorum_;
   bool closed_ = false;
+  bool broken_ = false;  // the last generation, so its members may be at different steps
 
   Members members_;
   Counts counts_;
