@@ -1,7 +1,8 @@
 sgang_part(yaml yaml USES sgang_base PRIVATE PkgConfig::yaml)
 sgang_part(job job USES sgang_config)
+sgang_part(secrets secrets USES sgang_job)
 sgang_part(command command USES sgang_job)
-sgang_part(jobfile jobfile USES sgang_yaml sgang_command)
+sgang_part(jobfile jobfile USES sgang_yaml sgang_command sgang_secrets)
 sgang_part(import import USES sgang_jobfile PRIVATE PkgConfig::sodium)
 foreach(part jobfile import)
   file(GLOB subfolder_sources CONFIGURE_DEPENDS ${part}/*/*.cpp)
@@ -16,7 +17,7 @@ sgang_pure_part(state queue/state LINKS sgang_store
                         launcher/job/resources.h launcher/job/units.h launcher/slurm/job_info.h
                         launcher/store/status.h)
 sgang_part(queue queue USES sgang_store sgang_state)
-sgang_part(host host USES sgang_plan sgang_process sgang_fabric
+sgang_part(host host USES sgang_plan sgang_secrets sgang_process sgang_fabric
            PRIVATE sgang_checkpoint PkgConfig::xxhash ${CMAKE_DL_LIBS})
 sgang_part(report report USES sgang_queue sgang_host)
 sgang_part(provenance provenance USES sgang_queue sgang_host sgang_checkpoint)

@@ -17,6 +17,7 @@
 #include "launcher/queue/record_access.h"
 #include "launcher/queue/state/attempt.h"
 #include "launcher/queue/state/commands.h"
+#include "launcher/secrets/values.h"
 #include "launcher/store/command_lock.h"
 
 namespace sgang::cli {

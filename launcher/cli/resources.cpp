@@ -15,6 +15,7 @@
 #include "launcher/job/secrets.h"
 #include "launcher/queue/observer.h"
 #include "launcher/report/outputs.h"
+#include "launcher/secrets/values.h"
 #include "launcher/slurm/client.h"
 #include "launcher/store/record.h"
 

@@ -10,6 +10,7 @@
 #include "launcher/host/tool.h"
 #include "launcher/job/secrets.h"
 #include "launcher/job/url.h"
+#include "launcher/secrets/values.h"
 
 namespace sgang::host {
 namespace {

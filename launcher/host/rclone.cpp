@@ -6,6 +6,7 @@
 #include "base/text.h"
 #include "launcher/host/tool.h"
 #include "launcher/job/secrets.h"
+#include "launcher/secrets/values.h"
 
 namespace sgang::host {
 namespace {

@@ -7,6 +7,7 @@
 #include "launcher/host/mount_namespace.h"
 #include "launcher/job/resources.h"
 #include "launcher/job/secrets.h"
+#include "launcher/secrets/values.h"
 
 namespace sgang::host {
 

@@ -13,6 +13,7 @@
 #include "launcher/host/tool.h"
 #include "launcher/job/secrets.h"
 #include "launcher/plan/task.h"
+#include "launcher/secrets/values.h"
 
 namespace sgang::host {
 namespace {

@@ -4,7 +4,6 @@
 #include <utility>
 
 #include "base/error.h"
-#include "base/file.h"
 #include "base/text.h"
 
 namespace sgang::spec {
@@ -12,19 +11,6 @@ namespace {
 
 // Linux takes 128 KiB in one variable.
 constexpr size_t largest_pack = size_t{120} << 10;
-constexpr size_t largest_secret_file = size_t{1} << 20;
-
-// The pack is NAME=HEX,NAME=HEX.
-std::optional<std::string> find_value(const Secret& secret, const Environment& environment) {
-  if (secret.value) return secret.value;
-  for (const std::string& entry : split(value_of(environment, secrets_variable), ',')) {
-    if (entry.starts_with(secret.variable + "=")) {
-      return from_hex(entry.substr(secret.variable.size() + 1));
-    }
-  }
-  const auto set = environment.find(secret.variable);
-  return set == environment.end() ? std::nullopt : std::optional(set->second);
-}
 
 }  // namespace
 
@@ -75,10 +61,23 @@ bool has_secrets_to_carry(const JobSpec& job) {
                              [](const Secret* secret) { return secret->file.empty(); });
 }
 
+// The pack is NAME=HEX,NAME=HEX.
+std::optional<std::string> find_secret_value(const Secret& secret, const Environment& environment) {
+  if (secret.value) return secret.value;
+  for (const std::string& entry : split(value_of(environment, secrets_variable), ',')) {
+    if (entry.starts_with(secret.variable + "=")) {
+      return from_hex(entry.substr(secret.variable.size() + 1));
+    }
+  }
+  const auto set = environment.find(secret.variable);
+  return set == environment.end() ? std::nullopt : std::optional(set->second);
+}
+
 std::string pack_secrets(const JobSpec& job, const Environment& environment) {
   Environment values;
   for (const Secret* secret : secrets_for_nodes(job)) {
-    const auto value = secret->file.empty() ? find_value(*secret, environment) : std::nullopt;
+    const auto value =
+        secret->file.empty() ? find_secret_value(*secret, environment) : std::nullopt;
     if (value && values.emplace(secret->variable, *value).first->second != *value) {
       throw InputError("two secrets with different values go by {}; give one another `env`",
                        secret->variable);
@@ -92,43 +91,6 @@ std::string pack_secrets(const JobSpec& job, const Environment& environment) {
                      largest_pack >> 11);
   }
   return pack;
-}
-
-std::string secret_bytes(const Secret& secret, const Environment& environment) {
-  if (secret.file.empty()) {
-    if (auto value = find_value(secret, environment)) return *std::move(value);
-    throw InputError("the variable {} is not set, and a secret comes from it", secret.variable);
-  }
-  const std::string path = expand(secret.file, environment);
-  std::string bytes;
-  try {
-    bytes = read_file(path, largest_secret_file + 1);
-  } catch (const Error& error) {
-    throw InputError("a secret's file: {}", error.what());
-  }
-  if (bytes.size() > largest_secret_file) {
-    throw InputError("{} is over the limit of 1 MiB for a secret", path);
-  }
-  return bytes;
-}
-
-std::string secret_text(const Secret& secret, const Environment& environment) {
-  if (secret.empty()) return "";
-  std::string text = secret_bytes(secret, environment);
-  if (!secret.file.empty()) {
-    if (text.starts_with("\uFEFF")) text.erase(0, 3);
-    text.erase(text.find_last_not_of("\r\n") + 1);
-  }
-  if (text.find('\0') != std::string::npos) {
-    throw InputError("the secret in {}{} is not UTF-8 text: it holds a NUL", secret.file,
-                     secret.variable);
-  }
-  return text;
-}
-
-void apply_secrets(const SecretVariables& secrets, const Environment& source,
-                   Environment& environment) {
-  for (const auto& [name, secret] : secrets) environment[name] = secret_text(secret, source);
 }
 
 }  // namespace sgang::spec

@@ -22,13 +22,7 @@ bool has_secrets_to_carry(const JobSpec& job);
 // The value for `secrets_variable`. A file's secret is not in it: the nodes read the file.
 std::string pack_secrets(const JobSpec& job, const Environment& environment);
 
-// Throws InputError if there is no value.
-std::string secret_bytes(const Secret& secret, const Environment& environment);
-// Without the line end and the byte order mark that an editor gives a file. Empty for no secret.
-std::string secret_text(const Secret& secret, const Environment& environment);
-
-// Sets each variable, from the values that `source` has.
-void apply_secrets(const SecretVariables& secrets, const Environment& source,
-                   Environment& environment);
+// The value of a secret that is not in a file: its own, or the packed one, or its variable's.
+std::optional<std::string> find_secret_value(const Secret& secret, const Environment& environment);
 
 }  // namespace sgang::spec

@@ -8,6 +8,7 @@
 #include "launcher/rank/container/config.h"
 #include "launcher/rank/container/image_variables.h"
 #include "launcher/rank/unwrap.h"
+#include "launcher/secrets/values.h"
 
 namespace sgang::rank {
 namespace {

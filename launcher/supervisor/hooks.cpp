@@ -13,6 +13,7 @@
 #include "launcher/host/volumes.h"
 #include "launcher/job/secrets.h"
 #include "launcher/plan/task.h"
+#include "launcher/secrets/values.h"
 #include "launcher/store/logs.h"
 
 namespace sgang::supervisor {

@@ -7,6 +7,7 @@
 #include "base/text.h"
 #include "launcher/command/shell_words.h"
 #include "launcher/job/secrets.h"
+#include "launcher/secrets/values.h"
 
 namespace sgang::spec {
 namespace {
