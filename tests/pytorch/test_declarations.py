@@ -43,7 +43,6 @@ def test_a_run_behind_a_wrapper_recovers_in_place_and_a_second_stage_follows(clu
     job = cluster.write_job(
         roles=TWO,
         command=f'{sys.executable} -c "{wrapper}" && {count} 110',
-        checkpoint={"every": 30},
         env={"SGANG_FAULTS": "2:step.reduced:40"},
     )
     temporary = {"TMPDIR": str(cluster.path / ("long" * 30))}
@@ -65,10 +64,12 @@ def test_a_run_restarts_only_where_a_replacement_could_not_join(cluster, python,
         roles=TWO,
         framework="pytorch",
         command=[python, "declaring.py", before],
-        checkpoint={"dir": "job.ckpt"} | ({"every": 2} if before == "init" else {}),
+        checkpoint={"dir": "job.ckpt"} | ({"every": 2} if before == "collective" else {}),
         env={"SGANG_FAULTS": "2:step.reduced:9"},
     )
     cluster.run("sgang", "submit", "--wait", job, seconds=300)
     assert "injected fault" in cluster.logs()
     assert ("resumed from step" in cluster.logs()) == (before != "init")
     assert cluster.saved_steps()[-1] == 20
+    # Only a job with the keys is told why.
+    assert ("a death will restart every rank" in cluster.logs()) == (before == "collective")

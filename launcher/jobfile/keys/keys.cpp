@@ -293,7 +293,7 @@ std::vector<Key> general_keys() {
     {"restart.max", "Restarts before the job fails. For `train` and `sgang.Run`, progress resets the count.",
      [](F f, Target t) { t.job.restart.max = f.count(0, 1'000'000); },
      [](Target t) { return Json(t.job.restart.max); }},
-    {"restart.requeue", "Most requeues at the time limit. By default none for a `command`, and no cap for `train` or with a key for `sgang.Run`, such as `checkpoint.every`.",
+    {"restart.requeue", "Most requeues at the time limit. By default none for a `command`, and no cap for `train` and `sgang.Run`.",
      [](F f, Target t) { t.job.restart.requeue = f.count(0, 1'000'000); },
      [](Target t) { return Json(t.job.restart.requeue); }},
     {"restart.signal", "What tells a `command` to save and exit.",
