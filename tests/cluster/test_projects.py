@@ -181,4 +181,4 @@ def test_a_home_of_the_first_release_opens_whole_and_stays_its_projects(tmp_path
         assert [first.get("model")[key] for key in ("resumed_from", "saved_step")] == [5, 7]
         wait_for(lambda: first.get("paused")["state"] == "Succeeded", "its end")
         assert (home / "checkpoints/paused/model").read_text().split() == ["ran", "ran"]
-    assert {stat.S_IMODE(folder.stat().st_mode) for folder in home.iterdir()} == {0o700}
+    assert {stat.S_IMODE(folder.stat().st_mode) for folder in home.glob("*/")} == {0o700}
