@@ -37,6 +37,8 @@ struct Endpoint {
   std::string node;
   std::string address;
   int port = 0;
+
+  bool operator==(const Endpoint&) const = default;
 };
 
 // A task's place among all.

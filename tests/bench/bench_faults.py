@@ -4,15 +4,16 @@ import random
 from collections import Counter
 
 from harness import bench
-from harness.faults import FROM_OUTSIDE, STRATEGIES, run_faults
+from harness.faults import FROM_OUTSIDE, STRATEGIES, run_faults, run_overlapping
 
 INSIDE_A_RUN = 14
+BURSTS = 3  # of three faults each
 
 
 def main() -> None:
     parser = bench.arguments(__doc__)
     parser.add_argument("--seed", type=int, default=1)
-    parser.add_argument("--rounds", type=int, default=10, help="of 20 faults each")
+    parser.add_argument("--rounds", type=int, default=10, help="of 29 faults each")
     parser.add_argument("--strategy", choices=STRATEGIES, action="append", help="default: in turn")
     options = parser.parse_args()
 
@@ -28,7 +29,8 @@ def main() -> None:
         )
         tally += run_faults(seed, INSIDE_A_RUN, strategy=strategy)
         tally += run_faults(seed, outside, strategy=strategy)
-        by_strategy[strategy] += INSIDE_A_RUN + len(outside)
+        tally += run_overlapping(seed, BURSTS, strategy=strategy)
+        by_strategy[strategy] += INSIDE_A_RUN + len(outside) + 3 * BURSTS
 
     first_rung, disagreements = tally.pop("first rung", 0), tally.pop("disagreements", 0)
     assert disagreements > 0 or options.strategy, "the survivors never disagreed on the step"

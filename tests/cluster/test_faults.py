@@ -1,6 +1,6 @@
 """A short sample of `./dev bench faults`."""
 
-from harness.faults import committed_samples, run_faults
+from harness.faults import committed_samples, run_faults, run_overlapping
 
 
 def test_kills_inside_collectives_updates_joins_and_recoveries(tmp_path):
@@ -10,6 +10,10 @@ def test_kills_inside_collectives_updates_joins_and_recoveries(tmp_path):
 def test_faults_from_outside(tmp_path):
     tally = run_faults(2, ["resize", "kill", "preemption", "node loss"], tmp_path)
     assert tally["first rung"] >= 2
+
+
+def test_faults_that_overlap(tmp_path):
+    assert run_overlapping(3, 2, tmp_path)["overlapping"] == 6
 
 
 def test_a_survivor_that_is_a_step_behind_catches_up(cluster):

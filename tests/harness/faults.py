@@ -3,6 +3,7 @@
 import random
 import re
 import tempfile
+import time
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
@@ -23,6 +24,8 @@ IN_A_STEP = [
 ]
 IN_A_JOIN = ["join.asking", "join.issued", "join.compared", "join.caught_up"]
 FROM_OUTSIDE = ["kill", "freeze", "node loss", "partition", "preemption", "resize"]
+TOGETHER = ["kill", "freeze", "agent", "takeover", "resize", "preemption", "suspend"]
+URGENT = ("--partition=urgent", f"--nodes={NODES}", "--exclusive", "--wrap=true")
 
 
 def number(rank: Any) -> int:
@@ -131,6 +134,49 @@ class Run:
                 self.tally["first rung"] += 1
         self.finish()
 
+    def overlapping(self, bursts: int) -> None:
+        """Each burst has three faults within a second, so none waits for another's recovery."""
+        cluster = self.cluster
+        self.submit([])
+        for _ in range(bursts):
+            before = self.training()
+            kinds = self.random.sample(TOGETHER, 3)
+            # Rank 1 is spared, so a copy of every step survives.
+            victims = [pid for index, pid in pids(before).items() if index != 1]
+            targets = {kind: self.random.choice(victims) for kind in ("kill", "freeze", "agent")}
+            harmed = {targets[kind] for kind in kinds if kind in targets}
+            targets |= {"agent": cluster.parent_of(targets["agent"])}
+            targets |= {"takeover": cluster.supervisor()}
+            for kind in kinds:
+                self.strike(kind, targets.get(kind))
+                time.sleep(self.random.choice([0, 0.02, 0.3]))
+            if "suspend" in kinds:
+                assert cluster.finish("suspend", 120).status == 0, cluster.logs()
+                (cluster.path / "suspend.status").unlink()
+                cluster.run("sgang", "resume", "job")
+            moves = "suspend" in kinds or "preemption" in kinds
+            cluster.wait_until(recovered(harmed, before["restarts"] + moves), seconds=120)
+            after = self.training()
+            if self.strategy == "allreduce" and after["resumed_from"] != before["resumed_from"]:
+                assert moves, cluster.logs()
+                assert after["resumed_from"] >= before["step"], cluster.logs()
+            self.tally["overlapping"] += len(kinds)
+        self.finish()
+
+    def strike(self, kind: str, pid: int | None) -> None:
+        """Does not wait for the effect."""
+        cluster = self.cluster
+        if pid is not None:
+            # An earlier fault may have ended it.
+            cluster.run("kill", "-STOP" if kind == "freeze" else "-KILL", pid, status=None)
+        elif kind == "resize":
+            self.size = self.random.choice([n for n in range(LEAST, MOST + 1) if n != self.size])
+            cluster.run("sgang", "scale", "job", self.size, seconds=120)
+        elif kind == "preemption":
+            cluster.run("sbatch", "--output=/dev/null", *URGENT)
+        else:
+            cluster.start("sgang suspend job", "suspend")
+
     def inflict(self, kind: str, before: Any) -> set[int] | None:
         """Returns the ranks that it takes away, or None if the first rung does not apply."""
         cluster = self.cluster
@@ -150,8 +196,7 @@ class Run:
         if kind == "preemption":
             while self.down:
                 cluster.node("start", self.down.pop())
-            urgent = ("--partition=urgent", f"--nodes={NODES}", "--exclusive", "--wrap=true")
-            cluster.run("sbatch", "--output=/dev/null", *urgent)
+            cluster.run("sbatch", "--output=/dev/null", *URGENT)
             cluster.wait_until(lambda job: job["restarts"] > before["restarts"], seconds=120)
             return None
 
@@ -186,6 +231,22 @@ class Run:
 
 def saved_beyond(step: int) -> Callable[[Any], bool]:
     return lambda job: bool((job["saved_step"] or 0) > step)
+
+
+def recovered(harmed: set[int], restarts: int) -> Callable[[Any], bool]:
+    return lambda job: job["restarts"] >= restarts and not harmed & set(pids(job).values())
+
+
+def run_overlapping(
+    seed: int, bursts: int, directory: Path | None = None, strategy: str = "allreduce"
+) -> Counter[str]:
+    with (
+        tempfile.TemporaryDirectory() as temporary,
+        Cluster(directory or Path(temporary), "--nodes", NODES) as cluster,
+    ):
+        run = Run(cluster, seed, strategy)
+        run.overlapping(bursts)
+        return run.tally
 
 
 def run_faults(

@@ -1,5 +1,5 @@
-"""Shows that the simulation finds bugs: plants each of these in a copy of the source, and expects it
-to break a promise. `./dev simulate --planted` runs it."""
+"""Shows that the simulation finds bugs: plants each of these in a copy of the source, and
+expects it to break a promise. `./dev simulate --planted` runs it."""
 
 import shutil
 import subprocess

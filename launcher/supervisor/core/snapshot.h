@@ -46,6 +46,8 @@ struct SlotState {
   bool has_state = false;  // it has been in one that got under way
   bool dismissed = false;
   Time restart_at;
+
+  bool operator==(const SlotState&) const = default;
 };
 
 enum class Stage : uint8_t {

@@ -1,0 +1,174 @@
+// What the simulation leaves out: many ranks, fetched addresses, and the words of real libraries.
+
+#include "launcher/supervisor/core/core.h"
+
+#include <deque>
+
+#include "comm/protocol/replay.h"
+#include "support/support.h"
+
+namespace sgang::test {
+namespace {
+
+namespace action = supervisor::action;
+namespace event = supervisor::event;
+
+// A core, with agents whose programs do at once what they are told. Agent r + 1 has rank r.
+class Job {
+ public:
+  Job(int ranks, bool engine, bool connects) : connects_(connects), agents_(ranks) {
+    spec_.roles = {{.min_replicas = ranks, .max_replicas = ranks}};
+    if (engine) spec_.train.emplace();
+    start_supervisor();
+    happen(event::Prepared{});
+    for (int rank = 0; rank < ranks; ++rank) connect(rank);
+  }
+
+  void start_supervisor() {
+    const supervisor::Allocation allocation{.ranks = static_cast<int>(agents_.size())};
+    core_.emplace(spec_, allocation, supervisor::Core::Recorded{}, snapshot_, now_);
+    happen(event::Tick{});
+  }
+  void connect(int rank) {
+    const protocol::Hello hello{.launch = 1,
+                                .task = static_cast<uint64_t>(rank),
+                                .endpoint = {.node = "n" + std::to_string(rank / 8)},
+                                .member = agents_[rank].member};
+    const std::vector<protocol::Message> repeated = agents_[rank].replay.messages();
+    happen(event::Connected{rank + 1U, hello});
+    for (const protocol::Message& message : repeated) happen(event::Received{rank + 1U, message});
+  }
+  void say(int rank, protocol::Message message) {
+    agents_[rank].replay.sent(message);
+    happen(event::Received{rank + 1U, std::move(message)});
+  }
+  void exit(int rank, int code, std::string last_line) {
+    say(rank, protocol::Exited{agents_[rank].member, code, 0, false, {std::move(last_line)}});
+  }
+  void wait(Duration time) {
+    now_.time += time;
+    happen(event::Tick{});
+  }
+
+  // Each event has a turn of its own, which is the most that the loop could ask of the core.
+  void happen(supervisor::Event first) {
+    events_.push_back(std::move(first));
+    if (events_.size() > 1) return;
+    std::vector<supervisor::Action> actions;
+    for (; !events_.empty(); events_.pop_front()) {
+      core_->handle(events_.front(), now_);
+      core_->handle(event::Tick{}, now_);
+      supervisor::SnapshotChanges changes = core_->take_changes();
+      slots_stored += changes.slots.size();
+      std::move(changes).apply_to(snapshot_ ? *snapshot_ : snapshot_.emplace());
+      core_->take_actions(actions);
+      for (const supervisor::Action& each : actions) {
+        if (const auto* send = std::get_if<action::Send>(&each))
+          deliver(send->agent, *send->message);
+        if (const auto* order = std::get_if<action::StartProgram>(&each))
+          deliver(order->agent, *order->start);
+        if (const auto* log = std::get_if<action::Log>(&each)) story += log->text + '\n';
+      }
+    }
+  }
+
+  size_t bytes_sent = 0;
+  size_t slots_stored = 0;
+  int aborts = 0;
+  std::vector<protocol::Address> fetched;
+  std::string story;
+
+ private:
+  struct Agent {
+    comm::MemberId member = 0;
+    protocol::Replay replay;
+  };
+
+  void deliver(supervisor::AgentId agent, const protocol::Message& message) {
+    const int rank = static_cast<int>(agent) - 1;
+    bytes_sent += protocol::encode(message).size();
+    agents_[rank].replay.received(message);
+    const protocol::Ready ready{"address " + std::to_string(rank), "", rank / 8 + 1U};
+    if (const auto* start = std::get_if<protocol::Start>(&message)) {
+      say(rank, protocol::Started{agents_[rank].member = start->member, 1});
+      if (connects_) say(rank, ready);
+    } else if (const auto* issue = std::get_if<protocol::Issue>(&message)) {
+      if (spec_.train) say(rank, protocol::Joined{issue->generation});
+    } else if (const auto* answer = std::get_if<protocol::Addresses>(&message)) {
+      fetched = answer->addresses;
+    } else if (std::holds_alternative<protocol::Abort>(message)) {
+      ++aborts;
+      say(rank, ready);
+    }
+  }
+
+  spec::JobSpec spec_;
+  bool connects_;
+  std::vector<Agent> agents_;
+  supervisor::Now now_;
+  std::optional<supervisor::Snapshot> snapshot_;
+  std::optional<supervisor::Core> core_;
+  std::deque<supervisor::Event> events_;
+};
+
+}  // namespace
+
+TEST_CASE("what the supervisor sends and stores for each rank does not grow with their number") {
+  const auto cost_for_each = [](int ranks) {
+    Job job(ranks, true, true);
+    job.exit(3, 1, "");
+    REQUIRE_THAT(job.story, Contains(fmt::format("generation 2: {} ranks", ranks)));
+    return std::pair(job.bytes_sent / ranks, job.slots_stored / ranks);
+  };
+  const auto [few_bytes, few_slots] = cost_for_each(128);
+  const auto [many_bytes, many_slots] = cost_for_each(1024);
+  CHECK(many_bytes < few_bytes * 11 / 10);
+  CHECK(many_slots <= few_slots);
+}
+
+TEST_CASE("a program that cannot survive an Abort fetches addresses across a takeover") {
+  Job job(80, false, true);
+  job.start_supervisor();
+  job.connect(70);
+  job.say(70, protocol::Fetch{1, {9, 33}});
+  job.connect(9);
+  CHECK(job.fetched.empty());
+  job.connect(33);
+  REQUIRE(job.fetched.size() == 2);
+  CHECK(job.fetched[1].bytes == "address 33");
+  CHECK(job.aborts == 0);
+}
+
+TEST_CASE("the rank that failed first is blamed, though its peers exit before it") {
+  const std::string consequence = GENERATE(
+      "RuntimeError: [../gloo/transport/tcp/pair.cc:534] Connection closed by peer [10.0.0.1]:4242",
+      "RuntimeError: Read error [127.0.0.1]:1234: Connection reset by peer",
+      "ncclRemoteError: A call failed possibly due to a network error or a remote process exiting",
+      "sgang._library.Broken: lost worker-0 (it has gone)");
+  Job job(3, false, false);
+  job.exit(1, 1, consequence);
+  job.wait(4s);
+  CHECK_THAT(job.story, !Contains("restarting"));
+  SECTION("its own error comes in time") {
+    job.exit(0, 3, "ValueError: the real bug");
+    CHECK_THAT(job.story, Contains("worker-0 on n0 exited with status 3\n  ValueError") &&
+                              !Contains("worker-1"));
+  }
+  SECTION("nothing better comes") {
+    job.wait(1s);
+    CHECK_THAT(job.story, Contains("worker-1 on n0 exited with status 1"));
+  }
+}
+
+TEST_CASE("a rank that ends without joining the others fails the job, and does not hang it") {
+  Job job(2, false, false);
+  job.say(0, protocol::Ready{"address"});
+  job.exit(1, 0, "");
+  job.wait(11s);
+  job.happen(event::RequestRead{.asked_for = true});
+  job.happen(event::TornDown{});
+  CHECK_THAT(job.story,
+             Contains("failed: worker-0 waits for all the ranks to join it, and worker-1"));
+}
+
+}  // namespace sgang::test
