@@ -1,4 +1,4 @@
-"""Faults that come together, on the real Slurm. tests/simulation has many more, on a model of it."""
+"""Faults that come together, on the real Slurm. tests/simulation has many more, on a model."""
 
 from harness.workspace import wait_for
 
