@@ -84,7 +84,10 @@ class Supervisor {
   }
   Supervisor(const Supervisor&) = delete;
   Supervisor& operator=(const Supervisor&) = delete;
-  ~Supervisor() { inbox_.await_background(); }
+  ~Supervisor() {
+    hooks_.interrupt();
+    inbox_.await_background();
+  }
 
   int run(std::optional<int> earlier_signal) {
     std::vector<Event> events;

@@ -8,9 +8,6 @@
 namespace sgang::supervisor {
 namespace {
 
-// For released agents to go, and for srun to pass on their last output.
-constexpr Duration time_to_drain = 10s;
-
 MemberId member_named_in(const protocol::Message& message) {
   if (const auto* const started = std::get_if<protocol::Started>(&message)) return started->member;
   const auto* const exited = std::get_if<protocol::Exited>(&message);
@@ -24,7 +21,8 @@ Gang::Gang(Context& context, Agents& agents, JoiningJobs& joining_jobs, Progress
       agents_(agents),
       joining_jobs_(joining_jobs),
       progress_(progress),
-      sizing_(context, agents, joining_jobs) {}
+      sizing_(context, agents, joining_jobs),
+      drain_(context, agents) {}
 
 bool Gang::active() const { return context_.running() || context_.state.stage == Stage::stopping; }
 
@@ -45,7 +43,6 @@ void Gang::launch() {
   state.stage = Stage::running;
   state.formed = state.left_loop = state.false_start = false;
   state.wait_for_rank_zero = true;
-  probe_ = Probe::not_asked;
   broken_generations_.clear();
   set_policy(Recovery::restart);
   agents_.launch_all();
@@ -55,8 +52,7 @@ void Gang::take_over(const std::vector<SlotState>& slots) {
   JobState& state = context_.state;
   agents_.adopt(slots);
   joined_generation_ = state.formed ? context_.ledger().generation : 0;
-  // Agents that were released may still be ending their programs, and would not call again.
-  agents_gone_ = context_.now.time + spec::Restart::time_to_terminate + 1s;
+  drain_.take_over();
   if (!active()) return;
   set_policy(state.recovery);
   if (context_.running() && !state.formed && agents_.slots.counts().launching > 0) {
@@ -328,68 +324,13 @@ void Gang::watch_stop() {
 }
 
 void Gang::drain() {
-  context_.state.stage = Stage::draining;
-  context_.state.deadline = context_.now.time + time_to_drain;
-  context_.status_changed = true;
   joining_jobs_.cancel_all();
-  agents_.release_all();
-}
-
-// A job that will go on must not run beside what is left of it. But once Slurm is ending the job,
-// there is no time to wait for that.
-bool Gang::must_fence() const {
-  const JobState& state = context_.state;
-  return !state.ending || (state.ending->kind > Ending::Kind::cancelled && !state.terminated);
-}
-
-// A released agent that has fallen silent is taken for a lost node, as any other would be.
-bool Gang::agents_have_left() {
-  JobState& state = context_.state;
-  // srun has the ranks' last output to pass on, but it would wait for a dead node.
-  if (agents_.leaving.empty() && (!agents_.sruns_running() || !state.lost_nodes.empty()))
-    return true;
-  // The agents are keeping their ranks' last lines until the record can be written.
-  if (context_.record_outage) state.deadline = std::max(state.deadline, context_.now.time + 2s);
-  if (!context_.reached(state.deadline)) return false;
-  if (!must_fence()) return true;
-
-  const spec::Restart& restart = context_.job.restart;
-  bool all_judged = true;
-  for (const auto& [agent, leaving] : agents_.leaving) {
-    // One that still beats is waiting for a process that is stuck in the kernel.
-    if (!leaving.has_program || leaving.heard > state.deadline - time_to_drain / 2) continue;
-    if (!context_.reached(leaving.heard + restart.silence)) {
-      all_judged = false;
-      continue;
-    }
-    agents_.fence(leaving.heard);
-    agents_.lose_node(leaving.node);
-    if (!state.ending) {
-      state.ending = {Ending::Kind::lost_nodes,
-                      fmt::format("{} has been silent for {}", leaving.node,
-                                  spec::format_duration(restart.silence))};
-    }
-  }
-  if (all_judged) agents_.leaving.clear();
-  return all_judged;
+  drain_.begin();
 }
 
 void Gang::finish_draining() {
   JobState& state = context_.state;
-  if (!context_.reached(agents_gone_) || !agents_have_left()) return;
-  agents_.end_launches();
-  if (state.false_start && (!state.ending || state.ending->kind == Ending::Kind::lost_nodes)) {
-    // Slurm hands out a dead node until it has noticed, and one such node aborts the whole step.
-    if (probe_ == Probe::not_asked) {
-      probe_ = Probe::asked;
-      context_.act(action::ProbeNodes{});
-    }
-    if (probe_ == Probe::asked) return;
-  }
-  if (must_fence() && !context_.reached(state.fenced_until)) return;
-  // A launch of all the ranks needs all the nodes.
-  if (!state.ending && !(state.lost_nodes.empty() && state.kept_nodes.empty()))
-    state.ending = {Ending::Kind::lost_nodes, context_.status.reason};
+  if (!drain_.finished()) return;
   if (state.ending) {
     state.stage = Stage::over;
     context_.status_changed = true;
@@ -397,14 +338,6 @@ void Gang::finish_draining() {
     context_.status.count_restart(context_.now.unix_ms, context_.status.reason);
     launch();
   }
-}
-
-void Gang::on(const event::NodesProbed& probed) {
-  probe_ = Probe::answered;
-  std::optional<Ending>& ending = context_.state.ending;
-  for (const std::string& node : probed.dead) agents_.lose_node(node);
-  if (!probed.dead.empty() && (!ending || ending->kind == Ending::Kind::lost_nodes))
-    ending = {Ending::Kind::lost_nodes, "Slurm cannot start a task on " + join(probed.dead, ", ")};
 }
 
 }  // namespace sgang::supervisor

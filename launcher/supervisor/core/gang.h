@@ -1,5 +1,6 @@
 #pragma once
 
+#include "launcher/supervisor/core/drain.h"
 #include "launcher/supervisor/core/policy.h"
 #include "launcher/supervisor/core/progress.h"
 #include "launcher/supervisor/core/sizing.h"
@@ -23,7 +24,7 @@ class Gang {
   void on(const event::Received& received);
   void on(const event::Disconnected& disconnected);
   void on(const event::SrunEnded& ended);
-  void on(const event::NodesProbed& probed);
+  void on(const event::NodesProbed& probed) { drain_.on(probed); }
   void tick();
 
   // Whether a launch has failed in a way that Slurm may be able to explain, since the last call.
@@ -46,8 +47,6 @@ class Gang {
   void watch_health();
   void watch_stop();
   void drain();
-  bool must_fence() const;
-  bool agents_have_left();
   void finish_draining();
 
   Context& context_;
@@ -55,14 +54,13 @@ class Gang {
   JoiningJobs& joining_jobs_;
   Progress& progress_;
   Sizing sizing_;
+  Drain drain_;
   std::unique_ptr<Policy> policy_;
 
   // Generations in a row that broke with no step taken and no rank to blame.
   std::set<uint64_t> broken_generations_;
   uint64_t joined_generation_ = 0;
-  enum class Probe : uint8_t { not_asked, asked, answered } probe_ = Probe::not_asked;
   bool doubt_ = false;
-  Time agents_gone_;  // those that the last supervisor has released
 };
 
 }  // namespace sgang::supervisor

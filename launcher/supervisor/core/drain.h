@@ -1,0 +1,31 @@
+#pragma once
+
+#include "launcher/supervisor/core/agents.h"
+
+namespace sgang::supervisor {
+
+// The stage between a launch and whatever follows it: releases the agents, waits until their
+// programs are gone, and finds out whether the allocation's nodes are all still there. Where they
+// are not, it gives the job an ending, so that the job moves.
+class Drain {
+ public:
+  Drain(Context& context, Agents& agents) : context_(context), agents_(agents) {}
+
+  void begin();
+  // Agents that the last supervisor has released may still be ending their programs.
+  void take_over();
+  void on(const event::NodesProbed& probed);
+  bool finished();
+
+ private:
+  bool must_fence() const;
+  bool agents_have_left();
+  bool nodes_are_probed();
+
+  Context& context_;
+  Agents& agents_;
+  enum class Probe : uint8_t { not_asked, asked, answered } probe_ = Probe::not_asked;
+  Time not_before_;
+};
+
+}  // namespace sgang::supervisor
