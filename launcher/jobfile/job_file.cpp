@@ -99,7 +99,7 @@ void enforce(const Policy& policy, JobFile& file) {
     file.where("restart.requeue")
         .refuse("this site's policy allows {}", counted(*policy.requeues, "requeue"));
   }
-  if (job.takes_steps() && !job.restart.requeue) job.restart.requeue = policy.requeues;
+  if (job.train && !job.restart.requeue) job.restart.requeue = policy.requeues;
   if (*policy.requeues > 0 || job.slurm_option("no-requeue") != nullptr) return;
   std::erase_if(job.slurm, [](const SlurmOption& option) { return option.name == "requeue"; });
   job.slurm.push_back({"no-requeue"});
