@@ -155,7 +155,7 @@ struct Evaluated {
   double loss = 0;
   double accuracy = 0;
 };
-// The supervisor sends this too, ahead of the Issue for a member that has no state.
+// The supervisor sends this too, ahead of each Issue.
 struct Saved {
   uint64_t step = 0;
 };

@@ -51,7 +51,6 @@ void Agent::tell(protocol::Message message) {
 }
 
 void Agent::beat() {
-  static const SharedMessage beat = shared(protocol::Beat{});
   if (!alive_ || lapsed_) return;
   const spec::Restart& restart = world_.scenario.job.restart;
   const Ms left = heard_ + restart.lease().count() - world_.clock.now();
@@ -62,9 +61,12 @@ void Agent::beat() {
     link_ = nullptr;
     return leave(Death::by_lease);
   }
-  send(beat);
+  const uint64_t step = program_ != nullptr ? program_->step : 0;
+  if (!beat_ || std::get<protocol::Beat>(*beat_).step != step)
+    beat_ = shared(protocol::Beat{.step = step});
+  send(beat_);
   const Ms interval = restart.beat_interval().count();
-  world_.clock.after(leaving_ ? interval : std::min(interval, left), [this] { this->beat(); });
+  world_.clock.after(leaving_ ? interval : std::min(interval, left), [this] { beat(); });
 }
 
 void Agent::receive(Link& link, const SharedMessage& message) {

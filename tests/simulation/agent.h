@@ -44,6 +44,7 @@ class Agent {
   int node_;
   protocol::Hello hello_;
   protocol::Replay replay_;
+  SharedMessage beat_;
   Link* link_ = nullptr;
   Program* program_ = nullptr;
   Fiber* falling_back_ = nullptr;

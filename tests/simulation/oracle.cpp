@@ -56,10 +56,6 @@ void Oracle::issued(const Program& program, const protocol::Issue& issue) {
 }
 
 void Oracle::generation_begins(const Generation& generation, uint64_t step) {
-  if (step == 0 && recorded_saved_step_ > 0 && world_.scenario.in_place() && !unrecorded_ &&
-      count(FaultKind::lose_checkpoints) == 0) {
-    world_.fail("the job starts from step 0 after it has saved");
-  }
   if (world_.scenario.program == ProgramKind::sharded || !world_.scenario.in_place()) return;
   for (const Program& other : world_.programs) {
     if (other.healthy() && other.has_state && other.step > step && !was_cut_off(other) &&
@@ -68,6 +64,13 @@ void Oracle::generation_begins(const Generation& generation, uint64_t step) {
                   generation.number, step, other.member, other.step);
     }
   }
+}
+
+void Oracle::takes_up(uint64_t step) {
+  // A supervisor that is cut off does not know what its successor has saved.
+  if (step == 0 && recorded_saved_step_ > 0 && world_.scenario.in_place() &&
+      count(FaultKind::cut_node) == 0)
+    world_.fail("the job starts from step 0 after it has saved");
 }
 
 void Oracle::commits(const Program& program, uint64_t step) {
@@ -119,8 +122,15 @@ void Oracle::loses_state(const Program& program, Death how) {
   const bool hang_too_recent =
       count(FaultKind::hang) > 0 && now() - std::max(last_hang_, last_takeover_) <
                                         Duration(restart.stall + restart.silence + 3s).count();
-  const bool excused = !state.formed || hang_too_recent || count(FaultKind::fatal) > 0 ||
-                       save_failed_ || count(FaultKind::lose_checkpoints) > 0;
+  // The rank that saves alone may be one step behind another.
+  const bool saves_alone =
+      state.ending && state.ending->reason.starts_with("the ranks cannot reach") &&
+      std::ranges::any_of(world_.programs, [&](const Program& other) {
+        return &other != &program && other.has_state && other.step + 1 == program.step;
+      });
+  const bool excused = !state.formed || saves_alone || hang_too_recent ||
+                       count(FaultKind::fatal) > 0 || save_failed_ ||
+                       count(FaultKind::lose_checkpoints) > 0;
   if (!excused) {
     world_.fail("step {} is lost: the supervisor has ended member {}, the last that had it",
                 program.step, program.member);
@@ -158,7 +168,8 @@ void Oracle::shown(const store::Status& status) {
 bool Oracle::may_fail(const std::string& reason) const {
   using enum FaultKind;
   const auto says = [&](const char* words) { return reason.find(words) != std::string::npos; };
-  const int nodes = count(kill_node) + count(cut_node);
+  const int unseen_agents = last_takeover_ >= 0 || count(kill_agent) > 1 ? count(kill_agent) : 0;
+  const int nodes = count(kill_node) + count(cut_node) + unseen_agents;
   const int failures = count(kill) + count(crash) + count(freeze) + count(hang) +
                        count(kill_agent) + count(break_link);
   if (says("bad input")) return count(fatal) > 0;

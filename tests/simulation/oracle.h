@@ -30,6 +30,7 @@ class Oracle {
   void program_starts(const Program& program);
   void issued(const Program& program, const protocol::Issue& issue);
   void generation_begins(const Generation& generation, uint64_t step);
+  void takes_up(uint64_t step);
   void commits(const Program& program, uint64_t step);
   void loses_state(const Program& program, Death how);
   void work_is_done() { done_ = true; }

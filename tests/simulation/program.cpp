@@ -43,6 +43,10 @@ Program::Program(World& world, Agent& agent, const protocol::Start& start)
       known_saved_(start.saved_step) {
   world.trace("member {} starts in slot {} on n{}", member, slot, node());
   world.oracle.program_starts(*this);
+  if (world.scenario.staged && !start.place.on_node_known) {
+    if (world.random.chance(50)) fail(1, "DistStoreError: timed out", world.random.below(3000));
+    return;
+  }
   after(world.random.between(10, world.scenario.job.train ? 150 : 1200), &Program::begin);
 }
 
@@ -201,11 +205,12 @@ void Program::joined() {
   if (world_.scenario.in_place() && result_.from_checkpoint) {
     if (result_.step == 0 && known_saved_ > 0) {
       agent_.tell(protocol::Failed{"the checkpoints have vanished"});
-      return fail(exit_bad_input, "", 0);
+      return fail(exit_bad_input, "the checkpoints have vanished", 0);
     }
     if (result_.step > 0 && rank == 0) agent_.tell(protocol::Resumed{result_.step});
   }
   step = result_.step;
+  world_.oracle.takes_up(step);
   has_state = true;
   stopping_ = result_.stop;
   world_.trace("member {} is rank {} of {} in generation {}, at step {}", member, rank,

@@ -93,6 +93,8 @@ Scenario Scenario::draw(Random& random) {
     }
   } else if (drawn.program == run && (job.elastic() || random.chance(50))) {
     job.stepping.emplace();
+  } else if (drawn.program == run) {
+    drawn.staged = random.chance(40);
   } else if (drawn.program == plain && random.chance(20)) {
     job.success = "worker-0";
   }

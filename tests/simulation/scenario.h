@@ -54,6 +54,7 @@ struct Scenario {
   uint64_t steps = 0;
   uint64_t save_every = 0;
   Ms step_time = 0;
+  bool staged = false;  // its command begins with a stage that needs all the ranks
 
   int nodes = 0;
   int nodes_at_first = 0;  // that an elastic job is given

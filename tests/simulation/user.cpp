@@ -45,7 +45,8 @@ void User::see_it_through() {
       const store::Status seen = queue::current_status(access);
       world_.oracle.shown(seen);
       if (store::has_ended(seen.state)) outcome_ = seen;
-      if (seen.state == store::State::Suspended) run(access, FaultKind::resume);
+      if (seen.state == store::State::Suspended)
+        run(access, access.request().cancel ? FaultKind::cancel : FaultKind::resume);
     }
   });
 }

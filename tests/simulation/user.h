@@ -13,7 +13,8 @@ class User {
   explicit User(World& world) : world_(world) {}
 
   void run(FaultKind command);
-  // Once the faults have stopped: resumes the job whenever it is suspended, until it has ended.
+  // Once the faults have stopped: resumes the job whenever it is suspended, or completes a cancel
+  // that has failed, until it has ended.
   void see_it_through();
   // As `sgang get` last showed it, if that was an end.
   const std::optional<store::Status>& outcome() const { return outcome_; }

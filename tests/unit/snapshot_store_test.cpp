@@ -18,9 +18,10 @@ using supervisor::Time;
 JobState random_job_state(Random& random) {
   JobState state;
   auto& [stage, recovery, ending, mpi, own_address, pmix_generation, formed, left_loop, finished,
-         false_start, wait_for_rank_zero, deadline, signal_at, relaunch_at, fenced_until,
-         counted_member, counted_generation, doubtful_failures, lost_nodes, kept_nodes, give_back,
-         terminated, interrupted, grace_began_ms, wrapup, verdict, slurm_running] = state;
+         false_start, wait_for_rank_zero, startup_ms, deadline, signal_at, relaunch_at,
+         fenced_until, counted_member, counted_generation, doubtful_failures, lost_nodes,
+         kept_nodes, give_back, terminated, interrupted, grace_began_ms, wrapup, verdict,
+         slurm_running] = state;
   const auto word = [&] { return "a\n\"" + std::to_string(random.below(1000)); };
   stage = static_cast<supervisor::Stage>(random.below(5));
   recovery = static_cast<protocol::Recovery>(random.below(2));
@@ -43,6 +44,7 @@ JobState random_job_state(Random& random) {
   for (Time* time : {&deadline, &signal_at.emplace(), &relaunch_at, &fenced_until})
     *time = Time(Time::duration(random.below(INT64_MAX)));
   doubtful_failures = random.between(0, 9);
+  startup_ms = random.between(0, 9);
   grace_began_ms = random.between(0, 9);
   return state;
 }
@@ -50,7 +52,7 @@ JobState random_job_state(Random& random) {
 SlotState random_slot(Random& random, int number) {
   SlotState slot;
   auto& [rank, home, failures, phase, launch, task, endpoint, retiring, member, pid, state,
-         transport, declared, joined, has_state, dismissed, restart_at] = slot;
+         transport, declared, joined, has_state, dismissed, start_at] = slot;
   rank = number;
   phase = static_cast<SlotState::Phase>(random.below(6));
   state = static_cast<store::State>(random.below(7));
@@ -60,7 +62,7 @@ SlotState random_slot(Random& random, int number) {
   for (int* small : {&failures, &endpoint.port, &pid.emplace()}) *small = random.between(0, 999);
   for (uint64_t* large : {&launch, &task, &member}) *large = random.below(SIZE_MAX);
   for (bool* flag : {&retiring, &joined, &has_state, &dismissed}) *flag = random.below(2) == 0;
-  restart_at = Time(Time::duration(random.below(INT64_MAX)));
+  start_at = Time(Time::duration(random.below(INT64_MAX)));
   return slot;
 }
 

@@ -226,8 +226,9 @@ Resumption resume(JobAccess& job, const spec::JobSpec& spec, const store::Status
     throw InputError("{} is not suspended: it is {}", spec.name, store::name_of(status.state));
   };
   require_suspended(seen);
-  // On a full disk only the request shows that.
-  if (job.request().cancel) throw InputError("{} has been cancelled", spec.name);
+  // That cancel could not reach Slurm, or could not write the status.
+  if (job.request().cancel)
+    throw InputError("{0} has been cancelled; `sgang cancel {0}` completes that", spec.name);
   // The supervisor records the suspension before it has Slurm hold the job.
   for (Wait wait(job, 30s); job.supervised(job.status()) && wait.pause();) continue;
 

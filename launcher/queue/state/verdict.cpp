@@ -89,6 +89,7 @@ Verdict judge(Ending ending, const spec::JobSpec& job, const store::Status& stat
     case Kind::lost_nodes:
       return continued_within_limits(ending, job, status, circumstances);
     case Kind::warned:
+    case Kind::restart:
       break;
   }
 

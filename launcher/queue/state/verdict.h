@@ -20,6 +20,7 @@ struct Ending {
     time_limit,
     asked,  // by one of restart.requeue_on_exit
     lost_nodes,
+    restart,  // they have saved so as to start again in this allocation, which needs no verdict
   };
 
   Kind kind = Kind::failed;

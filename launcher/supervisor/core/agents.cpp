@@ -37,7 +37,7 @@ void Agents::adopt(const std::vector<SlotState>& states) {
     if (slot.state == store::State::Failed) slots.edit(slot)->state = store::State::Pending;
     health.expect_report(slot, context_.job.restart.silence);
     held_[slot.rank];
-    if (slot.phase == Phase::backing_off) backing_off_.emplace(slot.restart_at, slot.rank);
+    if (slot.phase == Phase::backing_off) backing_off_.emplace(slot.start_at, slot.rank);
     if (slot.joined) {
       roster.adopt(slot.member, slot.rank, slot.has_state);
     } else if (slot.member != 0 && !slot.dismissed) {
@@ -150,6 +150,7 @@ void Agents::start(const Slot& slot, bool again) {
   if (slot.member == 0) enlist(slot);
   if (!again) {
     slots.edit(slot)->phase = Phase::running;
+    slots.edit(slot)->start_at = context_.now.time;
     health.clear_abort(slot);
     health.progressed();
   }
@@ -170,8 +171,8 @@ void Agents::start_later(const Slot& slot, Duration delay) {
   edit->clear_program();
   edit->phase = Phase::backing_off;
   edit->state = store::State::Restarting;
-  edit->restart_at = context_.now.time + delay;
-  backing_off_.emplace(slot.restart_at, slot.rank);
+  edit->start_at = context_.now.time + delay;
+  backing_off_.emplace(slot.start_at, slot.rank);
   context_.status_changed = true;
 }
 
@@ -179,7 +180,7 @@ void Agents::start_those_due() {
   while (!backing_off_.empty() && context_.reached(backing_off_.begin()->first)) {
     const auto [time, rank] = backing_off_.extract(backing_off_.begin()).value();
     const Slot& slot = slots[rank];
-    if (slot.phase == Phase::backing_off && slot.restart_at == time) start(slot);
+    if (slot.phase == Phase::backing_off && slot.start_at == time) start(slot);
   }
 }
 
@@ -197,6 +198,7 @@ void Agents::deliver() {
   if (!roster.has_messages()) return;
   context_.ledger().generation = roster.generation();
   const uint64_t saved_step = context_.status.saved_step.value_or(0);
+  SharedMessage saved;
   for (Outgoing& outgoing : roster.take_messages()) {
     if (outgoing.slot < 0 || slots[outgoing.slot].member != outgoing.to) continue;
     const Slot& slot = slots[outgoing.slot];
@@ -205,8 +207,10 @@ void Agents::deliver() {
       health.progressed();
       if (issue->rank == 0) context_.state.wait_for_rank_zero = slot.rank == 0;
       if (!slot.joined) slots.edit(slot)->joined = true;
-      // If no member has the state, it must know that there is a checkpoint to be found.
-      if (!slot.has_state && saved_step != 0) send(slot, protocol::Saved{saved_step});
+      // If the state is lost, the member must know that there is a checkpoint to be found.
+      if (!saved && saved_step != 0)
+        saved = std::make_shared<const protocol::Message>(protocol::Saved{saved_step});
+      if (saved) send(slot, saved);
     } else if (std::holds_alternative<protocol::Abort>(message)) {
       health.aborted(slot);
     } else if (std::holds_alternative<protocol::Dismiss>(message)) {
@@ -279,20 +283,31 @@ void Agents::turn_away(const event::Connected& connected) {
 }
 
 void Agents::disconnect(const Slot& slot, bool silent) {
-  if (silent && slot.phase == Phase::running) fence(health.last_heard(slot));
+  if (slot.phase == Phase::running) silent ? fence(health.last_heard(slot)) : fence_briefly();
   held_.erase(slot.rank);
   if (slot.agent == 0) return;
   context_.act(action::Drop{slot.agent});
   slots.edit(slot)->agent = 0;
 }
 
+void Agents::has_left(AgentId agent) {
+  const auto gone = leaving.extract(agent);
+  if (gone && gone.mapped().has_program) fence_briefly();
+}
+
+// It may have heard one more beat after its own last one.
 void Agents::fence(Time last_heard) {
   const spec::Restart& restart = context_.job.restart;
+  fence_from(last_heard + restart.beat_interval() + restart.lease());
+}
+
+// An agent whose lease has run out hangs up first, and then ends its program.
+void Agents::fence_briefly() { fence_from(context_.now.time); }
+
+void Agents::fence_from(Time terminated) {
   JobState& state = context_.state;
   const bool ends_at_once = context_.job.train || state.recovery == Recovery::in_place;
-  // It may have heard one more beat after its own last one.
-  const Time ended = last_heard + restart.beat_interval() + restart.lease() +
-                     (ends_at_once ? 0ms : spec::Restart::time_to_terminate);
+  const Time ended = terminated + (ends_at_once ? 0ms : spec::Restart::time_to_terminate);
   state.fenced_until = std::max(state.fenced_until, ended);
 }
 

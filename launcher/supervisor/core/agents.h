@@ -19,6 +19,7 @@ class Agents {
 
   // Takes the slots from a supervisor that has died. Their agents will call again.
   void adopt(const std::vector<SlotState>& states);
+  bool awaits_calls() const { return !held_.empty(); }
   void launch_all();
   void launch_at_home(const Slot& slot);
   // For an agent that has come in a joining job.
@@ -58,6 +59,7 @@ class Agents {
     bool has_program = false;
   };
   std::map<AgentId, Leaving> leaving;
+  void has_left(AgentId agent);
   bool sruns_running() const { return !sruns_.empty(); }
   // Nothing starts in its place until its program has surely been ended by its own agent.
   void fence(Time last_heard);
@@ -65,6 +67,8 @@ class Agents {
  private:
   void expect(const Slot& slot, uint64_t launch, uint64_t task);
   void enlist(const Slot& slot);
+  void fence_briefly();
+  void fence_from(Time terminated);
   void reset_roster();
   plan::Place place_of(const Slot& slot);
 

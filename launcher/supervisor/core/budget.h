@@ -20,7 +20,7 @@ bool within_budget(Context& context, const Slot& failed, int spare = 0);
 // A step that no rank had taken before starts the count again.
 void count_progress(Context& context, uint64_t step);
 
-// Slurm is ending the job, which explains the doubtful failures since it last ran.
+// Slurm is ending the job or is down, which explains the doubtful failures since it last ran.
 void forgive_doubtful_failures(Context& context);
 
 }  // namespace sgang::supervisor

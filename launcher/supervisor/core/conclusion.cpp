@@ -93,6 +93,13 @@ queue::Verdict Conclusion::judge() const {
   if (may_go_on && context_.request.cancel) return {State::Cancelled, "cancelled", 128 + SIGTERM};
   // Whatever the ranks stopped for, Slurm may since have been told to end the job.
   if (state.terminated && (may_go_on || ending.doubtful)) ending.kind = Kind::warned;
+  if (ending.doubtful && state.false_start && !context_.request.cancel &&
+      !slurm_.last_answer().answered) {
+    return {State::Suspended,
+            fmt::format("{}, and Slurm does not answer\n`sgang resume {}` continues it",
+                        ending.reason, job.name),
+            exit_resumable};
+  }
 
   queue::Verdict verdict = queue::judge(
       ending, job, context_.status,
@@ -116,7 +123,8 @@ void Conclusion::accept(queue::Verdict verdict) {
   JobState& state = context_.state;
   const std::optional<slurm::JobInfo>& job = slurm_.last_answer().job;
   state.slurm_running = !job || job->running();
-  if (slurm_.preempting()) forgive_doubtful_failures(context_);
+  if (!store::has_ended(verdict.state) && (slurm_.preempting() || state.ending->doubtful))
+    forgive_doubtful_failures(context_);
   if (verdict.needs_progress)
     context_.ledger().step_at_requeue = context_.status.saved_step.value_or(0);
   if (verdict.counts_toward_cap) ++context_.ledger().capped_requeues;

@@ -146,10 +146,11 @@ void Core::on(const event::Prepared& prepared) {
 
 void Core::on(const event::JobQueried& answer) {
   slurm_.on(answer);
-  // In a preemption's grace time Slurm signals only the tasks, and starts no new ones.
-  if (doubting_ && slurm_.preempting() && context_.state.stage != Stage::over) {
-    forgive_doubtful_failures(context_);
-    gang_.stop({Kind::warned, "preempted"});
+  // A launch fails while slurmctld is down, and in a preemption's grace time, when Slurm signals
+  // only the tasks and starts no new ones.
+  if (doubting_ && context_.state.stage != Stage::over) {
+    if (!answer.answered || slurm_.preempting()) forgive_doubtful_failures(context_);
+    if (slurm_.preempting()) gang_.stop({Kind::warned, "preempted"});
   }
   if (slurm_.settled()) doubting_ = false;
 }
@@ -159,7 +160,7 @@ void Core::stop_if_due() {
   const std::optional<Ending>& ending = context_.state.ending;
   if (context_.request.cancel && (!ending || ending->kind > Kind::cancelled))
     gang_.stop({Kind::cancelled, "cancelled", 128 + SIGTERM});
-  if (ending) return;
+  if (ending && ending->kind != Kind::restart) return;
   if (context_.request.suspend) {
     gang_.stop({Kind::suspended, "suspended"});
   } else if (job.deadline && context_.reached_unix(context_.ledger().first_started_ms +

@@ -94,7 +94,7 @@ void Gang::stop(Ending ending) {
   // The engine has nothing to save before its first generation is under way.
   if (!context_.running() || (job.train && !state.formed)) {
     // Whatever else was under way, the user's word is final.
-    if (!state.ending ||
+    if (!state.ending || state.ending->kind == Ending::Kind::restart ||
         (ending.kind == Ending::Kind::cancelled && state.ending->kind > Ending::Kind::cancelled)) {
       state.ending = std::move(ending);
     }
@@ -159,6 +159,7 @@ void Gang::hear(const Slot& slot, const protocol::Message& message) {
   }
   progress_.hear(slot, message);
   std::visit(protocol::Overloaded{
+                 [&](const protocol::Beat& beat) { agents_.health.is_at(slot, beat.step); },
                  [&](const protocol::Started& started) {
                    const auto edit = slots.edit(slot);
                    edit->pid = started.pid;
@@ -223,6 +224,7 @@ void Gang::joined(const Slot& slot, const protocol::Joined& joined) {
                               counted(agents_.roster.joined(), "rank"), joined.step));
   } else if (context_.job.train || slot.declared == Recovery::in_place) {
     // One rank can get this far only if all have finalized PMIx.
+    state.startup_ms = std::chrono::ceil<Duration>(context_.now.time - slot.start_at).count();
     go_on_in_place();
   }
 }
@@ -263,7 +265,7 @@ void Gang::warned(const Slot& slot) {
 }
 
 void Gang::on(const event::Disconnected& disconnected) {
-  agents_.leaving.erase(disconnected.agent);
+  agents_.has_left(disconnected.agent);
   if (const Slot* const slot = agents_.slots.of_agent(disconnected.agent))
     lose(agent_failure(*slot, "lost its agent", false));
 }
@@ -317,13 +319,21 @@ void Gang::watch_stop() {
   const bool ranks_left = agents_.slots.counts().live > 0;
   if (ranks_left && !context_.reached(state.deadline)) return;
   if (ranks_left) context_.note("restart.grace has run out; killing the ranks");
-  const bool saved = !context_.job.train && context_.status.saved_step == context_.status.step;
+  const bool saved =
+      !context_.job.train && context_.status.saved_step >= agents_.health.highest_step();
   if (state.recovery == Recovery::in_place && !state.finished && !saved)
     state.ending->reason += " (the steps since its last checkpoint were not saved)";
   drain();
 }
 
 void Gang::drain() {
+  if (std::optional<Ending>& ending = context_.state.ending;
+      ending && ending->kind == Ending::Kind::restart) {
+    context_.status.reason = ending->reason;
+    context_.note("restarting every rank");
+    context_.ledger().decision.reset();
+    ending.reset();
+  }
   joining_jobs_.cancel_all();
   drain_.begin();
 }

@@ -63,6 +63,14 @@ std::vector<Failure> Health::find_silent() {
   return found;
 }
 
+uint64_t Health::highest_step() const {
+  uint64_t highest = context_.status.step;
+  for (const Slot& slot : slots_) {
+    if (slot.has_state) highest = std::max(highest, timers_[slot.rank].step);
+  }
+  return highest;
+}
+
 void Health::aborted(const Slot& slot) { timers_[slot.rank].aborted = context_.now.time; }
 
 bool Health::stalled() { return context_.reached(progressed_ + context_.job.restart.stall); }

@@ -20,6 +20,9 @@ class Health {
   // The agents that are overdue.
   std::vector<Failure> find_silent();
 
+  // Each rank says in its beats how many steps it has committed.
+  void is_at(const Slot& slot, uint64_t step) { timers_[slot.rank].step = step; }
+  uint64_t highest_step() const;
   void progressed() { progressed_ = context_.now.time; }
   void aborted(const Slot& slot);
   bool is_aborted(const Slot& slot) const { return timers_[slot.rank].aborted.has_value(); }
@@ -35,6 +38,7 @@ class Health {
     Time heard;
     std::optional<Time> report_by;
     std::optional<Time> aborted;
+    uint64_t step = 0;
   };
 
   void check_by(Time time) { next_check_ = std::min(next_check_, time); }

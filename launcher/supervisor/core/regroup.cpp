@@ -84,6 +84,9 @@ Decision Regroup::program_failed(const Slot& slot, const Failure& failure) {
   // From 128 on it was a signal, which says nothing about the program.
   const bool own_fault =
       job.restart_policy(*slot.role) == spec::RestartPolicy::exit_code && failure.code < 128;
+  if (replace && !slot.joined && may_start_over())
+    return give_up(slot,
+                   {Ending::Kind::restart, "a replacement could not rejoin: " + failure.reason});
   if (replace && (own_fault || !count(slot, failure))) return give_up(slot, failure.ending());
 
   context_.note(failure.reason);
@@ -123,7 +126,7 @@ bool Regroup::count(const Slot& slot, const Failure& failure) {
   return true;
 }
 
-// The job fails, but ranks that have outlived the failure save their steps first.
+// Ranks that have outlived the failure save their steps first.
 Decision Regroup::give_up(const Slot& failed, Ending ending) {
   agents_.slots.edit(failed)->state = State::Failed;
   agents_.release(failed, Phase::done);
@@ -189,6 +192,29 @@ Decision Regroup::tick() {
   std::optional<Ending> too_few = sizing_.resize();
   if (too_few) return Decision::stop(*std::move(too_few));
   update_quorum();
+  return may_start_over() ? watch_replacements() : Decision{};
+}
+
+// A replacement runs the command from its first line, which may need the other ranks, as an earlier
+// stage with torch.distributed does. A job that has the keys for sgang.Run has promised otherwise.
+bool Regroup::may_start_over() const { return !context_.job.takes_steps(); }
+
+Decision Regroup::watch_replacements() {
+  const Slots& slots = agents_.slots;
+  const spec::Restart& restart = context_.job.restart;
+  if (std::cmp_equal(agents_.roster.joined(), slots.size()) || !context_.reached(next_look_))
+    return {};
+  next_look_ = context_.now.time + restart.beat_interval();
+  context_.reached(next_look_);
+  const Duration patience = 3 * Duration(context_.state.startup_ms) + restart.silence;
+  for (const Slot& slot : slots) {
+    if (slot.phase == Phase::running && !slot.joined && !agents_.roster.waiting(slot.member) &&
+        context_.now.time - slot.start_at > patience) {
+      return give_up(slot, {Ending::Kind::restart,
+                            fmt::format("the replacement for {} has not rejoined after {:.0f} s",
+                                        slot.name, to_seconds(patience))});
+    }
+  }
   return {};
 }
 
@@ -205,10 +231,15 @@ void Regroup::leave_stuck_ranks_behind() {
 Decision Regroup::watch_stop() {
   constexpr Duration time_to_return = 5s;
   const store::Status& status = context_.status;
-  const bool saved = !context_.job.train && status.saved_step == status.step &&
-                     status.step >= status.ledger.highest_step;
+  const bool saved = !context_.job.train && status.saved_step == status.step;
   saved_since_ = saved ? saved_since_.value_or(context_.now.time) : std::optional<Time>();
   if (!saved_since_ || !context_.reached(*saved_since_ + time_to_return)) return {};
+  // Only rank 0 reports each step at once, and it may be the one that is gone.
+  if (agents_.health.highest_step() > status.saved_step) {
+    saved_since_ = context_.now.time;
+    context_.reached(*saved_since_ + time_to_return);
+    return {};
+  }
   context_.note("every step is saved; ending the ranks");
   return Decision::end(*context_.state.ending);
 }

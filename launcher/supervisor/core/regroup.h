@@ -29,6 +29,8 @@ class Regroup final : public Policy {
   bool replicated() const;
   bool rank_zero_can_come() const;
   void update_quorum();
+  bool may_start_over() const;
+  Decision watch_replacements();
   void leave_stuck_ranks_behind();
   Decision watch_stop();
 
@@ -36,6 +38,7 @@ class Regroup final : public Policy {
   Agents& agents_;
   Sizing& sizing_;
   std::optional<Quorum> quorum_;
+  Time next_look_;                   // at the replacements
   std::optional<Time> saved_since_;  // in a stop, with no step left to save
 };
 

@@ -176,6 +176,9 @@ Decision Restart::check_success() const {
         queue::after_steps(context_.status, told != slots.end() ? told->fatal : ""));
   }
   if (!slots.has_deciders() || slots.counts().undecided > 0) return {};
+  // An agent that has lost its supervisor warns its program, and the others may stop with it.
+  const auto lost_agent = [](const Failure& failure) { return !failure.of_program; };
+  if (agents_.awaits_calls() || std::ranges::any_of(failures_.all(), lost_agent)) return {};
   const std::string& who = context_.job.success;
   return Decision::stop({Kind::succeeded, fmt::format("{} has succeeded",
                                                       who == "all" ? "every deciding rank" : who)});

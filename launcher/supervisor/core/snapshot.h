@@ -21,7 +21,7 @@ struct SlotState {
     launching,    // its agent has not reported yet
     idle,         // its agent has, and waits for the others to
     running,      // its agent has been told to start the program
-    backing_off,  // the program starts again at `restart_at`
+    backing_off,  // the program starts again at `start_at`
     done,
   };
 
@@ -45,7 +45,7 @@ struct SlotState {
   bool joined = false;     // it is in a generation, or between two
   bool has_state = false;  // it has been in one that got under way
   bool dismissed = false;
-  Time restart_at;
+  Time start_at;  // when it was started, or will be after the back-off
 
   bool operator==(const SlotState&) const = default;
 };
@@ -76,6 +76,7 @@ struct JobState {
   bool false_start = false;  // it failed before all of its agents had reported
   bool wait_for_rank_zero = false;
 
+  int64_t startup_ms = 0;         // from the start of a program to the first generation
   Time deadline;                  // of the present stop or drain
   std::optional<Time> signal_at;  // when `linger` ends
   Time relaunch_at;
