@@ -14,9 +14,9 @@ namespace action = supervisor::action;
 namespace event = supervisor::event;
 
 // A core, with agents whose programs do at once what they are told. Agent r + 1 has rank r.
-class Job {
+class SupervisedJob {
  public:
-  Job(int ranks, bool engine, bool connects) : connects_(connects), agents_(ranks) {
+  SupervisedJob(int ranks, bool engine, bool connects) : connects_(connects), agents_(ranks) {
     spec_.roles = {{.min_replicas = ranks, .max_replicas = ranks}};
     if (engine) spec_.train.emplace();
     start_supervisor();
@@ -115,7 +115,7 @@ class Job {
 
 TEST_CASE("what the supervisor sends and stores for each rank does not grow with their number") {
   const auto cost_for_each = [](int ranks) {
-    Job job(ranks, true, true);
+    SupervisedJob job(ranks, true, true);
     job.exit(3, 1, "");
     REQUIRE_THAT(job.story, Contains(fmt::format("generation 2: {} ranks", ranks)));
     return std::pair(job.bytes_sent / ranks, job.slots_stored / ranks);
@@ -127,7 +127,7 @@ TEST_CASE("what the supervisor sends and stores for each rank does not grow with
 }
 
 TEST_CASE("a program that cannot survive an Abort fetches addresses across a takeover") {
-  Job job(80, false, true);
+  SupervisedJob job(80, false, true);
   job.start_supervisor();
   job.connect(70);
   job.say(70, protocol::Fetch{1, {9, 33}});
@@ -145,7 +145,7 @@ TEST_CASE("the rank that failed first is blamed, though its peers exit before it
       "RuntimeError: Read error [127.0.0.1]:1234: Connection reset by peer",
       "ncclRemoteError: A call failed possibly due to a network error or a remote process exiting",
       "sgang._library.Broken: lost worker-0 (it has gone)");
-  Job job(3, false, false);
+  SupervisedJob job(3, false, false);
   job.exit(1, 1, consequence);
   job.wait(4s);
   CHECK_THAT(job.story, !Contains("restarting"));
@@ -161,7 +161,7 @@ TEST_CASE("the rank that failed first is blamed, though its peers exit before it
 }
 
 TEST_CASE("a rank that ends without joining the others fails the job, and does not hang it") {
-  Job job(2, false, false);
+  SupervisedJob job(2, false, false);
   job.say(0, protocol::Ready{"address"});
   job.exit(1, 0, "");
   job.wait(11s);

@@ -134,7 +134,7 @@ TEST_CASE("a job that has lost its batch host") {
     CHECK(job.stored.state == State::Suspended);
     CHECK(job.jobs[1].state == "CANCELLED");
     CHECK(job.submitted.empty());
-    CHECK(job.stored.ledger.strikes == 0);
+    CHECK(job.stored.ledger.failures == 0);
 
     job.in_submit = [&] { CHECK(job.state() == State::Restarting); };
     job.resume();
@@ -167,11 +167,11 @@ TEST_CASE("a job that has lost its batch host") {
     CHECK(agent.attempt());
     CHECK(job.agent.attempt());
     CHECK(job.submitted.size() == 1);
-    CHECK(job.stored.ledger.strikes == 1);
+    CHECK(job.stored.ledger.failures == 1);
     CHECK(job.jobs[1].state == "CANCELLED");
   }
   SECTION("fails when it is out of restarts") {
-    job.stored.ledger.strikes = job.spec.restart.max;
+    job.stored.ledger.failures = job.spec.restart.max;
     job.pause(21s);
     CHECK(job.agent.attempt());
     CHECK(job.state() == State::Failed);
