@@ -55,6 +55,7 @@ std::vector<Message> Channel::pump() {
       rest.remove_prefix(end + 1);
       try {
         messages.push_back(decode(std::exchange(inbox_, {})));
+        if (lift_limit_) limit_ = largest_message;
       } catch (const Error&) {
         close();
       }

@@ -26,6 +26,8 @@ class Channel {
   void close() { socket_.reset(); }
   // The longest message that will be accepted.
   void set_limit(size_t bytes) { limit_ = bytes; }
+  // For a peer that may send long messages right behind the one that shows who it is.
+  void lift_limit_after_first_message() { lift_limit_ = true; }
 
   // A message as it travels. Many channels can send the same one with no copy.
   using Line = std::shared_ptr<const std::string>;
@@ -45,6 +47,7 @@ class Channel {
 
   Fd socket_;
   size_t limit_ = largest_message;
+  bool lift_limit_ = false;
   std::string inbox_;
   std::deque<Line> outbox_;
   size_t sent_ = 0;  // of its first

@@ -56,6 +56,7 @@ void Server::accept() {
     ::setsockopt(socket.get(), IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
     Connection& connection = connections_[++last_agent_];
     connection.channel = protocol::Channel(std::move(socket), longest_hello);
+    connection.channel.lift_limit_after_first_message();
     strangers_[last_agent_] = Clock::now();
     watch(last_agent_, connection);
   }
@@ -71,14 +72,13 @@ void Server::pump(AgentId agent, std::vector<Event>& events) {
       continue;
     }
     auto* const hello = std::get_if<protocol::Hello>(&message);
-    if (hello == nullptr || hello->protocol != protocol::version || !channel.open() ||
+    if (hello == nullptr || hello->protocol != protocol::version ||
         !protocol::equal_in_constant_time(hello->secret, secret_)) {
       return drop(agent);
     }
     strangers_.erase(agent);
-    channel.set_limit(protocol::Channel::largest_message);
     hello->secret.clear();
-    std::string own_address = protocol::address_of(channel.interest().fd);
+    std::string own_address = channel.open() ? protocol::address_of(channel.interest().fd) : "";
     if (protocol::is_loopback(own_address)) own_address.clear();
     events.emplace_back(event::Connected{agent, std::move(*hello), std::move(own_address)});
   }

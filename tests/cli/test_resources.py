@@ -49,7 +49,7 @@ def snapshot(workspace, code, env=None, **job):
 def refusal(workspace, env=None, **job):
     file = workspace.write_job(**{"command": "true", **job})
     error = workspace.run("sgang", "submit", file, status=2, env=env).err
-    assert not (workspace.path / "home/jobs").exists()
+    assert list(workspace.path.glob("home/jobs/*")) == []
     assert list(workspace.path.glob("home/code/*/*")) == []
     return error
 

@@ -102,7 +102,8 @@ void Keeper::exit(int code) {
 
 void Keeper::signal(int number) {
   if (!alive_) return;
-  if (waiting_ != nullptr) return exit(128 + number);
+  // The script has yet to become the keeper.
+  if (waiting_ != nullptr) return kill(false);
   last_signal_ = number;
   if (core_) post(event::Signalled{number});
 }

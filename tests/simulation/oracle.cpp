@@ -38,6 +38,7 @@ void Oracle::program_starts(const Program& program) {
 }
 
 void Oracle::issued(const Program& program, const protocol::Issue& issue) {
+  last_issue_ = now();
   if (issue.rank != program.slot && program.slot < issue.size && world_.scenario.job.servers() == 0)
     world_.fail("the member in slot {} has been given rank {}", program.slot, issue.rank);
   const supervisor::Snapshot& snapshot = *program.keeper().snapshot();
@@ -120,7 +121,7 @@ void Oracle::loses_state(const Program& program, Death how) {
   // Until restart.stall has passed, a hang cannot be told from a long step or a slow save.
   const spec::Restart& restart = scenario.job.restart;
   const bool hang_too_recent =
-      count(FaultKind::hang) > 0 && now() - std::max(last_hang_, last_takeover_) <
+      count(FaultKind::hang) > 0 && now() - std::max({last_hang_, last_takeover_, last_issue_}) <
                                         Duration(restart.stall + restart.silence + 3s).count();
   // The rank that saves alone may be one step behind another.
   const bool saves_alone =

@@ -49,6 +49,7 @@ class Oracle {
   World& world_;
   std::array<int, static_cast<size_t>(FaultKind::number_of_kinds)> inflicted_{};
   int faults_of_rank_zero_ = 0;
+  Ms last_issue_ = -1;
   Ms last_hang_ = -1;
   Ms last_takeover_ = -1;
   bool keeper_killed_ = false;

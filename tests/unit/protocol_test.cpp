@@ -38,11 +38,14 @@ bool hung_up(const Fd& socket) {
 }
 
 // Runs the server until the condition holds, and returns what it let through.
-std::vector<Server::Event> serve_until(Server& server, const std::function<bool(size_t)>& done) {
-  std::vector<Server::Event> events;
+std::vector<supervisor::Event> serve_until(Server& server,
+                                           const std::function<bool(size_t)>& done) {
+  std::vector<supervisor::Event> events;
   for (const auto deadline = Clock::now() + 30s; !done(events.size());) {
     REQUIRE(Clock::now() < deadline);
-    for (auto& event : server.wait(10ms, {-1, 0, 0})) events.push_back(std::move(event));
+    pollfd interest = server.interest();
+    ::poll(&interest, 1, 10);
+    server.receive(events);
   }
   return events;
 }
@@ -100,12 +103,14 @@ TEST_CASE("the supervisor hears only from those who hold the secret") {
   std::vector<Fd> silent;
   for (int i = 0; i < 400; ++i) silent.push_back(dial_loopback(server.port()));
   const Fd agent = dial_loopback(server.port());
-  REQUIRE(write_fully(agent.get(),
-                      hello("right") + protocol::encode(protocol::Warned{}) + "\nrubbish\n"));
+  REQUIRE(write_fully(
+      agent.get(),
+      hello("right") + protocol::encode(protocol::Failed{std::string(5000, 'x')}) + "\nrubbish\n"));
   const auto events = serve_until(server, [](size_t count) { return count >= 3; });
-  CHECK(std::holds_alternative<protocol::Hello>(*events[0].message));
-  CHECK(std::holds_alternative<protocol::Warned>(*events[1].message));
-  CHECK(!events[2].message);
+  CHECK(std::holds_alternative<supervisor::event::Connected>(events[0]));
+  CHECK(std::holds_alternative<protocol::Failed>(
+      std::get<supervisor::event::Received>(events[1]).message));
+  CHECK(std::holds_alternative<supervisor::event::Disconnected>(events[2]));
   CHECK(hung_up(silent.front()));
 }
 
@@ -114,12 +119,17 @@ TEST_CASE("a client that stops reading holds up no other") {
   const Fd stalled = dial_loopback(server.port());
   protocol::Channel healthy(dial_loopback(server.port()));
   REQUIRE(write_fully(stalled.get(), protocol::encode(protocol::Hello{.secret = "s"}) + '\n'));
-  const auto first = serve_until(server, [](size_t count) { return count == 1; })[0].client;
+  const auto next_agent = [&] {
+    const auto events = serve_until(server, [](size_t count) { return count == 1; });
+    return std::get<supervisor::event::Connected>(events[0]).agent;
+  };
+  const auto first = next_agent();
   healthy.send(protocol::Hello{.secret = "s"});
-  const auto second = serve_until(server, [](size_t count) { return count == 1; })[0].client;
+  const auto second = next_agent();
 
-  for (int i = 0; i < 8; ++i) server.send(first, protocol::Failed{std::string(1 << 20, 'x')});
-  server.send(second, protocol::Stop{});
+  for (int i = 0; i < 8; ++i)
+    server.send(first, protocol::Channel::line_of(protocol::Failed{std::string(1 << 20, 'x')}));
+  server.send(second, protocol::Channel::line_of(protocol::Stop{}));
   CHECK(serve_until(server, [&](size_t) { return !healthy.pump().empty(); }).empty());
 }
 

@@ -95,7 +95,8 @@ struct Silence {
 };
 
 // One look at a job that is to be suspended and has no supervisor. True if it is suspended now.
-bool suspend_unsupervised(JobAccess& job, const spec::JobSpec& spec, Silence& silence) {
+bool suspend_unsupervised(JobAccess& job, const spec::JobSpec& spec, Silence& silence,
+                          bool& may_be_held) {
   Evidence evidence = gather_evidence(job);
   if (const auto& info = evidence.queued; info && !evidence.claimed) {
     const slurm::JobId id = evidence.batch_job.value();
@@ -107,9 +108,14 @@ bool suspend_unsupervised(JobAccess& job, const spec::JobSpec& spec, Silence& si
     silence = {};
     if (!info->held()) {
       const bool waits = info->state == "PENDING";
+      may_be_held = true;
       const auto failure = failure_of([&] { job.hold(id); });
       // A job that is completing may be about to end, or to wait again.
-      if (failure && waits) throw Error("{}", *failure);
+      if (failure && waits) {
+        // A request that has timed out may have taken effect.
+        may_be_held = job.query(id).value_or(slurm::JobInfo{}).held();
+        if (!may_be_held) throw Error("{}", *failure);
+      }
       // It may have started just before the hold.
       evidence = gather_evidence(job);
     }
@@ -195,6 +201,7 @@ void suspend(JobAccess& job, const spec::JobSpec& spec, const store::Status& see
   Milliseconds next_query = 0ms;
   Milliseconds between_queries = 500ms;
   bool supervisor_told = false;
+  bool may_be_held = false;
   Wait wait(job, time_to_stop(spec) + supervisor_start);
   do {
     const store::Status status = job.status();
@@ -205,10 +212,10 @@ void suspend(JobAccess& job, const spec::JobSpec& spec, const store::Status& see
       silence = {};
     } else if (wait.elapsed() >= next_query) {
       try {
-        if (suspend_unsupervised(job, spec, silence)) return;
+        if (suspend_unsupervised(job, spec, silence, may_be_held)) return;
       } catch (const Error&) {
         // Otherwise the job would suspend itself at its start, long after this command failed.
-        if (!requested_before && !supervisor_told && silence.slurm_job == 0)
+        if (!requested_before && !supervisor_told && !may_be_held && silence.slurm_job == 0)
           request_suspend(job, false);
         throw;
       }
