@@ -160,7 +160,7 @@ void Roster::retire(MemberId id) {
 
 void Roster::confirm(MemberId id) {
   const auto member = members_.find(id);
-  if (member == members_.end() || member->second.has_state) return;
+  if (member == members_.end()) return;
   update(member->second, [](Entry& e) { e.has_state = true; });
   advance();
 }
