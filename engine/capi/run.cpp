@@ -8,6 +8,7 @@
 #include "base/text.h"
 #include "engine/capi/resume.h"
 #include "engine/checkpoint/export.h"
+#include "engine/step/lost_checkpoints.h"
 
 namespace sgang::capi {
 namespace {
@@ -177,7 +178,7 @@ sgang_status Run::begin() {
 }
 
 bool Run::agree_on_losses() {
-  bad_losses_ = {last_loss_bad_ ? 1 : 0, bad_loss_after_pending_ ? 1 : 0};
+  bad_losses_ = {own_.bad_loss ? 1 : 0, bad_loss_after_pending_ ? 1 : 0};
   communicator().run({comm::Verb::allreduce, comm::Buffer::of(std::span(bad_losses_))});
   bad_loss_after_pending_ = false;
   if (bad_losses_[1] != 0 && saver_.pending()) {
@@ -226,8 +227,8 @@ void Run::commit(uint64_t samples, double loss, double lr) {
     throw InputError("a step is committed without being reduced");
   fault_point("step.reduced");
   early_.cancel();
-  last_loss_bad_ = !std::isfinite(loss);
-  if (saver_.pending() == progress().step) bad_loss_after_pending_ = last_loss_bad_;
+  own_.bad_loss = !std::isfinite(loss);
+  if (saver_.pending() == progress().step) bad_loss_after_pending_ = own_.bad_loss;
   checkpoint::Progress next = progress();
   next.updates = ++next.step;
   next.offset += samples;
@@ -266,14 +267,14 @@ void Run::pause(bool in_step, uint64_t samples) {
   early_.hold({.id = id,
                .progress = at,
                .contents = std::move(contents),
-               .keep = last_loss_bad_ ? engine::Saver::Keep::all : engine::Saver::Keep::previous,
+               .keep = own_.bad_loss ? engine::Saver::Keep::all : engine::Saver::Keep::previous,
                .paused = Clock::now() - began,
                .due = std::min(when_due(id), was_due.value_or(Clock::time_point::max()))});
 }
 
 Clock::time_point Run::when_due(const checkpoint::Id& id) const {
   const uint64_t saved_early = early_.published().step;
-  if (last_loss_bad_ || saved_early == id.step) return Clock::time_point::max();
+  if (own_.bad_loss || saved_early == id.step) return Clock::time_point::max();
   const bool due = own_.owes_checkpoint || saves_at(id.step) || saver_.pending() > saved_early;
   const Clock::time_point soonest = Clock::now() + long_pause;
   return due ? soonest : std::max(soonest, next_save_time());
@@ -286,7 +287,7 @@ sgang_status Run::complete() {
   went_back_ = false;
   return or_regroup([this] {
     own_.stop = stopping() || membership_.stop_requested();
-    exchange_standings();
+    exchange_summaries();
     catch_up();
     vote(Vote::stop) = own_.stop ? 1 : 0;
     return SGANG_OK;
@@ -359,20 +360,20 @@ engine::Saver::Contents Run::copy_share(State& state, size_t parts, size_t index
           .aliases = state.aliases()};
 }
 
-void Run::exchange_standings() {
-  standings_.assign(communicator().size(), {});
-  standings_[communicator().rank()] = own_;
-  communicator().run({comm::Verb::allgather, comm::Buffer::of(std::span(standings_))});
+void Run::exchange_summaries() {
+  summaries_.assign(communicator().size(), {});
+  summaries_[communicator().rank()] = own_;
+  communicator().run({comm::Verb::allgather, comm::Buffer::of(std::span(summaries_))});
 }
 
 bool Run::reconcile(comm::Communicator& communicator) {
   bad_loss_after_pending_ = false;
   own_.stop = membership_.stop_requested();
-  exchange_standings();
-  went_back_ = std::ranges::none_of(standings_, &engine::Standing::whole);
+  exchange_summaries();
+  went_back_ = std::ranges::none_of(summaries_, &engine::StateSummary::whole);
   if (went_back_) {
     if (communicator.rank() == 0) load_alone();
-    exchange_standings();
+    exchange_summaries();
   }
   fault_point("join.compared");
   catch_up();
@@ -384,9 +385,8 @@ bool Run::reconcile(comm::Communicator& communicator) {
 void Run::catch_up() {
   // Even a rank that has just read a checkpoint asks the program, which may change what it loads.
   packed_ = false;
-  own_.owes_checkpoint = std::ranges::any_of(standings_, &engine::Standing::owes_checkpoint);
-  own_.stop = std::ranges::any_of(standings_, &engine::Standing::stop);
-  engine::catch_up(communicator().rank(), standings_, own_, std::bind_front(&Run::send_to, this),
+  engine::share_requests(summaries_, own_);
+  engine::catch_up(communicator().rank(), summaries_, own_, std::bind_front(&Run::send_to, this),
                    std::bind_front(&Run::receive_from, this));
   passed_.release();
 }
@@ -401,6 +401,7 @@ void Run::load(const char* source, checkpoint::Settings stored) {
 
 void Run::load_alone() {
   if (saves()) {
+    engine::require_checkpoints_not_lost(config_.checkpoint.dir, membership_);
     const auto take = [this](const checkpoint::Manifest& manifest) {
       own_.progress = manifest.progress;
       load("checkpoint", manifest.settings);

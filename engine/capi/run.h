@@ -47,8 +47,8 @@ class Run final : engine::Transaction {
   void fail(const std::string& reason);
 
  private:
-  engine::Standing& standing() override { return own_; }
-  const engine::Standing& standing() const override { return own_; }
+  engine::StateSummary& summary() override { return own_; }
+  const engine::StateSummary& summary() const override { return own_; }
   bool replicated() const override { return true; }
   bool reconcile(comm::Communicator& communicator) override;
   engine::Saver::Contents contents() override;
@@ -63,7 +63,7 @@ class Run final : engine::Transaction {
   void enter_generation();
   sgang_status regroup();
   void describe(State& state);
-  void exchange_standings();
+  void exchange_summaries();
   void catch_up();
   void load_alone();
   void load(const char* source, checkpoint::Settings stored = {});
@@ -79,7 +79,7 @@ class Run final : engine::Transaction {
   engine::Config& settings_;
   Program program_;
   Metrics metrics_;
-  engine::Standing own_;
+  engine::StateSummary own_;
   std::optional<std::string> broken_;  // why this generation ended
   bool joined_ = false;
   bool reduced_ = false;
@@ -94,7 +94,6 @@ class Run final : engine::Transaction {
   checkpoint::Settings stored_;
 
   // A loss is bad if it is not finite.
-  bool last_loss_bad_ = false;
   bool bad_loss_after_pending_ = false;
   State saved_{group_};
 
@@ -104,7 +103,7 @@ class Run final : engine::Transaction {
   engine::EarlySaver early_;
 
   // What operations use, which must outlast a broken generation.
-  std::vector<engine::Standing> standings_;
+  std::vector<engine::StateSummary> summaries_;
   std::array<int32_t, 2> bad_losses_{};
   State passed_{group_};
   bool packed_ = false;

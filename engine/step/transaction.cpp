@@ -12,7 +12,7 @@ bool Transaction::join(const std::string& cause) {
 
 comm::Communicator* Transaction::leave_for_next(const std::string& cause) {
   saver_.await_copy();
-  standing().owes_checkpoint |= saver_.pending().has_value();
+  summary().owes_checkpoint |= saver_.pending().has_value();
   // The next generation may go back to the newest checkpoint, which must not change under it.
   if (!replicated()) saver_.published();
   fault_point("join.asking");
@@ -23,10 +23,16 @@ comm::Communicator* Transaction::leave_for_next(const std::string& cause) {
 void Transaction::enter(comm::Communicator& communicator) {
   communicator_ = &communicator;
   fault_point("join.issued");
+  // A rank that was rank 0 may still be publishing. The new one will remove unfinished checkpoints
+  // as soon as the ranks have met.
+  if (communicator.rank() != 0) saver_.published();
+  summary().since_save = Clock::now() - last_save_;
   went_back_ |= reconcile(communicator);
+  last_save_ = std::min(last_save_, Clock::now() - summary().since_save);
+  membership_.set_step(progress().step);
   votes_ = {};
-  vote(Vote::stop) = standing().stop ? 1 : 0;
-  saver_.begin_generation(*communicator_, standing().incarnation);
+  vote(Vote::stop) = summary().stop ? 1 : 0;
+  saver_.begin_generation(*communicator_, summary().incarnation);
 
   const int size = communicator_->size();
   const std::string transport =
@@ -56,7 +62,7 @@ comm::Ticket Transaction::start_voting(double loss, double correct, bool keeps_t
   vote(Vote::stop) = membership_.stop_requested() ? 1 : 0;
   vote(Vote::regroup) = membership_.regroup_requested() ? 1 : 0;
   const bool asked = comm::save_requested.exchange(false);
-  vote(Vote::save) = asked || standing().owes_checkpoint || (keeps_time && time_to_save()) ? 1 : 0;
+  vote(Vote::save) = asked || summary().owes_checkpoint || (keeps_time && time_to_save()) ? 1 : 0;
   vote(Vote::still_writing) = saver_.writing() ? 1 : 0;
   vote(Vote::unsettled) = settled ? 0 : 1;
   return communicator_->start({comm::Verb::allreduce, comm::Buffer::of(std::span(votes_))});
@@ -64,18 +70,19 @@ comm::Ticket Transaction::start_voting(double loss, double correct, bool keeps_t
 
 void Transaction::finish_voting(comm::Ticket votes) {
   communicator_->wait(votes);
-  standing().owes_checkpoint = agreed(Vote::save);
+  summary().owes_checkpoint = agreed(Vote::save);
 }
 
 void Transaction::advance(const checkpoint::Progress& next) {
-  standing().progress = next;
-  standing().owes_checkpoint |= saves_at(next.step);
+  summary().progress = next;
+  membership_.set_step(next.step);
+  summary().owes_checkpoint |= saves_at(next.step);
 }
 
 bool Transaction::saving_due() const {
   // Only the next step's loss shows that a checkpoint is fit to replace the others.
   if (saver_.pending() == progress().step) return false;
-  return standing().owes_checkpoint || (saver_.pending() && !agreed(Vote::still_writing));
+  return summary().owes_checkpoint || (saver_.pending() && !agreed(Vote::still_writing));
 }
 
 void Transaction::keep_saving(bool may_start) {
@@ -85,9 +92,9 @@ void Transaction::keep_saving(bool may_start) {
     give_up(fmt::format("{} checkpoints in a row could not be saved in {}: {}", *failures,
                         config_.checkpoint.dir, saver_.failure()));
   }
-  if (!standing().owes_checkpoint || !may_start) return;
+  if (!summary().owes_checkpoint || !may_start) return;
   saver_.start([this] { return contents(); }, progress(), Saver::Need::periodic);
-  standing().owes_checkpoint = false;
+  summary().owes_checkpoint = false;
   last_save_ = Clock::now();
 }
 
@@ -102,7 +109,7 @@ void Transaction::save(Occasion occasion) {
   const Keep keep = occasion == Occasion::bad_loss ? Keep::all : Keep::as_configured;
   const Keep keep_now = occasion == Occasion::pause ? Keep::previous : keep;
   // A periodic checkpoint of this step will do, unless it has failed.
-  bool saved = standing().saved_step == progress().step;
+  bool saved = summary().saved_step == progress().step;
   if (saver_.pending() == progress().step) {
     saver_.need_pending();
     saved = saver_.finish(keep_now);
@@ -125,8 +132,8 @@ void Transaction::save(Occasion occasion) {
     throw Error("{}", reason);
   }
   communicator_->run({.verb = comm::Verb::barrier});
-  standing().saved_step = progress().step;
-  standing().owes_checkpoint = false;
+  summary().saved_step = progress().step;
+  summary().owes_checkpoint = false;
 }
 
 }  // namespace sgang::engine

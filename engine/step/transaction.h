@@ -3,7 +3,7 @@
 #include <array>
 
 #include "engine/step/saver.h"
-#include "engine/step/standing.h"
+#include "engine/step/state_summary.h"
 
 namespace sgang::engine {
 
@@ -22,13 +22,13 @@ class Transaction {
 
   // Enters the next generation. False if this rank is no longer needed.
   bool join(const std::string& cause);
-  // The two halves of that. The first gives null for false.
+  // The two halves of join(). leave_for_next() returns null if this rank is no longer needed.
   comm::Communicator* leave_for_next(const std::string& cause);
   void enter(comm::Communicator& communicator);
   // Whether any join since the last call has gone back to a checkpoint.
   bool take_went_back() { return std::exchange(went_back_, false); }
   comm::Communicator& communicator() const { return *communicator_; }
-  const checkpoint::Progress& progress() const { return standing().progress; }
+  const checkpoint::Progress& progress() const { return summary().progress; }
 
   // What the ranks last agreed on, to be done between steps.
   bool stopping() const { return agreed(Vote::stop); }
@@ -45,11 +45,12 @@ class Transaction {
   // A step's gradients travel with these sums, so agreeing costs no round of its own.
   enum class Vote : uint8_t { loss, correct, stop, regroup, save, still_writing, unsettled, count };
 
-  virtual Standing& standing() = 0;
-  virtual const Standing& standing() const = 0;
+  virtual StateSummary& summary() = 0;
+  virtual const StateSummary& summary() const = 0;
   // Whether any one rank that survives has the whole state.
   virtual bool replicated() const = 0;
-  // A collective that brings all ranks' states to one step. True if they went back for that.
+  // A collective that brings all ranks' states to one step, and calls share_requests(). True if
+  // they went back to a checkpoint, or to the start, for that.
   virtual bool reconcile(comm::Communicator& communicator) = 0;
   virtual Saver::Contents contents() = 0;
 

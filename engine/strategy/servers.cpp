@@ -9,16 +9,17 @@ using comm::Verb;
 bool ParameterServers::arrange() {
   servers_.clear();
   workers_.clear();
-  std::pair<size_t, size_t> seat;
-  for (int rank = 0; rank < communicator().size(); ++rank) {
-    const std::string& name = communicator().generation().members[rank].name;
-    (is_server(name) ? servers_ : workers_).push_back(rank);
-  }
+  std::pair<size_t, size_t> position;
+  const std::vector<comm::Member>& members = communicator().generation().members;
+  for (int rank = 0; rank < communicator().size(); ++rank)
+    (is_server(members[rank].name) ? servers_ : workers_).push_back(rank);
+  // When a worker is lost, a server may take its rank. That must not change the servers' shares.
+  std::ranges::sort(servers_, {}, [&](int rank) { return members[rank].id; });
   if (const auto own = std::ranges::find(servers_, communicator().rank()); own != servers_.end()) {
-    seat = {own - servers_.begin(), servers_.size()};
+    position = {own - servers_.begin(), servers_.size()};
   }
-  if (std::exchange(seat_, seat) == seat) return true;
-  portion().assign({share_of(layout().size(), seat.second, seat.first)});
+  if (std::exchange(position_, position) == position) return true;
+  portion().assign({share_of(layout().size(), position.second, position.first)});
   sum_.resize(portion().size());
   return false;
 }
@@ -73,7 +74,7 @@ void ParameterServers::combine(std::span<int64_t> values, comm::Reduction reduct
   const auto run = [&](Verb verb, std::span<int64_t> what, int peer) {
     communicator().run({.verb = verb, .buffer = comm::Buffer::of(what), .peer = peer});
   };
-  if (seat_.first != 0) {
+  if (position_.first != 0) {
     run(Verb::send, values, servers_[0]);
     return run(Verb::receive, values, servers_[0]);
   }

@@ -13,10 +13,10 @@ class ParameterServers final : public Strategy {
   ParameterServers(const TrainConfig& train, const std::vector<Unit>& units, Processors processors)
       : Strategy(train, units, processors.model, processors.host) {}
 
-  // Ranks, oldest member first.
+  // Their ranks. The servers are in the order in which they were started.
   const std::vector<int>& servers() const { return servers_; }
   const std::vector<int>& workers() const { return workers_; }
-  bool holds_state() const override { return seat_.second != 0; }
+  bool holds_state() const override { return position_.second != 0; }
   std::vector<Share> begin_evaluation(size_t samples, size_t most) override;
 
   // On a worker.
@@ -41,7 +41,7 @@ class ParameterServers final : public Strategy {
 
   std::vector<int> servers_;
   std::vector<int> workers_;
-  std::pair<size_t, size_t> seat_;  // among the servers, and their number; zeros on a worker
+  std::pair<size_t, size_t> position_;  // among the servers, and their number; zeros on a worker
 
   cuda::Array<float> weights_{compute()};
   Accumulator gradients_{layout(), compute()};

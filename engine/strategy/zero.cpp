@@ -71,8 +71,8 @@ class Zero final : public Strategy {
     fetched_.give_back_all();
     written_.give_back_all();
     stale_ = true;
-    const std::pair seat(communicator().rank(), communicator().size());
-    if (std::exchange(seat_, seat) == seat) return true;
+    const std::pair position(communicator().rank(), communicator().size());
+    if (std::exchange(position_, position) == position) return true;
     std::vector<Share> runs;
     for (size_t unit = 0; unit < layout().unit_count(); ++unit) runs.push_back(own_run(unit));
     shard_.resize(0);
@@ -238,7 +238,7 @@ class Zero final : public Strategy {
 
   const bool whole_weights_;
   const bool whole_gradients_;
-  std::pair<int, int> seat_;  // the rank and size that the portion is for
+  std::pair<int, int> position_;  // the rank and size that the portion is for
 
   cuda::Array<float> weights_{compute()};
   bool stale_ = true;  // the other ranks' runs in weights_ are

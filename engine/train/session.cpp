@@ -31,6 +31,7 @@ bool Session::agree(int leader, bool settled) {
                       .buffer = comm::Buffer::of(std::span(&heard_, 1)),
                       .peer = leader});
   state_.own.progress = heard_;
+  membership_.set_step(heard_.step);
   finish_voting(start_voting(0, 0, communicator().rank() == leader, settled));
   return !agreed(Vote::unsettled);
 }

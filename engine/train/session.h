@@ -43,8 +43,8 @@ class Session final : public Transaction {
   bool wants_agreement(Clock::time_point last_one) const;
 
  private:
-  Standing& standing() override { return state_.own; }
-  const Standing& standing() const override { return state_.own; }
+  StateSummary& summary() override { return state_.own; }
+  const StateSummary& summary() const override { return state_.own; }
   bool replicated() const override { return strategy_.replicated(); }
   bool reconcile(comm::Communicator& communicator) override {
     return state_.reconcile(communicator);

@@ -7,6 +7,7 @@
 #include "base/text.h"
 #include "engine/checkpoint/reader.h"
 #include "engine/pretrained/pretrained.h"
+#include "engine/step/lost_checkpoints.h"
 #include "engine/train/continuation.h"
 
 namespace sgang::engine {
@@ -60,11 +61,11 @@ bool State::reconcile(comm::Communicator& communicator) {
     exchange_reports();
   }
   fault_point("join.compared");
-  own.owes_checkpoint = std::ranges::any_of(reports_, &Report::owes_checkpoint);
-  own.stop = std::ranges::any_of(reports_, &Report::stop);
+  const std::vector<StateSummary> summaries(reports_.begin(), reports_.end());
+  share_requests(summaries, own);
   if (strategy_.replicated()) {
-    catch_up(communicator.rank(), {reports_.begin(), reports_.end()}, own,
-             std::bind_front(&State::send_to, this), std::bind_front(&State::receive_from, this));
+    catch_up(communicator.rank(), summaries, own, std::bind_front(&State::send_to, this),
+             std::bind_front(&State::receive_from, this));
   } else if (!carry_on()) {
     load_together();
     went_back = true;
@@ -133,6 +134,7 @@ uint64_t State::claim() const {
 }
 
 void State::load_alone() {
+  require_checkpoints_not_lost(config_.checkpoint.dir, membership_);
   const uint64_t incarnation = claim();
   const auto resume = [&](const checkpoint::Entry& entry, const checkpoint::Manifest& manifest) {
     read(entry.path, manifest, checkpoint::Reading::everything);
@@ -167,6 +169,7 @@ void State::load_together() {
   };
 
   if (communicator_->rank() == 0) {
+    require_checkpoints_not_lost(config_.checkpoint.dir, membership_);
     const uint64_t incarnation = claim();
     const auto propose = [&](const checkpoint::Entry& entry, const checkpoint::Manifest& manifest) {
       offer_ = {incarnation, entry.id, true};
@@ -214,7 +217,8 @@ void State::start_afresh() {
     const std::string& folder = config_.train.bert.pretrained;
     if (!folder.empty()) read_inputs({folder}, [&] { read_pretrained(folder, slices); });
   });
-  if (own.progress.step > 0 && communicator_->rank() == 0) {
+  const auto has_trained = [](const Report& report) { return report.progress.step > 0; };
+  if (communicator_->rank() == 0 && std::ranges::any_of(reports_, has_trained)) {
     log_line("there is no checkpoint yet, so training starts again");
   }
   own.progress = {.loss_scale = config_.train.first_loss_scale()};

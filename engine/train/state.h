@@ -2,7 +2,7 @@
 
 #include "comm/bootstrap/membership.h"
 #include "engine/checkpoint/directory.h"
-#include "engine/step/standing.h"
+#include "engine/step/state_summary.h"
 #include "engine/strategy/strategy.h"
 
 namespace sgang::engine {
@@ -12,7 +12,7 @@ namespace sgang::engine {
 class State {
  public:
   // What a member tells the others on joining.
-  struct Report : Standing {
+  struct Report : StateSummary {
     Update last_update;
     bool holds = false;  // it has a portion
   };

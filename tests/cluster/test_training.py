@@ -118,6 +118,39 @@ def test_submitting_again_resumes_unless_a_setting_has_changed(cluster):
     assert cluster.run("sgang", "checkpoint", "verify", aside).out.count(": ok") == 3
 
 
+def test_a_job_whose_checkpoints_have_gone_fails_and_goes_on_once_they_are_back(cluster):
+    job = cluster.write_train_job(train={"steps": 10**9})
+    cluster.run("sgang", "submit", job, env={"SGANG_OUTAGE_SECONDS": "0"})
+    cluster.training(1)
+    cluster.run("sgang", "suspend", "job")
+    saved = cluster.wait_until(lambda job: job["state"] == "Suspended")["saved_step"]
+    directory, away = cluster.path / "job.ckpt", cluster.path / "away"
+    directory.rename(away)
+    cluster.run("sgang", "resume", "job")
+    ended = cluster.ended()
+    assert ended["state"] == "Failed"
+    assert f"has saved step {saved} in {directory}" in ended["reason"]
+
+    wait_for(lambda: cluster.queue() == [], "the Slurm job to end")
+    shutil.rmtree(directory)
+    away.rename(directory)
+    cluster.run("sgang", "submit", job)
+    assert cluster.training(1)["resumed_from"] == saved
+    cluster.run("sgang", "cancel", "job")
+
+
+def test_a_survivor_with_only_its_share_knows_that_checkpoints_have_gone(cluster):
+    train = {"steps": 10**9, "strategy": "zero1"}
+    cluster.run("sgang", "submit", cluster.write_train_job(worker={"replicas": 2}, train=train))
+    first, second = (rank["pid"] for rank in cluster.training(2)["ranks"])
+    cluster.kill(first, "USR1")
+    saved = cluster.wait_until(lambda job: job["saved_step"])["saved_step"]
+    for checkpoint in cluster.path.glob("job.ckpt/step-*"):
+        checkpoint.rename(cluster.path / checkpoint.name)
+    cluster.kill(second)
+    assert f"has saved step {saved} in" in cluster.ended()["reason"]
+
+
 def test_a_directory_that_the_nodes_do_not_share_fails_the_job(cluster):
     job = cluster.write_train_job(worker={"nodes": 2}, checkpoint={"dir": "/dev/shm/own"})
     failure = cluster.run("sgang", "submit", "--wait", job, status=2)

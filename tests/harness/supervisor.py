@@ -340,7 +340,7 @@ class Supervisor:
         }
         addresses = [{"rank": number, "address": r.address} for number, r in enumerate(by_rank)]
         for number, rank in enumerate(by_rank):
-            if not rank.joined:
+            if self._saved_step:
                 rank.send("saved", step=self._saved_step)
             rank.address, rank.inside, rank.joined = None, True, True
             rank.send(

@@ -75,6 +75,7 @@ struct Ranks {
   fs::path directory;            // of checkpoints, if they are to be kept
   size_t addresses_at_once = 0;  // so the ranks fetch all but rank 0's
   int hosts = 1;                 // which the ranks take turns at
+  int replacements = 0;          // for the first ranks to die
 
   int servers() const { return strategy == engine::StrategyKind::ps ? 2 : 0; }
 };
@@ -107,30 +108,110 @@ inline std::vector<float> be_rank(const engine::Config& config, const Ranks& ran
   return {portion.weights(0), portion.weights(0) + portion.size()};
 }
 
-inline void supervise(supervisor::Roster& roster,
-                      std::map<comm::MemberId, protocol::Channel>& channels,
-                      const std::atomic<bool>& finished) {
-  while (!channels.empty()) {
-    std::vector<pollfd> fds;
-    for (const auto& [id, channel] : channels) fds.push_back(channel.interest());
-    ::poll(fds.data(), fds.size(), -1);
-    for (auto& [id, channel] : channels) {
-      for (const protocol::Message& message : channel.pump()) {
-        if (const auto* ready = std::get_if<protocol::Ready>(&message)) roster.ready(id, *ready);
-        if (const auto* fetch = std::get_if<protocol::Fetch>(&message)) roster.fetch(id, *fetch);
-        if (std::holds_alternative<protocol::Joined>(message)) roster.set_quorum({});
-      }
-      if (finished) roster.close();
-      if (!channel.open()) roster.lose(id, "it has gone");
+// The supervisor's and the agents' part.
+class ThreadedJob {
+ public:
+  ThreadedJob(const Ranks& ranks, const engine::Config& config)
+      : ranks_(ranks),
+        config_(config),
+        roster_({{"worker", ranks.workers}, {"ps", ranks.servers()}}, 0, ranks.addresses_at_once) {
+    const int size = ranks.workers + ranks.servers();
+    roster_.set_quorum({static_cast<size_t>(size)});
+    // Before any thread starts, since UCX's back end changes the environment.
+    for (int i = 0; i < size + ranks.replacements; ++i) {
+      backends_.push_back(comm::make_ucx_backend(
+          {.background_progress = i % 2 == 1, .host = std::to_string(i % ranks.hosts)}));
     }
-    for (const auto& [to, slot, message] : roster.take_messages()) channels[to].send(*message);
-    std::erase_if(channels, [](const auto& entry) { return !entry.second.open(); });
+    for (int slot = 0; slot < size; ++slot) start(slot);
   }
-}
+
+  // Returns what be_rank() did for each member, and throws what it threw.
+  std::vector<std::vector<float>> run() {
+    while (!agents_.empty()) {
+      std::vector<pollfd> fds;
+      for (const auto& [id, agent] : agents_) fds.push_back(agent.channel.interest());
+      ::poll(fds.data(), fds.size(), -1);
+      for (auto& [id, agent] : agents_) {
+        for (const protocol::Message& message : agent.channel.pump()) hear(id, message);
+        if (finished_) roster_.close();
+        if (!agent.channel.open()) lose(id, agent.slot);
+      }
+      std::erase_if(agents_, [](const auto& entry) { return !entry.second.channel.open(); });
+      for (const auto& [to, slot, message] : roster_.take_messages()) tell(to, *message);
+    }
+    std::vector<std::vector<float>> results;
+    for (auto& thread : threads_) results.push_back(thread.get());
+    return results;
+  }
+
+  // How often the ranks have read a checkpoint.
+  int resumes() const { return resumes_; }
+
+ private:
+  struct Agent {
+    int slot = 0;
+    protocol::Channel channel;
+  };
+
+  void start(int slot) {
+    const comm::MemberId id = threads_.size() + 1;
+    std::array<int, 2> ends{};
+    REQUIRE(::socketpair(AF_UNIX, SOCK_STREAM, 0, ends.data()) == 0);
+    agents_[id] = {slot, protocol::Channel(Fd(ends[0]))};
+    roster_.add(id, slot);
+    threads_.push_back(std::async(std::launch::async, be_rank, config_, ranks_,
+                                  std::move(backends_[id - 1]),
+                                  comm::Identity{.id = id, .agent = ends[1]}, std::ref(finished_)));
+  }
+
+  void lose(comm::MemberId id, int slot) {
+    const bool replace = !finished_ && threads_.size() < backends_.size();
+    if (replace && slot == 0) roster_.set_quorum({.rank_zero = true});
+    roster_.lose(id, "it has gone");
+    if (replace) start(slot);
+    if (!replace && slot == 0) roster_.set_quorum({});
+  }
+
+  void hear(comm::MemberId id, const protocol::Message& message) {
+    std::visit(protocol::Overloaded{
+                   [&](const protocol::Ready& ready) { roster_.ready(id, ready); },
+                   [&](const protocol::Fetch& fetch) { roster_.fetch(id, fetch); },
+                   [&](const protocol::Joined&) {
+                     if (!std::exchange(formed_, true)) roster_.set_quorum({});
+                   },
+                   [&](const protocol::Saved& saved) { saved_ = saved; },
+                   [&](const protocol::Resumed& resumed) {
+                     saved_.step = resumed.step;
+                     ++resumes_;
+                   },
+                   [](const auto&) {},
+               },
+               message);
+  }
+
+  void tell(comm::MemberId to, const protocol::Message& message) {
+    const auto agent = agents_.find(to);
+    if (agent == agents_.end()) return;
+    if (std::holds_alternative<protocol::Issue>(message)) agent->second.channel.send(saved_);
+    agent->second.channel.send(message);
+  }
+
+  const Ranks& ranks_;
+  const engine::Config& config_;
+  supervisor::Roster roster_;
+  std::vector<std::unique_ptr<comm::Backend>> backends_;  // by member
+  std::atomic<bool> finished_ = false;
+  std::vector<std::future<std::vector<float>>> threads_;
+  std::map<comm::MemberId, Agent> agents_;
+  bool formed_ = false;
+  protocol::Saved saved_;
+  int resumes_ = 0;
+};
 
 struct Trained {
   std::vector<float> weights;
   checkpoint::Progress progress;
+  int resumes = 0;
 };
 
 inline Trained newest_in(const fs::path& directory) {
@@ -152,37 +233,15 @@ inline Trained train_on(const Ranks& ranks, engine::TrainConfig train) {
   const fs::path directory = ranks.directory.empty() ? temporary.path() : ranks.directory;
   train.strategy = ranks.strategy;
   const engine::Config config{std::move(train), {.dir = directory, .every_steps = 6}};
-  const int size = ranks.workers + ranks.servers();
-  supervisor::Roster roster({{"worker", ranks.workers}, {"ps", ranks.servers()}}, 0,
-                            ranks.addresses_at_once);
-  roster.set_quorum({static_cast<size_t>(size)});
-  std::vector<std::unique_ptr<comm::Backend>> backends;
-  for (int rank = 0; rank < size; ++rank)
-    backends.push_back(comm::make_ucx_backend(
-        {.background_progress = rank % 2 == 1, .host = std::to_string(rank % ranks.hosts)}));
-  std::atomic<bool> finished = false;
-  std::vector<std::future<std::vector<float>>> threads;
-  std::map<comm::MemberId, protocol::Channel> channels;
-  for (int rank = 0; rank < size; ++rank) {
-    const comm::MemberId id = rank + 1;
-    std::array<int, 2> ends{};
-    REQUIRE(::socketpair(AF_UNIX, SOCK_STREAM, 0, ends.data()) == 0);
-    channels[id] = protocol::Channel(Fd(ends[0]));
-    roster.add(id, rank);
-    threads.push_back(std::async(std::launch::async, be_rank, config, ranks,
-                                 std::move(backends[rank]),
-                                 comm::Identity{.id = id, .agent = ends[1]}, std::ref(finished)));
-  }
-  supervise(roster, channels, finished);
-
+  ThreadedJob job(ranks, config);
   std::vector<float> replica;
-  for (auto& thread : threads) {
-    const std::vector<float> own = thread.get();
+  for (const std::vector<float>& own : job.run()) {
     if (replica.empty()) replica = own;
     REQUIRE((own.empty() || own == replica));
   }
   Trained trained = newest_in(directory);
   REQUIRE(trained.progress.step == config.train.steps);
+  trained.resumes = job.resumes();
   return trained;
 }
 

@@ -59,6 +59,19 @@ TEST_CASE(
   CHECK_THROWS_WITH(barrier.get(), agent_goes ? "lost the rank agent" : "lost worker-6");
 }
 
+TEST_CASE("a rank's heartbeat carries its step") {
+  std::array<int, 2> ends{};
+  REQUIRE(::socketpair(AF_UNIX, SOCK_STREAM, 0, ends.data()) == 0);
+  protocol::Channel agent{Fd(ends[0])};
+  const auto membership = comm::make_membership(comm::make_ucx_backend({}), {.agent = ends[1]});
+  CHECK(next_from<protocol::Beat>(agent).step == 0);
+  membership->set_step(7);
+  // One that was sent before may still be on its way.
+  agent.pump();
+  next_from<protocol::Beat>(agent);
+  CHECK(next_from<protocol::Beat>(agent).step == 7);
+}
+
 // Over TCP, a send that has finished may still be in UCX's hands. The peer that waits for it would
 // never ask for the next generation.
 TEST_CASE("a rank that waits for its next generation keeps the last one's messages moving") {

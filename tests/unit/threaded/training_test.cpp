@@ -91,7 +91,50 @@ TEST_CASE("a reproducible run has the same bits under any strategy, through deat
   const std::vector<float> alone = train_on({}, config).weights;
   for (const auto strategy : strategies) {
     CAPTURE(config.model.text(), strategy);
-    CHECK((train_on({strategy, 4, kill_first_and_third}, config).weights == alone));
+    const Trained trained = train_on({strategy, 4, kill_first_and_third}, config);
+    CHECK((trained.weights == alone));
+    // The servers' ranks change twice, and their shares must not.
+    if (strategy == allreduce || strategy == ps) CHECK(trained.resumes == 0);
+  }
+}
+
+TEST_CASE("rank 0's replacement takes up the run, with addresses fetched across hosts") {
+  const engine::TrainConfig config = reproducible_adam("mlp");
+  const std::vector<float> alone = train_on({}, config).weights;
+  for (const auto strategy : strategies) {
+    CAPTURE(strategy);
+    const Trained trained = train_on({.strategy = strategy,
+                                      .workers = 4,
+                                      .meddle = kill_first_and_third,
+                                      .hosts = 2,
+                                      .replacements = 2},
+                                     config);
+    CHECK((trained.weights == alone));
+    if (strategy == allreduce || strategy == ps) CHECK(trained.resumes == 0);
+  }
+}
+
+TEST_CASE("with its checkpoints gone, a run goes on only if some rank has the state") {
+  const TemporaryDirectory directory;
+  engine::TrainConfig config = reproducible_adam("mlp");
+  config.steps = 3;
+  train_on({.directory = directory.path()}, config);
+  const Meddler remove_and_die = [&](comm::MemberId id, const engine::Batch&, float&) {
+    if (id != 1) return;
+    fs::remove_all(checkpoint::Directory(directory.path()).committed().at(0).path);
+    throw Death();
+  };
+  config.steps = 5;
+  Ranks ranks{.workers = 2, .meddle = remove_and_die, .directory = directory.path()};
+  const auto lost = Contains("has saved step 3 in " + directory.path().native());
+  SECTION("a survivor has") { CHECK(train_on(ranks, config).resumes == 1); }
+  SECTION("a survivor has only its share") {
+    ranks.strategy = zero1;
+    CHECK_THROWS_WITH(train_on(ranks, config), lost);
+  }
+  SECTION("there is only a replacement") {
+    ranks.workers = ranks.replacements = 1;
+    CHECK_THROWS_WITH(train_on(ranks, config), lost);
   }
 }
 

@@ -1,4 +1,4 @@
-#include "engine/step/standing.h"
+#include "engine/step/state_summary.h"
 
 #include <algorithm>
 
@@ -6,10 +6,16 @@
 
 namespace sgang::engine {
 
-void catch_up(int rank, const std::vector<Standing>& all, Standing& own,
+void share_requests(const std::vector<StateSummary>& all, StateSummary& own) {
+  own.owes_checkpoint = std::ranges::any_of(all, &StateSummary::owes_checkpoint);
+  own.stop = std::ranges::any_of(all, &StateSummary::stop);
+  own.since_save = std::ranges::max(all, {}, &StateSummary::since_save).since_save;
+}
+
+void catch_up(int rank, const std::vector<StateSummary>& all, StateSummary& own,
               const std::function<void(int peer)>& send_to,
               const std::function<void(int peer)>& receive_from) {
-  const Standing ahead = *std::ranges::max_element(all, {}, &Standing::reach);
+  const StateSummary ahead = *std::ranges::max_element(all, {}, &StateSummary::reach);
   std::vector<int> order;
   std::vector<int> behind;
   for (int peer = 0; peer < std::ssize(all); ++peer) {
@@ -28,6 +34,9 @@ void catch_up(int rank, const std::vector<Standing>& all, Standing& own,
       }
       own.progress = ahead.progress;
       own.incarnation = ahead.incarnation;
+      own.bad_loss = std::ranges::any_of(all, [&](const StateSummary& other) {
+        return other.reach() == ahead.reach() && other.bad_loss;
+      });
       own.whole = true;
     }
   }
