@@ -121,7 +121,9 @@ TEST_CASE("with its checkpoints gone, a run goes on only if some rank has the st
   train_on({.directory = directory.path()}, config);
   const Meddler remove_and_die = [&](comm::MemberId id, const engine::Batch&, float&) {
     if (id != 1) return;
-    fs::remove_all(checkpoint::Directory(directory.path()).committed().at(0).path);
+    // In one move, since rank 0 would clear away a checkpoint that is half removed.
+    fs::rename(checkpoint::Directory(directory.path()).committed().at(0).path,
+               directory.path() / "away");
     throw Death();
   };
   config.steps = 5;
