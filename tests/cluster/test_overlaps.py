@@ -27,7 +27,7 @@ def test_a_supervisor_that_takes_over_leaves_a_saving_program_its_grace(cluster)
 
 
 def test_a_preemption_between_two_launches_is_no_failure(cluster):
-    cluster.run("scontrol", "update", "PartitionName=main", "GraceTime=20")
+    cluster.run("scontrol", "update", "PartitionName=main", "GraceTime=1")
     command = 'echo x >>starts; [ "$(wc -l <starts)" -gt 3 ]'
     cluster.run("sgang", "submit", cluster.write_job(command=command, restart={"max": 3}))
     # It stands still in its back-off, when there is no task for Slurm to signal.
@@ -35,8 +35,8 @@ def test_a_preemption_between_two_launches_is_no_failure(cluster):
     wait_for(lambda: cluster.run("pgrep", "srun", status=None).status == 1, "the step to end")
     both = cluster.freeze_supervisor("job")
     cluster.run(*URGENT)
-    preempted = ("squeue", "--noheader", "--jobs=1", "--Format=PreemptTime")
-    wait_for(lambda: cluster.run(*preempted).out[0].isdigit(), "the grace time")
+    state = ("squeue", "--noheader", "--jobs=1", "--format=%T")
+    wait_for(lambda: cluster.run(*state).out == "COMPLETING\n", "the grace time to run out")
     cluster.kill(both, "CONT")
     assert cluster.ended()["state"] == "Succeeded"
     assert "requeued: " in story(cluster)

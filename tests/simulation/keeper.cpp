@@ -205,7 +205,8 @@ void Keeper::start_step(uint64_t launch, const std::vector<int>& nodes) {
       });
     };
     const auto in_job = [this](int node) { return std::ranges::count(job_.nodes, node) > 0; };
-    if (!answered || job_.state != BatchJob::State::running || job_.preempted ||
+    if (!answered || job_.state != BatchJob::State::running ||
+        (job_.preempted && !world_.scenario.steps_start_in_grace) ||
         !std::ranges::all_of(nodes, in_job)) {
       if (!answered) world_.oracle.slurm_held_up_the_job();
       return fail(0);
@@ -262,8 +263,7 @@ void Keeper::act(const action::ProbeNodes&) {
   after(fate.before + fate.after + 200, [this, answered = fate.answered] {
     event::NodesProbed probed;
     for (const int node : job_.nodes) {
-      if (answered && !job_.preempted && !world_.network.up(node))
-        probed.dead.push_back(world_.network[node].name);
+      if (answered && !world_.network.up(node)) probed.dead.push_back(world_.network[node].name);
     }
     post(std::move(probed));
   });

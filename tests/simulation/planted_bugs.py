@@ -45,10 +45,10 @@ BUGS = [
         "",
     ),
     Bug(
-        "a launch that fails in a preemption's grace time is taken for the job's own failure",
-        "launcher/queue/state/verdict.cpp",
-        "if (!slurm->running() || explained)",
-        "if (!slurm->running() || (explained && false))",
+        "a launch that fails because of a preemption is taken for the job's own failure",
+        "launcher/supervisor/core/exits.h",
+        "reason, code, doubtful};",
+        "reason, code, false};",
     ),
     Bug(
         "a supervisor that takes over forgets that a rank was dismissed, and takes its exit for"

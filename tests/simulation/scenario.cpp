@@ -112,6 +112,7 @@ Scenario Scenario::draw(Random& random) {
   drawn.grace_time = random.chance(50) ? 0 : random.between(3, 25) * 1000;
   drawn.kill_wait = random.chance(85) ? 30'000 : 1000;
   drawn.preemption_requeues = random.chance(75);
+  drawn.steps_start_in_grace = random.chance(70);
   drawn.cut_nodes_keep_the_disk = random.chance(50);
   drawn.commands_see_the_lock = random.chance(70);
   drawn.faults = draw_faults(random, 2500 + drawn.step_time * static_cast<Ms>(drawn.steps));

@@ -63,6 +63,7 @@ struct Scenario {
   Ms grace_time = 0;  // Slurm's, in a preemption
   Ms kill_wait = 0;
   bool preemption_requeues = true;
+  bool steps_start_in_grace = true;
   bool cut_nodes_keep_the_disk = false;
   bool commands_see_the_lock = false;  // and need not go by the heartbeat
 

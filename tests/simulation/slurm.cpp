@@ -232,8 +232,16 @@ void Slurm::signal_nodes(BatchJob& job) {
     if (!world_.network.up(node)) continue;
     const bool first = job.unsignalled.erase(node) > 0;
     if (!first && !job.past_kill_wait) continue;
-    if (job.keeper != nullptr && job.keeper->node() == node)
-      job.past_kill_wait ? job.keeper->kill(false) : job.keeper->signal(SIGTERM);
+    if (job.keeper != nullptr && job.keeper->node() == node) {
+      // After a grace time the script may have no warning before it is killed.
+      const bool warns =
+          !job.preempted || world_.scenario.grace_time == 0 || world_.random.chance(50);
+      if (job.past_kill_wait) {
+        job.keeper->kill(false);
+      } else if (warns) {
+        job.keeper->signal(SIGTERM);
+      }
+    }
     for (Agent* task : std::vector(job.tasks)) {
       if (task->node() == node)
         job.past_kill_wait ? task->kill(Death::by_slurm) : task->terminate_soon();

@@ -17,7 +17,7 @@ MAY_CALL = re.compile(
     r"__cxa_|__gxx_|_Unwind_|__dso_handle|__libc_single_threaded|__stack_chk|_GLOBAL_OFFSET|"
     r"(mem(cpy|move|cmp|chr|set)|str(len|cmp)|exp|bcmp)$"
 )
-NEVER = re.compile(r"clock|filesystem|stream|thread|random_device|vprint|RecordAccess|Observer")
+NEVER = re.compile(r"clock|filesystem|stream|::thread|random_device|vprint|RecordAccess|Observer")
 
 
 @pytest.mark.parametrize("part", ["core", "state"])

@@ -69,7 +69,8 @@ Verdict judge(Ending ending, const spec::JobSpec& job, const store::Status& stat
               const Circumstances& circumstances) {
   // Whatever the ranks stopped for, Slurm may since have been told to end the job.
   if (const auto& slurm = circumstances.slurm) {
-    // In a preemption's grace time it starts no task, which looks like a failure or a lost node.
+    // A preemption ends tasks or keeps them from starting, which looks like a failure or a lost
+    // node.
     const bool explained =
         slurm->preempted_ms && (ending.doubtful || ending.kind == Kind::lost_nodes);
     if (!slurm->running() || explained) ending.kind = Kind::warned;

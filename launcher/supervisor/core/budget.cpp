@@ -1,6 +1,5 @@
 #include "launcher/supervisor/core/budget.h"
 
-#include "base/text.h"
 #include "launcher/queue/state/restart_limit.h"
 
 namespace sgang::supervisor {
@@ -22,16 +21,10 @@ void count_failure(Context& context, MemberId member, const Failure& failure) {
   state.doubtful_failures = failure.doubtful ? state.doubtful_failures + 1 : 0;
 }
 
-bool within_budget(Context& context, const Slot& failed, int spare) {
+bool within_budget(const Context& context, const Slot& failed, int spare) {
   const spec::JobSpec& job = context.job;
-  const int failures = context.ledger().failures;
-  if (queue::may_restart(job.restart_policy(*failed.role), failures, job.restart.max + spare))
-    return true;
-  if (failures > 1) {
-    context.note(fmt::format("giving up after {} in a row; restart.max is {}",
-                             counted(failures, "failure"), job.restart.max));
-  }
-  return false;
+  return queue::may_restart(job.restart_policy(*failed.role), context.status.ledger.failures,
+                            job.restart.max + spare);
 }
 
 void count_progress(Context& context, uint64_t step) {

@@ -13,9 +13,9 @@ Duration back_off(int failures);
 // generation has begun since: ranks that fail together count once.
 void count_failure(Context& context, MemberId member, const Failure& failure);
 
-// Whether the job may go on after the failures counted so far, and if not, says so in its story.
-// `spare` failures are allowed beyond restart.max.
-bool within_budget(Context& context, const Slot& failed, int spare = 0);
+// Whether the job may go on after the failures counted so far. `spare` failures are allowed beyond
+// restart.max.
+bool within_budget(const Context& context, const Slot& failed, int spare = 0);
 
 // A step that no rank had taken before starts the count again.
 void count_progress(Context& context, uint64_t step);

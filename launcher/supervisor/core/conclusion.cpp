@@ -128,6 +128,11 @@ void Conclusion::accept(queue::Verdict verdict) {
   if (verdict.needs_progress)
     context_.ledger().step_at_requeue = context_.status.saved_step.value_or(0);
   if (verdict.counts_toward_cap) ++context_.ledger().capped_requeues;
+  const int failures = context_.ledger().failures;
+  const int most = context_.job.restart.max;
+  if (verdict.state == State::Failed && failures > std::max(most, 1))
+    context_.note(
+        fmt::format("giving up after {} failures in a row; restart.max is {}", failures, most));
   if (verdict.state == State::Succeeded && context_.job.stepping && !state.formed)
     context_.note("the program made no sgang.Run, so the job's keys for one have had no effect");
   const bool at_rest = verdict.state != State::Restarting;

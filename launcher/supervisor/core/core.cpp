@@ -146,8 +146,8 @@ void Core::on(const event::Prepared& prepared) {
 
 void Core::on(const event::JobQueried& answer) {
   slurm_.on(answer);
-  // A launch fails while slurmctld is down, and in a preemption's grace time, when Slurm signals
-  // only the tasks and starts no new ones.
+  // A launch fails while slurmctld is down, and once Slurm is preempting the job. It signals only
+  // the tasks then, and between two launches there are none.
   if (doubting_ && context_.state.stage != Stage::over) {
     if (!answer.answered || slurm_.preempting()) forgive_doubtful_failures(context_);
     if (slurm_.preempting()) gang_.stop({Kind::warned, "preempted"});
