@@ -34,7 +34,7 @@ bool harm_program(World& world, FaultKind kind) {
       victim->hang();
       break;
     case FaultKind::break_link:
-      victim->generation->break_for(nullptr, true);
+      victim->break_link();
       break;
     default:
       victim->crash(kind == FaultKind::fatal);

@@ -76,6 +76,7 @@ void Program::begin() {
 }
 
 void Program::ask_for_generation(std::string cause) {
+  world_.trace("member {} asks for a generation", member);
   agent_.tell(protocol::Ready{"address", std::move(cause), static_cast<uint64_t>(node()) + 1});
 }
 
@@ -99,6 +100,7 @@ Generation& Program::enter(uint64_t number, uint64_t launch, int own_rank, int s
 
 void Program::enter(const protocol::Issue& issue) {
   if (generation != nullptr) world_.fail("member {} was issued a generation while in one", member);
+  world_.trace("member {} is issued generation {}", member, issue.generation);
   list_.apply(issue);
   world_.oracle.issued(*this, issue);
   Generation& entered = enter(issue.generation, 0, issue.rank, issue.size);
@@ -121,6 +123,7 @@ void Program::receive(const protocol::Message& message) {
   std::visit(protocol::Overloaded{
                  [&](const protocol::Issue& issue) { enter(issue); },
                  [&](const protocol::Abort& abort) {
+                   world_.trace("member {} is told to abort: {}", member, abort.reason);
                    aborted_ = abort.generation;
                    if (generation == nullptr || generation->number != aborted_) return;
                    // It may be past the collective's last message.
@@ -272,6 +275,11 @@ void Program::fail(int code, std::string last_line, Ms delay) {
 void Program::crash(bool fatal) {
   if (fatal) agent_.tell(protocol::Failed{"bad input"});
   fail(fatal ? exit_bad_input : 1, "ValueError: the real bug", world_.random.below(1500));
+}
+
+void Program::break_link() {
+  generation->break_for(this, true);
+  after(world_.random.between(1, 300), &Program::broken);
 }
 
 void Program::freeze() {

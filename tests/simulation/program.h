@@ -74,6 +74,7 @@ class Program {
   void kill(Death how, int signal = 9);
 
   void crash(bool fatal);
+  void break_link();
   void freeze();
   void hang() { stuck_ = true; }
 

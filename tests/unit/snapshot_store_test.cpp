@@ -19,9 +19,9 @@ JobState random_job_state(Random& random) {
   JobState state;
   auto& [stage, recovery, ending, mpi, own_address, pmix_generation, formed, left_loop, finished,
          false_start, wait_for_rank_zero, startup_ms, deadline, signal_at, relaunch_at,
-         fenced_until, counted_member, counted_generation, doubtful_failures, lost_nodes,
-         kept_nodes, give_back, terminated, interrupted, grace_began_ms, wrapup, verdict,
-         slurm_running] = state;
+         agents_leaving, fenced_until, counted_member, counted_generation, doubtful_failures,
+         lost_nodes, kept_nodes, give_back, terminated, interrupted, grace_began_ms, wrapup,
+         verdict, slurm_running] = state;
   const auto word = [&] { return "a\n\"" + std::to_string(random.below(1000)); };
   stage = static_cast<supervisor::Stage>(random.below(5));
   recovery = static_cast<protocol::Recovery>(random.below(2));
@@ -37,8 +37,8 @@ JobState random_job_state(Random& random) {
   for (auto* nodes : {&lost_nodes, &kept_nodes}) *nodes = {word(), word()};
   for (uint64_t* number : {&pmix_generation, &counted_member, &counted_generation})
     *number = random.below(SIZE_MAX);
-  for (bool* flag : {&formed, &left_loop, &finished, &false_start, &wait_for_rank_zero, &give_back,
-                     &terminated, &interrupted, &slurm_running}) {
+  for (bool* flag : {&formed, &agents_leaving, &left_loop, &finished, &false_start,
+                     &wait_for_rank_zero, &give_back, &terminated, &interrupted, &slurm_running}) {
     *flag = random.below(2) == 0;
   }
   for (Time* time : {&deadline, &signal_at.emplace(), &relaunch_at, &fenced_until})

@@ -18,7 +18,12 @@ void Drain::begin() {
   agents_.release_all();
 }
 
-void Drain::take_over() { not_before_ = context_.now.time + spec::Restart::time_to_terminate + 1s; }
+void Drain::take_over() {
+  not_before_ = context_.now.time + spec::Restart::time_to_terminate + 1s;
+  // One that is cut off has not even heard that it is released.
+  if (context_.state.agents_leaving && context_.state.stage == Stage::draining)
+    agents_.fence(context_.now.time);
+}
 
 bool Drain::finished() {
   JobState& state = context_.state;

@@ -299,6 +299,7 @@ void Gang::tick() {
   if (context_.state.stage == Stage::draining) finish_draining();
   agents_.deliver();
   if (active()) agents_.beat();
+  context_.state.agents_leaving = !agents_.leaving.empty();
 }
 
 void Gang::watch_health() {

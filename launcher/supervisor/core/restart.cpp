@@ -35,6 +35,15 @@ Decision Restart::ready(const Slot& slot, const protocol::Ready& ready) {
                 .reason = fmt::format("{} was interrupted as training ended", slot.name)});
     return {};
   }
+  if (!context_.job.train && !ready.cause.empty() && context_.running()) {
+    // A command's first generation has broken before it got under way, most likely for another's
+    // error.
+    fail(slot, {.rank = slot.rank,
+                .what = ready.cause,
+                .reason = fmt::format("{} could not join the others: {}", slot.name, ready.cause),
+                .consequence = true});
+    return {};
+  }
   // It asks again where a supervisor died before it had told every member of their generation.
   if (slot.joined && !agents_.roster.waiting(slot.member) && ready.cause.empty()) {
     // The others might take an Abort for a failure, and none of them can have got far.

@@ -80,7 +80,8 @@ struct JobState {
   Time deadline;                  // of the present stop or drain
   std::optional<Time> signal_at;  // when `linger` ends
   Time relaunch_at;
-  Time fenced_until;  // a program on a node that is cut off may run until then
+  bool agents_leaving = false;  // some have been released, and have yet to go
+  Time fenced_until;            // a program on a node that is cut off may run until then
 
   // The newest member and generation when a failure was last counted.
   MemberId counted_member = 0;

@@ -17,20 +17,35 @@ TEST_CASE("the journal and the ranks' output end up in the record") {
   CHECK(queue::observe(record).state == store::State::Pending);
   record.save(store::Request{.replicas = 3});
   {
-    supervisor::Journal journal(record, 1, false);
-    journal.note("first");
-    for (uint64_t step = 1; step <= 100; ++step) {
-      journal.status().step = step;
-      journal.publish();
-    }
-    journal.flush();
+    supervisor::Inbox inbox;
+    supervisor::Journal journal(record, {1}, 1, {}, inbox);
+    std::vector<supervisor::Event> events;
+    const auto await = [&]<typename Kind>(Kind) {
+      for (;;) {
+        const auto found = std::ranges::find_if(
+            events, [](const auto& event) { return std::holds_alternative<Kind>(event); });
+        if (found != events.end()) {
+          Kind event = std::get<Kind>(*found);
+          events.erase(found);
+          return event;
+        }
+        pollfd interest = inbox.interest();
+        REQUIRE(::poll(&interest, 1, 30'000) == 1);
+        for (supervisor::Event& event : inbox.take()) events.push_back(std::move(event));
+      }
+    };
+    journal.log("first");
+    for (uint64_t step = 1; step <= 100; ++step) journal.publish({.step = step}, {}, step == 100);
+    CHECK(await(supervisor::event::Flushed{}).written);
     CHECK(record.status().step == 100);
-    CHECK(journal.request().replicas == 3);
+    CHECK(await(supervisor::event::RequestRead{}).request.replicas == 3);
 
     write_file(record.succession(1), "");
-    journal.status().step = 0;
-    journal.flush();
+    journal.publish({}, {}, true);
+    CHECK(!await(supervisor::event::Flushed{}).written);
     CHECK(record.status().step == 100);
+    journal.read_request();
+    await(supervisor::event::Superseded{});
   }
   {
     store::Output output(store::log_path(record, "worker-0", 1), false);
