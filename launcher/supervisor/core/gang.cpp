@@ -305,8 +305,9 @@ void Gang::tick() {
 void Gang::watch_health() {
   Health& health = agents_.health;
   for (const Failure& failure : health.find_silent()) lose(failure);
-  // A command may take any time to reach its loop.
-  const bool steps = context_.job.train || context_.state.recovery == Recovery::in_place;
+  // srun may wait any time for its step, and a command may take any time to reach its loop.
+  const bool steps = context_.state.recovery == Recovery::in_place ||
+                     (context_.job.train && agents_.slots.counts().launching == 0);
   if (!active() || !steps || context_.state.finished || !health.stalled()) return;
   agents_.roster.interrupt("the job " + health.stall_text());
   agents_.deliver();
