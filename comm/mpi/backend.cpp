@@ -103,9 +103,9 @@ class MpiLibrary final : public Library {
   MpiLibrary(const Generation& generation, int rank)
       : rank_(rank), size_(static_cast<int>(generation.members.size())) {
     std::vector<int> ranks;
-    std::vector<int> all(size_);
-    std::iota(all.begin(), all.end(), 0);
-    for (const std::string& address : addresses_of(generation, all))
+    std::vector<int> everyone(size_);
+    std::iota(everyone.begin(), everyone.end(), 0);
+    for (const std::string& address : addresses_of(generation, everyone))
       ranks.push_back(std::stoi(address));
     MPI_Group all = nullptr;
     MPI_Group chosen = nullptr;

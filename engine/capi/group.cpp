@@ -141,7 +141,7 @@ void Group::require_restart(std::string_view cause) {
   if (!restart_required_.exchange(true)) restart_cause_ = cause;
 }
 
-void Group::declare() {
+bool Group::declare() {
   if (has_initialized_mpi()) require_restart("the program has initialized MPI");
   if (!has_line_)
     require_restart(
@@ -154,6 +154,7 @@ void Group::declare() {
     log_line(fmt::format("sgang: a death will restart every rank, since {}", restart_cause_));
   membership_->report(
       protocol::Declare{in_place ? protocol::Recovery::in_place : protocol::Recovery::restart});
+  return first;
 }
 
 void Group::report_failure(const std::string& reason) {

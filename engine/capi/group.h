@@ -55,7 +55,8 @@ class Group {
     if (!restart_required_) require_restart("the program has run collectives before its run");
   }
   // Tells the supervisor what the run that is about to be joined can survive.
-  void declare();
+  // Returns whether it is the first time.
+  bool declare();
   // Whether the other ranks may be in a run, where they take part in nothing else.
   bool may_be_training() const { return joins_late_ || declared_; }
   // An error that a restart would not cure.

@@ -151,7 +151,7 @@ sgang_status Run::or_regroup(const std::function<sgang_status()>& work) {
 
 sgang_status Run::join() {
   if (std::exchange(joined_, true)) throw InputError("the run has been joined already");
-  group_.declare();
+  first_in_process_ = group_.declare();
   const sgang_status status = or_regroup([this] { return enter_generation(), SGANG_OK; });
   return status == SGANG_REGROUPED ? SGANG_OK : status;
 }
@@ -401,7 +401,10 @@ void Run::load(const char* source, checkpoint::Settings stored) {
 
 void Run::load_alone() {
   if (saves()) {
-    engine::require_checkpoints_not_lost(config_.checkpoint.dir, membership_);
+    // What the job has saved may be in an earlier run's directory, unless the job names one for
+    // all.
+    if (first_in_process_ || group_.config())
+      engine::require_checkpoints_not_lost(config_.checkpoint.dir, membership_);
     const auto take = [this](const checkpoint::Manifest& manifest) {
       own_.progress = manifest.progress;
       load("checkpoint", manifest.settings);

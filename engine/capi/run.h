@@ -81,6 +81,7 @@ class Run final : engine::Transaction {
   Metrics metrics_;
   engine::StateSummary own_;
   std::optional<std::string> broken_;  // why this generation ended
+  bool first_in_process_ = false;
   bool joined_ = false;
   bool reduced_ = false;
   bool concluded_ = false;

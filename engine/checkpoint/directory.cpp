@@ -97,7 +97,7 @@ std::vector<Entry> Directory::entries() const {
       if (!is_committed(entry.path)) continue;
     }
     const bool late = id->incarnation < latest.incarnation && !latest.inherits.contains(name);
-    entry.standing = late ? Standing::late : Standing::committed;
+    entry.commitment = late ? Commitment::late : Commitment::committed;
   }
   std::ranges::sort(found, {}, &Entry::id);
   return found;
@@ -105,7 +105,8 @@ std::vector<Entry> Directory::entries() const {
 
 std::vector<Entry> Directory::committed() const {
   std::vector<Entry> found = entries();
-  std::erase_if(found, [](const Entry& entry) { return entry.standing != Standing::committed; });
+  std::erase_if(found,
+                [](const Entry& entry) { return entry.commitment != Commitment::committed; });
   return found;
 }
 
@@ -154,7 +155,7 @@ void Directory::commit(const Id& id, const Manifest& manifest) const {
 
 void Directory::abandon_before(const Id& id) const {
   for (const Entry& entry : entries()) {
-    if (entry.standing != Standing::unfinished || entry.id >= id) continue;
+    if (entry.commitment != Commitment::unfinished || entry.id >= id) continue;
     remove_checkpoint(entry.path);
   }
 }
@@ -193,7 +194,7 @@ void Directory::prune_pool(const std::set<std::string>& in_use) const {
   }
   if (unused.empty()) return;
   for (const Entry& entry : entries()) {
-    if (entry.standing == Standing::unfinished) continue;
+    if (entry.commitment == Commitment::unfinished) continue;
     try {
       for (const Frozen& tensor : read_manifest(entry.path).frozen) unused.erase(tensor.file);
     } catch (const Damaged&) {

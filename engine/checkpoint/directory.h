@@ -9,7 +9,7 @@
 
 namespace sgang::checkpoint {
 
-enum class Standing : uint8_t {
+enum class Commitment : uint8_t {
   committed,
   unfinished,  // it has no manifest
   late,        // committed by an incarnation that had been replaced; readers pass over it
@@ -18,7 +18,7 @@ enum class Standing : uint8_t {
 struct Entry {
   Id id;
   fs::path path;
-  Standing standing = Standing::unfinished;
+  Commitment commitment = Commitment::unfinished;
 };
 
 class Directory {

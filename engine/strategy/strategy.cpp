@@ -8,11 +8,11 @@
 namespace sgang::engine {
 
 Strategy::Strategy(const TrainConfig& config, const std::vector<Unit>& units,
-                   cuda::Compute& compute, cuda::Compute& keeper)
+                   cuda::Compute& compute, cuda::Compute& holder)
     : config_(config),
       layout_(units),
       compute_(compute),
-      portion_(layout_, config.optimizer, keeper),
+      portion_(layout_, config.optimizer, holder),
       views_(units.size()) {}
 
 std::span<const TensorView> Strategy::acquire(size_t unit, Direction direction) {

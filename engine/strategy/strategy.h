@@ -16,8 +16,9 @@ struct Processors {
 // Holds this rank's weights, gradients and optimizer state, and moves them between ranks.
 class Strategy : public Parameters {
  public:
+  // `holder` is where the weights and the optimizer's state are kept.
   Strategy(const TrainConfig& config, const std::vector<Unit>& units, cuda::Compute& compute,
-           cuda::Compute& keeper);
+           cuda::Compute& holder);
 
   std::span<const TensorView> acquire(size_t unit, Direction direction) override;
   void release(size_t /*unit*/) override {}

@@ -13,8 +13,8 @@
 namespace sgang::cli {
 namespace {
 
+using checkpoint::Commitment;
 using checkpoint::Entry;
-using checkpoint::Standing;
 
 // DIR is a job's checkpoint directory, or one checkpoint in it.
 std::vector<Entry> entries_in(const std::string& directory) {
@@ -24,12 +24,13 @@ std::vector<Entry> entries_in(const std::string& directory) {
   const auto id = checkpoint::Id::parse(fs::canonical(directory).filename().native());
   // A copy may have any name.
   return {{id ? *id : checkpoint::Id{.step = checkpoint::read_manifest(directory).progress.step},
-           directory, Standing::committed}};
+           directory, Commitment::committed}};
 }
 
 std::vector<Entry> committed_in(const std::string& directory) {
   std::vector<Entry> entries = entries_in(directory);
-  std::erase_if(entries, [](const Entry& entry) { return entry.standing != Standing::committed; });
+  std::erase_if(entries,
+                [](const Entry& entry) { return entry.commitment != Commitment::committed; });
   if (entries.empty()) throw Error("there is no checkpoint in {}", directory);
   return entries;
 }
@@ -75,8 +76,8 @@ int list_checkpoints(const std::string& directory, bool json) {
   Json list = Json::array();
   Table table{{"STEP", "STATE", "SAVED (UTC)", "MB", "SHARDS", "PATH"}};
   for (const Entry& entry : entries_in(directory)) {
-    if (entry.standing == Standing::unfinished) continue;
-    const char* state = entry.standing == Standing::late ? "superseded" : "committed";
+    if (entry.commitment == Commitment::unfinished) continue;
+    const char* state = entry.commitment == Commitment::late ? "superseded" : "committed";
     checkpoint::Manifest manifest;
     try {
       manifest = checkpoint::read_manifest(entry.path);

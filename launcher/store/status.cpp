@@ -26,9 +26,9 @@ SGANG_JSON_FIELDS(GpuStatus, node, uuid, name, utilization, memory_used, memory_
 SGANG_JSON_FIELDS(Decision, kind, reason, exit_code)
 namespace ledger_fields {
 SGANG_JSON_FIELDS(Ledger, supervisors, launches, members, generation, highest_step, capped_requeues,
-                  step_at_requeue, checkpoint_dir, takes_steps, stranded, joiner_arrays, lost_nodes,
-                  first_started_ms, decision, allocated_seconds, useful_seconds, useful_steps,
-                  real_checkpoint_dir)
+                  step_at_requeue, checkpoint_dir, takes_steps, had_checkpoints, stranded,
+                  joiner_arrays, lost_nodes, first_started_ms, decision, allocated_seconds,
+                  useful_seconds, useful_steps, real_checkpoint_dir)
 }
 // The format has another name for `failures`.
 static void to_json(Json& json, const Ledger& ledger) {

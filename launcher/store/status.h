@@ -78,8 +78,9 @@ struct Ledger {
   std::string checkpoint_dir;  // resolved once, since variables such as a job id may change
   // That is as the ranks see it, and this as the host does. Empty in a volume of one rank's own.
   std::optional<std::string> real_checkpoint_dir;
-  bool takes_steps = false;  // its command has declared that it recovers in place
-  bool stranded = false;     // it meant to move to a new batch job, and could not reach Slurm
+  bool takes_steps = false;      // its command has made a run whose checkpoints sgang follows
+  bool had_checkpoints = false;  // a command, when it last left an allocation
+  bool stranded = false;         // it meant to move to a new batch job, and could not reach Slurm
   std::vector<uint64_t> joiner_arrays;
   std::map<std::string, int64_t> lost_nodes;  // and when, in ms
   int64_t first_started_ms = 0;

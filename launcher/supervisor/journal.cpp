@@ -4,6 +4,7 @@
 #include "base/outage.h"
 #include "base/text.h"
 #include "launcher/queue/batch_job.h"
+#include "launcher/queue/state/attempt.h"
 #include "launcher/store/log_spool.h"
 #include "launcher/store/logs.h"
 
@@ -81,16 +82,17 @@ bool Journal::write(Unwritten& unwritten) {
   }
 }
 
-// A claim may be withdrawn, so by itself it ends only a job whose ranks have gone.
+// A claim may be withdrawn. So while the ranks run, it counts only once the job has really moved.
 void Journal::read(bool asked_for) {
-  try {
-    if (!superseded_ && claimed() && (asked_for || queue::batch_job(record_.origin()) != id_)) {
-      superseded_ = true;
-      inbox_.post(event::Superseded{});
-    }
-  } catch (const Error&) {
-    // It is read again in a moment.
-    if (asked_for) inbox_.post(event::Superseded{});
+  const auto has_moved = [this] {
+    bool moved = false;
+    // If the record cannot be read, it is read again in a moment.
+    queue::failure_of([&] { moved = queue::batch_job(record_.origin()) != id_; });
+    return moved;
+  };
+  if (!superseded_ && claimed() && (asked_for || has_moved())) {
+    superseded_ = true;
+    inbox_.post(event::Superseded{});
   }
   const store::Request request = record_.request().value_or(request_);
   if (std::exchange(request_, request) != request || asked_for)

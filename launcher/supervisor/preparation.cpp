@@ -33,8 +33,8 @@ void Preparation::make_directory(bool again) {
   outlast_outage([&] { make_directories(real); });
 }
 
-std::optional<HookFailure> Preparation::prepare(bool again, std::string directory) {
-  directory_ = std::move(directory);
+std::optional<HookFailure> Preparation::prepare(bool again, const store::Ledger& ledger) {
+  directory_ = ledger.checkpoint_dir;
   try {
     make_directory(again);
   } catch (const InputError&) {
@@ -44,6 +44,13 @@ std::optional<HookFailure> Preparation::prepare(bool again, std::string director
   if (auto failure = hooks_.set_up()) return failure;
   if (auto failure = hooks_.stage_in()) return failure;
   make_directory(again);
+  if (ledger.had_checkpoints && holds_files() == false) {
+    return HookFailure{
+        fmt::format("this job had checkpoints in {}, but there are none there now; put them back "
+                    "and submit again to go on, or submit with --fresh to start from nothing",
+                    real_directory().native()),
+        exit_bad_input};
+  }
   try {
     if (!hooks_.interrupted()) outlast_outage([&] { take_up_checkpoints(again); });
   } catch (const InputError& error) {
@@ -56,6 +63,13 @@ void Preparation::adopt(std::string directory) {
   directory_ = std::move(directory);
   adopted_ = !directory_.empty();
   if (adopted_) resolve_directory();
+}
+
+// Nothing if this host cannot tell. The engine looks for its own checkpoints.
+std::optional<bool> Preparation::holds_files() const {
+  const fs::path directory = job_.train || directory_.empty() ? "" : real_directory();
+  if (std::error_code ignored; !fs::is_directory(directory, ignored)) return std::nullopt;
+  return !provenance::is_empty(directory);
 }
 
 // False if this host cannot see the directory.
@@ -102,20 +116,29 @@ std::optional<HookFailure> Preparation::leave_checkpoints(bool succeeded, bool t
   return std::nullopt;
 }
 
-std::vector<HookFailure> Preparation::tear_down(const action::TearDown& order) {
-  std::vector<HookFailure> failures;
+event::TornDown Preparation::tear_down(const action::TearDown& order, const store::Ledger& ledger) {
+  event::TornDown done;
   const auto add = [&](std::optional<HookFailure> failure) {
-    if (failure) failures.push_back(*std::move(failure));
+    if (failure) done.failures.push_back(*std::move(failure));
   };
-  if (order.state == store::State::Suspended) {
-    leave_checkpoints(false, order.took_steps);
-    return failures;
+  try {
+    // The job may have ended before it was prepared, and `teardown` is told the directory.
+    if (directory_.empty()) {
+      directory_ = ledger.checkpoint_dir;
+      resolve_directory();
+    }
+    done.has_checkpoints = holds_files();
+  } catch (const InputError&) {
+    // It needs a variable that `setup` would have exported.
+    done.has_checkpoints.reset();
   }
+  if (order.state == store::State::Suspended) leave_checkpoints(false, order.took_steps);
+  if (!store::has_ended(order.state)) return done;
   add(hooks_.tear_down(order.state, order.exit_code));
-  add(leave_checkpoints(order.state == store::State::Succeeded && failures.empty(),
+  add(leave_checkpoints(order.state == store::State::Succeeded && done.failures.empty(),
                         order.took_steps));
   add(hooks_.stage_out());
-  return failures;
+  return done;
 }
 
 }  // namespace sgang::supervisor

@@ -18,16 +18,16 @@ class Preparation {
         hooks_(hooks),
         inbox_(inbox) {}
 
-  // `directory` is the one that an earlier allocation has used, or empty.
-  std::optional<HookFailure> prepare(bool again, std::string directory);
+  std::optional<HookFailure> prepare(bool again, const store::Ledger& ledger);
   // For a supervisor that takes over after that. It touches no file.
   void adopt(std::string directory);
-  std::vector<HookFailure> tear_down(const action::TearDown& order);
+  event::TornDown tear_down(const action::TearDown& order, const store::Ledger& ledger);
 
  private:
   void resolve_directory();
   void make_directory(bool again);
   fs::path real_directory() const;
+  std::optional<bool> holds_files() const;
   bool open_history();
   void take_up_checkpoints(bool again);
   std::optional<HookFailure> leave_checkpoints(bool succeeded, bool took_steps);

@@ -12,6 +12,7 @@
 #include "launcher/process/signals.h"
 #include "launcher/process/stopwatch.h"
 #include "launcher/queue/record_access.h"
+#include "launcher/queue/state/attempt.h"
 #include "launcher/queue/state/commands.h"
 #include "launcher/slurm/client.h"
 #include "launcher/supervisor/core/core.h"
@@ -63,7 +64,8 @@ Allocation this_allocation(const spec::JobSpec& job, slurm::JobId id, bool foreg
 }
 
 // The only loop that does I/O. It turns what happens into events for the core, and carries out the
-// core's actions. It decides nothing, and never waits for a file server or for slurmctld.
+// core's actions. It decides nothing, and leaves what may block to other threads. Only as
+// TensorBoard starts and ends does it touch the record itself.
 class Supervisor {
  public:
   Supervisor(store::Record record, slurm::JobId id, std::string secret)
@@ -79,7 +81,7 @@ class Supervisor {
     allow_connections(job_.ranks());
     if (core_.state().stage != Stage::preparing) {
       preparation_.adopt(core_.status().ledger.checkpoint_dir);
-      hooks_.keep_scratch();
+      queue::failure_of([this] { hooks_.keep_scratch(); });
     }
   }
   Supervisor(const Supervisor&) = delete;
@@ -96,23 +98,36 @@ class Supervisor {
       events.emplace_back(event::Signalled{*earlier_signal});
     std::vector<Action> actions;
     for (;; events.clear()) {
-      gather(events);
+      attempt([&] { gather(events); });
       const Now time = now();
-      for (const Event& event : events) core_.handle(event, time);
-      core_.handle(event::Tick{}, time);
-      snapshots_.store(core_.take_changes(), Clock::now() - time.time);
+      events.emplace_back(event::Tick{});
+      for (const Event& event : events) attempt([&] { core_.handle(event, time); });
+      attempt([&] { snapshots_.store(core_.take_changes(), Clock::now() - time.time); });
       core_.take_actions(actions);
       for (const Action& action : actions)
-        std::visit([this](const auto& one) { act(one); }, action);
+        attempt([&] { std::visit([this](const auto& one) { act(one); }, action); });
       encoded_ = {};
       if (exit_code_) return *exit_code_;
-      tend_tensorboard();
+      attempt([this] { tend_tensorboard(); });
       wait();
     }
   }
 
  private:
   Now now() { return {stopwatch_.now(), unix_ms()}; }
+
+  // An error fails the job in the usual way, so that the ranks save and the teardown runs. One that
+  // keeps coming would never let it get that far.
+  template <typename Work>
+  void attempt(const Work& work) {
+    constexpr int most_errors = 1000;
+    try {
+      work();
+    } catch (const std::exception& error) {
+      if (++errors_ > most_errors) throw;
+      inbox_.post(event::Broke{error.what()});
+    }
+  }
 
   void wait() {
     std::array<pollfd, 3> fds{server_.interest(), signals_.interest(), inbox_.interest()};
@@ -176,10 +191,10 @@ class Supervisor {
 
   void act(const action::Prepare& prepare) {
     hooks_.reset(core_.status().restarts);
-    inbox_.in_background([this, prepare, directory = core_.status().ledger.checkpoint_dir] {
+    inbox_.in_background([this, prepare, ledger = core_.status().ledger] {
       event::Prepared prepared;
       try {
-        prepared.failure = preparation_.prepare(prepare.again, directory);
+        prepared.failure = preparation_.prepare(prepare.again, ledger);
         if (!prepared.failure) prepared.mpi = mpi_of(job_, hooks_.environment());
       } catch (const std::exception& error) {
         prepared.failure = {error.what(), exit_failure};
@@ -191,10 +206,10 @@ class Supervisor {
   void act(const action::TearDown& order) {
     board_.reset();
     hooks_.reset(core_.status().restarts);
-    inbox_.in_background([this, order] {
+    inbox_.in_background([this, order, ledger = core_.status().ledger] {
       event::TornDown torn_down;
       try {
-        torn_down.failures = preparation_.tear_down(order);
+        torn_down = preparation_.tear_down(order, ledger);
       } catch (const std::exception& error) {
         torn_down.failures.push_back({error.what(), exit_failure});
       }
@@ -253,6 +268,7 @@ class Supervisor {
 
   std::optional<protocol::Start> start_;                       // what is the same for every rank
   std::pair<SharedMessage, protocol::Channel::Line> encoded_;  // the last message sent
+  int errors_ = 0;
   std::optional<int> exit_code_;
 };
 

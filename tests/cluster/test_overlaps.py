@@ -62,3 +62,16 @@ def test_the_rank_that_fails_first_is_blamed_though_it_exits_last(cluster):
     job = cluster.write_job(roles={"worker": {"replicas": 2}}, command=command, restart={"max": 0})
     said = cluster.run("sgang", "submit", "--wait", job, status=3).err
     assert said == "job failed: worker-0 on n1 exited with status 3\n  the real cause\n"
+
+
+def test_a_command_whose_checkpoints_have_vanished_does_not_start_again_from_nothing(cluster):
+    command = 'echo x >>starts; touch "$SGANG_CHECKPOINT_DIR/state"; sleep 600'
+    cluster.run("sgang", "submit", cluster.write_job(command=command, checkpoint={"dir": "saved"}))
+    wait_for((cluster.path / "saved/state").exists, "the checkpoint")
+    cluster.run("sgang", "suspend", "job")
+    (cluster.path / "saved/state").unlink()
+    cluster.run("sgang", "resume", "job")
+    job = cluster.ended()
+    assert job["state"] == "Failed"
+    assert f"{cluster.path}/saved" in job["reason"]
+    assert (cluster.path / "starts").read_text() == "x\n"

@@ -73,3 +73,30 @@ def test_a_run_restarts_only_where_a_replacement_could_not_join(cluster, python,
     assert cluster.saved_steps()[-1] == 20
     # Only a job with the keys is told why.
     assert ("a death will restart every rank" in cluster.logs()) == (before == "collective")
+
+
+@pytest.mark.parametrize("directories", ["shared", "own"])
+def test_a_script_with_two_runs_outlives_a_death_in_the_second(cluster, python, directories):
+    (cluster.path / "stages.py").write_text(
+        (Path(__file__).parent / "programs/stages.py").read_text()
+    )
+    job = cluster.write_job(roles=TWO, command=[python, "stages.py", directories])
+    output = cluster.run("sgang", "submit", "--wait", job, seconds=300).out
+    assert output.count("both stages are done") == 2
+    assert cluster.get()["restarts"] == 1
+
+
+def test_every_rank_restarts_where_a_replacement_needs_the_others_first(cluster, count):
+    # The first stage passes only when both ranks are in it.
+    stage = (
+        "touch at.$SGANG_RANK; timeout 3 sh -c 'until [ -e at.0 -a -e at.1 ]; do sleep 0.1; done'"
+    )
+    job = cluster.write_job(
+        roles=TWO,
+        command=f"{stage} && sleep 0.5 && rm at.$SGANG_RANK && {count} 100",
+        env={"SGANG_FAULTS": "2:step.reduced:40"},
+    )
+    output = cluster.run("sgang", "submit", "--wait", job).out
+    assert output.count(" of 2: 499500") == 2
+    assert "a replacement could not rejoin" in output
+    assert cluster.get()["resumed_from"] >= 39

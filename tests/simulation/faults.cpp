@@ -15,7 +15,8 @@ Item* draw(World& world, std::deque<Item>& items, Test test) {
 bool harm_program(World& world, FaultKind kind) {
   Program* const victim = draw(world, world.programs, [&](const Program& one) {
     // sgang is told of progress only by programs that take steps, and only once they have begun.
-    const bool watched = one.keeper().snapshot()->state.recovery == protocol::Recovery::in_place;
+    const bool watched = one.keeper().snapshot()->state.recovery == protocol::Recovery::in_place ||
+                         (world.scenario.job.stepping && one.keeper().snapshot()->state.formed);
     return one.healthy() && (kind != FaultKind::break_link || one.generation != nullptr) &&
            (kind != FaultKind::hang ||
             (watched && one.in_loop() && one.step < world.scenario.steps));

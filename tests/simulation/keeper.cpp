@@ -323,9 +323,9 @@ void Keeper::act(const action::Prepare&) {
         [this] { post(event::Prepared{.mpi = world_.scenario.pmix ? "pmix" : "none"}); });
 }
 
-void Keeper::act(const action::TearDown&) {
-  after(world_.random.below(world_.scenario.job.teardown.empty() ? 20 : 2000),
-        [this] { post(event::TornDown{}); });
+void Keeper::act(const action::TearDown& order) {
+  const bool runs_hook = store::has_ended(order.state) && !world_.scenario.job.teardown.empty();
+  after(world_.random.below(runs_hook ? 2000 : 20), [this] { post(event::TornDown{}); });
 }
 
 void Keeper::act(const action::Log& log) {

@@ -9,7 +9,7 @@ Ms Oracle::now() const { return world_.clock.now(); }
 
 void Oracle::inflicted(FaultKind kind, const Program* victim) {
   ++inflicted_[static_cast<size_t>(kind)];
-  if (kind == FaultKind::hang) last_hang_ = now();
+  fatal_with_state_ |= kind == FaultKind::fatal && victim->has_state;
   if (victim != nullptr && victim->slot == 0) ++faults_of_rank_zero_;
 }
 
@@ -30,15 +30,16 @@ bool Oracle::was_cut_off(const Program& program) const {
 
 void Oracle::program_starts(const Program& program) {
   // A Start may have been on its way, or have come from a supervisor that cannot see the record.
-  const bool informed = program.keeper().alive() && program.keeper().snapshot() != nullptr &&
-                        program.keeper().snapshot()->state.stage == Stage::running &&
-                        count(FaultKind::cut_node) == 0;
+  const bool informed =
+      program.keeper().alive() && program.keeper().snapshot() != nullptr &&
+      program.keeper().snapshot()->state.stage == Stage::running &&
+      !world_.network.was_cut_since(program.keeper().node(), program.keeper().job().started) &&
+      !was_cut_off(program);
   if (end_ && informed) world_.fail("a rank starts after the job has ended as {}", name_of(*end_));
   if (suspended_ && informed) world_.fail("a rank starts while the job is suspended");
 }
 
 void Oracle::issued(const Program& program, const protocol::Issue& issue) {
-  last_issue_ = now();
   if (issue.rank != program.slot && program.slot < issue.size && world_.scenario.job.servers() == 0)
     world_.fail("the member in slot {} has been given rank {}", program.slot, issue.rank);
   const supervisor::Snapshot& snapshot = *program.keeper().snapshot();
@@ -46,7 +47,7 @@ void Oracle::issued(const Program& program, const protocol::Issue& issue) {
   const int agents = count(FaultKind::kill_agent);
   const bool agent_unseen = agents > 1 || (agents == 1 && last_takeover_ >= 0);
   const bool replacement_can_come = count(FaultKind::kill_node) + count(FaultKind::cut_node) == 0 &&
-                                    count(FaultKind::slow_slurm) == 0 && !held_up_ &&
+                                    count(FaultKind::slow_slurm) == 0 && refused_steps_ == 0 &&
                                     !agent_unseen && count(FaultKind::preempt) == 0 &&
                                     faults_of_rank_zero_ <= 3 &&
                                     count(FaultKind::lose_checkpoints) == 0 && !save_failed_;
@@ -67,10 +68,12 @@ void Oracle::generation_begins(const Generation& generation, uint64_t step) {
   }
 }
 
-void Oracle::takes_up(uint64_t step) {
+void Oracle::takes_up(const Program& program, uint64_t step) {
   // A supervisor that is cut off does not know what its successor has saved.
-  if (step == 0 && recorded_saved_step_ > 0 && world_.scenario.in_place() &&
-      count(FaultKind::cut_node) == 0)
+  const bool informed = !program.keeper().superseded() && !was_cut_off(program);
+  const bool followed =
+      world_.scenario.job.takes_steps() || program.keeper().snapshot()->status.ledger.takes_steps;
+  if (step == 0 && recorded_saved_step_ > 0 && informed && followed)
     world_.fail("the job starts from step 0 after it has saved");
 }
 
@@ -118,20 +121,20 @@ void Oracle::loses_state(const Program& program, Death how) {
     }
   }
   const supervisor::JobState& state = program.keeper().snapshot()->state;
-  // Until restart.stall has passed, a hang cannot be told from a long step or a slow save.
-  const spec::Restart& restart = scenario.job.restart;
+  // Until restart.stall has passed, a hang cannot be told from a long step or a slow save. Once the
+  // generation has broken, restart.silence is enough.
+  const Ms patience = Duration(scenario.job.restart.silence + 2s).count();
   const bool hang_too_recent =
-      count(FaultKind::hang) > 0 && now() - std::max({last_hang_, last_takeover_, last_issue_}) <
-                                        Duration(restart.stall + restart.silence + 3s).count();
+      count(FaultKind::hang) > 0 &&
+      (program.generation != nullptr || now() - std::max(program.asked, last_takeover_) < patience);
   // The rank that saves alone may be one step behind another.
   const bool saves_alone =
       state.ending && state.ending->reason.starts_with("the ranks cannot reach") &&
       std::ranges::any_of(world_.programs, [&](const Program& other) {
         return &other != &program && other.has_state && other.step + 1 == program.step;
       });
-  const bool excused = !state.formed || saves_alone || hang_too_recent ||
-                       count(FaultKind::fatal) > 0 || save_failed_ ||
-                       count(FaultKind::lose_checkpoints) > 0;
+  const bool excused = !state.formed || saves_alone || hang_too_recent || fatal_with_state_ ||
+                       save_failed_ || count(FaultKind::lose_checkpoints) > 0;
   if (!excused) {
     world_.fail("step {} is lost: the supervisor has ended member {}, the last that had it",
                 program.step, program.member);
@@ -178,14 +181,19 @@ bool Oracle::may_fail(const std::string& reason) const {
   if (says("cannot save") || says("cannot write")) return save_failed_;
   // Only where no supervisor could say what became of it.
   if (says("Slurm ended the job") || says("killed before"))
-    return keeper_killed_ || unrecorded_ || nodes > 0;
+    return keeper_killed_ || unrecorded_ || nodes + count(failing_slurm) > 0;
   if (says("no progress since")) {
-    return nodes > 0 || held_up_ || world_.scenario.time_limit < 60'000 || count(slow_slurm) > 0;
+    return nodes > 0 || refused_steps_ > 0 || world_.scenario.time_limit < 60'000 ||
+           count(slow_slurm) > 0;
   }
-  // A node that is lost may cost each launch that Slurm puts on it.
-  return held_up_ || save_failed_ ||
-         failures + count(fatal) + 2 * nodes + count(preempt_joiner) >
-             world_.scenario.job.restart.max;
+  if (says("deadline")) return world_.scenario.job.deadline.has_value();
+  const spec::Restart& restart = world_.scenario.job.restart;
+  if (restart.policy == spec::RestartPolicy::exit_code && failures + nodes + count(fatal) > 0)
+    return true;
+  // A node that is lost counts as it goes, and again where the batch host's loss is counted by an
+  // agent.
+  const int counted = failures + count(fatal) + 2 * nodes + count(preempt_joiner) + refused_steps_;
+  return save_failed_ || counted > (restart.policy == spec::RestartPolicy::never ? 0 : restart.max);
 }
 
 void Oracle::ended(const store::Status& outcome) {

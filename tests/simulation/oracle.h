@@ -23,14 +23,14 @@ class Oracle {
   void supervisor_died() { last_takeover_ = now(); }
   void keeper_was_killed() { keeper_killed_ = true; }
   // It has refused a step, or handed out a dead node.
-  void slurm_held_up_the_job() { held_up_ = true; }
+  void slurm_held_up_the_job() { ++refused_steps_; }
   void verdict_was_not_recorded() { unrecorded_ = true; }
   void save_has_failed() { save_failed_ = true; }
 
   void program_starts(const Program& program);
   void issued(const Program& program, const protocol::Issue& issue);
   void generation_begins(const Generation& generation, uint64_t step);
-  void takes_up(uint64_t step);
+  void takes_up(const Program& program, uint64_t step);
   void commits(const Program& program, uint64_t step);
   void loses_state(const Program& program, Death how);
   void work_is_done() { done_ = true; }
@@ -49,11 +49,10 @@ class Oracle {
   World& world_;
   std::array<int, static_cast<size_t>(FaultKind::number_of_kinds)> inflicted_{};
   int faults_of_rank_zero_ = 0;
-  Ms last_issue_ = -1;
-  Ms last_hang_ = -1;
+  bool fatal_with_state_ = false;  // the others then have the state that led to the error
   Ms last_takeover_ = -1;
   bool keeper_killed_ = false;
-  bool held_up_ = false;
+  int refused_steps_ = 0;
   bool unrecorded_ = false;
   bool save_failed_ = false;
 

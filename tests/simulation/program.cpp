@@ -76,6 +76,7 @@ void Program::begin() {
 }
 
 void Program::ask_for_generation(std::string cause) {
+  asked = world_.clock.now();
   world_.trace("member {} asks for a generation", member);
   agent_.tell(protocol::Ready{"address", std::move(cause), static_cast<uint64_t>(node()) + 1});
 }
@@ -111,6 +112,7 @@ void Program::enter(const protocol::Issue& issue) {
     handles_warning_ = true;
     agent_.tell(protocol::Declare{protocol::Recovery::in_place});
   }
+  if (world_.scenario.program == ProgramKind::restarting_run) agent_.tell(protocol::Declare{});
   arrive(Collective::join);
 }
 
@@ -189,7 +191,7 @@ void Program::complete() {
       world_.oracle.commits(*this, ++step);
       stopping_ = result_.stop;
       regrouping_ = result_.regroup;
-      if (rank == 0 && world_.scenario.in_place())
+      if (rank == 0 && world_.scenario.reports_steps())
         agent_.tell(protocol::Stepped{.step = step, .total = world_.scenario.steps});
       if (rank == 0 && step % world_.scenario.save_every == 0) save();
       return go_on();
@@ -205,7 +207,7 @@ void Program::complete() {
 }
 
 void Program::joined() {
-  if (world_.scenario.in_place() && result_.from_checkpoint) {
+  if (world_.scenario.reports_steps() && result_.from_checkpoint) {
     if (result_.step == 0 && known_saved_ > 0) {
       agent_.tell(protocol::Failed{"the checkpoints have vanished"});
       return fail(exit_bad_input, "the checkpoints have vanished", 0);
@@ -213,12 +215,12 @@ void Program::joined() {
     if (result_.step > 0 && rank == 0) agent_.tell(protocol::Resumed{result_.step});
   }
   step = result_.step;
-  world_.oracle.takes_up(step);
+  world_.oracle.takes_up(*this, step);
   has_state = true;
   stopping_ = result_.stop;
   world_.trace("member {} is rank {} of {} in generation {}, at step {}", member, rank,
                generation->members.size(), generation->number, step);
-  if (world_.scenario.in_place()) agent_.tell(protocol::Joined{generation->number, step});
+  if (world_.scenario.reports_steps()) agent_.tell(protocol::Joined{generation->number, step});
   go_on();
 }
 
@@ -241,17 +243,18 @@ bool Program::save() {
   world_.trace("member {} saves step {}", member, step);
   disk.checkpoint = std::max(disk.checkpoint, step);
   known_saved_ = step;
-  if (world_.scenario.in_place() && step > 0) agent_.tell(protocol::Saved{step});
+  if (world_.scenario.reports_steps() && step > 0) agent_.tell(protocol::Saved{step});
   return true;
 }
 
 void Program::leave_loop() {
   const Scenario& scenario = world_.scenario;
   const bool finished = step == scenario.steps;
-  if (scenario.program == ProgramKind::run) agent_.tell(protocol::Concluded{});
+  if (scenario.reports_steps() && !scenario.job.train) agent_.tell(protocol::Concluded{});
   left_loop_ = !scenario.job.train;
   // A script that has saved on a warning may well exit with 0.
-  if (!finished) return exit(Death::by_itself, {.code = scenario.in_place() ? exit_resumable : 0});
+  if (!finished)
+    return exit(Death::by_itself, {.code = scenario.reports_steps() ? exit_resumable : 0});
   // Where the chief decides, the others serve until they are told to stop.
   if (scenario.job.success == "all" || rank == 0)
     after(world_.random.below(scenario.job.train ? 20 : 1000), &Program::finish);

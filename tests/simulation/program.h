@@ -61,6 +61,7 @@ class Program {
   const comm::MemberId member;
   const Ms started;
   const int launch_of_all;  // which of its keeper's
+  Ms asked = 0;             // for a generation, most recently
   int rank = -1;
   bool has_state = false;
   uint64_t step = 0;

@@ -66,8 +66,8 @@ std::string_view name_of(FaultKind kind) { return kinds_of_fault[static_cast<siz
 
 Scenario Scenario::draw(Random& random) {
   using enum ProgramKind;
-  constexpr std::array programs{engine, engine, engine,  sharded, run,
-                                run,    run,    horovod, plain,   plain};
+  constexpr std::array programs{engine, engine,         engine,  sharded, run,  run,
+                                run,    restarting_run, horovod, plain,   plain};
   Scenario drawn;
   drawn.program = programs[random.below(programs.size())];
   drawn.steps = random.between(5, 14);
@@ -91,7 +91,7 @@ Scenario Scenario::draw(Random& random) {
       job.roles.push_back({.name = std::string(engine::server_role), .per_node = 1});
       ++drawn.nodes;
     }
-  } else if (drawn.program == run && (job.elastic() || random.chance(50))) {
+  } else if (drawn.reports_steps() && (job.elastic() || random.chance(50))) {
     job.stepping.emplace();
   } else if (drawn.program == run) {
     drawn.staged = random.chance(40);
@@ -101,6 +101,10 @@ Scenario Scenario::draw(Random& random) {
   if (random.chance(20)) job.setup = "true";
   if (random.chance(20)) job.teardown = "true";
   job.restart.max = random.chance(50) ? 20 : random.between(0, 3);
+  if (random.chance(10))
+    job.restart.policy =
+        random.chance(50) ? spec::RestartPolicy::never : spec::RestartPolicy::exit_code;
+  if (random.chance(3)) job.deadline = spec::Seconds(random.between(3, 30));
   job.restart.silence = spec::Seconds(4);
   job.restart.stall = spec::Seconds(10);
   job.restart.grace = spec::Seconds(15);
@@ -120,7 +124,8 @@ Scenario Scenario::draw(Random& random) {
 }
 
 std::string Scenario::text() const {
-  constexpr std::array names{"engine", "sharded engine", "sgang.Run", "Horovod", "plain command"};
+  constexpr std::array names{"engine",  "sharded engine", "sgang.Run", "restarting sgang.Run",
+                             "Horovod", "plain command"};
   const spec::Role& workers = job.roles.front();
   return fmt::format(
       "{} on {} to {} workers, {} to a node, and {} servers; {} steps, saved every {}; restart.max "

@@ -11,8 +11,9 @@ enum class ProgramKind : uint8_t {
   engine,   // each rank has the whole state
   sharded,  // the engine under ZeRO or with servers: a death costs the steps since the checkpoint
   run,      // a script with sgang.Run
-  horovod,  // it asks for one generation, and cannot survive a death
-  plain,    // it never connects, and saves by itself when it is warned
+  restarting_run,  // one that declares that it cannot recover in place
+  horovod,         // it asks for one generation, and cannot survive a death
+  plain,           // it never connects, and saves by itself when it is warned
 };
 
 enum class FaultKind : uint8_t {
@@ -71,6 +72,7 @@ struct Scenario {
 
   static Scenario draw(Random& random);
   bool in_place() const { return program <= ProgramKind::run; }
+  bool reports_steps() const { return program <= ProgramKind::restarting_run; }
   std::string text() const;
 };
 

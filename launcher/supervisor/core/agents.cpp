@@ -112,7 +112,7 @@ void Agents::connect(const Slot& slot, const event::Connected& connected) {
   if (context_.state.own_address.empty()) context_.state.own_address = connected.own_address;
   context_.status_changed = true;
   if (slot.phase == Phase::running && connected.hello.member != slot.member) {
-    slots.edit(slot)->repeats_the_past = true;
+    slots.edit(slot)->awaits_start = true;
     start(slot, true);
   }
   if (const auto held = held_.extract(slot.rank)) {
@@ -146,6 +146,12 @@ plan::Place Agents::place_of(const Slot& slot) {
   return placement_->place(slot.rank, context_.allocation.ranks_need_peers);
 }
 
+// A program that finds no checkpoint then knows that they have vanished.
+uint64_t Agents::known_saved_step() const {
+  return context_.job.stepping || context_.saves_steps() ? context_.status.saved_step.value_or(0)
+                                                         : 0;
+}
+
 void Agents::start(const Slot& slot, bool again) {
   if (slot.member == 0) enlist(slot);
   if (!again) {
@@ -161,7 +167,7 @@ void Agents::start(const Slot& slot, bool again) {
       protocol::Start{.member = slot.member,
                       .place = place_of(slot),
                       .pmix_generation = state.formed ? 0 : state.pmix_generation,
-                      .saved_step = context_.status.saved_step.value_or(0)});
+                      .saved_step = known_saved_step()});
   start->place.restarts = context_.status.restarts;
   context_.act(action::StartProgram{slot.agent, std::move(start)});
 }
@@ -197,7 +203,7 @@ void Agents::send(const Slot& slot, protocol::Message message) {
 void Agents::deliver() {
   if (!roster.has_messages()) return;
   context_.ledger().generation = roster.generation();
-  const uint64_t saved_step = context_.status.saved_step.value_or(0);
+  const uint64_t saved_step = known_saved_step();
   SharedMessage saved;
   for (Outgoing& outgoing : roster.take_messages()) {
     if (outgoing.slot < 0 || slots[outgoing.slot].member != outgoing.to) continue;
@@ -225,7 +231,7 @@ void Agents::deliver() {
 void Agents::beat() {
   if (!context_.reached(next_beat_)) return;
   next_beat_ = context_.now.time + context_.job.restart.beat_interval();
-  context_.reached(next_beat_);
+  context_.wake_by(next_beat_);
   static const auto beat = std::make_shared<const protocol::Message>(protocol::Beat{});
   for (const Slot& slot : slots) {
     if (slot.agent != 0) context_.act(action::Send{slot.agent, beat});

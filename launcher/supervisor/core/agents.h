@@ -69,6 +69,7 @@ class Agents {
   void enlist(const Slot& slot);
   void fence_briefly();
   void fence_from(Time terminated);
+  uint64_t known_saved_step() const;
   void reset_roster();
   plan::Place place_of(const Slot& slot);
 

@@ -47,7 +47,7 @@ void Conclusion::ask_slurm() {
 }
 
 void Conclusion::slurm_has_answered() {
-  if (context_.state.wrapup != Wrapup::judging) return check();
+  if (context_.state.wrapup != Wrapup::judging) return confirm_requeue();
   // Only a warning cannot be understood without Slurm's word.
   const bool needed = context_.state.ending->kind == Kind::warned || context_.state.terminated;
   if (slurm_.last_answer().answered || !needed || !retry()) read_request();
@@ -57,7 +57,7 @@ bool Conclusion::retry() {
   if (++tries_ >= most_tries) return false;
   awaiting_ = Awaiting::retry;
   retry_at_ = context_.now.time + retry_interval;
-  context_.reached(retry_at_);
+  context_.wake_by(retry_at_);
   return true;
 }
 
@@ -135,11 +135,10 @@ void Conclusion::accept(queue::Verdict verdict) {
         fmt::format("giving up after {} failures in a row; restart.max is {}", failures, most));
   if (verdict.state == State::Succeeded && context_.job.stepping && !state.formed)
     context_.note("the program made no sgang.Run, so the job's keys for one have had no effect");
-  const bool at_rest = verdict.state != State::Restarting;
   state.verdict = std::move(verdict);
   tries_ = 0;
   context_.act(action::ForgetContact{});
-  at_rest ? tear_down() : record();
+  tear_down();
 }
 
 void Conclusion::tear_down() {
@@ -152,6 +151,7 @@ void Conclusion::tear_down() {
 
 void Conclusion::on(const event::TornDown& torn_down) {
   queue::Verdict& verdict = *context_.state.verdict;
+  if (torn_down.has_checkpoints) context_.ledger().had_checkpoints = *torn_down.has_checkpoints;
   for (const HookFailure& failure : torn_down.failures) {
     if (verdict.state == State::Succeeded) {
       verdict = {State::Failed, failure.reason, failure.exit_code};
@@ -207,15 +207,15 @@ void Conclusion::on(const event::Continued& continued) {
 }
 
 // Slurm passes over a job that has ended in the meantime, and does not say so.
-void Conclusion::check() {
+void Conclusion::confirm_requeue() {
   JobState& state = context_.state;
   const std::optional<slurm::JobInfo>& job = slurm_.last_answer().job;
   if (job && job->restarts > context_.allocation.slurm_restarts) {
     return std::exchange(error_, std::nullopt) ? read_request() : finish();
   }
   if (!job || job->running() || !state.slurm_running) {
-    if (!error_) return finish();
-    if (!retry()) give_up(*error_);
+    const bool confirmed = !error_ && slurm_.last_answer().answered;
+    if (confirmed || !retry()) error_ ? give_up(*error_) : finish();
     return;
   }
   const queue::Verdict planned = *state.verdict;

@@ -23,7 +23,7 @@ class Conclusion {
   bool take_flush() { return std::exchange(flush_, false); }
   // The heartbeat stops while Slurm is awaited. This host may be the one that is cut off, and the
   // agents elsewhere then move the job.
-  bool beats() const { return awaiting_ == Awaiting::teardown; }
+  bool keeps_heartbeat() const { return awaiting_ == Awaiting::teardown; }
 
  private:
   enum class Awaiting : uint8_t { start, slurm, request, teardown, flush, answer, retry, nothing };
@@ -37,7 +37,7 @@ class Conclusion {
   void tear_down();
   void record();
   void carry_out();
-  void check();
+  void confirm_requeue();
   bool retry();
   void give_up(const std::string& error);
   void finish();

@@ -23,8 +23,9 @@ struct Context {
 
   store::Ledger& ledger() { return status.ledger; }
   bool running() const { return state.stage == Stage::running; }
-  // Whether the ranks pass through generations, and sgang writes their checkpoints.
-  bool takes_steps() const { return job.train || status.ledger.takes_steps; }
+  // Whether sgang writes the checkpoints of the program that runs now, and so can requeue it
+  // freely.
+  bool saves_steps() const { return job.train || status.ledger.takes_steps; }
 
   template <typename Kind>
   void act(Kind action) {
@@ -36,11 +37,12 @@ struct Context {
     status_changed = true;
     act(action::Log{std::move(text)});
   }
+  // There will be a Tick by then.
+  void wake_by(Time time) { wake_at = std::min(wake_at, time); }
   // If that time has not come yet, there will be a Tick when it does.
   bool reached(Time time) {
-    if (now.time >= time) return true;
-    wake_at = std::min(wake_at, time);
-    return false;
+    if (now.time < time) wake_by(time);
+    return now.time >= time;
   }
   bool reached_unix(int64_t ms) { return reached(now.time + Duration(ms - now.unix_ms)); }
 };

@@ -148,11 +148,11 @@ void Core::on(const event::JobQueried& answer) {
   slurm_.on(answer);
   // A launch fails while slurmctld is down, and once Slurm is preempting the job. It signals only
   // the tasks then, and between two launches there are none.
-  if (doubting_ && context_.state.stage != Stage::over) {
+  if (asked_about_launch_ && context_.state.stage != Stage::over) {
     if (!answer.answered || slurm_.preempting()) forgive_doubtful_failures(context_);
     if (slurm_.preempting()) gang_.stop({Kind::warned, "preempted"});
   }
-  if (slurm_.settled()) doubting_ = false;
+  if (slurm_.settled()) asked_about_launch_ = false;
 }
 
 void Core::stop_if_due() {
@@ -166,7 +166,7 @@ void Core::stop_if_due() {
   } else if (job.deadline && context_.reached_unix(context_.ledger().first_started_ms +
                                                    Duration(*job.deadline).count())) {
     gang_.stop({Kind::failed, "passed its deadline of " + spec::format_duration(*job.deadline)});
-  } else if (slurm_.time_is_short() && (context_.takes_steps() || job.restart.requeue > 0)) {
+  } else if (slurm_.time_is_short() && (context_.saves_steps() || job.restart.requeue > 0)) {
     // A command that will not be requeued may use its time to the last.
     gang_.stop({Kind::time_limit, "reached its time limit"});
   }
@@ -193,8 +193,8 @@ void Core::on(const event::Tick&) {
   if (state.stage == Stage::preparing) prepare();
   gang_.tick();
 
-  if (gang_.take_doubt()) {
-    doubting_ = true;
+  if (gang_.take_failed_launch()) {
+    asked_about_launch_ = true;
     slurm_.ask();
   }
   // Only while a preemption's grace time lasts does Slurm show when it began.
@@ -204,7 +204,7 @@ void Core::on(const event::Tick&) {
   slurm_.tick();
 
   if (conclusion_.take_flush()) return publish(true);
-  if (state.stage == Stage::over && !conclusion_.beats()) return;
+  if (state.stage == Stage::over && !conclusion_.keeps_heartbeat()) return;
   // A large job's status is long, and is written less often.
   const auto least_gap = std::chrono::microseconds(250 * agents_.slots.size());
   const auto gap = context_.status_changed
@@ -212,7 +212,7 @@ void Core::on(const event::Tick&) {
                        : std::max<Clock::duration>(least_gap, context_.job.restart.beat_interval());
   if (published_ && !context_.reached(*published_ + gap)) return;
   publish(false);
-  context_.reached(*published_ + context_.job.restart.beat_interval());
+  context_.wake_by(*published_ + context_.job.restart.beat_interval());
 }
 
 void Core::describe_ranks() {
@@ -232,7 +232,7 @@ void Core::publish(bool flush) {
   describe_ranks();
   if (const std::optional<Ending>& ending = state.ending) {
     status.ledger.decision = {static_cast<int>(ending->kind), ending->reason, ending->exit_code};
-    // Again, for the ranks as they are now described.
+    // describe_ranks() has replaced the ranks, whose states must follow the job's.
     if (flush) status.settle(status.state, status.reason, status.exit_code);
   } else if (state.stage == Stage::draining) {
     status.state = State::Restarting;

@@ -47,6 +47,7 @@ class Core {
   void on(const event::RequestRead& read);
   void on(const event::RecordOutage& outage) { context_.record_outage = outage.ongoing; }
   void on(const event::Superseded& superseded);
+  void on(const event::Broke& broke) { gang_.stop({Ending::Kind::failed, broke.error}); }
   void on(const event::HookNews& news);
   void on(const event::CheckpointsFound& found);
   void on(const event::Prepared& prepared);
@@ -69,10 +70,10 @@ class Core {
   ChangeDetector changes_;
 
   enum class Preparation : uint8_t { not_begun, running, interrupted } preparation_{};
-  bool idle_ = false;       // the job had ended before this allocation began
-  bool doubting_ = false;   // Slurm has been asked why a launch failed
-  bool asked_why_ = false;  // or why the ranks were warned
-  uint64_t described_ = 0;  // the Slots::version() that status.ranks shows
+  bool idle_ = false;                // the job had ended before this allocation began
+  bool asked_about_launch_ = false;  // Slurm has been asked why a launch failed
+  bool asked_why_ = false;           // or why the ranks were warned
+  uint64_t described_ = 0;           // the Slots::version() that status.ranks shows
   std::optional<Time> published_;
 };
 

@@ -80,6 +80,11 @@ struct RecordOutage {
 // The job has gone on in another Slurm job, having given this supervisor up for dead.
 struct Superseded {};
 
+// The loop has met an error that it cannot work around.
+struct Broke {
+  std::string error;
+};
+
 // From the work that Prepare and TearDown start.
 struct HookNews {
   std::optional<std::string> note;
@@ -97,6 +102,7 @@ struct Prepared {
 };
 struct TornDown {
   std::vector<HookFailure> failures;
+  std::optional<bool> has_checkpoints;  // of a command, if its directory can be seen
 };
 struct Flushed {
   bool written = true;
@@ -122,12 +128,12 @@ struct Continued {
 
 }  // namespace event
 
-using Event =
-    std::variant<event::Tick, event::Connected, event::Received, event::Disconnected,
-                 event::SrunEnded, event::Signalled, event::RequestRead, event::RecordOutage,
-                 event::Superseded, event::HookNews, event::CheckpointsFound, event::Prepared,
-                 event::TornDown, event::Flushed, event::JobQueried, event::NodesProbed,
-                 event::JoinersSubmitted, event::JoinersCounted, event::Continued>;
+using Event = std::variant<event::Tick, event::Connected, event::Received, event::Disconnected,
+                           event::SrunEnded, event::Signalled, event::RequestRead,
+                           event::RecordOutage, event::Superseded, event::Broke, event::HookNews,
+                           event::CheckpointsFound, event::Prepared, event::TornDown,
+                           event::Flushed, event::JobQueried, event::NodesProbed,
+                           event::JoinersSubmitted, event::JoinersCounted, event::Continued>;
 
 // Shared, so that a message for many agents is encoded once.
 using SharedMessage = std::shared_ptr<const protocol::Message>;
@@ -188,7 +194,7 @@ struct Prepare {
 };
 // Ends the hook that Prepare or TearDown is running.
 struct InterruptHook {};
-// For a job that has ended or is suspended: `teardown`, the checkpoints' history, and copying back.
+// Looks at the checkpoints; and for a job that has ended, runs `teardown` and copies data back.
 struct TearDown {
   store::State state = store::State::Failed;
   int exit_code = 0;

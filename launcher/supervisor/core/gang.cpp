@@ -84,7 +84,7 @@ void Gang::carry_out(Decision decision) {
   context_.note(fmt::format("{}\nrestarting every rank in {:g} s", context_.status.reason,
                             to_seconds(delay)));
   context_.state.relaunch_at = context_.now.time + delay;
-  doubt_ |= context_.state.false_start;
+  failed_launch_ |= context_.state.false_start;
   drain();
 }
 
@@ -153,9 +153,9 @@ void Gang::hear(const Slot& slot, const protocol::Message& message) {
   if (std::holds_alternative<protocol::Warned>(message)) return warned(slot);
   if (slot.phase != Phase::running) return;
   Slots& slots = agents_.slots;
-  if (slot.repeats_the_past) {
+  if (slot.awaits_start) {
     if (member_named_in(message) != slot.member) return;
-    slots.edit(slot)->repeats_the_past = false;
+    slots.edit(slot)->awaits_start = false;
   }
   progress_.hear(slot, message);
   std::visit(protocol::Overloaded{
@@ -222,18 +222,24 @@ void Gang::joined(const Slot& slot, const protocol::Joined& joined) {
   if (std::exchange(state.formed, true)) {
     context_.note(fmt::format("generation {}: {} from step {}", joined.generation,
                               counted(agents_.roster.joined(), "rank"), joined.step));
-  } else if (context_.job.train || slot.declared == Recovery::in_place) {
-    // One rank can get this far only if all have finalized PMIx.
-    state.startup_ms = std::chrono::ceil<Duration>(context_.now.time - slot.start_at).count();
-    go_on_in_place();
+    return;
   }
+  // One rank can get this far only if all have finalized PMIx.
+  const bool in_place = context_.job.train || slot.declared == Recovery::in_place;
+  if (!context_.job.train && (in_place || context_.job.stepping)) {
+    // What was saved before is then another run's.
+    if (!context_.saves_steps() && joined.step == 0 && !context_.job.stepping)
+      context_.status.saved_step.reset();
+    context_.ledger().takes_steps = true;
+  }
+  state.startup_ms = std::chrono::ceil<Duration>(context_.now.time - slot.start_at).count();
+  if (in_place) go_on_in_place();
 }
 
 // The ranks now have state that is worth keeping, so the failures that were awaiting an answer are
 // the new policy's to answer.
 void Gang::go_on_in_place() {
   const std::vector<Failure> unanswered = policy_->take_unanswered();
-  context_.ledger().takes_steps = true;
   set_policy(Recovery::in_place);
   for (const Slot& slot : agents_.slots) {
     if (slot.phase == Phase::done) agents_.release(slot, Phase::vacant);
@@ -246,11 +252,16 @@ void Gang::go_on_in_place() {
 }
 
 void Gang::left_loop(const Slot& slot) {
-  if (context_.state.recovery != Recovery::in_place || !slot.joined) return;
+  JobState& state = context_.state;
+  if (state.left_loop || !slot.joined) return;
+  const bool in_place = state.recovery == Recovery::in_place;
   // What the script does after its loop may be the work of the rank that is missing.
-  if (agents_.health.is_aborted(slot) && context_.running())
+  if (in_place && agents_.health.is_aborted(slot) && context_.running())
     return carry_out(Decision::relaunch("a rank was lost as training ended"));
-  context_.state.left_loop = true;
+  state.left_loop = true;
+  // Without the keys for sgang.Run, what follows may be another stage, with checkpoints of its own.
+  if (!context_.job.stepping && context_.running()) context_.ledger().takes_steps = false;
+  if (!in_place) return;
   agents_.close_roster();
   joining_jobs_.cancel_waiting();
   set_policy(Recovery::restart);
@@ -306,7 +317,9 @@ void Gang::watch_health() {
   Health& health = agents_.health;
   for (const Failure& failure : health.find_silent()) lose(failure);
   // srun may wait any time for its step, and a command may take any time to reach its loop.
-  const bool steps = context_.state.recovery == Recovery::in_place ||
+  const JobState& state = context_.state;
+  const bool steps = state.recovery == Recovery::in_place ||
+                     (context_.job.stepping && state.formed && !state.left_loop) ||
                      (context_.job.train && agents_.slots.counts().launching == 0);
   if (!active() || !steps || context_.state.finished || !health.stalled()) return;
   agents_.roster.interrupt("the job " + health.stall_text());

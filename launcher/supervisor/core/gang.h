@@ -28,7 +28,7 @@ class Gang {
   void tick();
 
   // Whether a launch has failed in a way that Slurm may be able to explain, since the last call.
-  bool take_doubt() { return std::exchange(doubt_, false); }
+  bool take_failed_launch() { return std::exchange(failed_launch_, false); }
 
  private:
   bool active() const;
@@ -60,7 +60,7 @@ class Gang {
   // Generations in a row that broke with no step taken and no rank to blame.
   std::set<uint64_t> broken_generations_;
   uint64_t joined_generation_ = 0;
-  bool doubt_ = false;
+  bool failed_launch_ = false;
 };
 
 }  // namespace sgang::supervisor

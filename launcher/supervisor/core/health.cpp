@@ -59,7 +59,7 @@ std::vector<Failure> Health::find_silent() {
                                     true));
     }
   }
-  context_.reached(next_check_);
+  context_.wake_by(next_check_);
   return found;
 }
 
@@ -87,7 +87,7 @@ std::vector<Failure> Health::find_stuck(bool stalled) {
   const spec::Restart& restart = context_.job.restart;
   const Time now = context_.now.time;
   next_stall_check_ = now + restart.beat_interval();
-  context_.reached(next_stall_check_);
+  context_.wake_by(next_stall_check_);
   for (const Slot& slot : slots_) {
     if (slot.phase != Phase::running || roster_.waiting(slot.member)) continue;
     std::optional<Time> since = timers_[slot.rank].aborted;

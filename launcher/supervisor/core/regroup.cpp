@@ -84,7 +84,9 @@ Decision Regroup::program_failed(const Slot& slot, const Failure& failure) {
   // From 128 on it was a signal, which says nothing about the program.
   const bool own_fault =
       job.restart_policy(*slot.role) == spec::RestartPolicy::exit_code && failure.code < 128;
-  if (replace && !slot.joined && may_start_over())
+  const bool has_taken_no_step = !slot.joined || (context_.ledger().failures > 0 &&
+                                                  slot.member > context_.state.counted_member);
+  if (replace && has_taken_no_step && restarts_if_stuck())
     return give_up(slot,
                    {Ending::Kind::restart, "a replacement could not rejoin: " + failure.reason});
   if (replace && (own_fault || !count(slot, failure))) return give_up(slot, failure.ending());
@@ -192,12 +194,12 @@ Decision Regroup::tick() {
   std::optional<Ending> too_few = sizing_.resize();
   if (too_few) return Decision::stop(*std::move(too_few));
   update_quorum();
-  return may_start_over() ? watch_replacements() : Decision{};
+  return restarts_if_stuck() ? watch_replacements() : Decision{};
 }
 
 // A replacement runs the command from its first line, which may need the other ranks, as an earlier
 // stage with torch.distributed does. A job that has the keys for sgang.Run has promised otherwise.
-bool Regroup::may_start_over() const { return !context_.job.takes_steps(); }
+bool Regroup::restarts_if_stuck() const { return !context_.job.takes_steps(); }
 
 Decision Regroup::watch_replacements() {
   const Slots& slots = agents_.slots;
@@ -205,7 +207,7 @@ Decision Regroup::watch_replacements() {
   if (std::cmp_equal(agents_.roster.joined(), slots.size()) || !context_.reached(next_look_))
     return {};
   next_look_ = context_.now.time + restart.beat_interval();
-  context_.reached(next_look_);
+  context_.wake_by(next_look_);
   const Duration patience = 3 * Duration(context_.state.startup_ms) + restart.silence;
   for (const Slot& slot : slots) {
     if (slot.phase == Phase::running && !slot.joined && !agents_.roster.waiting(slot.member) &&
@@ -237,7 +239,7 @@ Decision Regroup::watch_stop() {
   // Only rank 0 reports each step at once, and it may be the one that is gone.
   if (agents_.health.highest_step() > status.saved_step) {
     saved_since_ = context_.now.time;
-    context_.reached(*saved_since_ + time_to_return);
+    context_.wake_by(*saved_since_ + time_to_return);
     return {};
   }
   context_.note("every step is saved; ending the ranks");

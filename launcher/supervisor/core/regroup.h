@@ -29,7 +29,7 @@ class Regroup final : public Policy {
   bool replicated() const;
   bool rank_zero_can_come() const;
   void update_quorum();
-  bool may_start_over() const;
+  bool restarts_if_stuck() const;
   Decision watch_replacements();
   void leave_stuck_ranks_behind();
   Decision watch_stop();

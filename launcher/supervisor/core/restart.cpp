@@ -76,9 +76,12 @@ Decision Restart::exited(const Slot& slot, const protocol::Exited& exit) {
   }
   if (!job.train && slot.fatal.empty() &&
       std::ranges::count(job.restart.requeue_on_exit, exit.code) > 0) {
-    agents_.slots.edit(slot)->phase = Phase::done;
-    return Decision::stop({Kind::asked, fmt::format("{} {}, to be requeued", slot.name,
-                                                    process::Exit{exit.code, exit.signal}.text())});
+    // As with a failure, a success that comes with it goes first.
+    if (asking_.empty())
+      request_ = fmt::format("{} {}, to be requeued", slot.name,
+                             process::Exit{exit.code, exit.signal}.text());
+    asking_.push_back(slot.rank);
+    return {};
   }
   fail(slot, program_failure(slot, exit, job.train.has_value()));
   return {};
@@ -119,6 +122,8 @@ Decision Restart::failed(const Slot& slot, const Failure& failure) {
 void Restart::stop() {
   // Ranks that have failed are not waited for, and that failure no longer matters.
   failures_ = {};
+  for (const int rank : std::exchange(asking_, {}))
+    agents_.slots.edit(agents_.slots[rank])->phase = Phase::done;
   for (const Slot& slot : agents_.slots) {
     if (!slot.live()) continue;
     if (slot.state == State::Failed) {
@@ -149,6 +154,7 @@ Decision Restart::tick() {
   }
   // A success comes first, since a failure beside the deciding one is most likely its consequence.
   if (Decision success = check_success()) return success;
+  if (!asking_.empty()) return Decision::stop({Kind::asked, request_});
   if (failures_.all().empty()) return check_rendezvous();
   const bool others_run = agents_.slots.counts().running > std::ssize(failures_.all());
   if (others_run && !context_.reached(failures_.open_until())) return {};
@@ -178,8 +184,7 @@ Decision Restart::check_success() const {
   const Slots& slots = agents_.slots;
   if (slots.counts().live == 0) {
     // The keys for sgang's checkpoints are a promise that every step is saved.
-    if (!context_.job.stepping || !context_.state.left_loop)
-      return Decision::end({Kind::succeeded});
+    if (!context_.job.stepping || !context_.state.formed) return Decision::end({Kind::succeeded});
     const auto told = std::ranges::find_if(slots, [](const Slot& s) { return !s.fatal.empty(); });
     return Decision::end(
         queue::after_steps(context_.status, told != slots.end() ? told->fatal : ""));

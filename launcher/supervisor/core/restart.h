@@ -31,6 +31,8 @@ class Restart final : public Policy {
   Context& context_;
   Agents& agents_;
   FirstFailure failures_;
+  std::vector<int> asking_;  // the ranks that have exited with one of restart.requeue_on_exit
+  std::string request_;      // the first of them, in words
   bool told_unsaved_ = false;
   // For the program's first generation, which needs every rank.
   const Slot* waiting_ = nullptr;

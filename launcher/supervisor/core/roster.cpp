@@ -100,8 +100,10 @@ void Roster::learn(const protocol::Addresses& known) {
     if (rank < 0 || std::cmp_greater_equal(rank, slots_)) continue;
     addresses_.resize(slots_);
     addresses_[rank] = bytes;
+    if (bytes.empty()) continue;
+    while (const auto waiting = unanswered_.extract(rank))
+      fetch(waiting.mapped().first, waiting.mapped().second);
   }
-  for (const auto& [id, wanted] : std::exchange(unanswered_, {})) fetch(id, wanted);
 }
 
 void Roster::ready(MemberId id, const protocol::Ready& ready) {
@@ -128,14 +130,14 @@ void Roster::fetch(MemberId id, const protocol::Fetch& fetch) {
     return;
   protocol::Addresses answer{.generation = generation_};
   for (const int rank : fetch.ranks) {
-    if (rank >= 0 && std::cmp_less(rank, addresses_.size()) && !addresses_[rank].empty())
+    if (rank >= 0 && std::cmp_less(rank, addresses_.size()) && !addresses_[rank].empty()) {
       answer.addresses.push_back({rank, addresses_[rank]});
+    } else if (issued_ != generation_) {
+      unanswered_.emplace(rank, std::pair(id, fetch));
+      return;
+    }
   }
-  if (answer.addresses.size() < fetch.ranks.size() && issued_ != generation_) {
-    unanswered_.emplace_back(id, fetch);
-  } else {
-    post(id, entry->slot, std::move(answer));
-  }
+  post(id, entry->slot, std::move(answer));
 }
 
 void Roster::lose(MemberId id, const std::string& reason) {

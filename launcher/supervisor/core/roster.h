@@ -153,10 +153,11 @@ class Roster {
   // Of the last generation issued. Its addresses outlast their members' next Ready, since a peer
   // may still be in the last step.
   uint64_t issued_ = 0;
-  std::vector<protocol::ListedMember> listed_;                    // by slot
-  std::vector<std::string> addresses_;                            // by rank
-  std::vector<std::pair<MemberId, protocol::Fetch>> unanswered_;  // until learn() has been told
-  std::unordered_map<uint64_t, Host> hosts_;                      // by key
+  std::vector<protocol::ListedMember> listed_;  // by slot
+  std::vector<std::string> addresses_;          // by rank
+  // By a rank whose address learn() has yet to be told.
+  std::multimap<int, std::pair<MemberId, protocol::Fetch>> unanswered_;
+  std::unordered_map<uint64_t, Host> hosts_;  // by key
   int next_host_ = 0;
 };
 

@@ -12,7 +12,7 @@ void Slot::clear_program() {
   state = store::State::Pending;
   transport.reset();
   declared = Recovery::restart;
-  joined = has_state = dismissed = repeats_the_past = false;
+  joined = has_state = dismissed = awaits_start = false;
   fatal.clear();
 }
 

@@ -19,8 +19,8 @@ struct Slot : SlotState {
   bool decides = false;  // the job has succeeded when all such ranks have
 
   AgentId agent = 0;
-  // Its agent has called again, and is repeating what the program before this one said.
-  bool repeats_the_past = false;
+  // Its Start has been sent again. Until the agent answers that, it speaks of the program before.
+  bool awaits_start = false;
   std::string fatal;  // what its program said before failing for good
 
   bool live() const { return phase != Phase::vacant && phase != Phase::done; }

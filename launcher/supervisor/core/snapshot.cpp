@@ -14,8 +14,9 @@ auto essentials(Status& status) {
                   status.replacements, status.saved_step, status.resumed_from, ledger.supervisors,
                   ledger.launches, ledger.members, ledger.generation, ledger.failures,
                   ledger.capped_requeues, ledger.step_at_requeue, ledger.checkpoint_dir,
-                  ledger.real_checkpoint_dir, ledger.takes_steps, ledger.stranded,
-                  ledger.joiner_arrays, ledger.lost_nodes, ledger.first_started_ms);
+                  ledger.real_checkpoint_dir, ledger.takes_steps, ledger.had_checkpoints,
+                  ledger.stranded, ledger.joiner_arrays, ledger.lost_nodes,
+                  ledger.first_started_ms);
 }
 
 }  // namespace

@@ -42,8 +42,8 @@ struct SlotState {
   store::State state = store::State::Pending;
   std::optional<std::string> transport;
   Recovery declared = Recovery::restart;
-  bool joined = false;     // it is in a generation, or between two
-  bool has_state = false;  // it has been in one that got under way
+  bool joined = false;     // it has been issued a generation
+  bool has_state = false;  // it has reported that one got under way
   bool dismissed = false;
   Time start_at;  // when it was started, or will be after the back-off
 

@@ -36,6 +36,11 @@ _OTHER_ORDER = (
 )
 
 
+def _job_has_keys() -> bool:
+    """Whether the job file has keys for a Run, such as checkpoint.every."""
+    return "SGANG_ENGINE_CONFIG" in os.environ
+
+
 class Run:
     """Trains a model on however many ranks there are, from one moment to the next.
 
@@ -249,7 +254,7 @@ class Run:
         if not self._inside and self._epoch_is_used_up():
             self._next_epoch()
         self._checks.require_sound_weights()
-        if self._has_new_settings and self._ranks.supervised and self.step == self._first_step:
+        if self._has_new_settings and _job_has_keys() and self.step == self._first_step:
             self._handle.fail(
                 "no step was taken with the script's new settings, so the weights are those of the "
                 "old ones; let it train for longer, or start again with --fresh"
@@ -277,8 +282,8 @@ class Run:
     def _aim_for(self, goal: str, passed: bool) -> None:
         """A run that has been ended early stays so, until the script asks for something else."""
         self._require_unfinished()
-        # Outside a job, one script may take several Runs through one directory, each further.
-        if passed and not self._goal and self._progress.went_back and self._ranks.supervised:
+        # Without those keys, a script may take several Runs through one directory, each further.
+        if passed and not self._goal and self._progress.went_back and _job_has_keys():
             self._handle.fail(
                 f"the script asks for {goal}, and its checkpoint is past that, at step "
                 f"{self._progress.step}; ask for more, or pass --fresh to start again"
