@@ -13,6 +13,8 @@ namespace {
 
 using store::State;
 
+// For an answer from Slurm.
+constexpr int64_t stale_after_ms = 500;
 constexpr std::string_view lost_batch_host = "lost its batch host ";
 
 // An agent has counted this failure already, and then could not submit.
@@ -39,11 +41,18 @@ bool Fallback::attempt() {
     return true;
   if (!is_abandoned(status) || job_.claimed(*id)) return false;
 
+  const int64_t asked_ms = job_.now_ms();
   const auto info = job_.query(*id);
   if (!info || !info->running() || (own_ && info->restarts > own_->restarts)) return true;
   // Slurm may have been slow to answer, and a claim silences a supervisor that has come back.
   if (!is_abandoned(job_.status()) || !job_.claim(*id)) return false;
   try {
+    // On a full disk a supervisor writes no heartbeat, and it may have finished the job meanwhile.
+    if (job_.now_ms() - asked_ms > stale_after_ms &&
+        job_.query(*id).value_or(*info).state == "COMPLETED") {
+      job_.unclaim(*id);
+      return true;
+    }
     take_over(job_.status(), info->batch_host);
   } catch (const Error&) {
     job_.unclaim(*id);
