@@ -13,6 +13,7 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -121,8 +122,7 @@ def main() -> None:
     job = Job()
     start = job.measure_generation(lambda: job.start(count))
     recoveries = [
-        job.measure_generation(lambda step=step: job.kill_one(step))
-        for step in range(1, RECOVERIES + 1)
+        job.measure_generation(partial(job.kill_one, step)) for step in range(1, RECOVERIES + 1)
     ]
 
     began, spent = time.monotonic(), cpu_seconds()

@@ -51,8 +51,9 @@ void Oracle::issued(const Program& program, const protocol::Issue& issue) {
                                     !agent_unseen && count(FaultKind::preempt) == 0 &&
                                     faults_of_rank_zero_ <= 3 &&
                                     count(FaultKind::lose_checkpoints) == 0 && !save_failed_;
-  if (issue.rank == 0 && program.slot != 0 && snapshot.state.stage == Stage::running &&
-      replacement_can_come && program.keeper().job().state == BatchJob::State::running) {
+  if (issue.rank == 0 && program.slot != 0 && !world_.scenario.job.train &&
+      snapshot.state.stage == Stage::running && replacement_can_come &&
+      program.keeper().job().state == BatchJob::State::running) {
     world_.fail("a survivor has become rank 0, though a replacement could come");
   }
 }

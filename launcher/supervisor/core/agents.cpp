@@ -211,7 +211,9 @@ void Agents::deliver() {
     const protocol::Message& message = *outgoing.message;
     if (const auto* const issue = std::get_if<protocol::Issue>(&message)) {
       health.progressed();
-      if (issue->rank == 0) context_.state.wait_for_rank_zero = slot.rank == 0;
+      // A script may have set things up for rank 0 alone. Any rank of the engine can do its work.
+      if (issue->rank == 0)
+        context_.state.wait_for_rank_zero = slot.rank == 0 && !context_.job.train;
       if (!slot.joined) slots.edit(slot)->joined = true;
       // If the state is lost, the member must know that there is a checkpoint to be found.
       if (!saved && saved_step != 0)

@@ -42,7 +42,6 @@ void Gang::launch() {
   JobState& state = context_.state;
   state.stage = Stage::running;
   state.formed = state.left_loop = state.false_start = false;
-  state.wait_for_rank_zero = true;
   broken_generations_.clear();
   set_policy(Recovery::restart);
   agents_.launch_all();
