@@ -85,7 +85,11 @@ Difference difference_between(std::span<const ListedMember> before,
   for (const ListedMember& member : after) {
     for (; old != before.end() && old->slot < member.slot; ++old)
       append_slot(difference.removed, old->slot);
-    if (old != before.end() && old->slot == member.slot && *old++ == member) continue;
+    if (old != before.end() && old->slot == member.slot) {
+      const bool unchanged = *old == member;
+      ++old;
+      if (unchanged) continue;
+    }
     if (block && follows(*block, member.slot, member.id) && member.host == block->host) {
       ++block->block_size;
       continue;

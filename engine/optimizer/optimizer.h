@@ -19,7 +19,7 @@ struct Update {
 // Element by element, so a strategy may apply it to any part of the weights.
 class Optimizer {
  public:
-  explicit Optimizer(OptimizerConfig config) : config_(std::move(config)) {}
+  explicit Optimizer(const OptimizerConfig& config) : config_(config) {}
 
   // The names of the values that it keeps for each weight. They start at zero.
   std::vector<std::string> slots() const;

@@ -17,8 +17,8 @@ slurm::JobId submit_avoiding(JobAccess& job, const std::map<std::string, int64_t
     if (now_ms - lost_ms < avoided_for_ms) avoid.nodes.push_back(node);
   }
   std::vector<std::string>& newest_first = avoid.nodes;
-  std::ranges::stable_sort(newest_first, std::greater(),
-                           [&](const std::string& node) { return lost_nodes.at(node); });
+  std::ranges::sort(newest_first, {},
+                    [&](const std::string& node) { return std::pair(-lost_nodes.at(node), node); });
   while (!newest_first.empty()) {
     if (const auto id = job.submit(avoid)) return *id;
     if (newest_first.size() == 1) avoid.death_ms = lost_nodes.at(newest_first.front());

@@ -20,7 +20,7 @@ TEST_CASE("the journal and the ranks' output end up in the record") {
     supervisor::Inbox inbox;
     supervisor::Journal journal(record, {1}, 1, {}, inbox);
     std::vector<supervisor::Event> events;
-    const auto await = [&]<typename Kind>(Kind) {
+    const auto await = [&]<typename Kind>(const Kind&) {
       for (;;) {
         const auto found = std::ranges::find_if(
             events, [](const auto& event) { return std::holds_alternative<Kind>(event); });
