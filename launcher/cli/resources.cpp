@@ -96,7 +96,7 @@ class Survey {
     if (!host::may_use_enroot(image)) return false;
     // Asked once, since srun may take seconds to answer.
     static const bool has_pyxis =
-        process::find_program("srun", spec::value_of(environment_, "PATH")) &&
+        process::find_program("srun", environment_) &&
         std::ranges::count(slurm::srun_options_with_values(), "container-image") > 0;
     return has_pyxis;
   }

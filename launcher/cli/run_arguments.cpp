@@ -18,8 +18,7 @@ bool names_job_file(const std::string& word) {
   if (word == "/dev/stdin" || word.starts_with("/dev/fd/")) return true;
   std::error_code ignored;
   return extension != ".py" && extension != ".sh" && fs::is_regular_file(word, ignored) &&
-         ::access(word.c_str(), X_OK) != 0 &&
-         !process::find_program(fs::path(word).filename(), get_env("PATH").value_or(""));
+         ::access(word.c_str(), X_OK) != 0 && !process::find_program(fs::path(word).filename());
 }
 
 spec::SlurmOptions options_from(const Words& words, size_t& at) {

@@ -59,7 +59,7 @@ int zoo_build(const std::string& directory, const std::string& image) {
   if (!fs::exists(fs::path(directory) / "CMakeLists.txt")) {
     throw InputError("there is no CMakeLists.txt in {}; `sgang zoo init` writes one", directory);
   }
-  if (!process::find_program("cmake", get_env("PATH").value_or(""))) {
+  if (!process::find_program("cmake")) {
     throw Error("cmake is not on PATH; install it, or load its module");
   }
   const fs::path source = fs::canonical(directory);

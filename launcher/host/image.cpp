@@ -103,7 +103,7 @@ Runtime choose_runtime(const spec::Image& image, const process::Environment& env
   if (image.empty() || image.runtime == "host") return {};
   const std::vector<std::string> names = candidates(image);
   for (const std::string& name : names) {
-    if (const auto found = process::find_program(name, spec::value_of(environment, "PATH"))) {
+    if (const auto found = process::find_program(name, environment)) {
       return {name == "enroot" ? Runtime::Kind::enroot : Runtime::Kind::apptainer,
               fs::absolute(*found)};
     }

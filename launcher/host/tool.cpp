@@ -30,7 +30,7 @@ std::string blanked(std::string text, const std::vector<std::string>& hidden) {
 
 std::string require_tool(const std::string& name, const process::Environment& environment,
                          const std::string& purpose) {
-  if (const auto found = process::find_program(name, spec::value_of(environment, "PATH"))) {
+  if (const auto found = process::find_program(name, environment)) {
     return fs::absolute(*found);
   }
   throw InputError("{} needs {}, which is not on PATH on {}", purpose, name, process::host_name());

@@ -162,7 +162,8 @@ Options step_options(const JobSpec& job, const Role& role, const Step& step, int
     if (name != "export") continue;
     namespace variables = protocol::variables;
     const std::string kept = lower(value.value_or("")) == "none" ? "" : value.value_or("") + ",";
-    value = kept + join({variables::port, variables::secret, variables::launch}, ",");
+    value = kept +
+            join({variables::port, variables::secret, variables::launch, variables::record}, ",");
   }
   add_users(options, users);
   export_secrets(options, job);

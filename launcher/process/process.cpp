@@ -21,9 +21,7 @@ namespace {
 class Prepared {
  public:
   explicit Prepared(const Command& command) : command_(command), strings_(command.arguments) {
-    const auto path = command.environment.find("PATH");
-    const auto found = find_program(
-        strings_.at(0), path == command.environment.end() ? "/usr/bin:/bin" : path->second);
+    const auto found = find_program(strings_.at(0), command.environment);
     if (!found) throw Error("cannot run {}: not found on PATH", strings_[0]);
     program_ = *found;
     for (const auto& [name, value] : command.environment) {
@@ -91,6 +89,11 @@ std::optional<fs::path> find_program(const std::string& name, const std::string&
     }
   }
   return std::nullopt;
+}
+
+std::optional<fs::path> find_program(const std::string& name, const Environment& environment) {
+  const auto path = environment.find("PATH");
+  return find_program(name, path == environment.end() ? "/usr/bin:/bin" : path->second);
 }
 
 pid_t spawn(const Command& command) {

@@ -28,6 +28,10 @@ struct Command {
 
 // Searches a PATH. A name with a slash is returned as it is.
 std::optional<fs::path> find_program(const std::string& name, const std::string& path);
+// Searches the environment's PATH, or the system's directories if it has none, as under Slurm's
+// --export=NONE.
+std::optional<fs::path> find_program(const std::string& name,
+                                     const Environment& environment = current_environment());
 
 // These throw Error if the program cannot be executed.
 pid_t spawn(const Command& command);

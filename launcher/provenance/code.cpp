@@ -351,7 +351,7 @@ Code find_code(const spec::JobSpec& job, const process::Environment& environment
 }
 
 std::string commit_at(const fs::path& folder) {
-  if (!process::find_program("git", get_env("PATH").value_or(""))) return "";
+  if (!process::find_program("git")) return "";
   const process::Captured result = process::capture({{"git", "-C", folder, "rev-parse", "HEAD"}});
   return result.exit.ok() ? std::string(trim(result.out)) : "";
 }

@@ -72,9 +72,8 @@ std::vector<JobInfo> squeue(std::vector<std::string> arguments) {
 
 // Of slurm.conf, which is asked for once. Empty where Slurm is not installed.
 std::string setting(const std::string& name) {
-  static const std::string all = process::find_program("scontrol", get_env("PATH").value_or(""))
-                                     ? run({{"scontrol", "show", "config"}})
-                                     : "";
+  static const std::string all =
+      process::find_program("scontrol") ? run({{"scontrol", "show", "config"}}) : "";
   for (const std::string& line : split(all, '\n')) {
     if (line.starts_with(name + " ")) return std::string(trim(line.substr(line.find('=') + 1)));
   }
@@ -88,7 +87,7 @@ std::string JobId::text() const {
 }
 
 void require_command(const std::string& name) {
-  if (!process::find_program(name, get_env("PATH").value_or(""))) {
+  if (!process::find_program(name)) {
     throw Refusal("{} is not on PATH: run this on a Slurm cluster, or inside `sgang sandbox`",
                   name);
   }
@@ -150,7 +149,7 @@ std::vector<JobInfo> query_own(const std::string& node) {
 }
 
 std::vector<PastJob> query_past(const std::vector<std::string>& ids) {
-  if (ids.empty() || !process::find_program("sacct", get_env("PATH").value_or(""))) return {};
+  if (ids.empty() || !process::find_program("sacct")) return {};
   // More would not fit in one argument.
   constexpr std::ptrdiff_t most = 5000;
   const std::string list = join({ids.end() - std::min(most, std::ssize(ids)), ids.end()}, ",");

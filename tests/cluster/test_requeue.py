@@ -68,6 +68,15 @@ def test_a_preempted_job_saves_and_resumes(cluster, partition):
     assert cluster.get()["slurm_jobs"] == [1]
 
 
+def test_a_job_that_is_given_no_environment_can_still_ask_slurm(cluster):
+    job = cluster.write_job(command="echo listening; sleep 600", slurm={"export": "NONE"})
+    cluster.run("sgang", "submit", job)
+    wait_for(lambda: "listening" in cluster.logs(), "the program")
+    cluster.run("sgang", "suspend", "job")
+    assert "cannot be requeued" not in story(cluster)
+    wait_for(lambda: cluster.queue() == ["PENDING"], "Slurm to hold it")
+
+
 def test_the_time_limit_requeues_a_job_or_where_it_cannot_leaves_it_to_be_run_again(cluster):
     # Together, since each takes most of a minute.
     slurm = {"time": "1m"}

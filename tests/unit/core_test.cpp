@@ -16,12 +16,13 @@ namespace event = supervisor::event;
 // A core, with agents whose programs do at once what they are told. Agent r + 1 has rank r.
 class SupervisedJob {
  public:
-  SupervisedJob(int ranks, bool engine, bool connects) : connects_(connects), agents_(ranks) {
+  SupervisedJob(int ranks, bool engine, bool connects, bool agents_come = true)
+      : connects_(connects), agents_(ranks) {
     spec_.roles = {{.min_replicas = ranks, .max_replicas = ranks}};
     if (engine) spec_.train.emplace();
     start_supervisor();
     happen(event::Prepared{});
-    for (int rank = 0; rank < ranks; ++rank) connect(rank);
+    for (int rank = 0; agents_come && rank < ranks; ++rank) connect(rank);
   }
 
   void start_supervisor() {
@@ -169,6 +170,20 @@ TEST_CASE("a rank that ends without joining the others fails the job, and does n
   job.happen(event::TornDown{});
   CHECK_THAT(job.story,
              Contains("failed: worker-0 waits for all the ranks to join it, and worker-1"));
+}
+
+TEST_CASE("launches that fail while Slurm does not answer back off, though they do not count") {
+  SupervisedJob job(2, false, false, false);
+  for (uint64_t launch = 1; launch <= 9; ++launch) {
+    job.happen(event::SrunEnded{launch, "exited with status 1"});
+    job.wait(1s);
+    job.happen(event::NodesProbed{});
+    // The first may be the answer to an earlier question.
+    for (int answer = 0; answer < 2; ++answer) job.happen(event::JobQueried{.answered = false});
+    job.wait(60s);
+  }
+  for (const char* seconds : {"0.5", "1", "2", "4", "32", "60"})
+    CHECK_THAT(job.story, Contains(fmt::format("restarting every rank in {} s", seconds)));
 }
 
 }  // namespace sgang::test

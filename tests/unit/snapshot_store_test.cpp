@@ -19,9 +19,9 @@ JobState random_job_state(Random& random) {
   JobState state;
   auto& [stage, recovery, ending, mpi, own_address, pmix_generation, formed, left_loop, finished,
          false_start, wait_for_rank_zero, startup_ms, deadline, signal_at, relaunch_at,
-         agents_leaving, fenced_until, counted_member, counted_generation, doubtful_failures,
-         lost_nodes, kept_nodes, give_back, terminated, interrupted, grace_began_ms, wrapup,
-         verdict, slurm_running] = state;
+         false_starts, agents_leaving, fenced_until, counted_member, counted_generation,
+         doubtful_failures, lost_nodes, kept_nodes, give_back, terminated, interrupted,
+         grace_began_ms, wrapup, verdict, slurm_running] = state;
   const auto word = [&] { return "a\n\"" + std::to_string(random.below(1000)); };
   stage = static_cast<supervisor::Stage>(random.below(5));
   recovery = static_cast<protocol::Recovery>(random.below(2));
@@ -44,6 +44,7 @@ JobState random_job_state(Random& random) {
   for (Time* time : {&deadline, &signal_at.emplace(), &relaunch_at, &fenced_until})
     *time = Time(Time::duration(random.below(INT64_MAX)));
   doubtful_failures = random.between(0, 9);
+  false_starts = random.between(0, 9);
   startup_ms = random.between(0, 9);
   grace_began_ms = random.between(0, 9);
   return state;

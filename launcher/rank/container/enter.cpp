@@ -88,8 +88,7 @@ void keep_scratch(const ContainerConfig& config, std::vector<host::Mount>& mount
   }
   command.directory = command.environment["PWD"] = directory;
   std::string& program = command.arguments.at(0);
-  if (program == "bash" &&
-      !process::find_program(program, spec::value_of(command.environment, "PATH"))) {
+  if (program == "bash" && !process::find_program(program, command.environment)) {
     program = "sh";
   }
   if (config.entry_point && !fs::exists(program)) {

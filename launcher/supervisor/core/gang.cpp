@@ -78,12 +78,14 @@ void Gang::carry_out(Decision decision) {
     case Decision::Kind::relaunch:
       break;
   }
-  const Duration delay = back_off(context_.ledger().failures);
+  JobState& state = context_.state;
+  state.false_starts = state.false_start ? state.false_starts + 1 : 0;
+  const Duration delay = back_off(std::max(context_.ledger().failures, state.false_starts));
   context_.status.reason = std::move(decision.ending.reason);
   context_.note(fmt::format("{}\nrestarting every rank in {:g} s", context_.status.reason,
                             to_seconds(delay)));
-  context_.state.relaunch_at = context_.now.time + delay;
-  failed_launch_ |= context_.state.false_start;
+  state.relaunch_at = context_.now.time + delay;
+  failed_launch_ |= state.false_start;
   drain();
 }
 

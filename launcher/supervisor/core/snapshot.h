@@ -80,6 +80,7 @@ struct JobState {
   Time deadline;                  // of the present stop or drain
   std::optional<Time> signal_at;  // when `linger` ends
   Time relaunch_at;
+  int false_starts = 0;         // in a row, whether or not they were counted as failures
   bool agents_leaving = false;  // some have been released, and have yet to go
   Time fenced_until;            // a program on a node that is cut off may run until then
 

@@ -16,7 +16,12 @@ template <typename... Args>
 std::string format(std::string_view text, const Args&... args) {
   std::ostringstream out;
   [[maybe_unused]] const auto put = [&](const auto& value) {
-    out << text.substr(0, text.find('{')) << value;
+    out << text.substr(0, text.find('{'));
+    if constexpr (requires { spellings_of(value); }) {
+      out << spellings_of(value).at(static_cast<size_t>(value));
+    } else {
+      out << value;
+    }
     text.remove_prefix(text.find('}') + 1);
   };
   (put(args), ...);
