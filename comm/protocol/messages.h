@@ -26,7 +26,7 @@ struct GpuUse {
   uint64_t memory_total = 0;
 };
 
-// Between any two neighbours: the sender is alive.
+// Between any two neighbours: the sender is alive. See lease.h for the supervisor's.
 struct Beat {
   std::vector<GpuUse> gpus;  // now and then, from an agent
   uint64_t step = 0;         // how many steps the rank has committed, as far as is known

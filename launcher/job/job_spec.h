@@ -118,7 +118,7 @@ struct Restart {
   std::chrono::milliseconds beat_interval() const {
     return std::min<std::chrono::milliseconds>(silence, Seconds(4)) / 4;
   }
-  // An agent that has heard nothing for this long ends its program. It is longer than the
+  // An agent whose beats have had no answer for this long ends its program. It is longer than the
   // supervisor waits for an agent, so a rank that gives up has always been evicted.
   std::chrono::milliseconds lease() const { return silence + 2 * beat_interval(); }
   // From an agent's SIGTERM for a command that is not wanted, to its SIGKILL.

@@ -6,6 +6,7 @@
 #include <memory>
 
 #include "base/text.h"
+#include "comm/protocol/lease.h"
 #include "comm/protocol/replay.h"
 #include "comm/protocol/sockets.h"
 #include "comm/protocol/variables.h"
@@ -62,7 +63,6 @@ class Agent {
     take_signals();
     if (suspend_at_ && now_ >= *suspend_at_) suspend();
     for (const protocol::Message& message : supervisor_.pump()) {
-      heard_ = now_;
       has_heard_ = true;
       replay_.received(message);
       obey(message);
@@ -73,8 +73,9 @@ class Agent {
     if (now_ >= next_beat_) {
       next_beat_ = now_ + restart.beat_interval();
       supervisor_.send(program_ ? protocol::Beat{program_->gpu_use(), step_} : protocol::Beat{});
+      lease_.beat_sent(now_);
     }
-    if (!leaving_ && now_ - heard_ > restart.lease()) {
+    if (!leaving_ && now_ - lease_.start() > restart.lease()) {
       lapsed_ = leaving_ = true;
       supervisor_.close();
     }
@@ -108,6 +109,8 @@ class Agent {
     Fd socket = protocol::dial(contact_.address, contact_.port);
     if (socket) hello_.endpoint.address = protocol::address_of(socket.get());
     supervisor_ = protocol::Channel(std::move(socket));
+    lease_.connected();
+    next_beat_ = now_;
     supervisor_.send(hello_);
     if (warned_) supervisor_.send(protocol::Warned{});
     for (const protocol::Message& message : replay_.messages()) supervisor_.send(message);
@@ -120,7 +123,7 @@ class Agent {
 
   void obey(const protocol::Message& message) {
     std::visit(protocol::Overloaded{
-                   [&](const protocol::Beat&) {},
+                   [&](const protocol::Beat&) { lease_.beat_answered(); },
                    [&](const protocol::Start& order) { start(order); },
                    [&](const protocol::Signal& signal) {
                      if (program_) program_->stop(signal.number);
@@ -195,7 +198,7 @@ class Agent {
 
   process::Stopwatch stopwatch_;
   Clock::time_point now_ = stopwatch_.now();
-  Clock::time_point heard_ = now_;
+  protocol::Lease lease_{now_};
   Clock::time_point next_beat_;
   Clock::time_point next_call_;
   std::optional<Clock::time_point> suspend_at_;

@@ -27,8 +27,9 @@ SGANG_JSON_FIELDS(Verdict, state, reason, exit_code, action, needs_progress, cou
 
 namespace sgang::supervisor {
 
-SGANG_JSON_FIELDS(SlotState, rank, home, failures, phase, launch, task, endpoint, retiring, member,
-                  pid, state, transport, declared, joined, has_state, dismissed, start_at)
+SGANG_JSON_FIELDS(SlotState, rank, home, failures, errors, last_error, phase, launch, task,
+                  endpoint, retiring, member, pid, state, transport, declared, joined, has_state,
+                  dismissed, start_at)
 SGANG_JSON_FIELDS(JobState, stage, recovery, ending, mpi, own_address, pmix_generation, formed,
                   left_loop, finished, false_start, wait_for_rank_zero, startup_ms, deadline,
                   signal_at, relaunch_at, false_starts, agents_leaving, fenced_until,

@@ -283,7 +283,7 @@ def test_below_its_least_size_a_job_saves_and_moves(cluster):
     step = cluster.training(2)["step"]
     cluster.node("kill", "n2")
     assert_resumed(cluster, step)
-    assert "requeued: 1 replica left, and the job needs 2" in story(cluster)
+    assert "requeued: 1 replica left without n2, and the job needs 2" in story(cluster)
 
 
 @pytest.mark.parametrize("roles", [{"a": {"nodes": 3}}, {"a": {"nodes": 1}, "b": {"nodes": 2}}])

@@ -100,3 +100,10 @@ def test_every_rank_restarts_where_a_replacement_needs_the_others_first(cluster,
     assert output.count(" of 2: 499500") == 2
     assert "a replacement could not rejoin" in output
     assert cluster.get()["resumed_from"] >= 39
+
+
+def test_a_bug_in_rank_zeros_logging_fails_the_job_though_the_steps_go_on(cluster, python):
+    job = cluster.write_job(roles=TWO, command=[python, "declaring.py", "typo"], restart={"max": 1})
+    output = cluster.run("sgang", "submit", "--wait", job, status=1, seconds=300).out
+    assert "giving up after 2 errors of worker-0" in output
+    assert "AttributeError" in cluster.get()["reason"]

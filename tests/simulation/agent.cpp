@@ -19,7 +19,7 @@ Agent::Agent(World& world, BatchJob& job, Keeper& keeper, int node, uint64_t lau
       keeper_(keeper),
       node_(node),
       hello_{.launch = launch, .task = task, .endpoint = {.node = world.network[node].name}},
-      heard_(world.clock.now()) {
+      lease_(world.now().time) {
   job.tasks.push_back(this);
   world.clock.after(world.random.between(5, 60), [this] { call(); });
   world.clock.after(1000, [this] { beat(); });
@@ -39,6 +39,8 @@ void Agent::call() {
   send(shared(hello_));
   if (warned_) send(shared(protocol::Warned{}));
   for (const protocol::Message& message : replay_.messages()) send(shared(message));
+  lease_.connected();
+  send_beat();
 }
 
 void Agent::send(SharedMessage message) {
@@ -50,10 +52,19 @@ void Agent::tell(protocol::Message message) {
   send(shared(std::move(message)));
 }
 
+void Agent::send_beat() {
+  const uint64_t step = program_ != nullptr ? program_->step : 0;
+  if (!beat_ || std::get<protocol::Beat>(*beat_).step != step)
+    beat_ = shared(protocol::Beat{.step = step});
+  send(beat_);
+  lease_.beat_sent(world_.now().time);
+}
+
 void Agent::beat() {
   if (!alive_ || lapsed_) return;
   const spec::Restart& restart = world_.scenario.job.restart;
-  const Ms left = heard_ + restart.lease().count() - world_.clock.now();
+  const Ms left =
+      std::chrono::ceil<Duration>(lease_.start() + restart.lease() - world_.now().time).count();
   if (!leaving_ && left <= 0) {
     world_.trace("the agent on n{} has lost its supervisor", node_);
     lapsed_ = true;
@@ -61,10 +72,7 @@ void Agent::beat() {
     link_ = nullptr;
     return leave(Death::by_lease);
   }
-  const uint64_t step = program_ != nullptr ? program_->step : 0;
-  if (!beat_ || std::get<protocol::Beat>(*beat_).step != step)
-    beat_ = shared(protocol::Beat{.step = step});
-  send(beat_);
+  send_beat();
   const Ms interval = restart.beat_interval().count();
   world_.clock.after(leaving_ ? interval : std::min(interval, left), [this] { beat(); });
 }
@@ -75,9 +83,8 @@ void Agent::receive(Link& link, const SharedMessage& message) {
     link_ = nullptr;
     return world_.clock.after(world_.random.below(100), [this] { call(); });
   }
-  heard_ = world_.clock.now();
   has_heard_ = true;
-  if (std::holds_alternative<protocol::Beat>(*message)) return;
+  if (std::holds_alternative<protocol::Beat>(*message)) return lease_.beat_answered();
   replay_.received(*message);
   if (const auto* const start = std::get_if<protocol::Start>(&*message)) {
     if (program_ != nullptr) world_.fail("an agent was told to start a second program");

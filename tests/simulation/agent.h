@@ -1,5 +1,6 @@
 #pragma once
 
+#include "comm/protocol/lease.h"
 #include "comm/protocol/replay.h"
 #include "network.h"
 #include "program.h"
@@ -30,6 +31,7 @@ class Agent {
 
  private:
   void call();
+  void send_beat();
   void beat();
   void send(SharedMessage message);
   void leave(Death how);
@@ -48,7 +50,7 @@ class Agent {
   Link* link_ = nullptr;
   Program* program_ = nullptr;
   Fiber* falling_back_ = nullptr;
-  Ms heard_;
+  protocol::Lease lease_;
   bool alive_ = true;
   bool has_heard_ = false;
   bool warned_ = false;

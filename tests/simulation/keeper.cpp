@@ -50,6 +50,7 @@ void Keeper::start_supervisor() {
       supervisor::Core::Recorded{world_.disk.status, request_, {}}, snapshot_, world_.now());
   post(last_signal_ != 0 ? supervisor::Event(event::Signalled{last_signal_}) : event::Tick{});
   for (Link* link : links_) link->resume();
+  read_record(false);
 }
 
 void Keeper::end_supervisor() {

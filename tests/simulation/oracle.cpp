@@ -49,7 +49,7 @@ void Oracle::issued(const Program& program, const protocol::Issue& issue) {
   const bool replacement_can_come = count(FaultKind::kill_node) + count(FaultKind::cut_node) == 0 &&
                                     count(FaultKind::slow_slurm) == 0 && refused_steps_ == 0 &&
                                     !agent_unseen && count(FaultKind::preempt) == 0 &&
-                                    faults_of_rank_zero_ <= 3 &&
+                                    faults_of_rank_zero_ + agents <= 3 &&
                                     count(FaultKind::lose_checkpoints) == 0 && !save_failed_;
   if (issue.rank == 0 && program.slot != 0 && !world_.scenario.job.train &&
       snapshot.state.stage == Stage::running && replacement_can_come &&
@@ -60,6 +60,11 @@ void Oracle::issued(const Program& program, const protocol::Issue& issue) {
 
 void Oracle::generation_begins(const Generation& generation, uint64_t step) {
   if (world_.scenario.program == ProgramKind::sharded || !world_.scenario.in_place()) return;
+  // An Issue may arrive after its members have been evicted.
+  if (generation.number < generation.keeper->snapshot()->status.ledger.generation &&
+      std::ranges::all_of(
+          generation.members, [&](const Program* one) { return was_cut_off(*one); }))
+    return;
   for (const Program& other : world_.programs) {
     if (other.healthy() && other.has_state && other.step > step && !was_cut_off(other) &&
         &other.keeper() == generation.keeper) {
@@ -72,8 +77,9 @@ void Oracle::generation_begins(const Generation& generation, uint64_t step) {
 void Oracle::takes_up(const Program& program, uint64_t step) {
   // A supervisor that is cut off does not know what its successor has saved.
   const bool informed = !program.keeper().superseded() && !was_cut_off(program);
-  const bool followed =
-      world_.scenario.job.takes_steps() || program.keeper().snapshot()->status.ledger.takes_steps;
+  // Without the keys for sgang.Run, whatever follows a loop may have checkpoints of its own.
+  const bool followed = world_.scenario.job.takes_steps() ||
+                        (program.keeper().snapshot()->status.ledger.takes_steps && !loop_finished_);
   if (step == 0 && recorded_saved_step_ > 0 && informed && followed)
     world_.fail("the job starts from step 0 after it has saved");
 }

@@ -33,6 +33,7 @@ class Oracle {
   void takes_up(const Program& program, uint64_t step);
   void commits(const Program& program, uint64_t step);
   void loses_state(const Program& program, Death how);
+  void loop_is_finished() { loop_finished_ = true; }
   void work_is_done() { done_ = true; }
 
   void noted(const std::string& text);
@@ -58,6 +59,7 @@ class Oracle {
 
   uint64_t highest_step_ = 0;
   uint64_t recorded_saved_step_ = 0;
+  bool loop_finished_ = false;
   bool done_ = false;
   std::optional<store::State> end_;  // once the record or a command has shown one
   bool suspended_ = false;

@@ -252,6 +252,7 @@ void Program::leave_loop() {
   const bool finished = step == scenario.steps;
   if (scenario.reports_steps() && !scenario.job.train) agent_.tell(protocol::Concluded{});
   left_loop_ = !scenario.job.train;
+  if (finished) world_.oracle.loop_is_finished();
   // A script that has saved on a warning may well exit with 0.
   if (!finished)
     return exit(Death::by_itself, {.code = scenario.reports_steps() ? exit_resumable : 0});

@@ -2,6 +2,7 @@
 #include <sys/socket.h>
 
 #include "base/error.h"
+#include "comm/protocol/lease.h"
 #include "launcher/supervisor/server.h"
 #include "support/support.h"
 
@@ -131,6 +132,19 @@ TEST_CASE("a client that stops reading holds up no other") {
     server.send(first, protocol::Channel::line_of(protocol::Failed{std::string(1 << 20, 'x')}));
   server.send(second, protocol::Channel::line_of(protocol::Stop{}));
   CHECK(serve_until(server, [&](size_t) { return !healthy.pump().empty(); }).empty());
+}
+
+TEST_CASE("a lease runs from the beat that was answered, and not from the answer") {
+  const Clock::time_point start;
+  protocol::Lease lease(start);
+  for (const auto time : {1s, 2s, 3s}) lease.beat_sent(start + time);
+  CHECK(lease.start() == start);
+  lease.beat_answered();
+  CHECK(lease.start() == start + 1s);
+  lease.connected();
+  lease.beat_sent(start + 9s);
+  lease.beat_answered();
+  CHECK(lease.start() == start + 9s);
 }
 
 }  // namespace sgang::test

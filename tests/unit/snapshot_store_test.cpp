@@ -52,18 +52,19 @@ JobState random_job_state(Random& random) {
 
 SlotState random_slot(Random& random, int number) {
   SlotState slot;
-  auto& [rank, home, failures, phase, launch, task, endpoint, retiring, member, pid, state,
-         transport, declared, joined, has_state, dismissed, start_at] = slot;
+  auto& [rank, home, failures, errors, last_error, phase, launch, task, endpoint, retiring, member,
+         pid, state, transport, declared, joined, has_state, dismissed, start_at] = slot;
   rank = number;
   phase = static_cast<SlotState::Phase>(random.below(6));
   state = static_cast<store::State>(random.below(7));
   declared = static_cast<protocol::Recovery>(random.below(2));
   for (std::string* text : {&home, &endpoint.node, &endpoint.address, &transport.emplace()})
     *text = std::to_string(random.below(1000));
-  for (int* small : {&failures, &endpoint.port, &pid.emplace()}) *small = random.between(0, 999);
+  for (int* small : {&failures, &errors, &endpoint.port, &pid.emplace()})
+    *small = random.between(0, 999);
   for (uint64_t* large : {&launch, &task, &member}) *large = random.below(SIZE_MAX);
   for (bool* flag : {&retiring, &joined, &has_state, &dismissed}) *flag = random.below(2) == 0;
-  start_at = Time(Time::duration(random.below(INT64_MAX)));
+  for (Time* time : {&start_at, &last_error}) *time = Time(Time::duration(random.below(INT64_MAX)));
   return slot;
 }
 

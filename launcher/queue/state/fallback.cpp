@@ -23,6 +23,12 @@ bool move_was_announced(const store::Status& status, slurm::JobId id) {
          !status.slurm_jobs.empty() && status.slurm_jobs.back() == id.number;
 }
 
+// A claim, too, makes a supervisor exit with an error. Slurm gives the time in whole seconds.
+bool ended_by_itself(const slurm::JobInfo& job, int64_t claimed_ms) {
+  return job.state == "COMPLETED" ||
+         (job.state == "FAILED" && job.end_ms && *job.end_ms + 1000 <= claimed_ms);
+}
+
 }  // namespace
 
 bool Fallback::attempt() {
@@ -40,6 +46,7 @@ bool Fallback::attempt() {
   if (!own_ && (stopped || (status.state == State::Restarting && !move_was_announced(status, *id))))
     return true;
   if (!is_abandoned(status) || job_.claimed(*id)) return false;
+  outlast_programs(status);
 
   const int64_t asked_ms = job_.now_ms();
   const auto info = job_.query(*id);
@@ -47,9 +54,10 @@ bool Fallback::attempt() {
   // Slurm may have been slow to answer, and a claim silences a supervisor that has come back.
   if (!is_abandoned(job_.status()) || !job_.claim(*id)) return false;
   try {
-    // On a full disk a supervisor writes no heartbeat, and it may have finished the job meanwhile.
-    if (job_.now_ms() - asked_ms > stale_after_ms &&
-        job_.query(*id).value_or(*info).state == "COMPLETED") {
+    // A supervisor that cannot write its heartbeat may have ended the job meanwhile.
+    const int64_t claimed_ms = job_.now_ms();
+    if (claimed_ms - asked_ms > stale_after_ms &&
+        ended_by_itself(job_.query(*id).value_or(*info), claimed_ms)) {
       job_.unclaim(*id);
       return true;
     }
@@ -61,6 +69,18 @@ bool Fallback::attempt() {
   own_ = {*id, info->restarts};
   job_.cancel(*id);
   return true;
+}
+
+// The other agents' leases may run out later than this one's, and a command gets time to end.
+void Fallback::outlast_programs(const store::Status& status) {
+  if (spec_.train) return;
+  const spec::Restart& restart = spec_.restart;
+  const int64_t beat_ms = restart.beat_interval().count();
+  const int64_t lapsed_ms = std::max(
+      began_ms_, std::min(status.heartbeat_ms, job_.now_ms()) + beat_ms + restart.lease().count());
+  const int64_t ended_ms = lapsed_ms + beat_ms + spec::Restart::time_to_terminate.count();
+  if (const int64_t left_ms = ended_ms - job_.now_ms(); left_ms > 0)
+    job_.pause(std::chrono::milliseconds(left_ms));
 }
 
 // An agent that is itself cut off also loses its supervisor, so the record decides who is gone.

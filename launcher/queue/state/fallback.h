@@ -18,7 +18,7 @@ class Fallback {
 
   // `own` is empty for the agent of a joining job.
   Fallback(JobAccess& job, const spec::JobSpec& spec, std::optional<Allocation> own)
-      : job_(job), spec_(spec), own_(own) {}
+      : job_(job), spec_(spec), own_(own), began_ms_(job.now_ms()) {}
 
   // True when there is no more to do. After false or an Error, call it again later.
   bool attempt();
@@ -32,12 +32,14 @@ class Fallback {
 
  private:
   bool is_abandoned(const store::Status& status);
+  void outlast_programs(const store::Status& status);
   void take_over(store::Status status, const std::string& batch_host);
   void announce(store::Status& status, store::State state, const std::string& reason);
 
   JobAccess& job_;
   const spec::JobSpec& spec_;
   std::optional<Allocation> own_;
+  int64_t began_ms_;
 };
 
 }  // namespace sgang::queue

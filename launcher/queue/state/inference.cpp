@@ -69,6 +69,13 @@ bool is_being_handed_over(const store::Status& status, const Evidence& evidence)
          evidence.now_ms - status.last_change_ms() < handover_ms;
 }
 
+// An agent has claimed the batch job as that was ending, and has yet to write the status.
+bool is_about_to_move(const Evidence& evidence) {
+  return evidence.claimed && !evidence.request.cancel && !evidence.request.suspend &&
+         evidence.end && evidence.end->state == "FAILED" &&
+         evidence.now_ms - evidence.end->end_ms < handover_ms;
+}
+
 void infer_ended(store::Status& status, const Evidence& evidence) {
   const bool never_started = status.ledger.supervisors == 0 && !evidence.output;
   const bool requeued = status.state == State::Restarting && status.ledger.decision;
@@ -79,9 +86,11 @@ void infer_ended(store::Status& status, const Evidence& evidence) {
     status.slurm.ended_ms = evidence.end->end_ms;
   }
 
+  // On a full disk a `resume` that fails can put back only the request.
+  const bool resume_failed = evidence.request.suspend && status.reason.starts_with("resumed");
   if (state == "COMPLETED") {
     status.settle(State::Succeeded, "as Slurm says: it could not write its record", 0);
-  } else if (state == "CANCELLED" || evidence.request.cancel) {
+  } else if ((state == "CANCELLED" && !resume_failed) || evidence.request.cancel) {
     status.settle(State::Cancelled, "cancelled", 128 + SIGTERM);
   } else if (evidence.request.suspend) {
     status.settle(State::Suspended, "suspended", exit_resumable);
@@ -113,7 +122,8 @@ void infer_state(store::Status& status, const Evidence& evidence) {
   } else if (evidence.queued) {
     infer_in_queue(status, evidence.request, *evidence.queued);
   } else if (evidence.request.cancel || !is_being_handed_over(status, evidence)) {
-    infer_ended(status, evidence);
+    if (!is_about_to_move(evidence)) return infer_ended(status, evidence);
+    status.settle(State::Restarting, "its supervisor is gone", std::nullopt);
   }
 }
 

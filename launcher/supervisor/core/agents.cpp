@@ -230,14 +230,9 @@ void Agents::deliver() {
   }
 }
 
-void Agents::beat() {
-  if (!context_.reached(next_beat_)) return;
-  next_beat_ = context_.now.time + context_.job.restart.beat_interval();
-  context_.wake_by(next_beat_);
+void Agents::answer_beat(const Slot& slot) {
   static const auto beat = std::make_shared<const protocol::Message>(protocol::Beat{});
-  for (const Slot& slot : slots) {
-    if (slot.agent != 0) context_.act(action::Send{slot.agent, beat});
-  }
+  send(slot, beat);
 }
 
 void Agents::lose_program(const Slot& slot, const std::string& what) {
@@ -303,7 +298,8 @@ void Agents::has_left(AgentId agent) {
   if (gone && gone.mapped().has_program) fence_briefly();
 }
 
-// It may have heard one more beat after its own last one.
+// Its lease began no later than its last beat was heard, and it may take a moment to notice the
+// end.
 void Agents::fence(Time last_heard) {
   const spec::Restart& restart = context_.job.restart;
   fence_from(last_heard + restart.beat_interval() + restart.lease());

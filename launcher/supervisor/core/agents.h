@@ -37,7 +37,8 @@ class Agents {
   void send(const Slot& slot, protocol::Message message);
   // Sends what the roster has to say.
   void deliver();
-  void beat();
+  // Renews the agent's lease.
+  void answer_beat(const Slot& slot);
 
   // The program is gone, and the others must go on without it.
   void lose_program(const Slot& slot, const std::string& what);
@@ -79,7 +80,6 @@ class Agents {
   std::set<std::pair<Time, int>> backing_off_;
   std::map<int, std::vector<SharedMessage>>
       held_;  // by rank, for agents that have yet to call again
-  Time next_beat_;
 };
 
 }  // namespace sgang::supervisor

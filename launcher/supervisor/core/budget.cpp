@@ -27,6 +27,16 @@ bool within_budget(const Context& context, const Slot& failed, int spare) {
                             job.restart.max + spare);
 }
 
+bool count_error(const Context& context, Slot& slot, const Failure& failure) {
+  constexpr auto forgotten_after = 1h;
+  // From 128 on it was a signal.
+  if (context.job.train || !slot.has_state || failure.consequence || failure.code >= 128)
+    return true;
+  const Time now = context.now.time;
+  if (now - std::exchange(slot.last_error, now) > forgotten_after) slot.errors = 0;
+  return ++slot.errors <= context.job.restart.max + (context.job.elastic() ? 1 : 0);
+}
+
 void count_progress(Context& context, uint64_t step) {
   store::Ledger& ledger = context.ledger();
   if (step <= ledger.highest_step) return;

@@ -17,6 +17,11 @@ void count_failure(Context& context, MemberId member, const Failure& failure);
 // restart.max.
 bool within_budget(const Context& context, const Slot& failed, int spare = 0);
 
+// Counts a failure that a script has brought about itself, as by an exception. The other ranks may
+// finish each step in which it does so, and steps do not start this count again. False if the rank
+// has had too many.
+bool count_error(const Context& context, Slot& slot, const Failure& failure);
+
 // A step that no rank had taken before starts the count again.
 void count_progress(Context& context, uint64_t step);
 

@@ -140,6 +140,7 @@ void Gang::on(const event::Connected& connected) {
 void Gang::on(const event::Received& received) {
   if (const Slot* const slot = agents_.slots.of_agent(received.agent)) {
     agents_.health.heard(*slot);
+    if (std::holds_alternative<protocol::Beat>(received.message)) agents_.answer_beat(*slot);
     hear(*slot, received.message);
     agents_.deliver();
   } else if (const auto leaving = agents_.leaving.find(received.agent);
@@ -199,8 +200,8 @@ void Gang::ready(const Slot& slot, const protocol::Ready& ready) {
   if (std::ssize(broken_generations_) > context_.job.restart.max + 2) {
     broken_generations_.clear();
     carry_out(policy_->unreachable(
-        {Ending::Kind::failed,
-         fmt::format("the ranks cannot reach each other: {} {}", slot.name, ready.cause)}));
+        slot, {Ending::Kind::failed,
+               fmt::format("the ranks cannot reach each other: {} {}", slot.name, ready.cause)}));
     if (!slot.live()) return;
   }
   carry_out(policy_->ready(slot, ready));
@@ -310,7 +311,6 @@ void Gang::tick() {
   if (context_.state.stage == Stage::stopping) watch_stop();
   if (context_.state.stage == Stage::draining) finish_draining();
   agents_.deliver();
-  if (active()) agents_.beat();
   context_.state.agents_leaving = !agents_.leaving.empty();
 }
 
@@ -325,7 +325,7 @@ void Gang::watch_health() {
   if (!active() || !steps || context_.state.finished || !health.stalled()) return;
   agents_.roster.interrupt("the job " + health.stall_text());
   agents_.deliver();
-  for (const Failure& failure : health.find_stuck(true)) {
+  for (const Failure& failure : health.find_stuck(std::nullopt)) {
     if (agents_.slots[failure.rank].live()) lose(failure);
   }
 }

@@ -81,7 +81,8 @@ std::string Health::stall_text() const {
 
 // Ranks that are waiting in a collective answer an Abort at once. One that does not is the one that
 // they were waiting for. So is one that has never asked to join.
-std::vector<Failure> Health::find_stuck(bool stalled) {
+std::vector<Failure> Health::find_stuck(std::optional<Time> left_at) {
+  const bool stalled = !left_at;
   std::vector<Failure> found;
   if (!context_.reached(next_stall_check_)) return found;
   const spec::Restart& restart = context_.job.restart;
@@ -91,6 +92,7 @@ std::vector<Failure> Health::find_stuck(bool stalled) {
   for (const Slot& slot : slots_) {
     if (slot.phase != Phase::running || roster_.waiting(slot.member)) continue;
     std::optional<Time> since = timers_[slot.rank].aborted;
+    if (!since && slot.joined) since = left_at;
     if (stalled && !slot.joined) since = progressed_ + restart.stall;
     if (!since || now - *since < restart.silence) continue;
     found.push_back(

@@ -30,8 +30,9 @@ class Health {
   void clear_abort(const Slot& slot) { timers_[slot.rank].aborted.reset(); }
   bool stalled();
   std::string stall_text() const;
-  // The ranks that have not answered an Abort, and in a stall, those that have not asked to join.
-  std::vector<Failure> find_stuck(bool stalled);
+  // The ranks that have not answered an Abort. In a stop, also those that have not followed a rank
+  // which left their generation at `left_at`. In a stall, also those that have not asked to join.
+  std::vector<Failure> find_stuck(std::optional<Time> left_at);
 
  private:
   struct Timers {

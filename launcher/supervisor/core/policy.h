@@ -50,8 +50,8 @@ class Policy {
   virtual Decision exited(const Slot& slot, const protocol::Exited& exit) = 0;
   // Its agent has gone or is to be evicted, or the policy before this one has left this unanswered.
   virtual Decision failed(const Slot& slot, const Failure& failure) = 0;
-  // The ranks live, but their generations keep breaking.
-  virtual Decision unreachable(Ending ending) = 0;
+  // The ranks live, but their generations keep breaking, as this one has just said.
+  virtual Decision unreachable(const Slot& slot, Ending ending) = 0;
   // Asks the ranks to save and exit.
   virtual void stop() = 0;
   // Once after each batch of events.

@@ -86,9 +86,18 @@ Decision Regroup::program_failed(const Slot& slot, const Failure& failure) {
       job.restart_policy(*slot.role) == spec::RestartPolicy::exit_code && failure.code < 128;
   const bool has_taken_no_step = !slot.joined || (context_.ledger().failures > 0 &&
                                                   slot.member > context_.state.counted_member);
-  if (replace && has_taken_no_step && restarts_if_stuck())
-    return give_up(slot,
-                   {Ending::Kind::restart, "a replacement could not rejoin: " + failure.reason});
+  if (replace && !count_error(context_, *agents_.slots.edit(slot), failure)) {
+    if (slot.errors > 1) {
+      context_.note(fmt::format("giving up after {} errors of {}; restart.max is {}", slot.errors,
+                                slot.name, job.restart.max));
+    }
+    return give_up(slot, failure.ending());
+  }
+  if (replace && has_taken_no_step && restarts_if_stuck()) {
+    const char* const why = slot.joined ? "no step has been taken since the last failure: "
+                                        : "a replacement could not rejoin: ";
+    return give_up(slot, {Ending::Kind::restart, why + failure.reason});
+  }
   if (replace && (own_fault || !count(slot, failure))) return give_up(slot, failure.ending());
 
   context_.note(failure.reason);
@@ -141,14 +150,14 @@ bool Regroup::replicated() const {
   return !context_.job.train || context_.job.train->strategy == engine::StrategyKind::allreduce;
 }
 
-// Where each rank has the whole state, the oldest saves it alone.
-Decision Regroup::unreachable(Ending ending) {
+// Where each rank has the whole state, one saves it alone: best the one that is known to live.
+Decision Regroup::unreachable(const Slot& slot, Ending ending) {
   if (!replicated()) return Decision::end(std::move(ending));
-  const Slot& oldest = *std::ranges::min_element(agents_.slots, {}, [](const Slot& slot) {
-    return std::tuple(!slot.live(), !slot.has_state, slot.member);
+  const Slot& saver = *std::ranges::min_element(agents_.slots, {}, [&](const Slot& each) {
+    return std::tuple(!each.live(), !each.has_state, &each != &slot, each.member);
   });
-  for (const Slot& slot : agents_.slots) {
-    if (slot.live() && &slot != &oldest) agents_.release(slot, Phase::done);
+  for (const Slot& each : agents_.slots) {
+    if (each.live() && &each != &saver) agents_.release(each, Phase::done);
   }
   return Decision::stop(std::move(ending));
 }
@@ -220,11 +229,13 @@ Decision Regroup::watch_replacements() {
   return {};
 }
 
-// In a stop there is no time to wait for restart.stall. Once the generation has broken, a rank that
-// has the whole state saves without those that do not come to the next.
+// In a stop there is no time to wait for restart.stall. A rank that has the whole state, and has
+// left its generation, saves without those that do not come to the next.
 void Regroup::leave_stuck_ranks_behind() {
-  if (!replicated() || agents_.roster.waiting_with_state() == 0) return;
-  for (const Failure& failure : agents_.health.find_stuck(false))
+  const bool waits = replicated() && agents_.roster.waiting_with_state() > 0;
+  waiting_since_ = waits ? waiting_since_.value_or(context_.now.time) : std::optional<Time>();
+  if (!waits) return;
+  for (const Failure& failure : agents_.health.find_stuck(waiting_since_))
     failed(agents_.slots[failure.rank], failure);
 }
 

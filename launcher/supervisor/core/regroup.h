@@ -16,7 +16,7 @@ class Regroup final : public Policy {
   Decision ready(const Slot& slot, const protocol::Ready& ready) override;
   Decision exited(const Slot& slot, const protocol::Exited& exit) override;
   Decision failed(const Slot& slot, const Failure& failure) override;
-  Decision unreachable(Ending ending) override;
+  Decision unreachable(const Slot& slot, Ending ending) override;
   void stop() override;
   Decision tick() override;
 
@@ -40,6 +40,7 @@ class Regroup final : public Policy {
   std::optional<Quorum> quorum_;
   Time next_look_;                   // at the replacements
   std::optional<Time> saved_since_;  // in a stop, with no step left to save
+  std::optional<Time> waiting_since_;
 };
 
 }  // namespace sgang::supervisor

@@ -15,7 +15,9 @@ class Restart final : public Policy {
   Decision ready(const Slot& slot, const protocol::Ready& ready) override;
   Decision exited(const Slot& slot, const protocol::Exited& exit) override;
   Decision failed(const Slot& slot, const Failure& failure) override;
-  Decision unreachable(Ending ending) override { return Decision::end(std::move(ending)); }
+  Decision unreachable(const Slot&, Ending ending) override {
+    return Decision::end(std::move(ending));
+  }
   void stop() override;
   Decision tick() override;
   std::vector<Failure> take_unanswered() override { return std::exchange(failures_, {}).all(); }

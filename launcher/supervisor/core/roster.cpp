@@ -147,6 +147,7 @@ void Roster::lose(MemberId id, const std::string& reason) {
   erase(member);
   // One that has left may still owe its peers the last messages of the step.
   if (had_joined) abort(id, reason);
+  broken_ |= had_joined;
   advance();
 }
 

@@ -36,8 +36,11 @@ std::optional<Ending> Sizing::resize() {
     looked_at_ = {agents_.slots.version(), wanted};
   }
   if (counts.workers < least) {
-    return Ending{Ending::Kind::lost_nodes, fmt::format("{} left, and the job needs {}",
-                                                        counted(counts.workers, "replica"), least)};
+    const std::set<std::string>& lost = context_.state.lost_nodes;
+    return Ending{
+        Ending::Kind::lost_nodes,
+        fmt::format("{} left{}{}, and the job needs {}", counted(counts.workers, "replica"),
+                    lost.empty() ? "" : " without ", join({lost.begin(), lost.end()}, ","), least)};
   }
   if (context_.state.give_back && counts.staying == counts.workers && agents_.leaving.empty())
     give_back_nodes();

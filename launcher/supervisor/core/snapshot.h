@@ -28,6 +28,8 @@ struct SlotState {
   int rank = 0;
   std::string home;  // the node of this allocation that has room for it
   int failures = 0;  // in a row, with no generation under way in between
+  int errors = 0;    // of its programs' own making, each soon after the one before
+  Time last_error;
   Phase phase = Phase::vacant;
 
   // Of its agent.

@@ -1,4 +1,4 @@
-"""Trains for 20 steps, having first done what its argument names."""
+"""Trains for 20 steps, with what its argument names."""
 
 import sys
 
@@ -19,3 +19,5 @@ for batch in run.steps(20):
     optimizer.zero_grad()
     run.backward(model(batch).mean())
     optimizer.step()
+    if sys.argv[1] == "typo" and sgang.rank() == 0 and run.step % 4 == 0:
+        print(run.los)
