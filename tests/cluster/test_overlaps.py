@@ -33,11 +33,9 @@ def test_a_preemption_between_two_launches_is_no_failure(cluster):
     # It stands still in its back-off, when there is no task for Slurm to signal.
     wait_for(lambda: "restarting every rank in 2 s" in story(cluster), "the last back-off")
     wait_for(lambda: cluster.run("pgrep", "srun", status=None).status == 1, "the step to end")
-    both = cluster.freeze_supervisor("job")
+    cluster.freeze_supervisor("job")
+    # When the grace time has run out, Slurm's SIGCONT and SIGTERM wake it.
     cluster.run(*URGENT)
-    state = ("squeue", "--noheader", "--jobs=1", "--format=%T")
-    wait_for(lambda: cluster.run(*state).out == "COMPLETING\n", "the grace time to run out")
-    cluster.kill(both, "CONT")
     assert cluster.ended()["state"] == "Succeeded"
     assert "requeued: " in story(cluster)
 

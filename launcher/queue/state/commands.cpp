@@ -205,6 +205,8 @@ void suspend(JobAccess& job, const spec::JobSpec& spec, const store::Status& see
   Wait wait(job, time_to_stop(spec) + supervisor_start);
   do {
     const store::Status status = job.status();
+    // Slurm had requeued it in its last moments, and would hold it for ever.
+    if (may_be_held && store::has_ended(status.state)) failure_of([&] { cancel_batch_job(job); });
     require_not_ended(spec, status);
     if (status.state == State::Suspended) return;
     if (job.supervised(status)) {

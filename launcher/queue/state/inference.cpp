@@ -61,11 +61,16 @@ void infer_in_queue(store::Status& status, const store::Request& request,
   if (job.reason != "None") status.reason = job.reason;
 }
 
-// A command or an agent has written the status, and is about to hand the job over.
+// Whoever has written the status is about to hand the job over.
 bool is_being_handed_over(const store::Status& status, const Evidence& evidence) {
   const bool by_resume_or_agent = evidence.claimed && status.state == State::Restarting;
   const bool by_submit = !evidence.batch_job && status.boot_id.empty();
-  return (by_resume_or_agent || by_submit) &&
+  // Slurm may kill a supervisor whose request for a requeue is on its way.
+  const bool by_supervisor =
+      status.state == State::Restarting && status.ledger.decision && evidence.end &&
+      (evidence.end->state == "TIMEOUT" || evidence.end->state == "PREEMPTED") &&
+      !evidence.request.suspend;
+  return (by_resume_or_agent || by_submit || by_supervisor) &&
          evidence.now_ms - status.last_change_ms() < handover_ms;
 }
 
