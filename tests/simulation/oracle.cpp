@@ -115,6 +115,11 @@ void Oracle::loses_state(const Program& program, Death how) {
   if (how == Death::by_lease && program.keeper().alive() && !was_cut_off(program))
     world_.fail("an agent has given up on a supervisor that was there");
   if (how != Death::by_supervisor || !program.healthy() || was_cut_off(program)) return;
+  // A batch host that was cut off has been given up for dead, and the job goes on from its
+  // checkpoint.
+  const Keeper& keeper = program.keeper();
+  if (keeper.superseded() && world_.network.was_cut_since(keeper.node(), keeper.job().started))
+    return;
 
   if (scenario.program == ProgramKind::sharded) {
     if (program.generation == nullptr || program.generation->broken) return;

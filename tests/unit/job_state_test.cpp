@@ -170,6 +170,16 @@ TEST_CASE("a job that has lost its batch host") {
     CHECK(job.stored.ledger.failures == 1);
     CHECK(job.jobs[1].state == "CANCELLED");
   }
+  SECTION("moves only when the other agents have had time to end a command") {
+    const int64_t died_ms = job.clock_ms;
+    job.pause(21s);
+    job.in_submit = [&] {
+      const Duration needed = job.spec.restart.lease() + spec::Restart::time_to_terminate;
+      CHECK(job.clock_ms - died_ms > needed.count());
+    };
+    CHECK(job.agent.attempt());
+    CHECK(job.submitted.size() == 1);
+  }
   SECTION("fails when it is out of restarts") {
     job.stored.ledger.failures = job.spec.restart.max;
     job.pause(21s);

@@ -52,7 +52,8 @@ bool Fallback::attempt() {
   const auto info = job_.query(*id);
   if (!info || !info->running() || (own_ && info->restarts > own_->restarts)) return true;
   // Slurm may have been slow to answer, and a claim silences a supervisor that has come back.
-  if (!is_abandoned(job_.status()) || !job_.claim(*id)) return false;
+  const store::Status abandoned = job_.status();
+  if (!is_abandoned(abandoned) || !job_.claim(*id)) return false;
   try {
     // A supervisor that cannot write its heartbeat may have ended the job meanwhile.
     const int64_t claimed_ms = job_.now_ms();
@@ -61,7 +62,12 @@ bool Fallback::attempt() {
       job_.unclaim(*id);
       return true;
     }
-    take_over(job_.status(), info->batch_host);
+    // Or the batch job has ended, and the user has resumed the job since.
+    const store::Status latest = job_.status();
+    const bool resumed = latest.reason.starts_with("resumed") &&
+                         latest.last_change_ms() > abandoned.last_change_ms();
+    if (resumed || job_.batch_job() != id) return true;
+    take_over(latest, info->batch_host);
   } catch (const Error&) {
     job_.unclaim(*id);
     throw;

@@ -59,8 +59,9 @@ std::optional<Ending> Sizing::fill_vacancies() {
     // No joining job brings a server, so each needs its own node.
     if (slot.server && !has_home(slot))
       return Ending{Ending::Kind::lost_nodes, slot.name + " has lost its node"};
-    if (slot.server || (slots.counts().staying < wanted_workers() && has_home(slot)))
-      agents_.launch_at_home(slot);
+    // If the job is full without rank 0, another rank makes room for it.
+    const bool wanted = rank == 0 || slots.counts().staying < wanted_workers();
+    if (slot.server || (wanted && has_home(slot))) agents_.launch_at_home(slot);
   }
   return std::nullopt;
 }
