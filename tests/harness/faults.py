@@ -158,7 +158,8 @@ class Run:
             cluster.wait_until(recovered(harmed, before["restarts"] + moves), seconds=120)
             after = self.training()
             if self.strategy == "allreduce" and after["resumed_from"] != before["resumed_from"]:
-                assert moves, cluster.logs()
+                # A node's only agent that dies during a takeover looks like a dead node.
+                assert moves or {"agent", "takeover"} <= set(kinds), cluster.logs()
                 assert after["resumed_from"] >= before["step"], cluster.logs()
             self.tally["overlapping"] += len(kinds)
         self.finish()

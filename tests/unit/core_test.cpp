@@ -140,6 +140,23 @@ TEST_CASE("a program that cannot survive an Abort fetches addresses across a tak
   CHECK(job.aborts == 0);
 }
 
+TEST_CASE("an agent that dies during a takeover costs its node only if no other is heard there") {
+  SupervisedJob job(9, true, true);
+  const int dead = GENERATE(3, 8);
+  job.start_supervisor();
+  for (int rank = 0; rank < 9; ++rank) {
+    if (rank != dead) job.connect(rank);
+  }
+  for (int second = 0; second < 21; ++second) {
+    for (int rank = 0; rank < 9; ++rank) {
+      if (rank != dead) job.say(rank, protocol::Beat{});
+    }
+    job.wait(1s);
+  }
+  CHECK_THAT(job.story, Contains("did not report in time"));
+  CHECK((job.story.find("replicas left without") != std::string::npos) == (dead == 8));
+}
+
 TEST_CASE("the rank that failed first is blamed, though its peers exit before it") {
   const std::string consequence = GENERATE(
       "RuntimeError: [../gloo/transport/tcp/pair.cc:534] Connection closed by peer [10.0.0.1]:4242",

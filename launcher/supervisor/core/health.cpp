@@ -32,6 +32,15 @@ void Health::reported(const Slot& slot) {
   check_by(now + context_.job.restart.silence);
 }
 
+bool Health::node_lives(const std::string& node) const {
+  const Time lately = context_.now.time - 2 * context_.job.restart.beat_interval();
+  return node == context_.allocation.batch_host ||
+         std::ranges::any_of(slots_.at_home_on(node), [&](int rank) {
+           const Slot& slot = slots_[rank];
+           return slot.agent != 0 && slot.node() == node && timers_[rank].heard > lately;
+         });
+}
+
 std::vector<Failure> Health::find_silent() {
   std::vector<Failure> found;
   if (!context_.reached(next_check_)) return found;
@@ -52,11 +61,12 @@ std::vector<Failure> Health::find_silent() {
     if (due && now < *due) {
       check_by(std::max(*due, now + least_check_interval));
     } else if (due) {
-      found.push_back(agent_failure(slot,
-                                    slot.agent != 0
-                                        ? "has been silent for " + spec::format_duration(silence)
-                                        : "did not report in time",
-                                    true));
+      const std::string what = slot.agent != 0
+                                   ? "has been silent for " + spec::format_duration(silence)
+                                   : "did not report in time";
+      // An agent that dies between two supervisors leaves no closed connection to tell of it.
+      const bool missed = slot.agent == 0 && slot.phase != Phase::launching;
+      found.push_back(agent_failure(slot, what, !missed || !node_lives(slot.node())));
     }
   }
   context_.wake_by(next_check_);

@@ -42,6 +42,7 @@ class Health {
     uint64_t step = 0;
   };
 
+  bool node_lives(const std::string& node) const;
   void check_by(Time time) { next_check_ = std::min(next_check_, time); }
 
   Context& context_;
