@@ -9,6 +9,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # imported after init_process_group, it would keep the group alive
 from torch.nn.parallel import DistributedDataParallel
 
 
@@ -66,6 +67,9 @@ def main() -> None:
         save({"line": line.state_dict(), "step": step}, path)
         print(f"slope {line.weight.item():.2f} at step {step}")
     dist.barrier()
+    # gloo's threads can abort the process if they still run as Python exits. They end with the
+    # last reference to the group.
+    del model
     dist.destroy_process_group()
     sys.exit(0 if step >= options.steps else 75)
 
