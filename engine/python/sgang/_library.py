@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import os
@@ -126,6 +127,10 @@ def _load(path: Path, mode: int = os.RTLD_LOCAL) -> ctypes.CDLL:
 
 @functools.cache
 def library() -> ctypes.CDLL:
+    # The one that this Python's own modules would get, as conda's. A process has only one, and
+    # sgang's library would bring in the system's, which may be too old for a later `import torch`.
+    with contextlib.suppress(OSError):
+        ctypes.CDLL("libstdc++.so.6")
     failures = []
     for path in _candidates():
         try:
