@@ -232,7 +232,7 @@ class Supervisor {
     inbox_.in_background([this] {
       outlast_outage([this] {
         queue::RecordAccess access(record_);
-        queue::request_suspend(access, false);
+        queue::clear_suspend_request(access, allocation_.id);
       });
     });
   }

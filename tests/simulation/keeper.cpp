@@ -387,7 +387,7 @@ void Keeper::act(const action::ReadRequest&) { read_record(true); }
 void Keeper::act(const action::ClearSuspendRequest&) {
   in_background([this](Fiber& fiber) {
     Access access(world_, fiber, node_);
-    queue::failure_of([&] { queue::request_suspend(access, false); });
+    queue::failure_of([&] { queue::clear_suspend_request(access, allocation_.id); });
   });
 }
 

@@ -133,11 +133,16 @@ bool suspend_unsupervised(JobAccess& job, const spec::JobSpec& spec, Silence& si
   return true;
 }
 
-}  // namespace
-
 void request_suspend(JobAccess& job, bool suspend) {
   store::Request request = job.request();
   if (std::exchange(request.suspend, suspend) != suspend) job.save(request);
+}
+
+}  // namespace
+
+void clear_suspend_request(JobAccess& job, slurm::JobId id) {
+  // Otherwise the request is for its successor.
+  if (!job.claimed(id)) request_suspend(job, false);
 }
 
 std::optional<std::string> request_cancel(JobAccess& job) {

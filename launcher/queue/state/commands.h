@@ -28,7 +28,8 @@ Cancellation cancel(JobAccess& job, const spec::JobSpec& spec, bool supervisor_f
 std::optional<std::string> request_cancel(JobAccess& job);
 std::optional<std::string> record_cancelled(JobAccess& job);
 
-void request_suspend(JobAccess& job, bool suspend);
+// For the supervisor of that batch job, once it has obeyed the request.
+void clear_suspend_request(JobAccess& job, slurm::JobId id);
 // Returns when the job is suspended.
 void suspend(JobAccess& job, const spec::JobSpec& spec, const store::Status& seen);
 
