@@ -1,5 +1,7 @@
 #include "engine/data/dataset.h"
 
+#include <future>
+
 #include "base/error.h"
 #include "base/text.h"
 #include "engine/data/formats.h"
@@ -55,6 +57,14 @@ Data load_numbers(const Sources& sources, const TrainConfig& train, const fs::pa
     if (source.format == DataFormat::npy) return load_npy(source, train.classes, cache);
     return load_csv(source, train, is_test, table, cache);
   };
+  // Inflating is most of a small job's start, so test images that fit in memory get a thread.
+  std::future<std::unique_ptr<Dataset>> test_images;
+  if (sources.test && sources.test->format == DataFormat::idx) {
+    test_images = std::async(std::launch::async, [&] {
+      return inspect_idx(*sources.test).bytes <= most_held_bytes ? load(*sources.test, true)
+                                                                 : nullptr;
+    });
+  }
   Data data{load(sources.train, false)};
   data.classes = table.reading.classes;
   if (table.layout) {
@@ -62,7 +72,8 @@ Data load_numbers(const Sources& sources, const TrainConfig& train, const fs::pa
     data.remark = table.layout->left_out();
   }
   if (sources.test) {
-    data.test = load(*sources.test, true);
+    if (test_images.valid()) data.test = test_images.get();
+    if (!data.test) data.test = load(*sources.test, true);
     require_same_shape(sources, data.train->shape(), data.test->shape());
   }
   return data;
