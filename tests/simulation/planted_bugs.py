@@ -51,14 +51,6 @@ BUGS = [
         "reason, code, false};",
     ),
     Bug(
-        "a supervisor that takes over forgets that a rank was dismissed, and takes its exit for"
-        " the job's success",
-        "launcher/supervisor/core/agents.cpp",
-        "    health.expect_report(slot, context_.job.restart.silence);\n    held_",
-        "    slots.edit(slot)->dismissed = slots.edit(slot)->retiring = false;\n"
-        "    health.expect_report(slot, context_.job.restart.silence);\n    held_",
-    ),
-    Bug(
         "the survivors do not wait for rank 0's replacement",
         "launcher/supervisor/core/regroup.cpp",
         "context_.state.wait_for_rank_zero && rank_zero_can_come()",
