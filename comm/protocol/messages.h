@@ -59,7 +59,7 @@ struct Place {
   bool even = true;  // every node has as many
   std::string address;
   Endpoint master;
-  std::vector<std::string> peers;  // ADDRESS:PORT by rank, where the framework needs them all
+  std::vector<Endpoint> peers;  // by rank, where the job needs them all
 };
 
 // From an agent to the supervisor.

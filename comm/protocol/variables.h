@@ -26,6 +26,9 @@ inline constexpr const char* role_index = "SGANG_ROLE_INDEX";
 // To a command's rank: a private file with the secret for the rendezvous at rank 0.
 inline constexpr const char* secret_file = "SGANG_MEETING_FILE";
 
+// To a command's rank that has taken a launcher's place: the launcher's name.
+inline constexpr const char* replaced_launcher = "SGANG_REPLACED_LAUNCHER";
+
 // To a command: restart.signal, unless that is TERM.
 inline constexpr const char* restart_signal = "SGANG_RESTART_SIGNAL";
 

@@ -86,7 +86,8 @@ Group::Group(int gpu) : gpu_(gpu) {
   membership_ = std::move(connection.membership);
   has_line_ = connection.has_line;
   joins_late_ = has_line_ && get_env(protocol::variables::joins_late);
-  if (get_env("TORCHELASTIC_RUN_ID")) require_restart("torchrun has started the program");
+  if (get_env("TORCHELASTIC_RUN_ID") && !get_env(protocol::variables::replaced_launcher))
+    require_restart("torchrun has started the program");
   if (!membership_) {
     require_no_company();
     membership_ = std::make_unique<Alone>();

@@ -7,7 +7,7 @@
 #include "base/text.h"
 #include "launcher/cli/commands.h"
 #include "launcher/cli/site_files.h"
-#include "launcher/plan/task.h"
+#include "launcher/plan/inheritance.h"
 #include "launcher/rank/agent.h"
 #include "launcher/rank/tensorboard.h"
 #include "launcher/supervisor/supervisor.h"
@@ -394,8 +394,16 @@ class Parser {
 int main(std::vector<std::string> arguments) {
   // What follows these is in another program's syntax.
   const std::map<std::string, std::function<int(std::vector<std::string>)>> verbatim{
-      {"run", run},     {"train", train},     {"task", task},     {"unwrap", unwrap},
-      {"enter", enter}, {"entered", entered}, {"beside", beside}, {"node-setup", node_setup}};
+      {"run", run},
+      {"train", train},
+      {"task", task},
+      {"unwrap", unwrap},
+      {"intercept", intercept},
+      {"once", once},
+      {"enter", enter},
+      {"entered", entered},
+      {"beside", beside},
+      {"node-setup", node_setup}};
   if (!arguments.empty() && verbatim.contains(arguments[0])) {
     return verbatim.at(arguments[0])({arguments.begin() + 1, arguments.end()});
   }

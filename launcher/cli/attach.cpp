@@ -6,7 +6,7 @@
 #include "launcher/cli/control.h"
 #include "launcher/cli/ranks.h"
 #include "launcher/cli/run.h"
-#include "launcher/plan/task.h"
+#include "launcher/plan/inheritance.h"
 #include "launcher/queue/batch_job.h"
 #include "launcher/queue/observer.h"
 #include "launcher/rank/container/namespaces.h"

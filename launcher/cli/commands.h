@@ -61,6 +61,8 @@ int run(const std::vector<std::string>& words);
 // tasks.cpp: what stands in a task's command line, before the user's own words.
 int task(std::vector<std::string> words);
 int unwrap(std::vector<std::string> words);
+int intercept(std::vector<std::string> words);
+int once(std::vector<std::string> words);
 int node_setup(std::vector<std::string> words);
 int enter(std::vector<std::string> words);
 int entered(std::vector<std::string> words);

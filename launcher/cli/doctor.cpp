@@ -4,7 +4,7 @@
 #include "launcher/cli/table.h"
 #include "launcher/command/srun_arguments.h"
 #include "launcher/doctor/findings.h"
-#include "launcher/plan/task.h"
+#include "launcher/plan/inheritance.h"
 #include "launcher/slurm/client.h"
 #include "launcher/store/home.h"
 #include "launcher/store/record.h"

@@ -72,9 +72,9 @@ int plugin_meet(const std::string& framework, int srun, const std::vector<std::s
 }
 
 int plugin_task(const std::string& framework, const std::vector<std::string>& command) {
-  const process::Command task = rank::prepare_task(
+  const auto task = rank::prepare_task(
       {command, checked_framework("--sgang-framework", framework), true, ::getppid()});
-  fmt::print("{}", plan::changes_between(process::current_environment(), task.environment));
+  fmt::print("{}", plan::changes_between(process::current_environment(), task.value().environment));
   return 0;
 }
 

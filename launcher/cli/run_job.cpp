@@ -93,6 +93,7 @@ spec::JobFile read_with_options(RunArguments& run, bool allocates) {
             "the role would run this, and not the command after --; use --set roles.{}.command=...",
             role.name);
   }
+  if (!gpus.empty()) file.gpus_implied = false;
   for (const spec::SlurmOption& option : gpus) share_gpus(option, file.job);
   return file;
 }

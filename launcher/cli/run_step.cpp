@@ -7,14 +7,15 @@
 #include "launcher/cli/run.h"
 #include "launcher/cli/site_files.h"
 #include "launcher/cli/unsupervised.h"
-#include "launcher/command/launchers.h"
+#include "launcher/command/launch_choice.h"
 #include "launcher/jobfile/field.h"
 #include "launcher/plan/frameworks.h"
+#include "launcher/plan/inheritance.h"
 #include "launcher/plan/plan.h"
-#include "launcher/plan/task.h"
 #include "launcher/rank/task.h"
 #include "launcher/slurm/client.h"
 #include "launcher/slurm/mpi.h"
+#include "launcher/slurm/nodes.h"
 #include "launcher/store/home.h"
 #include "launcher/supervisor/rendezvous.h"
 
@@ -48,21 +49,80 @@ void add_site_options(Component& component) {
   }
 }
 
+bool allocation_has_room(int ranks) {
+  const auto tasks = to_number<int>(get_env("SLURM_NTASKS").value_or(""));
+  return !slurm::current_job() || !tasks || *tasks >= ranks;
+}
+
+int ranks_of(const spec::Launcher& launcher) {
+  return launcher.ranks != 0 ? launcher.ranks
+                             : std::max(launcher.nodes, launcher.least_nodes) * launcher.per_node;
+}
+
 // What the launcher asks for, where srun has not been told.
 void size_by_launcher(const spec::Launcher& launcher, Component& component) {
-  // An allocation that was made for one launcher on each node may have room for no more tasks.
-  if (launcher.runs_per_node() && slurm::current_job()) return;
+  // An allocation that was made for one launcher, or one on each node, has room for no more tasks.
+  if (slurm::current_job() &&
+      (launcher.runs_per_node() ||
+       !allocation_has_room(std::max(ranks_of(launcher), launcher.per_node))))
+    return;
+  // So does a step that is one of several which the user has wired together.
+  if (has_option(component, {"ntasks", "ntasks-per-node"}) && launcher.runs_per_node() &&
+      !launcher.master.empty())
+    return;
   const auto add = [&](const char* name, int count) {
     if (count != 0 && !has_option(component, {name})) {
       component.options.push_back({name, std::to_string(count)});
     }
   };
-  if (!has_option(component, {"ntasks", "ntasks-per-node"}) && launcher.unsupported.empty()) {
-    add("ntasks", launcher.ranks != 0 ? launcher.ranks : launcher.nodes * launcher.per_node);
-    add("ntasks-per-node", launcher.per_gpu && !launcher.runs_per_node() ? gpus_per_node(component)
-                                                                         : launcher.per_node);
+  const bool by_gpus =
+      launcher.counts != spec::Launcher::Counts::nothing && !launcher.runs_per_node();
+  const int each = by_gpus ? gpus_per_node(component) : launcher.per_node;
+  const spec::SlurmOption* const tasks = spec::find_option(component.options, "ntasks");
+  if (tasks == nullptr || tasks->value != "1")
+    add("nodes", std::max(launcher.nodes, launcher.least_nodes));
+  if (!has_option(component, {"ntasks", "ntasks-per-node"})) {
+    if (!has_option(component, {"nodes"}) || launcher.nodes == 0 || !launcher.runs_per_node())
+      add("ntasks", ranks_of(launcher));
+    add("ntasks-per-node", each);
   }
-  add("nodes", launcher.nodes);
+  const bool has_gpus = has_option(component, {"gres", "gpus", "gpus-per-node", "gpus-per-task",
+                                               "gpus-per-socket", "tres-per-task"});
+  if (launcher.uses_gpus && !has_gpus && !slurm::current_job() && slurm::has_gpus()) {
+    const int on_node = launcher.nodes <= 1 && each == 0 ? launcher.ranks : each;
+    component.options.push_back({"gres", fmt::format("gpu:{}", std::max(on_node, 1))});
+  }
+}
+
+// Settles who runs a command that has launchers. True if it has any.
+bool arrange_launchers(Component& component, spec::JobSpec& shared) {
+  const spec::SlurmOption* const directory = spec::find_option(component.options, "chdir");
+  const spec::Launches launches = rank::launches_in_step(
+      component.command, directory != nullptr ? directory->value.value_or(".") : ".");
+  if (launches.all.empty()) return false;
+  if (!spec::always_launches(launches) || shared.per_node) return true;
+  const spec::FoundLaunch& launch = launches.largest();
+  const spec::Launcher& launcher = launch.launcher;
+  if (!launcher.error.empty() && launch.literal) throw InputError("{}", launcher.error);
+  if (spec::launches_once(launches)) {
+    const spec::Difference difference = spec::difference_in_every_rank(launches, 0, 0, {});
+    shared.once = (difference && !(difference.tolerable && launch.direct)) ||
+                  !allocation_has_room(std::max(ranks_of(launcher), launcher.per_node));
+  }
+  // Behind a script, a framework's variables would replace those by which the user has wired it.
+  if (shared.framework == spec::Framework::none && !shared.once &&
+      (launch.direct || plan::needs_mpi(launcher.framework)))
+    shared.framework = launcher.framework;
+  size_by_launcher(launcher, component);
+  // A launcher ends the other ranks when one fails.
+  if (!launcher.standalone && !has_option(component, {"kill-on-bad-exit"}))
+    component.options.push_back({"kill-on-bad-exit", "1"});
+  if (shared.once && !has_option(component, {"mpi"})) component.options.push_back({"mpi", "none"});
+  if (shared.once && !has_option(component, {"gpu-bind"}) &&
+      (has_option(component, {"gpus-per-task"}) || get_env("SLURM_GPUS_PER_TASK"))) {
+    component.options.push_back({"gpu-bind", "none"});
+  }
+  return true;
 }
 
 // The job of the allocation around us, which the plugin has checked.
@@ -121,17 +181,12 @@ int run_step(RunArguments run) {
   }
   if (run.framework && *run.framework != spec::Framework::none) shared.framework = *run.framework;
   bool wrapped = true;
+  bool launches = false;
+  shared.once = false;
   for (Component& component : run.components) {
     // These two look at the program that srun is given.
     wrapped &= !has_option(component, {"multi-prog", "bcast"});
-    const auto launcher = spec::find_launcher(component.command);
-    if (!launcher || shared.per_node) continue;
-    if (shared.framework == spec::Framework::none) shared.framework = launcher->framework;
-    const bool may_stay = launcher->runs_per_node() && !launcher->unsupported.empty();
-    if (const std::string obstacle = launcher->obstacle(); !obstacle.empty() && !may_stay) {
-      throw InputError("{}", obstacle);
-    }
-    size_by_launcher(*launcher, component);
+    if (wrapped) launches |= arrange_launchers(component, shared);
   }
   const std::vector<std::string>& last = run.components.back().command;
   if (last.empty() && !has_option(run.components[0], {"version"})) {
@@ -170,7 +225,8 @@ int run_step(RunArguments run) {
     start_step(*job, last);
     srun.environment[protocol::variables::job] = spec::encode_submission({*job});
   }
-  if (rank::needs_rendezvous(shared.framework, job.has_value())) {
+  const bool meets = shared.once || (launches && shared.framework != spec::Framework::mpi);
+  if (meets || rank::needs_rendezvous(shared.framework, job.has_value())) {
     srun.environment[protocol::variables::rendezvous] =
         supervisor::open_rendezvous(shared, ::getpid());
   }

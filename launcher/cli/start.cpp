@@ -16,6 +16,7 @@
 #include "launcher/queue/observer.h"
 #include "launcher/queue/state/inference.h"
 #include "launcher/rank/command.h"
+#include "launcher/slurm/nodes.h"
 #include "launcher/supervisor/supervisor.h"
 
 namespace sgang::cli {
@@ -123,6 +124,11 @@ spec::Submission prepare(const spec::JobFile& file, const JobArguments& argument
                               .resume = arguments.resume,
                               .fresh = arguments.fresh,
                               .other_command = arguments.other_command};
+  if (file.gpus_implied && !slurm::has_gpus()) {
+    for (spec::Role& role : submission.job.roles) {
+      if (!file.given({"roles", role.name, "gpus"})) role.gpus = {};
+    }
+  }
   require_resources(file);
   submission.keeps_group = slurm::limits_memory_by_process_group();
   const store::Owner owner = store::Owner::here(file.job.directory);

@@ -116,7 +116,8 @@ std::optional<ShellCall> started_shell(const std::vector<std::string>& words) {
   const size_t first = behind_wrappers(words);
   if (first > call->shell) return std::nullopt;
   const bool starts =
-      first == call->shell || find_launcher(words) || words[first + 1] == "unwrap" ||
+      first == call->shell || find_launcher(words) ||
+      is_one_of("unwrap intercept", words[first + 1]) ||
       is_one_of("apptainer docker enroot podman singularity", program_name(words[first]));
   return starts ? call : std::nullopt;
 }

@@ -232,6 +232,12 @@ void for_each_command(const std::vector<Pipeline>& body,
   }
 }
 
+bool starts_branch(std::string_view script, const Pipeline& before, const Pipeline& next) {
+  return std::ranges::any_of(
+      shell_tokens(script.substr(before.end(), next.offset() - before.end())).tokens,
+      [](const ShellToken& token) { return is_one_of("else elif ;;", token.word.text); });
+}
+
 std::vector<SimpleCommand> simple_commands(std::string_view script) {
   std::vector<SimpleCommand> commands;
   for_each_command(parse_script(script).body, [&](const ShellCommand& command, const Pipeline&) {

@@ -60,6 +60,10 @@ ShellScript parse_script(std::string_view script);
 void for_each_command(const std::vector<Pipeline>& body,
                       const std::function<void(const ShellCommand&, const Pipeline&)>& visit);
 
+// For two that follow each other in a body: whether `next` begins another branch of an `if` or a
+// `case`.
+bool starts_branch(std::string_view script, const Pipeline& before, const Pipeline& next);
+
 struct SimpleCommand {
   size_t offset = 0;  // of the program's name
   std::vector<std::string> words;

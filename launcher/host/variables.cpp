@@ -80,7 +80,8 @@ void join_fabric(const spec::JobSpec& job, const plan::Place& place, pid_t pid,
   auto variables =
       fabric::variables_for(machine, wanted, choice, protocol::interface_of(place.address));
   // A launcher's ranks would all inherit the first one's port.
-  if (job.per_node) {
+  const bool holds_launcher = job.per_node || job.once;
+  if (holds_launcher) {
     variables.erase("UCX_NET_DEVICES");
     variables.erase("OMPI_MCA_btl_openib_if_include");
   }
@@ -89,11 +90,13 @@ void join_fabric(const spec::JobSpec& job, const plan::Place& place, pid_t pid,
   keep_configured(variables, environment);
   environment.merge(variables);
 
-  if (!job.per_node && role.gpus.count <= 1 && spec::find_option(job.srun, "cpu-bind") == nullptr &&
+  if (!holds_launcher && role.gpus.count <= 1 &&
+      spec::find_option(job.srun, "cpu-bind") == nullptr &&
       spec::value_of(environment, "SLURM_CPU_BIND_TYPE") != "none") {
     const size_t seen = split(spec::value_of(environment, "CUDA_VISIBLE_DEVICES"), ',').size();
     const size_t sharers = gpu && role.gpus.count == 0 ? divide_up(place.local_size, seen) : 1;
-    bind(pid, choice.cpus, role.cpus, static_cast<int>(sharers), place.local_size);
+    bind(pid, choice.cpus, plan::cpus_of(job, role, place, environment), static_cast<int>(sharers),
+         place.local_size);
   }
 }
 

@@ -65,7 +65,7 @@ std::vector<Volume> JobSpec::volumes_of(const Role& role) const {
 }
 
 bool JobSpec::allows_recovery_in_place() const {
-  return train || (roles.size() == 1 && !per_node && success == "all" &&
+  return train || (roles.size() == 1 && !per_node && !once && success == "all" &&
                    restart_policy(roles.front()) != RestartPolicy::always &&
                    restart.signal == "TERM" && restart.requeue_on_exit.empty());
 }

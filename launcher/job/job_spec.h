@@ -167,7 +167,10 @@ struct JobSpec {
   engine::CheckpointConfig checkpoint;
   Command command;
   Framework framework = Framework::none;
-  bool per_node = false;  // the command is a launcher, to start once on each node
+  bool per_node = false;               // the command is a launcher, to start once on each node
+  bool once = false;                   // the same, to start on the first node alone
+  std::vector<std::string> launchers;  // by name: those that the command starts wherever it runs
+  bool whole_nodes = false;            // the ranks share all the CPUs of their nodes
   Modules modules;
   std::string setup;
   std::string node_setup;

@@ -61,7 +61,8 @@ SGANG_JSON_FIELDS(Policy, requeues, joining_jobs, poll, sandbox, dashboard)
 SGANG_JSON_FIELDS(JobSpec, name, policy, array_index, slurm, srun, gpu_request, roles, train,
                   stepping, checkpoint, command, framework, per_node, modules, setup, node_setup,
                   teardown, teardown_timeout, env, workdir, args, secrets, image, volumes, code,
-                  tensorboard, fabric, restart, deadline, success, linger)
+                  tensorboard, fabric, restart, deadline, success, linger, once, launchers,
+                  whole_nodes)
 
 std::string encode_submission(const Submission& submission) {
   const JobSpec& job = submission.job;

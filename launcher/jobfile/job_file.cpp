@@ -5,7 +5,6 @@
 #include "base/text.h"
 #include "launcher/job/expand.h"
 #include "launcher/jobfile/checks/consistency.h"
-#include "launcher/jobfile/checks/launcher_checks.h"
 #include "launcher/jobfile/checks/secret_uses.h"
 #include "launcher/jobfile/checks/sizes.h"
 #include "launcher/jobfile/deepspeed/deepspeed.h"
@@ -141,7 +140,7 @@ JobFile read_job(yaml::Node root, const fs::path& directory, const fs::path& che
   Role none;
   read_section(Field(file.root, ""), "", {job, none});
   if (job.roles.empty()) job.roles.emplace_back();
-  complete_roles(file);
+  complete_roles(file, environment);
   if (file.given({"train", "deepspeed_config"})) {
     merge_deepspeed_config(file, environment);
     job.train.emplace();
@@ -154,6 +153,11 @@ JobFile read_job(yaml::Node root, const fs::path& directory, const fs::path& che
   if (file.spread_over != 0 && job.slurm_option("nodes") == nullptr) {
     job.slurm.push_back({"nodes", std::to_string(file.spread_over)});
   }
+  const SlurmOption* const exclusive = job.slurm_option("exclusive");
+  job.whole_nodes = exclusive != nullptr && !exclusive->value &&
+                    std::ranges::none_of(job.roles, [&](const Role& role) {
+                      return file.given({"roles", role.name, "cpus"});
+                    });
   if (job.workdir.empty()) job.workdir = escape_variables(job.directory);
   if (job.checkpoint.dir.empty()) {
     job.checkpoint.dir = escape_variables((checkpoint_root / job.name).native());
@@ -174,7 +178,6 @@ JobFile job_from_tree(yaml::Node root, const fs::path& directory, const ReadOpti
   JobFile file = read_job(std::move(root), directory, options.checkpoint_root, options.environment);
   enforce(options.site.policy, file);
   options.site.resolve(file.job);
-  check_launchers(file, options.environment);
   require_hidden_secrets(file, options.environment);
   require_startable_sizes(file);
   return file;

@@ -16,6 +16,8 @@ struct JobFile {
   yaml::Node root;
 
   int spread_over = 0;  // the nodes that a launcher asks for, where no role can say it
+  // Its GPUs are a launcher's, which would run on CPUs where there are none.
+  bool gpus_implied = false;
   std::vector<std::string> warnings;
   bool translated = false;  // from another tool's words
 
@@ -46,7 +48,7 @@ JobFile parse_job(std::string_view text, const std::string& source, const fs::pa
                   const ReadOptions& options);
 JobFile job_from_tree(yaml::Node root, const fs::path& directory, const ReadOptions& options);
 // Reads the tree as it is: with no overrides and nothing from the site, and without the checks of
-// launchers, secrets and sizes.
+// secrets and sizes.
 JobFile read_job(yaml::Node root, const fs::path& directory, const fs::path& checkpoint_root,
                  const Environment& environment = {});
 

@@ -7,7 +7,8 @@
 #include "base/json.h"
 #include "base/text.h"
 #include "comm/protocol/sockets.h"
-#include "launcher/command/launchers.h"
+#include "launcher/job/word_list.h"
+#include "launcher/plan/gpus.h"
 #include "launcher/plan/task.h"
 
 namespace sgang::plan {
@@ -15,24 +16,22 @@ namespace {
 
 class Variables {
  public:
-  Variables(const spec::JobSpec& job, const Place& place, Environment& environment)
+  Variables(const spec::JobSpec& job, const Place& place, const std::string& gpu_list,
+            Environment& environment)
       : job_(job),
         place_(place),
         replica_(replica_at(job, place.rank)),
-        environment_(environment) {}
+        environment_(environment),
+        gpus_(assign_gpus(place, replica_.role->gpus.count * replica_.role->bundle, gpu_list,
+                          environment)) {}
 
   void add() {
-    assign_gpus();
     const spec::Framework framework = job_.framework;
-    const bool is_mpi = framework == spec::Framework::mpi ||
-                        framework == spec::Framework::horovod || replaces_mpirun();
     const bool is_torch = framework == spec::Framework::pytorch ||
                           framework == spec::Framework::deepspeed ||
                           framework == spec::Framework::lightning;
-    // DeepSpeed insists that the local rank is LOCAL_RANK.
-    if (is_mpi && !job_.per_node && !job_.train) {
-      open_mpi(is_torch ? device_rank_ : place_.local_rank);
-    }
+    if (job_.once) return master_variables();
+    if (needs_mpi(framework) && !job_.per_node && !job_.train) open_mpi();
     if (place_.master.port == 0) return;
     if (job_.per_node) return for_a_launcher();
     if (is_torch) pytorch();
@@ -48,37 +47,8 @@ class Variables {
     return protocol::with_port(place_.master.address, place_.master.port);
   }
 
-  // A task sees either all of its node's GPUs or only its own, by how they were asked for.
-  void assign_gpus() {
-    const std::string visible = spec::value_of(environment_, "CUDA_VISIBLE_DEVICES");
-    if (visible.empty() || visible == "NoDevFiles" || visible == "-1") return;
-    const std::vector<std::string> devices = split(visible, ',');
-    const int seen = static_cast<int>(devices.size());
-    const int wanted = replica_.role->gpus.count * replica_.role->bundle;
-    const int each = std::clamp(wanted != 0 ? wanted : seen / place_.local_size, 1, seen);
-    const auto slot = to_number<uint16_t>(spec::value_of(environment_, gpu_slot_variable));
-    device_rank_ = (slot ? *slot : place_.local_rank) % (seen / each);
-    std::vector<std::string> indexes;
-    for (int i = device_rank_ * each; i < (device_rank_ + 1) * each; ++i) {
-      indexes.push_back(std::to_string(i));
-      own_devices_.push_back(devices[i]);
-    }
-    set("SGANG_GPUS", join(indexes, ","));
-    // Before driver R570 a process can use only the first MIG instance that it is shown.
-    if (visible.find("MIG-") != std::string::npos) show_only_own_gpus();
-    // CUDA would otherwise put the fastest first, and Slurm numbers them by bus.
-    environment_.try_emplace("CUDA_DEVICE_ORDER", "PCI_BUS_ID");
-  }
-
-  void show_only_own_gpus() {
-    set("CUDA_VISIBLE_DEVICES", join(own_devices_, ","));
-    std::vector<std::string> indexes;
-    for (size_t i = 0; i < own_devices_.size(); ++i) indexes.push_back(std::to_string(i));
-    set("SGANG_GPUS", join(indexes, ","));
-    device_rank_ = 0;
-  }
-
   void master_variables() {
+    if (place_.master.port == 0) return;
     set("MASTER_ADDR", place_.master.address);
     set("MASTER_PORT", place_.master.port);
     set("NODE_RANK", place_.node_rank);
@@ -99,12 +69,21 @@ class Variables {
     master_variables();
     set("RANK", place_.rank);
     set("WORLD_SIZE", place_.size);
-    set("LOCAL_RANK", device_rank_);
+    set("LOCAL_RANK", gpus_.local_rank);
     set("LOCAL_WORLD_SIZE", place_.local_size);
     set("GROUP_RANK", place_.node_rank);
     set("GROUP_WORLD_SIZE", place_.nodes);
     // Lightning reads Slurm's variables itself, and Slurm sets this only if it was asked that way.
     if (place_.even) set("SLURM_NTASKS_PER_NODE", place_.local_size);
+    if (gpus_.devices.empty()) return;
+    set("SLURM_LOCALID", gpus_.local_rank);
+    // It counts its ranks as nodes times the devices that it sees.
+    if (job_.framework == spec::Framework::lightning && gpus_.sharers < place_.local_size &&
+        place_.size % gpus_.sharers == 0) {
+      set("SLURM_NTASKS_PER_NODE", gpus_.sharers);
+      set("SLURM_NNODES", place_.size / gpus_.sharers);
+      set("SLURM_NODEID", place_.rank / gpus_.sharers);
+    }
   }
 
   void deepspeed() {
@@ -116,32 +95,23 @@ class Variables {
   void horovod() {
     set("HOROVOD_RANK", place_.rank);
     set("HOROVOD_SIZE", place_.size);
-    set("HOROVOD_LOCAL_RANK", place_.local_rank);
+    set("HOROVOD_LOCAL_RANK", gpus_.local_rank);
     set("HOROVOD_LOCAL_SIZE", place_.local_size);
     set("HOROVOD_CROSS_RANK", place_.cross_rank);
     set("HOROVOD_CROSS_SIZE", place_.cross_size);
   }
 
-  bool replaces_mpirun() const {
-    const spec::Command& command = job_.command_of(*replica_.role);
-    const auto launcher = spec::find_launcher(command.arguments);
-    return (launcher && launcher->framework == spec::Framework::mpi) ||
-           std::ranges::any_of(spec::find_launchers(command.script), [](const auto& one) {
-             return one.launcher.framework == spec::Framework::mpi;
-           });
-  }
-
   // For scripts. MPI itself asks PMI.
-  void open_mpi(int local_rank) {
+  void open_mpi() {
     set("OMPI_COMM_WORLD_RANK", place_.rank);
     set("OMPI_COMM_WORLD_SIZE", place_.size);
-    set("OMPI_COMM_WORLD_LOCAL_RANK", local_rank);
+    set("OMPI_COMM_WORLD_LOCAL_RANK", gpus_.local_rank);
     set("OMPI_COMM_WORLD_LOCAL_SIZE", place_.local_size);
   }
 
   void tensorflow() {
     // It takes the memory of every GPU that it sees.
-    if (!own_devices_.empty()) show_only_own_gpus();
+    if (!gpus_.devices.empty()) show_only(gpus_, environment_);
     environment_.erase("TF_CONFIG");
     // A rank that joins a running job is not told its peers.
     if (place_.size == 1 || place_.peers.empty()) return;
@@ -149,7 +119,9 @@ class Variables {
     for (int rank = 0; rank < place_.size; ++rank) {
       // The evaluator only reads checkpoints, and the others must not wait for it.
       const std::string& role = replica_at(job_, rank).role->name;
-      if (role != "evaluator") cluster[role].push_back(place_.peers.at(rank));
+      const protocol::Endpoint& peer = place_.peers.at(rank);
+      if (role != "evaluator")
+        cluster[role].push_back(protocol::with_port(peer.address, peer.port));
     }
     set("TF_CONFIG",
         dump_json({{"cluster", cluster},
@@ -160,22 +132,50 @@ class Variables {
   // It takes its rank and the number of ranks from Slurm's variables.
   void jax() {
     set("JAX_COORDINATOR_ADDRESS", master());
-    if (!own_devices_.empty()) set("JAX_LOCAL_DEVICE_IDS", environment_["SGANG_GPUS"]);
+    if (!gpus_.devices.empty()) set("JAX_LOCAL_DEVICE_IDS", environment_["SGANG_GPUS"]);
   }
 
   const spec::JobSpec& job_;
   const Place& place_;
   Replica replica_;
   Environment& environment_;
-  int device_rank_ = place_.local_rank;  // indexes the GPUs that the task sees
-  std::vector<std::string> own_devices_;
+  OwnGpus gpus_;
 };
 
 }  // namespace
 
 void add_framework_variables(const spec::JobSpec& job, const Place& place,
                              Environment& environment) {
-  Variables(job, place, environment).add();
+  Variables(job, place, "", environment).add();
+}
+
+void update_gpu_variables(const spec::JobSpec& job, const Place& place, const std::string& list,
+                          const std::set<std::string>& kept, Environment& environment) {
+  Environment updated = gpu_lists(environment);
+  if (environment.contains(gpu_slot_variable))
+    updated[gpu_slot_variable] = environment[gpu_slot_variable];
+  Variables variables(job, place, list, updated);
+  // TensorFlow would narrow the list again.
+  if (job.framework != spec::Framework::tensorflow) variables.add();
+  for (const char* name : {"SGANG_GPUS", "JAX_LOCAL_DEVICE_IDS"}) {
+    if (!kept.contains(name) && !updated.contains(name)) environment.erase(name);
+  }
+  for (const auto& [name, value] : updated) {
+    const bool indexes =
+        name == list || spec::is_one_of(
+                            "SGANG_GPUS JAX_LOCAL_DEVICE_IDS LOCAL_RANK HOROVOD_LOCAL_RANK "
+                            "OMPI_COMM_WORLD_LOCAL_RANK SLURM_*",
+                            name);
+    if (indexes && !kept.contains(name)) environment[name] = value;
+  }
+}
+
+void add_launchers_variables(spec::Framework framework, const Place& place, int gpus,
+                             const std::string& list, Environment& environment) {
+  const spec::JobSpec job{
+      .roles = {{.min_replicas = place.size, .max_replicas = place.size, .gpus = {gpus}}},
+      .framework = framework};
+  Variables(job, place, list, environment).add();
 }
 
 }  // namespace sgang::plan

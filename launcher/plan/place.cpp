@@ -108,9 +108,7 @@ Placement::Placement(std::vector<protocol::Endpoint> endpoints, const std::strin
 Place Placement::place(int rank, bool with_peers) const {
   Place place = places_.at(rank);
   place.master = endpoints_.front();
-  for (size_t i = 0; with_peers && i < endpoints_.size(); ++i) {
-    place.peers.push_back(protocol::with_port(endpoints_[i].address, endpoints_[i].port));
-  }
+  if (with_peers) place.peers = endpoints_;
   return place;
 }
 

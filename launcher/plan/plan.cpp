@@ -9,6 +9,7 @@
 #include "comm/protocol/variables.h"
 #include "launcher/command/shell_words.h"
 #include "launcher/job/secrets.h"
+#include "launcher/plan/gpus.h"
 #include "launcher/plan/task.h"
 
 namespace sgang::plan {
@@ -81,7 +82,7 @@ void add_gpus(Options& options, spec::GpuRequest request, const Role& role, int 
 
 // `tasks_per_node` is 0 if that is not known.
 void add_resources(Options& options, const JobSpec& job, const Role& role, int tasks_per_node) {
-  add(options, "cpus-per-task", role.task_cpus());
+  if (!job.whole_nodes) add(options, "cpus-per-task", role.task_cpus());
   if (role.memory) {
     const auto each = static_cast<uint64_t>(*role.memory);
     if (each == 0) {
@@ -123,6 +124,13 @@ Options component_options(const JobSpec& job, const Role& role) {
   return options;
 }
 
+// These number a node's processes by themselves, and take the GPU of that number.
+bool picks_gpu_on_node(const JobSpec& job) {
+  const bool by_framework = job.framework == spec::Framework::horovod ||
+                            job.framework == spec::Framework::lightning || !job.launchers.empty();
+  return job.once || (by_framework && job.gpu_request == spec::GpuRequest::automatic);
+}
+
 Options step_options(const JobSpec& job, const Role& role, const Step& step, int tasks) {
   int per_node = role.tasks_per_node();
   Options options;
@@ -137,13 +145,19 @@ Options step_options(const JobSpec& job, const Role& role, const Step& step, int
     add(options, "nodes", tasks / per_node);
     add(options, "ntasks-per-node", per_node);
   }
-  // srun does not inherit this from the allocation in 22.05 and 23.02.
-  add(options, "cpus-per-task", role.task_cpus());
+  if (job.whole_nodes) {
+    options.push_back({"whole"});
+  } else {
+    // srun does not inherit this from the allocation in 22.05 and 23.02.
+    add(options, "cpus-per-task", role.task_cpus());
+  }
   // Slurm would give a replacement the node's first GPU, free or not. So it asks for all that the
   // role has there, and takes the one at its slot.
   const bool regroups = step.gpu_slots > 1 && job.gpu_request == spec::GpuRequest::gpus_per_task;
   add_gpus(options, regroups ? spec::GpuRequest::gres : job.gpu_request, role,
            per_node * step.gpu_slots);
+  if (per_node == 0 && role.gpus.count > 0 && picks_gpu_on_node(job))
+    add(options, "gpu-bind", "none");
   bind_typed_gpus(options);
   // A step that names any generic resource gets only those that it names.
   if (const auto* others = job.slurm_option("gres"); others != nullptr && role.gpus.count > 0)

@@ -7,11 +7,12 @@
 #include "base/text.h"
 #include "comm/protocol/variables.h"
 #include "launcher/command/exit_status.h"
-#include "launcher/command/launchers.h"
+#include "launcher/command/launch_search.h"
 #include "launcher/command/shell_words.h"
 #include "launcher/job/result_settings.h"
 #include "launcher/job/secrets.h"
 #include "launcher/plan/frameworks.h"
+#include "launcher/plan/gpus.h"
 
 namespace sgang::plan {
 namespace {
@@ -31,8 +32,15 @@ void apply_variable(const std::string& name, const std::optional<std::string>& v
 std::string with_unwrapping(const std::string& script, const std::string& sgang) {
   std::string result;
   size_t copied = 0;
-  for (const auto& [offset, launcher] : spec::find_launchers(script)) {
-    result.append(script, copied, offset - copied).append(spec::quote_for_bash(sgang) + " unwrap ");
+  const std::vector<spec::ScriptLauncher> found = spec::find_launchers(script);
+  if (found.empty()) return script;
+  // As in `if [ $RANK = 0 ]; then torchrun ...`, where the other ranks do not come.
+  const spec::Launches launches = spec::find_launches({.script = script}, {});
+  const bool by_rank =
+      launches.tests_rank && std::ranges::any_of(launches.all, &spec::FoundLaunch::conditional);
+  const std::string start = spec::quote_for_bash(sgang) + (by_rank ? " intercept " : " unwrap ");
+  for (const auto& [offset, launcher] : found) {
+    result.append(script, copied, offset - copied).append(start);
     copied = offset;
   }
   return result.append(script, copied);
@@ -49,6 +57,15 @@ Replica replica_at(const spec::JobSpec& job, int rank) {
     index -= role.tasks();
   }
   throw InputError("the job {} has no rank {}", job.name, rank);
+}
+
+int cpus_of(const spec::JobSpec& job, const spec::Role& role, const Place& place,
+            const Environment& environment) {
+  if (!job.whole_nodes) return role.cpus;
+  // A replacement is alone in its step.
+  const int replicas = std::max(place.local_size * role.bundle, role.per_node);
+  const int cpus = to_number<int>(spec::value_of(environment, "SLURM_CPUS_ON_NODE")).value_or(1);
+  return std::max(cpus / replicas, 1);
 }
 
 Environment job_environment(const spec::JobSpec& job, Environment inherited) {
@@ -97,18 +114,25 @@ Environment task_environment(const spec::JobSpec& job, const Place& place, Envir
     set("HOSTNAME", node);
   }
   // Otherwise each rank's libraries start a thread for every core of the node.
-  if (const int cpus = replica.role->cpus; cpus > 0) {
-    inherited.try_emplace("OMP_NUM_THREADS", std::to_string(cpus));
-  }
+  const int cpus = cpus_of(job, *replica.role, place, inherited);
+  if (cpus > 0) inherited.try_emplace("OMP_NUM_THREADS", std::to_string(cpus));
   // srun's components each set this in one environment, and a task may get another's.
-  if (job.heterogeneous()) set("SLURM_CPUS_PER_TASK", replica.role->task_cpus());
+  if (job.heterogeneous() || job.whole_nodes) set("SLURM_CPUS_PER_TASK", cpus * bundle);
   add_framework_variables(job, place, inherited);
   // The job's own variables may use this one, so it cannot use them.
   if (!job.checkpoint.dir.empty()) {
     set("SGANG_CHECKPOINT_DIR", resolve_path(job, job.checkpoint.dir, inherited));
   }
-  for (const auto& [name, value] : job.env_of(*replica.role))
+  std::set<std::string> applied;
+  Environment lists = gpu_lists(inherited);
+  for (const auto& [name, value] : job.env_of(*replica.role)) {
     apply_variable(name, value, inherited);
+    if (changed_gpu_list(lists, inherited) == name) {
+      update_gpu_variables(job, place, name, applied, inherited);
+      lists = gpu_lists(inherited);
+    }
+    applied.insert(name);
+  }
   return inherited;
 }
 
@@ -122,7 +146,7 @@ std::vector<std::string> command_line(const spec::JobSpec& job, const spec::Role
   const spec::Command& command = job.command_of(role);
   const bool in_image = !job.image_of(role).empty();
   if (!command.script.empty()) {
-    std::string script = job.per_node ? command.script : with_unwrapping(command.script, sgang);
+    std::string script = with_unwrapping(command.script, sgang);
     // Slurm's SIGTERM would end it, and the program would break its pipe while saving.
     if (script.find("tee") != std::string::npos) {
       script.insert(0, R"(tee() (trap '' TERM; exec tee "$@"); )");
@@ -152,7 +176,10 @@ engine::Config engine_config(const spec::Submission& submission, const Environme
       .settings = spec::result_settings(job),
       .accept_changes = submission.resume,
       .owner = submission.id,
-      .threads = (is_rank ? *role : job.roles.front()).cpus,
+      .threads =
+          job.whole_nodes
+              ? to_number<int>(spec::value_of(environment, "SLURM_CPUS_PER_TASK")).value_or(1)
+              : (is_rank ? *role : job.roles.front()).cpus,
       .gpu = is_rank && role->gpus.count > 0,
       .needs_rdma = job.fabric == spec::Fabric::infiniband || job.fabric == spec::Fabric::roce};
   if (job.stepping) {
@@ -187,30 +214,6 @@ Environment with_changes(Environment environment, std::string_view changes) {
       environment.erase(change);
     }
   }
-  return environment;
-}
-
-Environment without_plugin(Environment environment) {
-  std::erase_if(environment, [](const auto& entry) {
-    return entry.first.starts_with("_SLURM_SPANK_OPTION_sgang") ||
-           entry.first.starts_with("SLURM_SPANK__SLURM_SPANK_OPTION_sgang") ||
-           entry.first.starts_with("SLURM_SGANG");
-  });
-  return environment;
-}
-
-Environment outside_any_job(Environment environment) {
-  if (!environment.contains("SLURM_JOB_ID")) return environment;
-  const std::vector<std::string> settings{
-      "SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT",  "SLURM_TIME_FORMAT",
-      "SGANG_HOME", "SGANG_SANDBOX",     "SGANG_SITE", spec::secrets_variable};
-  std::erase_if(environment, [&](const auto& entry) {
-    const std::string& name = entry.first;
-    const auto prefixes = {
-        "SLURM", "_SLURM", "SRUN_CPUS_PER_TASK", "PMIX_", "PMI_", "OMPI_COMM_WORLD_", "SGANG_"};
-    return std::ranges::any_of(prefixes, [&](const char* p) { return name.starts_with(p); }) &&
-           std::ranges::count(settings, name) == 0;
-  });
   return environment;
 }
 

@@ -9,9 +9,6 @@ namespace sgang::plan {
 
 using spec::Environment;
 
-// Tells a replacement, which is alone in its step, which of the GPUs that it sees is its own.
-inline constexpr const char* gpu_slot_variable = "SGANG_GPU_SLOT";
-
 struct Replica {
   const spec::Role* role = nullptr;
   int index = 0;
@@ -20,6 +17,10 @@ struct Replica {
 };
 // Ranks are numbered through the roles in the order of the job file, but servers come last.
 Replica replica_at(const spec::JobSpec& job, int rank);
+
+// The CPUs of one replica. 0 if that is not known.
+int cpus_of(const spec::JobSpec& job, const spec::Role& role, const Place& place,
+            const Environment& environment);
 
 // What is the same for the ranks, `setup` and `teardown`.
 Environment job_environment(const spec::JobSpec& job, Environment inherited);
@@ -41,10 +42,5 @@ engine::Config engine_config(const spec::Submission& submission, const Environme
 // NAME=VALUE to set, or NAME to unset, each ending with a NUL.
 std::string changes_between(const Environment& before, const Environment& after);
 Environment with_changes(Environment environment, std::string_view changes);
-
-// For an srun whose tasks sgang sets up itself, in an allocation that had the plugin's options.
-Environment without_plugin(Environment environment);
-// Without what an enclosing job left in it, which would mislead a job submitted from there.
-Environment outside_any_job(Environment environment);
 
 }  // namespace sgang::plan

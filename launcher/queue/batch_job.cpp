@@ -2,8 +2,8 @@
 
 #include "base/text.h"
 #include "launcher/job/secrets.h"
+#include "launcher/plan/inheritance.h"
 #include "launcher/plan/plan.h"
-#include "launcher/plan/task.h"
 #include "launcher/queue/lookup.h"
 
 namespace sgang::queue {

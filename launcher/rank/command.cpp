@@ -1,13 +1,17 @@
 #include "launcher/rank/command.h"
 
+#include <algorithm>
+
 #include "base/clock.h"
 #include "comm/protocol/variables.h"
+#include "launcher/command/shell_values.h"
 #include "launcher/host/hook.h"
 #include "launcher/host/variables.h"
 #include "launcher/job/secrets.h"
+#include "launcher/plan/inheritance.h"
 #include "launcher/rank/container/config.h"
 #include "launcher/rank/container/image_variables.h"
-#include "launcher/rank/unwrap.h"
+#include "launcher/rank/launch/context.h"
 #include "launcher/secrets/values.h"
 
 namespace sgang::rank {
@@ -23,11 +27,35 @@ void add_signal_variables(const spec::Restart& restart, process::Environment& en
   if (restart.signal == "HUP") environment.try_emplace("UCX_DEBUG_SIGNO", "0");
 }
 
+fs::path python_package() { return process::prefix() / "share/sgang/python"; }
+
 // So that the Python package needs no installing, and is this release's. A container has its own
 // path to it.
 void add_python_package(process::Environment& environment) {
   std::string& path = environment["PYTHONPATH"];
-  path += (path.empty() ? "" : ":") + (process::prefix() / "share/sgang/python").native();
+  path += (path.empty() ? "" : ":") + python_package().native();
+}
+
+void watch_on_host(process::Command& command) {
+  watch_for_launchers(command, {process::sgang_program()}, python_package());
+}
+
+// Those that sgang has added, and those of the job's `env` that are made from the rank's place.
+void note_own_variables(const spec::JobSpec& job, const spec::Role& role,
+                        const process::Environment& inherited, process::Environment& environment) {
+  std::set<std::string> own;
+  for (const auto& [name, value] : environment) {
+    if (!inherited.contains(name) && !name.starts_with("SGANG_")) own.insert(name);
+  }
+  for (const auto& [name, secret] : job.secrets_of(role)) own.erase(name);
+  for (const auto& [name, value] : job.env_of(role)) {
+    const bool by_place = std::ranges::any_of(
+        spec::variables_in(value.value_or("")),
+        [&](auto& used) { return spec::describes_place(used) || own.contains(used); });
+    // One such as PATH has more in it than the place.
+    by_place && !inherited.contains(name) ? void(own.insert(name)) : void(own.erase(name));
+  }
+  plan::note_place_variables({own.begin(), own.end()}, environment);
 }
 
 // Gives `command`, which has the rank's variables, the job's own program and directory.
@@ -49,8 +77,7 @@ void choose_program(const spec::Submission& submission, const plan::Replica& rep
       add_python_package(environment);
     command.arguments = plan::command_line(job, role, environment, process::sgang_program());
   }
-  if (!wrap_in_container(job, replica, inherited, command) && !job.train && !job.per_node)
-    unwrap(command);
+  if (!wrap_in_container(job, replica, inherited, command)) watch_on_host(command);
   // The engine's paths are absolute.
   if (job.train && ::access(command.directory.c_str(), X_OK) != 0)
     command.directory = environment["PWD"] = "/";
@@ -71,6 +98,8 @@ process::Command rank_command(const spec::Submission& submission, const plan::Pl
   // A step that a rank's program starts has no part in that rank.
   inherited.erase(protocol::variables::agent_socket);
   inherited.erase(protocol::variables::joins_late);
+  inherited = plan::outside_any_rank(std::move(inherited));
+  const process::Environment outside = inherited;
   host::add_directories(job, scratch, inherited);
   // `env` may use the image's, which the host need not have.
   if (!task && !job.image_of(*replica.role).empty()) {
@@ -80,6 +109,10 @@ process::Command rank_command(const spec::Submission& submission, const plan::Pl
   spec::apply_secrets(job.secrets_of(*replica.role), inherited, command.environment);
   command.environment = plan::task_environment(job, place, std::move(command.environment));
   host::join_fabric(job, place, task ? task->pid : 0, command.environment);
+  note_own_variables(job, *replica.role, outside, command.environment);
+  if (!job.train)
+    store_context(describe_rank(job, place, !task, outside, command.environment),
+                  command.environment);
   if (!task) {
     choose_program(submission, replica, inherited, command);
     return command;
@@ -88,7 +121,7 @@ process::Command rank_command(const spec::Submission& submission, const plan::Pl
   add_python_package(command.environment);
   // The plugin cannot put `sgang node-setup` before a task's command.
   if (!job.node_setup.empty()) host::set_up_node(job.node_setup, command.environment);
-  if (!job.per_node) unwrap(command);
+  watch_on_host(command);
   return command;
 }
 

@@ -9,6 +9,7 @@
 #include "base/error.h"
 #include "base/file.h"
 #include "base/text.h"
+#include "launcher/job/word_list.h"
 
 namespace sgang::rank {
 namespace {
@@ -46,8 +47,11 @@ bool handles_in_vain(const ProcessInfo& process) {
                                  "pv", "gzip", "pigz", "bzip2", "xz", "zstd", "less", "more"});
 }
 
-// These signal each worker's whole process group, and kill it after 30 s.
+// These signal each worker's whole process group, and kill it within 30 s.
 bool is_launcher(const ProcessInfo& process) {
+  if (spec::is_one_of("mpirun* mpiexec* orterun orted prterun prte prted hydra_pmi_proxy",
+                      process.name))
+    return true;
   const std::vector<std::string> words = split(text_of(process, "cmdline"), '\0');
   if (words.empty() || !fs::path(words[0]).filename().native().starts_with("python")) return false;
   const auto target = std::find_if(words.begin() + 1, words.end(),
@@ -55,7 +59,8 @@ bool is_launcher(const ProcessInfo& process) {
   return target != words.end() &&
          is_among(fs::path(*target).filename().native(),
                   {"torchrun", "torch.distributed.run", "torch.distributed.launch", "accelerate",
-                   "accelerate-launch", "accelerate.commands.launch", "deepspeed.launcher.launch"});
+                   "accelerate-launch", "accelerate.commands.launch", "deepspeed",
+                   "deepspeed.launcher.launch", "horovodrun"});
 }
 
 // A script's process has the script's name.

@@ -6,10 +6,12 @@
 #include "comm/protocol/channel.h"
 #include "comm/protocol/sockets.h"
 #include "comm/protocol/variables.h"
-#include "launcher/command/launchers.h"
+#include "launcher/command/launch_choice.h"
+#include "launcher/command/shell_values.h"
 #include "launcher/job/job_spec.h"
 #include "launcher/plan/plan.h"
 #include "launcher/rank/command.h"
+#include "launcher/rank/launch/once.h"
 #include "launcher/rank/secret_file.h"
 #include "launcher/slurm/client.h"
 
@@ -47,8 +49,12 @@ protocol::Start meet(const std::string& invitation, const plan::Place& place) {
 spec::JobSpec job_of_step(const plan::Place& place, spec::Framework framework) {
   const std::string name = get_env("SLURM_JOB_NAME").value_or("");
   // With no framework and no count of CPUs, the number of threads stays the program's own choice.
-  const int cpus = to_number<int>(get_env("SLURM_CPUS_PER_TASK").value_or(""))
-                       .value_or(framework == spec::Framework::none ? 0 : 1);
+  const auto number = [](const char* variable) {
+    return to_number<int>(get_env(variable).value_or(""));
+  };
+  const int share = std::max(number("SLURM_CPUS_ON_NODE").value_or(1) / place.local_size, 1);
+  const int cpus =
+      number("SLURM_CPUS_PER_TASK").value_or(framework == spec::Framework::none ? 0 : share);
   return {.name = spec::is_name(name) ? name : "step",
           .roles = {{.min_replicas = place.size, .max_replicas = place.size, .cpus = cpus}}};
 }
@@ -68,25 +74,35 @@ void require_jobs_shape(const spec::JobSpec& job, const plan::Place& place) {
   }
 }
 
-// One task on each node, and a launcher that has more to start there, is how most scripts are
-// written. It is left to work.
-void leave_to_launcher(const spec::Launcher& launcher, const plan::Place& place, bool fixed,
-                       spec::JobSpec& job, std::vector<std::string>& command) {
-  const int each = std::max({launcher.per_node, launcher.ranks / place.size, 1});
-  const bool wanted = fixed || each > 1 || launcher.per_gpu || !launcher.unsupported.empty();
-  if (job.per_node || !wanted || !launcher.runs_per_node() || place.size != place.nodes) return;
-  job.per_node = true;
-  for (spec::Role& role : job.roles) {
-    role.bundle = each;
-    role.max_replicas *= each;
-    role.cpus = launcher.per_gpu ? 0 : std::max(role.cpus / each, 1);
+// Whether the command's launcher must run itself, once on each node.
+bool leaves_node_to_launcher(const spec::Launches& launches, const plan::Place& place) {
+  if (!spec::always_launches(launches) || spec::launches_once(launches)) return false;
+  const spec::Launcher& launcher = launches.largest().launcher;
+  const int each = launcher.per_node != 0 ? launcher.per_node : launcher.ranks / place.nodes;
+  // Otherwise each task has a launcher of its own, or their numbers disagree.
+  if (place.local_size == 1 || (each != 0 && each != place.local_size)) return false;
+  if (launcher.nodes == place.size) return false;
+  const spec::Difference difference =
+      spec::difference_in_every_rank(launches, place.size, place.local_size, {});
+  return difference || launcher.restarts > 0 || launcher.nodes > place.nodes ||
+         (launcher.nodes == 1 && place.nodes > 1 && each != 0);
+}
+
+// The node's first task stands for them all.
+void merge_tasks(plan::Place& place, spec::JobSpec& job, const plan::Environment& environment) {
+  if (environment.contains("SLURM_GPUS_PER_TASK") && !environment.contains("SLURM_GPU_BIND")) {
+    throw InputError(
+        "the command's launcher must run once on each node, and --gpus-per-task hides "
+        "the other tasks' GPUs from it; ask for GPUs by node");
   }
-  if (launcher.name != "accelerate launch") return;
-  // It reads no variable. The user's own options come later, and win.
-  command.insert(command.begin() + 2, {fmt::format("--num_machines={}", place.nodes),
-                                       fmt::format("--machine_rank={}", place.node_rank),
-                                       "--main_process_ip=" + place.master.address,
-                                       fmt::format("--main_process_port={}", place.master.port)});
+  take_nodes_cpus(environment);
+  job.per_node = true;
+  job.roles.resize(1);
+  spec::Role& role = job.roles.front();
+  role.bundle = std::exchange(place.local_size, 1);
+  place.rank = place.node_rank;
+  place.size = place.nodes;
+  role.min_replicas = role.max_replicas = place.size * role.bundle;
 }
 
 }  // namespace
@@ -95,17 +111,21 @@ bool needs_rendezvous(spec::Framework framework, bool has_job) {
   return has_job || (framework != spec::Framework::none && framework != spec::Framework::mpi);
 }
 
-process::Command prepare_task(const Task& task) {
+spec::Launches launches_in_step(const std::vector<std::string>& command,
+                                const std::string& directory) {
+  plan::Environment known = process::current_environment();
+  std::erase_if(known, [](const auto& entry) { return spec::describes_place(entry.first); });
+  return spec::find_launches({command}, {std::move(known), true, spec::files_in(directory)});
+}
+
+std::optional<process::Command> prepare_task(const Task& task) {
   namespace variables = protocol::variables;
-  std::vector<std::string> command = task.command;
   plan::Environment environment = process::current_environment();
   plan::Place place = plan::place_from_slurm(environment);
-  const auto launcher = spec::find_launcher(task.command);
   const auto text = get_env(variables::job);
   spec::JobSpec job = text ? slurm::as_current_task(spec::decode_submission(*text).job)
                            : job_of_step(place, task.framework);
   if (task.framework != spec::Framework::none) job.framework = task.framework;
-  if (job.framework == spec::Framework::none && launcher) job.framework = launcher->framework;
   if (text) require_jobs_shape(job, place);
   const auto invitation = get_env(variables::rendezvous);
   if (invitation) {
@@ -116,22 +136,35 @@ process::Command prepare_task(const Task& task) {
     environment.erase(variables::rendezvous);
   }
 
-  if (launcher) leave_to_launcher(*launcher, place, task.fixed, job, command);
-  if (launcher && task.fixed && !job.per_node) {
-    throw InputError("{} would start in every task; leave it out, or put `sgang run` for `srun`",
-                     launcher->name);
+  const spec::Launches launches = launches_in_step(task.command, ".");
+  job.once = !task.fixed && job.framework != spec::Framework::tensorflow && place.peers.size() > 1;
+  job.launchers.clear();
+  if (spec::always_launches(launches)) {
+    const spec::FoundLaunch& launch = launches.largest();
+    job.launchers = {launch.launcher.name};
+    if (task.fixed && launch.direct && launch.launcher.kind == spec::Launcher::Kind::mpirun) {
+      throw InputError("{} would start in every task; leave it out, or put `sgang run` for `srun`",
+                       launch.launcher.name);
+    }
+    const std::string cause = spec::repeated_node_rank(launch.launcher, place.nodes);
+    if (!cause.empty() && launch.literal && !environment.contains("SLURM_HET_SIZE"))
+      throw InputError("{}", cause);
   }
-
-  if (launcher && !text && !job.per_node && launcher->per_node != 0 &&
-      launcher->per_node < place.local_size) {
-    throw InputError("{} asks for {} on a node, and srun has started {}; make them agree",
-                     launcher->name, counted(launcher->per_node, "rank"), place.local_size);
+  if (!task.fixed && !job.per_node && leaves_node_to_launcher(launches, place)) {
+    if (place.local_rank != 0) return std::nullopt;
+    merge_tasks(place, job, environment);
   }
 
   const host::Scratch scratch(text ? job.name : "steps", task.pid);
   if (invitation) write_secret_file(split(*invitation, ':').back(), scratch, environment);
-  return rank_command({.job = std::move(job)}, place, scratch, std::move(environment),
-                      StepTask{std::move(command), task.pid});
+  const bool unasked = !text && job.framework == spec::Framework::none;
+  process::Command command = rank_command({.job = std::move(job)}, place, scratch, environment,
+                                          StepTask{task.command, task.pid});
+  // With no framework, what the batch script has exported is the user's own wiring.
+  for (const char* name : {"MASTER_ADDR", "MASTER_PORT", "NODE_RANK"}) {
+    if (unasked && environment.contains(name)) command.environment[name] = environment[name];
+  }
+  return command;
 }
 
 }  // namespace sgang::rank

@@ -57,4 +57,8 @@ std::vector<Node> query_nodes() {
   return nodes;
 }
 
+bool has_gpus() {
+  return std::ranges::any_of(query_nodes(), [](const Node& node) { return node.gpus.count > 0; });
+}
+
 }  // namespace sgang::slurm

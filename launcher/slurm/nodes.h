@@ -27,5 +27,7 @@ struct Node {
 };
 // One request. Throws Refusal.
 std::vector<Node> query_nodes();
+// Whether any node has. Throws Refusal.
+bool has_gpus();
 
 }  // namespace sgang::slurm

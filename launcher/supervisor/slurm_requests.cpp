@@ -1,8 +1,8 @@
 #include "launcher/supervisor/slurm_requests.h"
 
 #include "base/text.h"
+#include "launcher/plan/inheritance.h"
 #include "launcher/plan/plan.h"
-#include "launcher/plan/task.h"
 #include "launcher/queue/record_access.h"
 #include "launcher/queue/state/attempt.h"
 #include "launcher/queue/state/move.h"

@@ -7,6 +7,7 @@
 #include "launcher/command/shell_words.h"
 #include "launcher/job/secrets.h"
 #include "launcher/plan/frameworks.h"
+#include "launcher/plan/inheritance.h"
 #include "launcher/plan/task.h"
 #include "launcher/slurm/client.h"
 #include "launcher/slurm/mpi.h"
@@ -20,6 +21,7 @@ std::string mpi_of(const spec::JobSpec& job, process::Environment environment) {
   // Slurm's plugin mixes up the nodes when a later component has an earlier one.
   if (job.train && job.heterogeneous()) return "none";
   if (job.train) return slurm::has_mpi("pmix") ? "pmix" : "none";
+  if (job.once) return "none";
   if (job.per_node || !plan::needs_mpi(job.framework)) return "";
   const spec::Command& command = job.command_of(job.roles.front());
   std::vector<std::string> words = command.arguments;

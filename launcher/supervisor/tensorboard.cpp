@@ -6,6 +6,7 @@
 
 #include "base/error.h"
 #include "base/text.h"
+#include "launcher/plan/inheritance.h"
 #include "launcher/plan/task.h"
 #include "launcher/store/logs.h"
 

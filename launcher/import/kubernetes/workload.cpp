@@ -87,11 +87,9 @@ void unwrap_args(Pods& pods) {
   const auto launcher = pods.launcher();
   if (!launcher || pods.keys.find("command") != nullptr) return;
   const Location where = pods.command_location();
-  if (const std::string obstacle = launcher->obstacle(); !obstacle.empty()) {
-    where.refuse("{}", obstacle);
-  }
+  if (!launcher->error.empty()) where.refuse("{}", launcher->error);
   Node args = remove_entry(pods.keys, "args");
-  if (launcher->starts != spec::Launcher::Starts::program) {
+  if (launcher->starts != spec::Launcher::Starts::program || !launcher->unsupported.empty()) {
     return put(pods.keys, "command", std::move(args));
   }
   put(pods.keys, "args", list_of(where, launcher->target));

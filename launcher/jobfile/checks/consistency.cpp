@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/text.h"
+#include "launcher/jobfile/checks/launcher_checks.h"
 #include "launcher/jobfile/checks/programs.h"
 #include "launcher/jobfile/checks/stepping.h"
 #include "launcher/jobfile/checks/train_checks.h"
@@ -42,19 +43,15 @@ void complete_shape(const JobFile& file, Role& role, bool has_replicas) {
   }
 }
 
-void check_roles(JobFile& file) {
+void check_roles(JobFile& file, const Environment& environment) {
   JobSpec& job = file.job;
   int64_t ranks = 0;
-  const std::vector<Launcher> common = launchers_in(job.command);
+  JobLaunchers launchers(file, environment);
   for (Role& role : job.roles) {
     const std::string path = "roles." + role.name;
     const yaml::Location where = file.where(path);
     if (!is_name(role.name)) where.refuse("{} cannot name a role: {}", quote(role.name), name_rule);
-    const bool counted_by_launcher =
-        role.command.empty() ? take_from_launcher(file, role, common)
-                             : take_from_launcher(file, role, launchers_in(role.command));
-    complete_shape(file, role, counted_by_launcher || file.given({"roles", role.name, "replicas"}));
-    complete_placement(job, role);
+    complete_shape(file, role, launchers.complete(role));
     ranks += role.max_replicas;
     if (ranks > most_ranks) {
       where.refuse("more than the limit of {} replicas", most_ranks);
@@ -71,6 +68,8 @@ void check_roles(JobFile& file) {
       file.root.location.refuse("the job needs train or command");
     }
   }
+  launchers.choose_launch();
+  for (Role& role : job.roles) complete_placement(job, role);
 }
 
 }  // namespace
@@ -85,13 +84,13 @@ void complete_placement(const JobSpec& job, Role& role) {
   if (job.per_node) role.bundle = role.per_node;
 }
 
-void complete_roles(JobFile& file) {
+void complete_roles(JobFile& file, const Environment& environment) {
   const JobSpec& job = file.job;
   if (!file.given({"name"})) file.where("name").refuse("the job needs a name");
   if (!is_name(job.name)) {
     file.where("name").refuse("{} cannot name a job: {}", quote(job.name), name_rule);
   }
-  check_roles(file);
+  check_roles(file, environment);
 }
 
 void complete_and_check(JobFile& file) {

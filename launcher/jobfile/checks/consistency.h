@@ -6,7 +6,7 @@ namespace sgang::spec {
 
 // These work out what follows from several keys together, and refuse what they cannot mean
 // together: first for the name and each role, and then for the rest.
-void complete_roles(JobFile& file);
+void complete_roles(JobFile& file, const Environment& environment);
 void complete_and_check(JobFile& file);
 
 // Puts one replica on each node where the job has to know how many share a node and does not say:

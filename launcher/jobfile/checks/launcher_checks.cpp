@@ -1,266 +1,318 @@
 #include "launcher/jobfile/checks/launcher_checks.h"
 
 #include <algorithm>
-#include <array>
 #include <set>
 
 #include "base/text.h"
-#include "launcher/command/launchers.h"
-#include "launcher/command/shell_commands.h"
-#include "launcher/jobfile/checks/launcher_script.h"
+#include "launcher/command/launch_choice.h"
+#include "launcher/command/shell_values.h"
+#include "launcher/command/surroundings.h"
 
 namespace sgang::spec {
 namespace {
 
-// Finds the launchers that sgang does not replace: behind a wrapper, in a variable or in a string.
-class HiddenLaunchers {
- public:
-  explicit HiddenLaunchers(const Variables& env) {
-    for (const auto& [name, value] : env) values_[name] = value.value_or("");
+// A variable that is not known stays as ${NAME}.
+std::string expand_known(const std::string& text, const Environment& known) {
+  Environment used;
+  for (const std::string& name : variables_in(text))
+    used[name] = known.contains(name) ? known.at(name) : "${" + name + "}";
+  return expand(text, used);
+}
+
+// What a rank will find, as far as that is certain at submission.
+SearchSetting setting_at_submission(const JobSpec& job, const Role& role, Environment known) {
+  const bool in_image = !job.image_of(role).empty();
+  std::erase_if(known, [&](const auto& entry) {
+    return describes_place(entry.first) ||
+           (job.has_setup() && !is_one_of("HOME PATH HF_HOME XDG_CACHE_HOME", entry.first));
+  });
+  size_t allowance = yaml::most_text;
+  for (const auto& [name, value] : job.env_of(role)) {
+    known[name] = value && allowance > 0 ? expand_known(*value, known) : "";
+    allowance -= std::min(allowance, known[name].size());
   }
+  const bool in_code = job.code && job.code->mount.empty();
+  fs::path directory = in_code ? expand_known(job.code->from, known) : job.directory;
+  if (!job.workdir_of(role).empty()) directory = expand_known(job.workdir_of(role), known);
+  known["PWD"] = known["SLURM_SUBMIT_DIR"] = directory;
+  // An image has files of its own at the host's paths.
+  const auto read = [files = files_in(directory), directory, in_image,
+                     own = job.directory](const std::string& path) {
+    const bool is_hosts =
+        !in_image || (directory / path).lexically_normal().native().starts_with(own);
+    return is_hosts ? files(path) : std::nullopt;
+  };
+  return {std::move(known), !job.has_setup() && !in_image, read};
+}
 
-  void search(std::string_view script, int depth) {
-    constexpr int deepest = 8;
-    if (depth > deepest) return;
-    for_each_command(parse_script(script).body, [&](const ShellCommand& command, const Pipeline&) {
-      if (command.kind != ShellCommand::Kind::simple) return;
-      for (const ShellWord& word : command.prefix) assign(word.text);
-      if (is_one_of("declare export local readonly", command.program())) {
-        for (const ShellWord& word : command.words) assign(word.text);
-      }
-      search(command.texts(), depth);
-    });
-  }
+int workers_per_node(const Launcher& launcher) {
+  return launcher.per_node != 0 ? launcher.per_node : launcher.nodes <= 1 ? launcher.ranks : 0;
+}
 
-  void search(const std::vector<std::string>& all, int depth) {
-    const size_t first = behind_wrappers(all);
-    if (first == all.size()) return;
-    const std::vector<std::string> words(all.begin() + static_cast<std::ptrdiff_t>(first),
-                                         all.end());
-    const std::string rest = join(words, " ").substr(words[0].size());
-    if (auto launcher = find_launcher(words)) {
-      if (first > 0 || depth > 0) found_.emplace_back(*std::move(launcher), rest);
-    } else if (words[0] == "eval") {
-      search(rest, depth + 1);
-    } else if (const auto call = find_shell_call(words); call && call->shell == 0) {
-      search(words[call->script], depth + 1);
-    } else if (const auto value = values_.extract(variable_at_start(words[0]))) {
-      // Each value is followed once, so that variables made of variables cannot multiply the work.
-      search(value.mapped() + rest, depth + 1);
-    }
-  }
-
-  // With the text of its arguments.
-  const std::vector<std::pair<Launcher, std::string>>& found() const { return found_; }
-
- private:
-  static std::string variable_at_start(const std::string& word) {
-    const size_t start = word.find_first_not_of("${");
-    if (!word.starts_with('$') || start == word.npos) return "";
-    return word.substr(start, word.find_first_of("}[: ", start) - start);
-  }
-
-  void assign(const std::string& word) {
-    const size_t equals = word.find('=');
-    if (equals == word.npos || equals == 0) return;
-    const std::string name = word.substr(0, word.find_first_of("+="));
-    std::string value = word.substr(equals + 1);
-    if (value.starts_with('(') && value.ends_with(')')) {
-      value = value.substr(1, value.size() - 2);
-      std::ranges::replace(value, '\n', ' ');
-    }
-    if (word[equals - 1] == '+' || variable_at_start(value) == name) {
-      values_[name] += " " + value;
-    } else {
-      values_[name] = std::move(value);
-    }
-  }
-
-  std::map<std::string, std::string> values_;
-  std::vector<std::pair<Launcher, std::string>> found_;
-};
-
-class RoleCheck {
- public:
-  RoleCheck(JobFile& file, const Role& role, const Environment& environment)
-      : file_(file),
-        job_(file.job),
-        role_(role),
-        environment_(environment),
-        where_(file.where(role.command.empty() ? "command" : "roles." + role.name + ".command")) {}
-
-  void run() {
-    const Command& command = job_.command_of(role_);
-    std::vector<std::string> words = command.arguments;
-    words.insert(words.end(), job_.args_of(role_).begin(), job_.args_of(role_).end());
-    const auto call = find_shell_call(words);
-    const std::string& script = call ? words[call->script] : command.script;
-    refuse_srun(words);
-    for (const SimpleCommand& one : simple_commands(script)) refuse_srun(one.words);
-    if (job_.per_node) return;
-
-    if (const auto launcher = find_launcher(words)) check(*launcher);
-    const Variables env = job_.env_of(role_);
-    HiddenLaunchers hidden(env);
-    if (call) {
-      hidden.search(script, 1);
-    } else {
-      hidden.search(words, 0);
-      hidden.search(script, 0);
-    }
-    for (const auto& [launcher, options] : hidden.found())
-      refuse_if_doubled(launcher, options, env);
-    bool checked_surroundings = false;
-    for (const auto& [offset, launcher] : find_launchers(command.script)) {
-      check(launcher);
-      if (starts_several(launcher) && !std::exchange(checked_surroundings, true)) {
-        check_launcher_script(script, launcher, env, where_);
-      }
-    }
-  }
-
- private:
-  void refuse_srun(const std::vector<std::string>& all) const {
-    const std::vector<std::string> words = without_wrappers(all);
-    const auto shares = [](const std::string& word) {
-      return word.starts_with("--overlap") || word.starts_with("--jobid") || word == "--version";
-    };
-    if (words.empty() || program_name(words[0]) != "srun" || std::ranges::any_of(words, shares))
-      return;
-    where_.refuse(
-        "the command runs in each rank already, so srun would wait for ever; leave it out");
-  }
-
-  void refuse_if_doubled(const Launcher& launcher, const std::string& options,
-                         const Variables& env) const {
-    if (job_.ranks() == 1 || (launcher.target.empty() && launcher.unsupported == "--version"))
-      return;
-    if (launcher.runs_per_node()) {
-      // A launcher in every rank is correct if the launchers have been told how to join each other.
-      const auto has = [&](std::string_view text) { return options.find(text) != options.npos; };
-      const bool told = has("nnodes") || has("machines") || has("config") ||
-                        std::ranges::count(env, "PET_NNODES", &Variables::value_type::first) > 0;
-      const bool one_for_each = role_.per_node <= 1 || launcher.nodes == role_.tasks() ||
-                                has("WORLD_SIZE") || has("NTASKS");
-      const bool joins = told && one_for_each && launcher.nodes != 1 && !has("--standalone");
-      if (role_.tasks() == 1 || joins) return;
-    }
-    where_.refuse(
-        "behind another command, in a variable or in a string, {} would start its ranks again in "
-        "each of ours; start a command of the line with it{}",
-        launcher.name, launcher.runs_per_node() ? ", or set launch: per-node" : "");
-  }
-
-  // Whether one launcher would have started more than one of our ranks.
-  bool starts_several(const Launcher& launcher) const {
-    if (!launcher.runs_per_node()) return job_.ranks() > 1;
-    return role_.per_node > 1 || launcher.per_node > 1 ||
-           launcher.ranks > std::max(launcher.nodes, 1);
-  }
-
-  bool role_has_size() const {
-    return std::ranges::any_of(std::array{"replicas", "nodes", "per_node"}, [&](const char* key) {
-      return file_.given({"roles", role_.name, key});
-    });
-  }
-
-  void check(const Launcher& launcher) {
-    if (!launcher.elastic_option.empty()) {
-      where_.refuse(
-          "{}'s {} cannot be honoured: the job would keep its size, and restart when a "
-          "rank dies; leave out the elastic options to run it that way",
-          launcher.name, launcher.elastic_option);
-    }
-    if (launcher.most_nodes != 0) check_range(launcher);
-    const bool sized = role_has_size() || launcher.ranks != 0 || launcher.nodes != 0;
-    if (!launcher.host_file.empty() && !sized && !launcher.counts_by_variable) {
-      where_.refuse(
-          "sgang does not read {}'s host file {}, so nothing says how many ranks to "
-          "start; give the role's nodes and per_node",
-          launcher.name, quote(launcher.host_file));
-    }
-    if (launcher.name == "accelerate launch") check_saved_settings(launcher, sized);
-    if (launcher.name == "deepspeed") check_saved_variables();
-    if (launcher.restarts > 0 && !file_.given({"restart", "max"})) {
-      job_.restart.max = launcher.restarts;
-    }
-  }
-
-  // torchrun also restarts every rank at a failure, so a fixed size within its range behaves the
-  // same.
-  void check_range(const Launcher& launcher) {
-    const int nodes = role_.nodes != 0 ? role_.nodes : job_.ranks();
-    if (!role_has_size() || nodes < launcher.least_nodes || nodes > launcher.most_nodes) {
-      where_.refuse(
-          "{} asks for {} to {} nodes, and a job keeps its size; give the role's nodes "
-          "in that range",
-          launcher.name, launcher.least_nodes, launcher.most_nodes);
-    }
-  }
-
-  // `accelerate launch` takes what its options leave open from this file.
-  void check_saved_settings(const Launcher& launcher, bool sized) const {
-    const auto either = [&](const char* name, const fs::path& otherwise) {
-      const std::string value = value_of(environment_, name);
-      return value.empty() ? otherwise : fs::path(value);
-    };
-    const fs::path cache = either("XDG_CACHE_HOME", either("HOME", "/") / ".cache");
-    const fs::path path =
-        either("HF_HOME", cache / "huggingface") / "accelerate/default_config.yaml";
-    if (std::error_code ignored; !job_.image_of(role_).empty() || !fs::exists(path, ignored))
-      return;
-    for (const yaml::Node& setting : yaml::parse(read_source(path).text, path).children) {
-      const std::string value = lower(setting.text);
-      const bool changes =
-          setting.key == "distributed_type" ? !is_one_of("no multi_gpu multi_cpu", value)
-          : setting.key == "mixed_precision"
-              ? value != "no" && !launcher.environment.contains("ACCELERATE_MIXED_PRECISION")
-          : setting.key == "num_processes"
-              ? value != "1" && !sized && !launcher.counts_by_variable
-              : setting.key == "dynamo_config" && !setting.children.empty();
-      if (!changes) continue;
-      where_.refuse(
-          "accelerate launch would take {} from {}, which sgang does not read; start it "
-          "once on each node, with launch: per-node",
-          setting.key, setting.location.text());
-    }
-  }
-
-  // deepspeed gives them to the ranks of a job on several nodes.
-  void check_saved_variables() const {
-    if (role_.nodes == 1 || job_.ranks() == 1) return;
-    for (const std::string& directory : {job_.directory, value_of(environment_, "HOME")}) {
-      const fs::path path = fs::path(directory) / ".deepspeed_env";
-      if (std::error_code ignored; directory.empty() || !fs::exists(path, ignored)) continue;
-      for (const std::string& line : split(read_source(path).text, '\n')) {
-        const std::string name(trim(line.substr(0, line.find('='))));
-        const auto sets = [&](const auto& entries) {
-          return std::ranges::any_of(entries, [&](const auto& one) { return one.first == name; });
-        };
-        if (!is_variable_name(name) || sets(job_.env) || sets(role_.env) || sets(job_.secrets))
-          continue;
-        where_.refuse(
-            "deepspeed would take {} from {}, which sgang does not read; give it under env", name,
-            path.native());
-      }
-    }
-  }
-
-  JobFile& file_;
-  JobSpec& job_;
-  const Role& role_;
-  const Environment& environment_;
-  yaml::Location where_;
-};
+// A launcher in every rank is what was meant, if the launchers are told that they are that many.
+bool starts_in_each_rank(const Role& role, const FoundLaunch& launch) {
+  const Launcher& launcher = launch.launcher;
+  const LauncherOption* nodes = launcher.option("nnodes");
+  if (nodes == nullptr) nodes = launcher.option("num-machines");
+  if (nodes == nullptr) return false;
+  const auto names = [&](const char* variable) {
+    return nodes->value().find(variable) != std::string::npos;
+  };
+  return names("WORLD_SIZE") || names("NTASKS") ||
+         (!launch.direct && launcher.nodes > 1 && launcher.nodes == role.max_replicas &&
+          role.nodes != launcher.nodes);
+}
 
 }  // namespace
 
-void check_launchers(JobFile& file, const Environment& environment) {
-  // For roles that share the job's command, the checks depend only on the ranks per node.
-  std::set<bool> checked;
-  for (const Role& role : file.job.roles) {
-    const bool own = !role.command.empty() || !role.args.empty();
-    if (own || checked.insert(role.per_node > 1).second) RoleCheck(file, role, environment).run();
+JobLaunchers::JobLaunchers(JobFile& file, const Environment& environment)
+    : file_(file), job_(file.job), environment_(environment) {}
+
+yaml::Location JobLaunchers::where(const Role& role) const {
+  return file_.where(role.command.empty() ? "command" : "roles." + role.name + ".command");
+}
+
+bool JobLaunchers::gives(const Role& role, std::string_view keys) const {
+  return std::ranges::any_of(split(keys, ' '),
+                             [&](auto& key) { return file_.given({"roles", role.name, key}); });
+}
+
+const Launches& JobLaunchers::launches_of(const Role& role) {
+  const bool own = !role.command.empty() || !role.args.empty();
+  const auto [entry, fresh] = found_.try_emplace(own ? role.name : "");
+  if (!fresh || job_.command_of(role).empty()) return entry->second;
+  SearchSetting setting = setting_at_submission(job_, role, environment_);
+  Command command = job_.command_of(role);
+  std::ranges::copy(job_.args_of(role), std::back_inserter(command.arguments));
+  size_t allowance = size_t{2} << 20;
+  for (std::string& word : command.arguments) {
+    if (allowance > 0) word = expand_known(word, setting.environment);
+    allowance -= std::min(allowance, word.size());
+  }
+  entry->second = find_launches(command, std::move(setting));
+  if (entry->second.starts_srun) where(role).refuse("{}", srun_in_rank);
+  for (const FoundLaunch& one : entry->second.all) {
+    if (!one.launcher.error.empty() && one.literal && (one.direct || !entry->second.optional))
+      where(role).refuse("{}", one.launcher.error);
+  }
+  return entry->second;
+}
+
+bool JobLaunchers::complete(Role& role) {
+  const Launches& launches = launches_of(role);
+  const bool has_replicas = gives(role, "replicas");
+  if (launches.all.empty() || !(always_launches(launches) || launches.all_direct()))
+    return has_replicas;
+  const FoundLaunch& launch = launches.largest();
+  const Launcher& launcher = launch.launcher;
+  const bool in_each = !launch.direct && starts_in_each_rank(role, launch);
+  if (job_.framework == Framework::none && !in_each) job_.framework = launcher.framework;
+  if (in_each) return has_replicas;
+
+  const bool holds = holds_launcher(role, launch);
+  if (launcher.counts == Launcher::Counts::gpus_if_any && launch.direct && role.gpus.count > 1 &&
+      role.per_node > 1 && !job_.per_node && !job_.once) {
+    where(role).refuse(
+        "{} would start a rank for each GPU, so write the role as per_node: {}, gpus: 1",
+        launcher.name, role.gpus.count * role.per_node);
+  }
+  take_gpus(role, launcher, holds);
+  if (job_.roles.size() > 1) return has_replicas;
+  if (launcher.standalone && launcher.per_node == 0 && !gives(role, "nodes per_node") &&
+      has_replicas && !job_.per_node)
+    role.nodes = 1;
+  FoundLaunch counted = launch;
+  if (holds) {
+    counted.launcher.ranks = counted.launcher.per_node = 0;
+    if (role.per_node == 0 && (launcher.nodes != 0 || role.nodes != 0)) role.per_node = 1;
+  }
+  return take_counts(role, counted);
+}
+
+// Whether a replica stands for a launcher, and has the resources of all its processes.
+bool JobLaunchers::holds_launcher(const Role& role, const FoundLaunch& launch) const {
+  const Launcher& launcher = launch.launcher;
+  const int each = workers_per_node(launcher);
+  if (each < 2) return false;
+  const int nodes = std::max({launcher.nodes, role.nodes, 1});
+  if (!launcher.runs_per_node() && nodes > 1 && launcher.kind != Launcher::Kind::deepspeed)
+    return false;
+  if (role.per_node != 0) return role.per_node == 1 && (launcher.per_node != 0 || nodes == 1);
+  if (gives(role, "replicas")) return role.max_replicas == nodes && launcher.ranks != nodes;
+  return !launch.direct && role.gpus.count != 1 &&
+         (role.gpus.count > 1 || gives(role, "cpus memory"));
+}
+
+void JobLaunchers::take_gpus(Role& role, const Launcher& launcher, bool holds) {
+  if (!launcher.uses_gpus || gives(role, "gpus")) return;
+  role.gpus.count = holds ? std::min(workers_per_node(launcher), 64) : 1;
+  file_.gpus_implied = launcher.counts != Launcher::Counts::gpus;
+}
+
+bool JobLaunchers::take_counts(Role& role, const FoundLaunch& launch) {
+  const Launcher& launcher = launch.launcher;
+  const bool sized = gives(role, "replicas nodes per_node");
+  bool has_replicas = gives(role, "replicas");
+  if (!launcher.unread_file.empty() && !sized &&
+      launcher.ranks + launcher.nodes + launcher.per_node == 0 && !launcher.counts_by_variable &&
+      launch.literal) {
+    where(role).refuse(
+        "there is no {} {} for {} to read here, so nothing says how many ranks to start; give the "
+        "role's nodes and per_node",
+        launcher.kind == Launcher::Kind::accelerate ? "configuration" : "host file",
+        quote(launcher.unread_file), launcher.name);
+  }
+  if (role.per_node == 0 && launcher.per_node > 1 && role.gpus.count == launcher.per_node) {
+    where(role).refuse(
+        "gpus is for each of a node's {0} ranks; write gpus: 1, or per_node: {0} if you mean that",
+        launcher.per_node);
+  }
+  if (launcher.most_nodes != 0 && take_range(role, launcher)) return true;
+
+  // A variable may have another value on the node, and the command may write the file first.
+  const bool writes_first =
+      (launcher.option("hostfile") != nullptr || launcher.option("config-file") != nullptr) &&
+      std::ranges::any_of(launches_of(role).scripts, [](auto& script) {
+        return !harm_in_every_rank(script, {}, false).empty();
+      });
+  const bool certain =
+      launch.literal && !writes_first && (launch.direct || !(job_.per_node || job_.once));
+  Role taken = role;
+  int replicas = has_replicas ? role.max_replicas : 0;
+  bool agrees = true;
+  const auto take = [&](int asked, int& ours, const char* key) {
+    if (asked == 0) return;
+    agrees &= ours == 0 || asked == ours;
+    if (!agrees && certain) {
+      where(role).refuse("{} asks for {}: {}{}, and the role has {}; keep one, or make them agree",
+                         launcher.name, key, asked, launcher.count_options(), ours);
+    }
+    ours = asked;
+  };
+  if (launcher.ranks != 0 && role.nodes != 0 && role.per_node != 0 && !has_replicas)
+    replicas = role.nodes * role.per_node;
+  take(launcher.ranks, replicas, "replicas");
+  take(launcher.per_node, taken.per_node, "per_node");
+  // Hosts with unequal slots: Slurm spreads the ranks over that many nodes.
+  const bool spread = launcher.nodes != 0 && role.nodes == 0 && launcher.has_uneven_hosts();
+  if (!spread) take(launcher.nodes, taken.nodes, "nodes");
+  const auto divides = [&](int part) { return part == 0 || replicas % part == 0; };
+  if (!certain && !(agrees && divides(taken.nodes) && divides(taken.per_node))) return has_replicas;
+  if (spread) file_.spread_over = launcher.nodes;
+  role.nodes = taken.nodes;
+  role.per_node = taken.per_node;
+  if (replicas != 0 && !std::exchange(has_replicas, true))
+    role.min_replicas = role.max_replicas = replicas;
+  return has_replicas;
+}
+
+// True if the role takes the launcher's range of nodes.
+bool JobLaunchers::take_range(Role& role, const Launcher& launcher) {
+  const int each = std::max(role.per_node != 0 ? role.per_node : launcher.per_node, 1);
+  if (!gives(role, "replicas nodes")) {
+    constexpr int64_t beyond_limit = 1'000'000;
+    role.per_node = each;
+    role.min_replicas =
+        static_cast<int>(std::min(int64_t{launcher.least_nodes} * each, beyond_limit));
+    role.max_replicas =
+        static_cast<int>(std::min(int64_t{launcher.most_nodes} * each, beyond_limit));
+    return true;
+  }
+  const int least = role.nodes != 0 ? role.nodes : role.min_replicas / each;
+  const int most = role.nodes != 0 ? role.nodes : role.max_replicas / each;
+  if (least < launcher.least_nodes || most > launcher.most_nodes) {
+    where(role).refuse(
+        "{} asks for {} to {} nodes, and the role has {}; keep one, or make them agree",
+        launcher.name, launcher.least_nodes, launcher.most_nodes,
+        most > launcher.most_nodes ? most : least);
+  }
+  return false;
+}
+
+void JobLaunchers::choose_launch() {
+  const bool everywhere = std::ranges::all_of(job_.roles, [&](const Role& role) {
+    const Launches& launches = launches_of(role);
+    return always_launches(launches) &&
+           !(starts_in_each_rank(role, launches.largest()) && !launches.all_direct());
+  });
+  // For roles that share the job's command, the choice depends only on the ranks per node.
+  std::set<std::pair<const Launches*, int>> chosen;
+  std::set<std::string> names;
+  for (const Role& role : job_.roles) {
+    const Launches& launches = launches_of(role);
+    if (launches.all.empty() || !chosen.emplace(&launches, std::min(role.per_node, 2)).second)
+      continue;
+    choose_for(role, everywhere);
+    for (const FoundLaunch& one : launches.all) names.insert(one.launcher.name);
+  }
+  if (everywhere) job_.launchers.assign(names.begin(), names.end());
+  if (!job_.once) return;
+  for (const Role& role : job_.roles) {
+    if (!role.command.empty() && job_.roles.size() > 1)
+      where(role).refuse(
+          "under launch: once only the first rank runs a command, so a role can have none of its "
+          "own");
+    if (job_.restart_policy(role) == RestartPolicy::always)
+      file_.where("restart.policy")
+          .refuse("a command that runs once for all its ranks cannot restart always");
+  }
+}
+
+void JobLaunchers::choose_for(const Role& role, bool everywhere) {
+  const Launches& launches = launches_of(role);
+  const FoundLaunch& launch = launches.largest();
+  const Launcher& launcher = launch.launcher;
+  const bool certain = always_launches(launches);
+  if (!certain && !launches.all_direct()) return;
+  if (const std::string cause = repeated_node_rank(launcher, role.nodes);
+      !cause.empty() && launch.literal && !job_.once)
+    where(role).refuse("{}", cause);
+  if (!launcher.saved_error.empty() && role.nodes > 1)
+    where(role).refuse("{}", launcher.saved_error);
+  int ranks = 0;
+  for (const Role& one : job_.roles) ranks += one.max_replicas;
+  const bool once = launches_once(launches);
+  if (job_.per_node && once && role.nodes != 1 &&
+      (launcher.nodes > 1 || launcher.ranks > std::max(role.per_node, 1)))
+    where(role).refuse(
+        "{} would start the job's ranks again on each node; set launch: once, or leave `launch` "
+        "out",
+        launcher.name);
+  if (job_.per_node || job_.once || starts_in_each_rank(role, launch)) return;
+
+  Difference difference =
+      difference_in_every_rank(launches, ranks, role.per_node, job_.env_of(role));
+  const bool has_node = ranks == 1 || role.per_node == 1;
+  const bool holds =
+      has_node && (workers_per_node(launcher) > 1 ||
+                   (launcher.counts != Launcher::Counts::nothing && role.gpus.count > 1));
+  if (holds && once && ranks > 1)
+    difference = {fmt::format("each replica stands for several of {}'s processes", launcher.name)};
+  if (!difference && launcher.restarts > 0 && launch.direct && !holds &&
+      !file_.given({"restart", "max"}))
+    job_.restart.max = launcher.restarts;
+  // The launcher can run in a rank that has its node to itself.
+  if (ranks == 1 || (has_node && !once && !launches.hides_hook) || !difference) return;
+
+  const bool saves =
+      job_.stepping || file_.given({"checkpoint", "every"}) || file_.given({"checkpoint", "keep"});
+  const bool shared = job_.roles.size() == 1 || std::ranges::all_of(job_.roles, [](auto& one) {
+                        return one.command.empty();
+                      });
+  if (!saves && !file_.given({"launch"}) && certain && everywhere && (shared || !once)) {
+    (once ? job_.once : job_.per_node) = true;
+  } else if (!difference.tolerable && (launch.direct || job_.roles.size() == 1) &&
+             !(has_node && !once)) {
+    where(role).refuse("{}, so every rank runs the command in place of {}, and then {}; {}",
+                       saves                     ? "sgang.Run needs launch: per-rank"
+                       : file_.given({"launch"}) ? "the job has launch: per-rank"
+                       : !certain                ? "the command asks for its rank"
+                                                 : "the roles' commands differ",
+                       launcher.name, difference.cause,
+                       fmt::format("move other work to `setup` and `teardown`{}",
+                                   saves  ? ""
+                                   : once ? ", or set launch: once"
+                                          : ", or set launch: per-node"));
   }
 }
 

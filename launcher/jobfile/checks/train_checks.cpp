@@ -25,7 +25,8 @@ void refuse_keys_for_commands(const JobFile& file) {
   const JobSpec& job = file.job;
   if (!job.command.empty()) file.where("command").refuse("a job has train or command, not both");
   for (const std::string key : {"framework", "launch", "success"}) {
-    const bool plain = job.framework == Framework::none && !job.per_node && job.success == "all";
+    const bool plain =
+        job.framework == Framework::none && !job.per_node && !job.once && job.success == "all";
     if (!plain && file.given({key})) file.where(key).refuse("{} is for a command, not train", key);
   }
 }

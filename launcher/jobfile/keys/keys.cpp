@@ -175,6 +175,12 @@ Json write_modules(Target t) {
   return when(!t.job.modules.empty(), Json{{"purge", purge}, {"use", use}, {"load", load}});
 }
 
+void read_launch(const Field& field, Target t) {
+  const std::string word = field.choice({"per-rank", "per-node", "once"});
+  t.job.per_node = word == "per-node";
+  t.job.once = word == "once";
+}
+
 RestartPolicy read_policy(const Field& field) {
   // As Kubeflow spells them.
   const std::string word = field.is(Kind::scalar) ? lower(field.text()) : "";
@@ -210,7 +216,7 @@ std::vector<Key> general_keys() {
      [](Target t) { return when(t.role.per_node != 0, t.role.per_node); }},
     {"roles.*.cpus", "CPUs for each replica. The engine runs a thread on each.",
      [](F f, Target t) { t.role.cpus = f.count(1, 4096); },
-     [](Target t) { return Json(t.role.cpus); }},
+     [](Target t) { return when(!t.job.whole_nodes, t.role.cpus); }},
     {"roles.*.gpus", "GPUs for each replica: for `train`, 0 or 1. `\"a100:1\"` names a type.",
      read_gpus, write_gpus},
     {"roles.*.memory", "Memory for each replica, or `all` of each node.", read_memory, write_memory},
@@ -250,9 +256,9 @@ std::vector<Key> general_keys() {
     {"framework", "Whose variables the ranks get: `pytorch`, `tensorflow`, `deepspeed`, `horovod`, `mpi`, `lightning` or `jax`.",
      [](F f, Target t) { t.job.framework = f.choice<Framework>(); },
      [](Target t) { return when(t.job.framework != Framework::none, t.job.framework); }},
-    {"launch", "`per-rank`, or `per-node` for a command that is a launcher and is to be left as it is.",
-     [](F f, Target t) { t.job.per_node = f.choice({"per-rank", "per-node"}) == "per-node"; },
-     [](Target t) { return Json(t.job.per_node ? "per-node" : "per-rank"); }},
+    {"launch", "Who runs the command: `per-rank`, `per-node` or `once`. A [launcher](launchers.md#who-runs-the-command) in it may change the default.",
+     read_launch,
+     [](Target t) { return Json(t.job.once ? "once" : t.job.per_node ? "per-node" : "per-rank"); }},
     {"modules", "Environment modules to load: a list, or `{purge: true, use: [DIR], load: [...]}`.",
      read_modules, write_modules},
     {"setup", "Lines for a login bash, once in each allocation. Its exports reach the ranks.",

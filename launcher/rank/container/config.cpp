@@ -16,8 +16,8 @@ SGANG_JSON_FIELDS(Runtime, kind, program)
 namespace sgang::rank {
 
 SGANG_JSON_FIELDS(ContainerConfig, runtime, image, runtime_args, layer, mounts, code, shared,
-                  directory, own_workdir, entry_point, engine, gpus, unwraps, scratch,
-                  python_package, forced, host_values)
+                  directory, own_workdir, entry_point, engine, gpus, sgang, scratch, python_package,
+                  forced, host_values)
 
 namespace {
 
@@ -92,7 +92,7 @@ bool wrap_in_container(const spec::JobSpec& job, const plan::Replica& replica,
       .entry_point = !job.train && job.command_of(role).empty(),
       .engine = job.train.has_value(),
       .gpus = role.gpus.count > 0,
-      .unwraps = !job.train && !job.per_node,
+      .sgang = {process::sgang_program()},
       .scratch = fs::path(spec::value_of(inherited, "SGANG_TMPDIR")).parent_path()};
   process::Environment with_secrets = environment;
   with_secrets[spec::secrets_variable] = spec::value_of(inherited, spec::secrets_variable);

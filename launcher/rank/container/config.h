@@ -25,7 +25,7 @@ struct ContainerConfig {
   bool entry_point = false;  // the arguments are for it
   bool engine = false;
   bool gpus = false;
-  bool unwraps = false;
+  std::vector<std::string> sgang;  // the words that start it, where the program runs
   std::string scratch;
   std::string python_package;  // the host's directory for PYTHONPATH; empty for the engine
   // The variables that win over the image's, and the host's own values of PATH and its like.

@@ -9,7 +9,7 @@
 #include "launcher/host/tool.h"
 #include "launcher/rank/container/container.h"
 #include "launcher/rank/container/image_variables.h"
-#include "launcher/rank/unwrap.h"
+#include "launcher/rank/launch/context.h"
 
 namespace sgang::rank {
 namespace {
@@ -95,17 +95,21 @@ void keep_scratch(const ContainerConfig& config, std::vector<host::Mount>& mount
     throw InputError("{} has no entry point; give the job a command", config.image);
   }
   if (config.engine && !config.image.empty()) MountedInstall::add_images_libraries(command);
-  if (config.unwraps) unwrap(command);
+  const bool mounted = config.runtime.kind != host::Runtime::Kind::host;
+  watch_for_launchers(
+      command, config.sgang,
+      mounted ? fs::path(mounted_python) : process::prefix() / "share/sgang/python");
   process::replace_with(command);
 }
 
 // A line for bash calls sgang where it had a launcher.
 void call_mounted_sgang(const MountedInstall& install, std::vector<std::string>& arguments) {
-  const std::string outside = spec::quote_for_bash(process::sgang_program().native()) + " unwrap ";
-  const std::string inside = join(install.sgang(), " ") + " unwrap ";
+  const std::string outside = spec::quote_for_bash(process::sgang_program().native());
+  const std::string inside = join(install.sgang(), " ");
   for (std::string& word : arguments) {
-    for (size_t at = 0; (at = word.find(outside, at)) != std::string::npos; at += inside.size()) {
-      word.replace(at, outside.size(), inside);
+    for (const char* verb : {" unwrap ", " intercept "}) {
+      for (size_t at = 0; (at = word.find(outside + verb, at)) != word.npos; at += inside.size())
+        word.replace(at, outside.size(), inside);
     }
   }
 }
@@ -144,6 +148,7 @@ void enter(process::Command command) {
   }
 
   const MountedInstall install(config);
+  config.sgang = install.sgang();
   // The package takes from there what its library needs and the image lacks.
   if (!config.python_package.empty()) ranks["SGANG_HOST_LIBRARIES"] = install.library_path();
   add_shared(config, mounts);

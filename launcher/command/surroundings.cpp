@@ -1,4 +1,6 @@
-#include "launcher/jobfile/checks/launcher_script.h"
+#include "launcher/command/surroundings.h"
+
+#include <fmt/core.h>
 
 #include <algorithm>
 #include <map>
@@ -6,7 +8,6 @@
 #include <span>
 
 #include "base/text.h"
-#include "launcher/command/launch_count.h"
 #include "launcher/command/shell_commands.h"
 
 namespace sgang::spec {
@@ -86,12 +87,24 @@ bool filters_each_line(const std::vector<std::string>& words) {
          (program != "awk" || std::ranges::none_of(names, spans_lines));
 }
 
+// These only set up the shell.
+bool prints_nothing(const std::vector<std::string>& words) {
+  const std::string second = words.size() > 1 ? words[1] : "";
+  if (is_one_of(". source", words[0]))
+    return is_one_of("activate conda.sh profile", program_name(second));
+  if (is_one_of("conda mamba micromamba module", words[0]))
+    return is_one_of("activate add load purge use", second);
+  return is_one_of(": cd export mkdir set true ulimit umask unset", words[0]);
+}
+
 class LauncherScript {
  public:
-  LauncherScript(yaml::Location where, const Launcher& launcher, const Variables& env)
-      : where_(std::move(where)), launcher_(launcher) {
+  LauncherScript(const LaunchingScript& script, const Variables& env, bool silent)
+      : script_(script), silent_(silent) {
     for (const auto& [name, value] : env) exported_.insert(name);
   }
+
+  const std::string& harm() const { return harm_; }
 
   // Returns what makes its output differ between the ranks, if anything does.
   std::string check(std::string_view script, bool substituted = false) {
@@ -116,24 +129,25 @@ class LauncherScript {
     if (command.kind == ShellCommand::Kind::function && !command.words.empty()) {
       functions_.insert(command.words[0].text);
     }
-    check_writes(command);
+    const bool launches = depth_ == 1 && script_.launches.contains(command.offset);
+    check_writes(command, launches);
     std::vector<std::string> words;
     if (command.kind == ShellCommand::Kind::simple) words = command.texts();
-    const auto launcher = find_launcher(words);
     words = without_wrappers(words);
-    std::string source = check_values(command, launcher);
-    launched_ |= launcher.has_value();
-    if (launcher || words.empty()) return source;
+    std::string source = check_values(command, find_launcher(words));
+    launched_ |= launches;
+    launched_once_ |= launches;
+    if (launches || words.empty()) return source;
 
     const std::string_view program = words[0].starts_with("((") ? "((" : program_name(words[0]);
     if (substituted && is_one_of(unsteady_commands, program)) return std::string(program);
-    if (launched_
-            ? !filters_each_line(words)
-            : program != "((" && !functions_.contains(program) && !only_reads(words, substituted)) {
-      refuse(fmt::format("{} would run in every rank, and not once", quote(program)),
-             "move what comes before it to `setup`, and what comes after it to `teardown`, which "
-             "finds in $SGANG_STATE whether the job succeeded");
-    }
+    const bool harmless = launched_ ? filters_each_line(words)
+                                    : program == "((" || functions_.contains(program) ||
+                                          only_reads(words, substituted);
+    // What follows the launcher would not wait for the other ranks.
+    const bool unseen = substituted || (!launched_once_ && prints_nothing(words));
+    if (!harmless || (silent_ && !unseen))
+      note(fmt::format("{} would run in every rank, and not once", quote(program)));
     if (program == "set") exports_all_ |= command.has_word("-a allexport");
     if (program == "trap" && words.size() > 2 && !words[1].starts_with('-')) check(words[1]);
     // `eval "$(tool init)"` sets up the shell.
@@ -166,8 +180,7 @@ class LauncherScript {
       if (assigns && !exports_all_ && !exported_.contains(name)) {
         differing_[name] = source;
       } else if (counts) {
-        refuse(fmt::format("each rank would get its own value from {}", quote(source)),
-               "export the value from `setup`");
+        note(fmt::format("each rank would get its own value from {}", quote(source)));
       } else {
         printed = source;
       }
@@ -211,7 +224,7 @@ class LauncherScript {
   }
 
   // Ranks may add to one log, but each would empty a file that it opens anew.
-  void check_writes(const ShellCommand& command) const {
+  void check_writes(const ShellCommand& command, bool launches) {
     const auto is_shared = [](const ShellWord& file) {
       const bool own = std::ranges::any_of(file.expansion_texts(), [](std::string_view text) {
         return text.find("RANK") != text.npos || text.find("PROCID") != text.npos ||
@@ -219,39 +232,35 @@ class LauncherScript {
       });
       return !own && !file.text.starts_with("/dev/");
     };
-    const auto refuse_file = [&](const ShellWord& file) {
-      refuse(fmt::format("every rank would write {} anew", quote(file.text)),
-             "add to it, with >> or tee -a, or write it in `setup` or `teardown`");
+    const auto note_file = [&](const ShellWord& file) {
+      note(fmt::format("every rank would write {} anew", quote(file.text)));
     };
     const bool is_log = launched_ || command.kind != ShellCommand::Kind::simple ||
-                        command.words.empty() || find_launcher(command.texts());
+                        command.words.empty() || launches;
     for (const auto& [how, target] : command.redirections) {
       const bool names_file =
           how == ">&" && target.text.find_first_not_of("0123456789-") != std::string::npos;
-      if ((names_file || is_one_of("> >| &>", how)) && is_shared(target)) refuse_file(target);
+      if ((names_file || is_one_of("> >| &>", how)) && is_shared(target)) note_file(target);
       if (is_one_of(">> &>>", how) && is_shared(target) && !is_log) {
-        refuse(fmt::format("every rank would add to {}", quote(target.text)),
-               "write it in `setup` or `teardown`");
+        note(fmt::format("every rank would add to {}", quote(target.text)));
       }
     }
     if (command.program() != "tee" || command.has_word("-a --append")) return;
     for (const ShellWord& word : std::span(command.words).subspan(1)) {
-      if (!word.text.starts_with('-') && is_shared(word)) refuse_file(word);
+      if (!word.text.starts_with('-') && is_shared(word)) note_file(word);
     }
   }
 
-  [[noreturn]] void refuse(const std::string& cause, std::string_view remedy) const {
-    where_.refuse("sgang runs this command in each rank, in place of {}, so {}; {}{}",
-                  launcher_.name, cause, remedy,
-                  launcher_.runs_per_node()
-                      ? "; or set launch: per-node, to run it all once on each node"
-                      : "");
+  void note(std::string harm) {
+    if (harm_.empty()) harm_ = std::move(harm);
   }
 
-  yaml::Location where_;
-  const Launcher& launcher_;
+  const LaunchingScript& script_;
+  bool silent_;
+  std::string harm_;
   int depth_ = 0;
-  bool launched_ = false;  // the pipeline so far has a launcher
+  bool launched_ = false;       // the pipeline so far has a launcher
+  bool launched_once_ = false;  // and so has the script
   bool exports_all_ = false;
   std::set<std::string, std::less<>> functions_;
   std::set<std::string> exported_{"MASTER_ADDR", "MASTER_PORT", "TMPDIR"};
@@ -260,15 +269,10 @@ class LauncherScript {
 
 }  // namespace
 
-void check_launcher_script(std::string_view script, const Launcher& launcher, const Variables& env,
-                           const yaml::Location& where) {
-  LauncherScript(where, launcher, env).check(script);
-  if (!launches_again(script)) return;
-  where.refuse(
-      "sgang runs this command in each rank, in place of {}, so one rank would start the next "
-      "launch while another is still in the last; give each launch a job or a `sgang run` of its "
-      "own",
-      launcher.name);
+std::string harm_in_every_rank(const LaunchingScript& script, const Variables& env, bool silent) {
+  LauncherScript judge(script, env, silent);
+  judge.check(script.text);
+  return judge.harm();
 }
 
 }  // namespace sgang::spec

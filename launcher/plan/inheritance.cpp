@@ -1,0 +1,99 @@
+#include "launcher/plan/inheritance.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+
+#include "base/text.h"
+#include "launcher/command/shell_values.h"
+#include "launcher/job/secrets.h"
+#include "launcher/plan/gpus.h"
+
+namespace sgang::plan {
+namespace {
+
+// NAME=DIGEST, with commas between.
+constexpr const char* noted_variable = "SGANG_PLACE_VARIABLES";
+
+std::string noted_entry(const std::string& name, const spec::Environment& environment) {
+  return fmt::format("{}={:x}", name,
+                     std::hash<std::string>{}(spec::value_of(environment, name)) & 0xffffff);
+}
+
+bool is_setting(const std::string& name) {
+  return name == spec::secrets_variable ||
+         spec::is_one_of(
+             "SLURM_CONF SLURM_CONF_SERVER SLURM_JWT SLURM_TIME_FORMAT SGANG_HOME "
+             "SGANG_SANDBOX SGANG_SITE",
+             name);
+}
+
+}  // namespace
+
+void note_place_variables(const std::vector<std::string>& names, spec::Environment& environment) {
+  std::vector<std::string> entries;
+  for (const std::string& name : names) entries.push_back(noted_entry(name, environment));
+  environment[noted_variable] = join(entries, ",");
+}
+
+spec::Environment outside_any_rank(spec::Environment environment) {
+  const auto noted = environment.extract(noted_variable);
+  if (!noted) return environment;
+  for (const std::string& entry : split(noted.mapped(), ',')) {
+    const std::string name = entry.substr(0, entry.find('='));
+    if (entry == noted_entry(name, environment)) environment.erase(name);
+  }
+  const spec::Environment lists = gpu_lists(environment);
+  std::erase_if(environment, [&](const auto& entry) {
+    const std::string& name = entry.first;
+    if (name.starts_with("SGANG_"))
+      return spec::is_one_of(
+          "SGANG_LAUNCH_CONTEXT SGANG_TORCHRUN SGANG_REPLACED_LAUNCHER SGANG_GPU* SGANG_LOGINS",
+          name);
+    return spec::describes_place(name) && !spec::is_one_of("SLURM* PMI*", name) &&
+           !lists.contains(name);
+  });
+  remove_from_path("PATH", environment, [](const std::string& entry) {
+    return spec::program_name(entry).starts_with(stand_ins_prefix);
+  });
+  remove_from_path("PYTHONPATH", environment, [](const std::string& entry) {
+    return spec::program_name(entry) == hook_directory_name;
+  });
+  return environment;
+}
+
+spec::Environment outside_any_job(spec::Environment environment) {
+  if (!environment.contains("SLURM_JOB_ID")) return environment;
+  environment = outside_any_rank(std::move(environment));
+  // Also under another tool's launcher, which has noted nothing.
+  const bool in_step = environment.contains("SLURM_STEP_ID") || environment.contains("RANK");
+  const spec::Environment lists = gpu_lists(environment);
+  std::erase_if(environment, [&](const auto& entry) {
+    const std::string& name = entry.first;
+    const bool of_job =
+        lists.contains(name) ||
+        spec::is_one_of("SLURM* _SLURM* SRUN_CPUS_PER_TASK PMIX_* PMI_* OMPI_COMM_WORLD_* SGANG_*",
+                        name);
+    return (of_job || (in_step && spec::describes_place(name))) && !is_setting(name);
+  });
+  return environment;
+}
+
+spec::Environment without_plugin(spec::Environment environment) {
+  std::erase_if(environment, [](const auto& entry) {
+    return entry.first.starts_with("_SLURM_SPANK_OPTION_sgang") ||
+           entry.first.starts_with("SLURM_SPANK__SLURM_SPANK_OPTION_sgang") ||
+           entry.first.starts_with("SLURM_SGANG");
+  });
+  return environment;
+}
+
+void remove_from_path(const std::string& name, spec::Environment& environment,
+                      const std::function<bool(const std::string&)>& unwanted) {
+  std::vector<std::string> entries = split(spec::value_of(environment, name), ':');
+  if (std::erase_if(entries, unwanted) == 0) return;
+  environment[name] = join(entries, ":");
+  if (entries.empty()) environment.erase(name);
+}
+
+}  // namespace sgang::plan

@@ -1,0 +1,29 @@
+#pragma once
+
+// What a job or a step must not inherit from the job or the rank that starts it.
+
+#include <functional>
+
+#include "launcher/job/expand.h"
+
+namespace sgang::plan {
+
+// The directories that sgang puts on a rank's PYTHONPATH and PATH have these names.
+inline constexpr const char* hook_directory_name = "_sgang_startup";
+inline constexpr const char* stand_ins_prefix = "sgang-stand-ins-";
+
+// Notes in `environment` the values of these, which were set for the rank's place.
+void note_place_variables(const std::vector<std::string>& names, spec::Environment& environment);
+// Without those that still have that value, and without the rest of what made it a rank's.
+spec::Environment outside_any_rank(spec::Environment environment);
+// The same, and without what Slurm has set for the enclosing job.
+spec::Environment outside_any_job(spec::Environment environment);
+
+// For an srun whose tasks sgang sets up itself, in an allocation that had the plugin's options.
+spec::Environment without_plugin(spec::Environment environment);
+
+// For a variable such as PATH. One that is left with nothing is unset.
+void remove_from_path(const std::string& name, spec::Environment& environment,
+                      const std::function<bool(const std::string&)>& unwanted);
+
+}  // namespace sgang::plan

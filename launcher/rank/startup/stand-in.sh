@@ -1,0 +1,12 @@
+#!/bin/sh
+# Stands on a rank's PATH under the name of a launcher, or of ssh, and hands the command to sgang.
+path=:$PATH:
+own=${0%/*}
+case $path in *":$own:"*) path=${path%%":$own:"*}:${path#*":$own:"} ;; esac
+path=${path#:}
+PATH=${path%:}
+set -f
+IFS='
+'
+# shellcheck disable=SC2086
+exec $SGANG_PROGRAM ${SGANG_PROGRAM:+intercept} "${0##*/}" "$@"
