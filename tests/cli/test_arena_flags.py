@@ -143,6 +143,25 @@ def test_a_bad_line_names_its_flag(workspace, line, message):
     assert message in workspace.run("sgang", "submit", *line.split(), status=2).err
 
 
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("sparkjob --name=s --jar=local:///a.jar --main-class=A", "Spark cluster"),
+        ("--jar=a.jar spark --name=s", "Spark cluster"),
+        ("spark --help", "Spark cluster"),
+        ("rayjob --name=r --head-cpu=1 true", "Ray cluster"),
+        ("rj --name=r --enable-autoscaler true", "Ray cluster"),
+        ("volcanojob --name=v --min-available=2", "Volcano's scheduler"),
+        ("vj --task-replicas 2", "Volcano's scheduler"),
+        ("xgboostjob --name=x --rounds=2 true", "tfjob"),
+    ],
+)
+def test_a_kind_that_we_do_not_run_is_refused_before_its_flags(workspace, line, cause):
+    error = workspace.run("sgang", "validate", *line.split(), status=2).err
+    assert "cannot run Arena's kind" in error
+    assert cause in error
+
+
 def test_a_job_file_may_be_named_like_a_kind(workspace):
     (workspace.path / "mpi").write_text("{name: a, command: date}")
     assert workspace.run("sgang", "validate", "mpi").out == "mpi: valid\n"

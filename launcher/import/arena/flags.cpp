@@ -80,6 +80,20 @@ std::pair<std::string, std::optional<std::string>> split_flag(const std::string&
   return {word.substr(0, equals), word.substr(equals + 1)};
 }
 
+void require_kind_we_run(const std::string& typed) {
+  static const std::map<std::string, std::string> others{
+      {"rayjob", "it needs a Ray cluster"},
+      {"sparkjob", "it needs a Spark cluster"},
+      {"volcanojob",
+       "it is a set of tasks for Volcano's scheduler; write them as a job file's roles"}};
+  const std::string kind = arena_kind(typed);
+  if (std::ranges::count(arena_kinds(), kind) > 0) return;
+  throw InputError("sgang cannot run Arena's kind {}{}", quote(typed),
+                   kind.empty() ? "; " + suggest(typed, arena_kinds())
+                                : fmt::format(": {}. The kinds that it runs are {}",
+                                              others.at(kind), join(arena_kinds(), ", ")));
+}
+
 Location at_flag(const std::string& flag) { return {std::make_shared<const std::string>(flag)}; }
 
 }  // namespace
@@ -146,7 +160,10 @@ ArenaLine::ArenaLine(const Words& words, const std::vector<ArenaFlag>& own) {
     // Where a line was pasted without its line breaks, each "\" leaves a blank on the next word.
     const std::string word(trim(words[at]));
     if (flags_ended || word.size() < 2 || word[0] != '-') {
-      if (!word.empty()) rest.push_back(word);
+      if (word.empty()) continue;
+      // At once, since the flags that follow are that kind's own.
+      if (rest.empty()) require_kind_we_run(word);
+      rest.push_back(word);
       continue;
     }
     if (flags_ended = word == "--"; flags_ended) continue;
@@ -154,6 +171,10 @@ ArenaLine::ArenaLine(const Words& words, const std::vector<ArenaFlag>& own) {
     const auto flag = std::ranges::find_if(
         known, [name = folded(typed)](const auto& entry) { return folded(entry.first) == name; });
     if (flag == known.end()) {
+      // Flags may stand before their kind.
+      const auto kind = std::find_if(words.begin() + static_cast<std::ptrdiff_t>(at), words.end(),
+                                     [](auto& one) { return !arena_kind(one).empty(); });
+      if (rest.empty() && kind != words.end()) require_kind_we_run(*kind);
       Words names;
       for (const auto& [name, is_switch] : known) names.push_back("--" + name);
       const auto meant = nearest(typed, names);
@@ -171,12 +192,8 @@ ArenaLine::ArenaLine(const Words& words, const std::vector<ArenaFlag>& own) {
     given_.push_back({flag->first, scalar(at_flag(typed), value.value_or("true"))});
     if (!is_utf8(given_.back().value.text)) at_flag(typed).refuse("the value is not UTF-8");
   }
-  kind_ = rest.empty() ? "" : arena_kind(rest[0]);
-  if (std::ranges::count(arena_kinds(), kind_) == 0) {
-    const std::string typed = rest.empty() ? "" : rest[0];
-    throw InputError("sgang cannot run Arena's kind {}; {}", quote(typed),
-                     suggest(typed, arena_kinds()));
-  }
+  if (rest.empty()) require_kind_we_run("");
+  kind_ = arena_kind(rest[0]);
   command_ = scalar(at_flag("the command"), join({rest.begin() + 1, rest.end()}, " "));
   if (!is_utf8(command_.text)) command_.location.refuse("it is not UTF-8");
 }
