@@ -206,8 +206,17 @@ int scale(const std::string& name, int replicas, const std::string& partition) {
   const store::CommandLock lock({name});
   const Record record = record_to_control(name);
   if (!partition.empty()) slurm::control({"show", "partition", partition});
+  const spec::JobSpec job = record.submission().job;
+  const store::Status status = queue::observe(record);
+  if (job.elastic() && !job.takes_steps() && !status.ledger.takes_steps &&
+      !store::has_ended(status.state)) {
+    throw InputError(
+        "{} has made no sgang.Run, so it keeps the size that Slurm gives it; suspend and resume it "
+        "to start on what is free then",
+        name);
+  }
   queue::RecordAccess access(record);
-  queue::scale(access, record.submission().job, queue::observe(record), replicas, partition);
+  queue::scale(access, job, status, replicas, partition);
   fmt::print("{} will run on {}\n", name, counted(replicas, "replica"));
   return 0;
 }

@@ -3,6 +3,26 @@
 #include "base/text.h"
 
 namespace sgang::spec {
+namespace {
+
+// For a command that starts on what Slurm gives it, and keeps that size until it starts again.
+void check_range_of_replicas(const JobFile& file) {
+  const JobSpec& job = file.job;
+  for (const Role& role : job.roles) {
+    if (role.min_replicas == role.max_replicas) continue;
+    if (job.roles.size() > 1) {
+      file.where("roles." + role.name + ".replicas")
+          .refuse("a command with a range of replicas has one role");
+    }
+    for (int index = 0; index < role.least_tasks(); ++index) {
+      if (job.success == "all" || decides_success(job, role, index)) return;
+    }
+    file.where("success").refuse(
+        "success must be all, or name the role or a replica that it has at its smallest size");
+  }
+}
+
+}  // namespace
 
 void complete_stepping(JobFile& file) {
   JobSpec& job = file.job;
@@ -12,12 +32,15 @@ void complete_stepping(JobFile& file) {
   }
   if (job.train) return;
   const bool saves = file.given({"checkpoint", "every"}) || file.given({"checkpoint", "keep"});
-  if (!job.stepping && (saves || job.elastic())) job.stepping.emplace();
-  if (!job.stepping) return;
+  // Ranks that meet through a framework's variables have no need of sgang.Run.
+  const bool grows =
+      job.elastic() && job.framework == Framework::none && job.allows_recovery_in_place();
+  if (!job.stepping && (saves || grows)) job.stepping.emplace();
+  if (!job.stepping) return check_range_of_replicas(file);
 
   const auto refuse = [&](const std::string& key, std::string_view what) {
     file.where(key).refuse(
-        "a command with checkpoint.every, reproducible or a range of replicas trains through "
+        "a command with checkpoint.every, checkpoint.keep, reproducible or shards trains through "
         "sgang.Run, which {}",
         what);
   };
