@@ -97,6 +97,16 @@ struct Role {
   bool can_share_with(const Role& other) const;
 };
 
+// A program of `node_setup` that has an image, variables and volumes of its own.
+struct SetupProgram {
+  enum class Each : uint8_t { node, rank, job };
+
+  Role keys;         // its name, and those of a role's keys that say what runs
+  std::string role;  // whose ranks wait for it; empty for all
+  Each each = Each::node;
+};
+SGANG_ENUM_NAMES(SetupProgram::Each, "node", "rank", "job")
+
 // The signals that a program may be warned with, by their names without "SIG".
 const std::map<std::string, int>& warning_signals();
 
@@ -174,6 +184,7 @@ struct JobSpec {
   Modules modules;
   std::string setup;
   std::string node_setup;
+  std::vector<SetupProgram> setup_programs;  // `node_setup` as a map
   std::string teardown;
   Seconds teardown_timeout{600};
   Variables env;
