@@ -9,6 +9,7 @@
 #include "launcher/cli/site_files.h"
 #include "launcher/plan/inheritance.h"
 #include "launcher/rank/agent.h"
+#include "launcher/rank/setup_programs.h"
 #include "launcher/rank/tensorboard.h"
 #include "launcher/supervisor/supervisor.h"
 
@@ -407,6 +408,8 @@ int main(std::vector<std::string> arguments) {
   if (!arguments.empty() && verbatim.contains(arguments[0])) {
     return verbatim.at(arguments[0])({arguments.begin() + 1, arguments.end()});
   }
+  if (!arguments.empty() && arguments[0] == "setup-programs")
+    rank::run_setup_programs({{arguments.begin() + 1, arguments.end()}});
   if (is_arena_line(arguments)) return arena(std::move(arguments));
   // kubectl takes the plural too.
   if (arguments.size() > 1 && arguments[0] == "top" &&

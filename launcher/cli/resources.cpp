@@ -13,6 +13,7 @@
 #include "launcher/host/tool.h"
 #include "launcher/host/volumes.h"
 #include "launcher/job/secrets.h"
+#include "launcher/job/setup_programs.h"
 #include "launcher/queue/observer.h"
 #include "launcher/report/outputs.h"
 #include "launcher/secrets/values.h"
@@ -28,8 +29,9 @@ class Survey {
     for (const spec::Volume& volume : job_.volumes) look_at("volumes", volume);
     for (const spec::Role& role : job_.roles) {
       for (const spec::Volume& volume : role.volumes) look_at(key_of(role, "volumes"), volume);
-      look_at_image(role);
+      look_at_image(job_, role, role.image.empty() ? "image" : key_of(role, "image"));
     }
+    for (const spec::SetupProgram& program : job_.setup_programs) look_at_program(program);
     if (host::has_buckets(job_)) {
       attempt("volumes", !job_.has_setup(),
               [&] { host::require_tool("rclone", environment_, "a bucket"); });
@@ -101,9 +103,21 @@ class Survey {
     return has_pyxis;
   }
 
-  void look_at_image(const spec::Role& role) {
-    const spec::Image& image = job_.image_of(role);
-    const std::string key = role.image.empty() ? "image" : key_of(role, "image");
+  void look_at_program(const spec::SetupProgram& program) {
+    const std::string key = "node_setup." + program.keys.name;
+    if (!program.role.empty() &&
+        std::ranges::count(job_.roles, program.role, &spec::Role::name) == 0) {
+      file_.where(key + ".role").refuse("the job has no role {}", quote(program.role));
+    }
+    for (const spec::Volume& volume : program.keys.volumes) look_at(key + ".volumes", volume);
+    const spec::JobSpec own = spec::job_running(job_, program);
+    spec::Role role = own.roles.front();
+    role.name = program.keys.name;
+    look_at_image(own, role, key + ".image");
+  }
+
+  void look_at_image(const spec::JobSpec& job, const spec::Role& role, const std::string& key) {
+    const spec::Image& image = job.image_of(role);
     // One that is named may be only on the nodes.
     const bool named = !image.runtime.empty() && image.runtime != "auto" && image.runtime != "host";
     host::Runtime runtime;
@@ -130,9 +144,9 @@ class Survey {
                          image.uri));
     }
     attempt(key, image.runtime == "host" || (!named && !job_.has_setup()),
-            [&] { host::require_command_for_host(job_, role); });
+            [&] { host::require_command_for_host(job, role); });
     if (!submits_) return;
-    attempt("volumes", false, [&] { host::require_namespace_for(job_, role, environment_); });
+    attempt("volumes", false, [&] { host::require_namespace_for(job, role, environment_); });
   }
 
   const spec::JobFile& file_;
@@ -178,6 +192,7 @@ void require_unsupervised(const spec::JobFile& file, const std::string& way) {
   for (const spec::Image* image : spec::all_images(job)) {
     if (image->runtime != "host" && !image->is_path()) refuse("image", "that image");
   }
+  if (!job.setup_programs.empty()) refuse("node_setup", "programs in node_setup");
   if (!job.teardown.empty()) refuse("teardown", "a teardown");
   if (job.deadline) refuse("deadline", "a deadline");
 }

@@ -56,6 +56,7 @@ class StepCheck {
   void check_resources() {
     need(job_.code.has_value(), "code", "its code");
     need(!job_.volumes.empty(), "volumes", "volumes");
+    need(!job_.setup_programs.empty(), "node_setup", "programs in node_setup");
     for (const spec::Image* image : spec::all_images(job_)) {
       need(image->runtime != "host", "image", "an image");
     }

@@ -7,9 +7,23 @@
 #include "launcher/host/mount_namespace.h"
 #include "launcher/job/resources.h"
 #include "launcher/job/secrets.h"
+#include "launcher/job/setup_programs.h"
 #include "launcher/secrets/values.h"
 
 namespace sgang::host {
+namespace {
+
+void stage_role(const spec::JobSpec& job, const spec::Role& role,
+                const process::Environment& environment) {
+  const spec::Image& image = job.image_of(role);
+  const Runtime runtime = choose_runtime(image, environment);
+  if (runtime.kind != Runtime::Kind::host) return fetch_image(job, image, runtime, environment);
+  if (!image.empty()) log_line(fmt::format("{} runs on the host, not in {}", role.name, image.uri));
+  require_command_for_host(job, role);
+  require_namespace_for(job, role, environment);
+}
+
+}  // namespace
 
 bool needs_staging(const spec::JobSpec& job) {
   return job.code || !spec::all_volumes(job).empty() || !spec::all_images(job).empty() ||
@@ -28,24 +42,17 @@ void stage(const spec::JobSpec& job, const process::Environment& environment) {
   for (const spec::Volume* volume : spec::all_volumes(job)) {
     if (!spec::uses_variables(volume->path)) require_source(job, *volume, environment, true);
   }
-  for (const spec::Role& role : job.roles) {
-    const spec::Image& image = job.image_of(role);
-    const Runtime runtime = choose_runtime(image, environment);
-    if (runtime.kind != Runtime::Kind::host) {
-      fetch_image(job, image, runtime, environment);
-      continue;
-    }
-    if (!image.empty())
-      log_line(fmt::format("{} runs on the host, not in {}", role.name, image.uri));
-    require_command_for_host(job, role);
-    require_namespace_for(job, role, environment);
+  for (const spec::Role& role : job.roles) stage_role(job, role, environment);
+  for (const spec::SetupProgram& program : job.setup_programs) {
+    spec::JobSpec own = spec::job_running(job, program);
+    own.roles.front().name = program.keys.name;
+    stage_role(own, own.roles.front(), environment);
   }
 }
 
 void require_command_for_host(const spec::JobSpec& job, const spec::Role& role) {
   if (job.train || !job.command_of(role).empty()) return;
-  throw InputError("the role {} has no command, and on the host there is no entry point to run",
-                   role.name);
+  throw InputError("{} has no command, and on the host there is no entry point to run", role.name);
 }
 
 void require_namespace_for(const spec::JobSpec& job, const spec::Role& role,

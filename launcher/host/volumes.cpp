@@ -54,6 +54,16 @@ bool is_ranks_own(const spec::Volume& volume) {
   return volume.source == Source::scratch || volume.source == Source::files;
 }
 
+// A program of `node_setup` may have other files at the same mount as the rank.
+std::string files_identity(const spec::Volume& volume) {
+  std::string text;
+  for (const auto& [name, content, secret] : volume.files) {
+    text += fmt::format("\n{} {} {} {} {}", name, volume.mode, digest(content), secret.variable,
+                        secret.file);
+  }
+  return text;
+}
+
 void write_files(const spec::Volume& volume, const fs::path& directory,
                  const process::Environment& environment) {
   for (const auto& [name, content, secret] : volume.files) {
@@ -139,6 +149,13 @@ fs::path host_path(const spec::JobSpec& job, const spec::Role& role, const fs::p
   return rebased(path, at, volume_source(job, *deepest, environment));
 }
 
+void prepare_source(const Mount& mount) {
+  if (std::error_code ignored; fs::exists(mount.source, ignored)) return;
+  if (mount.read_only)
+    throw InputError("there is no {} to mount at {}", mount.source, mount.target);
+  make_directories(mount.source);
+}
+
 std::vector<Mount> rank_mounts(const spec::JobSpec& job, const spec::Role& role,
                                const fs::path& own, const process::Environment& environment) {
   std::vector<Mount> mounts;
@@ -149,20 +166,16 @@ std::vector<Mount> rank_mounts(const spec::JobSpec& job, const spec::Role& role,
     fs::path root;
     if (is_ranks_own(volume)) {
       const bool shared = volume.source == Source::scratch && !volume.name.empty();
-      root = own / digest(shared ? volume.name : target);
+      root = own / digest(shared ? volume.name : target + files_identity(volume));
       make_directories(root);
       write_files(volume, root, environment);
     } else {
       require_source(job, volume, environment, true);
       root = volume_root(job, volume, environment);
     }
-    const fs::path source = with_sub_path(root, volume, environment);
-    if (std::error_code ignored; !fs::exists(source, ignored)) {
-      if (volume.read_only)
-        throw InputError("there is no {} to mount at {}", source.native(), target);
-      make_directories(source);
-    }
-    mounts.push_back({source, target, volume.read_only});
+    mounts.push_back({with_sub_path(root, volume, environment), target, volume.read_only});
+    // Such a program may yet make it, also as a file.
+    if (job.setup_programs.empty()) prepare_source(mounts.back());
   }
   return mounts;
 }

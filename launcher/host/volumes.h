@@ -37,7 +37,10 @@ fs::path rank_directory(const spec::JobSpec& job, const spec::Role& role,
 fs::path host_path(const spec::JobSpec& job, const spec::Role& role, const fs::path& path,
                    const process::Environment& environment);
 
-// A rank's volumes. Scratch directories and files are made below `own`, on the node.
+// Makes a writable mount's directory if nothing is there. Throws InputError for a read-only one.
+void prepare_source(const Mount& mount);
+// A rank's volumes. Scratch directories and files are made below `own`, on the node. If
+// `node_setup` has programs, prepare_source() is left to whoever runs those.
 std::vector<Mount> rank_mounts(const spec::JobSpec& job, const spec::Role& role,
                                const fs::path& own, const process::Environment& environment);
 

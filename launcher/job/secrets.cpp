@@ -21,6 +21,9 @@ std::vector<const Volume*> all_volumes(const JobSpec& job) {
   for (const Role& role : job.roles) {
     for (const Volume& volume : role.volumes) volumes.push_back(&volume);
   }
+  for (const SetupProgram& program : job.setup_programs) {
+    for (const Volume& volume : program.keys.volumes) volumes.push_back(&volume);
+  }
   return volumes;
 }
 
@@ -31,6 +34,9 @@ std::vector<const Image*> all_images(const JobSpec& job) {
     const Image* const image = &job.image_of(role);
     const bool again = image == &job.image && std::exchange(has_jobs, true);
     if (!image->empty() && !again) images.push_back(image);
+  }
+  for (const SetupProgram& program : job.setup_programs) {
+    if (!program.keys.image.empty()) images.push_back(&program.keys.image);
   }
   return images;
 }
@@ -43,6 +49,9 @@ std::vector<const Secret*> secrets_for_nodes(const JobSpec& job) {
   for (const auto& [name, secret] : job.secrets) add(secret);
   for (const Role& role : job.roles) {
     for (const auto& [name, secret] : role.secrets) add(secret);
+  }
+  for (const SetupProgram& program : job.setup_programs) {
+    for (const auto& [name, secret] : program.keys.secrets) add(secret);
   }
   for (const Volume* volume : all_volumes(job)) {
     add(volume->bucket.access_key);

@@ -53,6 +53,7 @@ SGANG_JSON_FIELDS(Gpus, count, type)
 SGANG_JSON_FIELDS(SlurmOption, name, value)
 SGANG_JSON_FIELDS(Role, name, min_replicas, max_replicas, nodes, per_node, cpus, gpus, memory,
                   command, restart, slurm, bundle, args, env, secrets, image, volumes, workdir)
+SGANG_JSON_FIELDS(SetupProgram, keys, role, each)
 SGANG_JSON_FIELDS(Restart, policy, max, requeue, signal, grace, requeue_on_exit, silence, stall)
 SGANG_JSON_FIELDS(Stepping, reproducible, shards)
 SGANG_JSON_FIELDS(Modules, purge, use, load)
@@ -62,7 +63,7 @@ SGANG_JSON_FIELDS(JobSpec, name, policy, array_index, slurm, srun, gpu_request, 
                   stepping, checkpoint, command, framework, per_node, modules, setup, node_setup,
                   teardown, teardown_timeout, env, workdir, args, secrets, image, volumes, code,
                   tensorboard, fabric, restart, deadline, success, linger, once, launchers,
-                  whole_nodes)
+                  whole_nodes, setup_programs)
 
 std::string encode_submission(const Submission& submission) {
   const JobSpec& job = submission.job;

@@ -26,7 +26,8 @@ Json describe_key(const Key& key) {
   if (any({"{}", "{max: 1}", "{uri: a}", "{git: a}", "{a: /b}"})) types.push_back("object");
   if (key.path != "slurm" && any({"[1]", "[]"})) types.push_back("array");
   // Any scalar is text until its key reads it: 128 may be "128", and a name may be 2024.
-  if (!any({"{}"}) || key.path == "modules" || key.path == "tensorboard") {
+  if (!any({"{}"}) || key.path == "modules" || key.path == "tensorboard" ||
+      key.path == "node_setup") {
     for (const char* type : {"string", "number", "boolean"}) types.push_back(type);
   }
   Json schema{{"description", key.help}, {"type", types}};

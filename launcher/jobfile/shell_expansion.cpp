@@ -56,6 +56,7 @@ class TextWalker {
   void job(Node& root) {
     role(root, nullptr);
     for (Node& one : below(root, "roles")) role(one, root.find("command"));
+    for (Node& program : below(root, "node_setup")) role(program, nullptr);
     for (const char* key :
          {"checkpoint.dir", "tensorboard.logdir", "modules.use", "train.model", "train.data",
           "train.test_data", "train.deepspeed_config", "train.bert.pretrained",
@@ -275,8 +276,9 @@ class Expander {
     hooked_ = job.find("setup") != nullptr || job.find("modules") != nullptr;
     if (const Node* const setup = job.find("setup")) learn_exports(*setup);
     learn_names(job);
-    if (const Node* const roles = job.find("roles")) {
-      for (const Node& role : roles->children) learn_names(role);
+    for (const char* section : {"roles", "node_setup"}) {
+      if (job.find(section) == nullptr) continue;
+      for (const Node& keys : job.find(section)->children) learn_names(keys);
     }
     if (const Node* const workdir = job.find("workdir")) start_ /= value_here(workdir->text);
   }

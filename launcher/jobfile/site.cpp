@@ -103,6 +103,13 @@ void Site::resolve(JobSpec& job) const {
     complete_image(image, role.image);
     for (Volume& volume : role.volumes) resolve_volume(known, volume);
   }
+  for (SetupProgram& program : job.setup_programs) {
+    // What `--set image.runtime=...` says of the nodes holds for these images too.
+    complete_image({.runtime = job.image.runtime, .fallback = job.image.fallback},
+                   program.keys.image);
+    complete_image(image, program.keys.image);
+    for (Volume& volume : program.keys.volumes) resolve_volume(known, volume);
+  }
 }
 
 void Site::add(std::string_view text, const fs::path& source) {

@@ -144,6 +144,12 @@ Values settings_of(const spec::JobSpec& job) {
     settings[(own ? prefix : "") + "command"] =
         without_sizes(line_of(job.command_of(role), job.args_of(role)));
   }
+  for (const spec::SetupProgram& program : job.setup_programs) {
+    const spec::Role& own = program.keys;
+    const std::string prefix = "node_setup." + own.name + ".";
+    add(prefix, own.env, own.volumes, own.workdir);
+    if (!job.train) settings[prefix + "command"] = line_of(own.command, own.args);
+  }
   return settings;
 }
 

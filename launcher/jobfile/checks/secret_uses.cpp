@@ -314,8 +314,9 @@ class SecretTracer {
   std::set<std::pair<std::string, size_t>> followed_;  // functions, and which argument was a secret
 };
 
-void check_program(const JobSpec& job, const Role& role, const SecretTracer& tracer) {
-  const std::string own = "roles." + role.name + ".";
+// `own` starts the paths of the role's keys.
+void check_program(const JobSpec& job, const Role& role, const std::string& own,
+                   const SecretTracer& tracer) {
   const Command& command = job.command_of(role);
   const std::string key = (role.command.empty() ? "" : own) + "command";
   tracer.check_script(command.script, key);
@@ -358,7 +359,13 @@ void require_hidden_secrets(const JobFile& file, const Environment& environment)
     tracer.add(role.secrets, role.env);
     const bool as_the_job =
         !tracer.knows_more() && role.command.empty() && role.args.empty() && role.image.empty();
-    if (!as_the_job || !std::exchange(checked_common, true)) check_program(job, role, tracer);
+    if (!as_the_job || !std::exchange(checked_common, true))
+      check_program(job, role, "roles." + role.name + ".", tracer);
+  }
+  for (const SetupProgram& program : job.setup_programs) {
+    SecretTracer tracer(&common);
+    tracer.add(program.keys.secrets, program.keys.env);
+    check_program({}, program.keys, "node_setup." + program.keys.name + ".", tracer);
   }
 }
 

@@ -63,6 +63,9 @@ SecretValues::SecretValues(const JobSpec& job, const Environment& environment) {
   for (const Role& role : job.roles) {
     for (const auto& [name, secret] : role.secrets) add_listed(name, secret);
   }
+  for (const SetupProgram& program : job.setup_programs) {
+    for (const auto& [name, secret] : program.keys.secrets) add_listed(name, secret);
+  }
   for (const Volume* volume : all_volumes(job)) add_listed("secret_key", volume->bucket.secret_key);
   for (const Image* image : all_images(job)) add_listed("password", image->login.password);
   if (job.code) add_listed("password", job.code->login.password);

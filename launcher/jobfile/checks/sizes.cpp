@@ -45,6 +45,14 @@ class SizeCheck {
         }
       }
     }
+    // They all reach the rank together, in its environment.
+    for (const SetupProgram& program : job.setup_programs) {
+      const std::string prefix = "node_setup." + program.keys.name + ".";
+      keys(program.keys, prefix, role_sizes_);
+      role_sizes_.clear();
+      require(program.keys.command.script.size() + size_t{8 << 10}, prefix + "command");
+      add(program.keys.command.script.size(), prefix + "command");
+    }
   }
 
  private:
