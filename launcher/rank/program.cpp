@@ -8,9 +8,9 @@
 #include "base/error.h"
 #include "base/text.h"
 #include "comm/protocol/variables.h"
-#include "launcher/rank/command.h"
 #include "launcher/rank/process_tree.h"
 #include "launcher/rank/secret_file.h"
+#include "launcher/rank/setup_programs.h"
 #include "launcher/store/logs.h"
 
 namespace sgang::rank {
@@ -40,7 +40,7 @@ Program::Program(const protocol::Start& start, const spec::Submission& submissio
       plan::with_changes(process::current_environment(), from_hex(start.exports).value_or(""));
   if (!submission.job.train) secret_path_ = write_secret_file(secret, scratch, inherited);
   const plan::Place place = plan::complete_place(start.place, process::current_environment());
-  process::Command command = rank_command(submission, place, scratch, std::move(inherited));
+  process::Command command = command_after_setup(submission, place, scratch, inherited);
   if (socket_.listening()) command.environment[variables::agent_socket] = socket_.path();
   command.environment[variables::member] = std::to_string(start.member);
   command.environment[variables::saved_step] = std::to_string(start.saved_step);

@@ -6,6 +6,7 @@
 #include "launcher/command/sbatch_options.h"
 #include "launcher/command/srun_arguments.h"
 #include "launcher/job/expand.h"
+#include "launcher/jobfile/keys/node_setup_key.h"
 #include "launcher/jobfile/keys/resource_keys.h"
 #include "launcher/jobfile/keys/slurm_options.h"
 #include "launcher/jobfile/keys/srun_options.h"
@@ -264,9 +265,9 @@ std::vector<Key> general_keys() {
     {"setup", "Lines for a login bash, once in each allocation. Its exports reach the ranks.",
      [](F f, Target t) { t.job.setup = read_script(f); },
      [](Target t) { return given_text(t.job.setup); }},
-    {"node_setup", "Lines for bash, once on each node, before its ranks start.",
-     [](F f, Target t) { t.job.node_setup = read_script(f); },
-     [](Target t) { return given_text(t.job.node_setup); }},
+    {"node_setup", "Lines for bash, once on each node, before its ranks start; or [a map of programs](images.md#programs-before-the-ranks).",
+     [](F f, Target t) { f.is(Kind::map) ? read_setup_programs(f, t.job) : void(t.job.node_setup = read_script(f)); },
+     write_node_setup},
     {"teardown", "Lines for bash, when the job has succeeded, failed or been cancelled.",
      [](F f, Target t) { t.job.teardown = read_script(f); },
      [](Target t) { return given_text(t.job.teardown); }},

@@ -88,6 +88,9 @@ class RandomJobs {
         {"code",
          "src|{git: 'https://u:hunter2@g.example/r', ref: v1, mount: /code, max_size: 1G}|"
          "{rsync: 'h:/src', keep_name: true}"},
+        {"node_setup",
+         "ls|{a: {command: x}}|{b: {image: i, args: [y], workdir: /w, env: {A: b}, role: worker, "
+         "secrets: {S: {value: hunter2}}, volumes: ['/d:/d'], each: job}, a: {command: [z]}}"},
         {"tensorboard", "true|{logdir: l, public: true}"},
         {"model", "cnn|lib/own.so|'${MODEL}'"},
         {"options", "{width: 3, depth: two}"},
