@@ -4,7 +4,9 @@
 #include <set>
 
 #include "base/text.h"
+#include "launcher/import/kubeflow/etcd.h"
 #include "launcher/import/kubeflow/kubeflow.h"
+#include "launcher/import/trainer/train_job.h"
 #include "launcher/jobfile/job_file.h"
 #include "launcher/jobfile/shell_expansion.h"
 
@@ -29,20 +31,24 @@ void add_manifest(Node manifest, const fs::path& directory, std::vector<Draft>& 
   }
 }
 
-void pass_over(const Node& manifest, Warnings& warnings) {
+void pass_over(const Node& manifest, const Catalog& catalog, Warnings& warnings) {
   const Node& kind = *manifest.find("kind");
+  if (catalog.has_etcd && is_etcd(manifest)) {
+    return warnings.add(
+        kind.location,
+        fmt::format("this {} of etcd is ignored: sgang tells the ranks where to meet", kind.text));
+  }
   if (is_one_of("Namespace Service ServiceAccount Role RoleBinding ClusterRole ClusterRoleBinding "
-                "StorageClass PriorityClass PodGroup NetworkPolicy ResourceQuota Ingress",
+                "StorageClass PriorityClass PodGroup NetworkPolicy ResourceQuota Ingress "
+                "PodDisruptionBudget LocalQueue ClusterQueue ResourceFlavor Queue",
                 kind.text)) {
     return warnings.add(
         kind.location, fmt::format("this {} is ignored: it has no meaning under Slurm", kind.text));
   }
-  kind.location.refuse(
-      "sgang cannot run a {}; {}", quote(kind.text),
-      suggest(
-          kind.text,
-          split("TFJob PyTorchJob MPIJob PersistentVolume PersistentVolumeClaim ConfigMap Secret",
-                ' ')));
+  kind.location.refuse("sgang cannot run a {}; {}", quote(kind.text),
+                       suggest(kind.text, split("TFJob PyTorchJob MPIJob TrainJob PersistentVolume "
+                                                "PersistentVolumeClaim ConfigMap Secret",
+                                                ' ')));
 }
 
 // `of_names` is for a map whose keys are the user's own, and so may be "env" and "value".
@@ -53,7 +59,8 @@ void collect_secret_values(Node& node, bool of_names, Words& variables) {
     remove_entry(node, "value");
   }
   for (Node& child : node.children) {
-    collect_secret_values(child, !of_names && is_one_of("env secrets files", child.key), variables);
+    collect_secret_values(child, !of_names && is_one_of("env secrets files node_setup", child.key),
+                          variables);
   }
 }
 
@@ -86,11 +93,24 @@ void Documents::add_documents(const std::string& path) {
 
 Catalog Documents::read_catalog(Warnings& warnings) const {
   std::vector<const Node*> held;
+  std::set<std::string> services;
+  bool has_etcd = false;
+  bool has_pytorch = false;
   for (const Draft& document : documents_) {
     const Node& tree = document.tree;
-    if (is_manifest(tree) && Catalog::holds(kind_of(tree))) held.push_back(&tree);
+    if (!is_manifest(tree)) continue;
+    const std::string kind = kind_of(tree);
+    if (Catalog::holds(kind)) held.push_back(&tree);
+    if (const Node* const name = find_path(tree, "metadata.name"); name && kind == "Service")
+      services.insert(name->text);
+    has_etcd |= is_etcd(tree);
+    has_pytorch |= lower(kind) == "pytorchjob";
   }
-  return {held, warnings};
+  Catalog catalog(held, warnings);
+  catalog.services = std::move(services);
+  // Beside any other job it is no place to meet, and so is there for the program.
+  catalog.has_etcd = has_etcd && has_pytorch;
+  return catalog;
 }
 
 Node Documents::claims(Warnings& warnings) const {
@@ -110,11 +130,12 @@ std::vector<Draft> Documents::jobs(const Words& overrides, Warnings& warnings) c
     try {
       if (is_manifest(draft.tree)) {
         const std::string kind = kind_of(draft.tree);
-        if (!is_kubeflow_job(kind)) {
-          if (!Catalog::holds(kind)) pass_over(draft.tree, warnings);
+        if (!is_kubeflow_job(kind) && kind != "TrainJob") {
+          if (!Catalog::holds(kind)) pass_over(draft.tree, catalog, warnings);
           continue;
         }
-        draft = {translate_kubeflow(draft.tree, catalog, warnings), draft.directory, true};
+        const auto translate = kind == "TrainJob" ? translate_train_job : translate_kubeflow;
+        draft = {translate(draft.tree, catalog, warnings), draft.directory, true};
       }
       if (draft.translated) spec::keep_literal(draft.tree, draft.directory);
       spec::apply_overrides(draft.tree, overrides);

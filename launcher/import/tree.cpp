@@ -29,6 +29,14 @@ Words words_of(const Node& list) {
   return words;
 }
 
+const Node* find_path(const Node& map, std::string_view path) {
+  const Node* node = &map;
+  for (const std::string& key : split(path, '.')) {
+    if (node = node->find(key); node == nullptr) break;
+  }
+  return node;
+}
+
 void put_entry(Node& map, const std::string& key, Node value) {
   value.key = key;
   value.key_location = value.location;

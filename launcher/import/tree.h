@@ -22,6 +22,8 @@ Node literal(const Location& where, std::string_view text);
 Node list_of(const Location& where, const Words& items);
 Node map_at(const Location& where);
 Words words_of(const Node& list);
+// Null unless each key of a path such as "metadata.name" is there.
+const Node* find_path(const Node& map, std::string_view path);
 
 // Adds or replaces an entry. The path may name a section, as in "restart.max".
 void put(Node& map, std::string_view path, Node value);

@@ -219,7 +219,7 @@ DOUBLING = variables(V0="x" * 100, **{f"V{i + 1}": f"$(V{i})$(V{i})" for i in ra
         (STARS + f"*{PASSWORD}", "akId", "put text that starts with * in quotes"),
         ("apiVersion:\u00a0v1\nkind: Secret", "apiVersion", "a no-break space follows"),
         ("kind: TFJob\nmetadata:\n  name: {{ .Release.Name }}", "{{", "this is a template"),
-        (worker(pod={"initContainers": [{"name": "a"}]}), "initC", "cannot be honoured"),
+        (worker(pod={"initContainers": [{"name": "a"}]}), "{", "needs an image or a command"),
         (worker(pod={"containers": [{"name": "a"}, {"name": "b"}]}), "{", 'second container, "b"'),
         (worker(comand=["a"]), "comand", 'did you mean "command"?'),
         (worker(command="python a.py"), "command", "must be a list"),

@@ -169,16 +169,6 @@ def test_a_pytorch_pod_holds_its_processes(workspace, command, gpus, spec, launc
     assert (rendered["launch"], shapes(rendered)) == (launch, {"worker": shape})
 
 
-def test_an_elastic_policy_keeps_its_replicas_and_says_so(workspace):
-    policy = {"minReplicas": 1, "maxReplicas": 4, "maxRestarts": 9, "rdzvBackend": "c10d"}
-    roles = {"Worker": pods(2, "Never", command=["torchrun", "t.py"])}
-    rendered, _, warnings = read(workspace, job("PyTorchJob", roles, elasticPolicy=policy))
-    assert rendered["roles"]["worker"]["replicas"] == 2
-    assert (rendered["restart"]["policy"], rendered["restart"]["max"]) == ("on-failure", 9)
-    assert "the job keeps its 2 replicas" in warnings
-    assert "rdzvBackend is ignored" in warnings
-
-
 @pytest.mark.parametrize(
     ("line", "slots", "gpus", "shape", "warning"),
     [

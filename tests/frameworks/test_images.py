@@ -362,6 +362,24 @@ def test_a_pod_may_write_into_its_image_and_leaves_it_as_it_was(cluster, pushed)
     wait_for(lambda: cluster.run(*layers, status=None).out == "", "the overlays to go")
 
 
+def test_init_containers_run_in_their_image_and_the_program_on_the_host(cluster, pushed):
+    mounts = [{"name": "space", "mountPath": "/space"}]
+    first = [
+        {"name": "entry", "image": pushed, "args": ["$HOME"]},
+        {"name": "fill", "image": pushed, "command": ["sh", "-c", "echo $OWN $PWD > /space/a"]},
+    ]
+    first[1]["volumeMounts"] = mounts
+    pod = {"initContainers": first, "volumes": [{"name": "space", "emptyDir": {}}]}
+    role = pods(
+        2, pod=pod, command=["sh", "-c", "echo $(cat /space/a) [$OWN]"], volumeMounts=mounts
+    )
+    file = write(cluster, job_manifest("PyTorchJob", {"Worker": role}))
+    login = [f"--set=node_setup.entry.image.{key}={json.dumps(one)}" for key, one in LOGIN.items()]
+    result = cluster.run("sgang", "submit", "--wait", "--fresh", file, *login)
+    assert cluster.logs().count("entry in /app with [$HOME] [] the-image") == 2
+    assert result.out.count("its-own /app []") == 2
+
+
 def test_a_wrong_password_fails_the_job_once(cluster, pushed):
     image = {"uri": pushed, **LOGIN, "password": {"value": "not-the-one"}}
     output = submit(cluster, 1, image=image, restart={"max": 3})

@@ -5,7 +5,17 @@ from pathlib import Path
 
 import pytest
 
-from harness.manifests import claim_of, job, mounting, pods, variables, volume_and_claim, write
+from harness.manifests import (
+    claim_of,
+    job,
+    manifest,
+    mounting,
+    pods,
+    train_job,
+    variables,
+    volume_and_claim,
+    write,
+)
 from harness.ranks import assert_reduced
 
 ENVIRONMENTS = Path(os.environ["SGANG_ENVIRONMENTS"])
@@ -66,9 +76,34 @@ def test_an_elastic_pytorchjob_meets_through_c10d(cluster):
             2, command=TORCHRUN.split(), args=["--rdzv_backend=c10d", "pytorch_train.py"]
         )
     }
-    policy = {"minReplicas": 1, "maxReplicas": 3, "nProcPerNode": 2}
+    policy = {"minReplicas": 1, "maxReplicas": 2, "nProcPerNode": 2}
     file = write(cluster, job("PyTorchJob", roles, elasticPolicy=policy))
     assert_reduced(submit(cluster, "pytorch", file), 4)
+
+
+def test_an_elastic_pytorchjob_needs_no_etcd(cluster):
+    options = ["--nnodes=1:2", "--rdzv_backend=etcd", "--rdzv_endpoint=etcd:2379"]
+    roles = {"Worker": pods(command=TORCHRUN.split(), args=[*options, "pytorch_train.py"])}
+    policy = {"minReplicas": 1, "maxReplicas": 3, "nProcPerNode": 2}
+    etcd = manifest("Pod", "etcd", spec={"containers": [{"name": "etcd", "image": "etcd"}]})
+    file = write(cluster, etcd, job("PyTorchJob", roles, elasticPolicy=policy))
+    assert_reduced(submit(cluster, "pytorch", file), 4)
+
+
+def test_a_train_job_runs_a_function_that_its_script_writes_out(cluster):
+    script = (
+        "read -r -d '' TEXT << END\nimport runpy\n"
+        "runpy.run_path('pytorch_train.py', run_name='__main__')\nEND\n"
+        f'printf "%s" "$TEXT" > "node$PET_NODE_RANK.py"\n{TORCHRUN} "node$PET_NODE_RANK.py"'
+    )
+    file = write(cluster, train_job(command=["bash", "-c", script], numNodes=2, numProcPerNode=2))
+    assert_reduced(submit(cluster, "pytorch", file, "--set=image.runtime=host"), 4)
+
+
+def test_a_train_job_runs_mpirun(cluster):
+    command = ["mpirun", "--hostfile", "/etc/mpi/hostfile", "python3", "horovod_train.py"]
+    file = write(cluster, train_job("deepspeed-distributed", command=command, numNodes=2))
+    assert_reduced(submit(cluster, "horovod", file, "--set=image.runtime=host"), 2)
 
 
 def test_an_mpijob_runs_horovod(cluster):

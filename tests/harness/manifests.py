@@ -6,6 +6,7 @@ from typing import Any
 from harness.workspace import Workspace
 
 Map = dict[str, Any]
+TRAINER = "trainer.kubeflow.org/v1alpha1"
 REPLICA_KEYS = {
     "TFJob": "tfReplicaSpecs",
     "PyTorchJob": "pytorchReplicaSpecs",
@@ -27,6 +28,28 @@ def pods(
 def job(kind: str, roles: Map, version: str = "v1", name: str = "job", **spec: Any) -> Map:
     spec = {**spec, REPLICA_KEYS[kind]: roles}
     return manifest(kind, name, f"kubeflow.org/{version}", spec=spec)
+
+
+def train_job(runtime: str = "torch-distributed", spec: Map | None = None, **trainer: Any) -> Map:
+    spec = {"runtimeRef": {"name": runtime}, "trainer": trainer, **(spec or {})}
+    return manifest("TrainJob", "job", TRAINER, spec=spec)
+
+
+def replicated(name: str, step: str = "", pod: Map | None = None, **container: Any) -> Map:
+    """One of a runtime's replicatedJobs."""
+    own = {"name": step if step.endswith("initializer") else "node", **container}
+    labels = {"trainer.kubeflow.org/trainjob-ancestor-step": step}
+    template = {"spec": {"containers": [own], **(pod or {})}}
+    return {
+        "name": name,
+        "template": {"metadata": {"labels": labels}, "spec": {"template": template}},
+    }
+
+
+def runtime(policy: Map, *jobs: Map, **job_set: Any) -> Map:
+    """Named `own`."""
+    spec = {"mlPolicy": policy, "template": {"spec": {"replicatedJobs": list(jobs), **job_set}}}
+    return manifest("ClusterTrainingRuntime", "own", TRAINER, spec=spec)
 
 
 def limits(gpus: int = 0, **amounts: Any) -> Map:
@@ -83,6 +106,15 @@ def translate(workspace: Workspace, *arguments: str) -> tuple[Map, str, str]:
     rendered = json.loads(workspace.run("sgang", "render", "--json", *arguments).out)
     assert rendered == json.loads(workspace.run("sgang", "render", "--json", "native.yaml").out)
     return rendered["job"], rendered["script"], converted.err
+
+
+def assert_refused(workspace: Workspace, documents: list[Map], marker: str, cause: str) -> None:
+    """At a line that has the marker."""
+    error = workspace.run("sgang", "validate", write(workspace, *documents), status=2).err
+    last = error.splitlines()[-1]
+    lines = (workspace.path / "manifest.yaml").read_text().splitlines()
+    assert cause in last, error
+    assert marker in lines[int(last.split(":")[1]) - 1], error
 
 
 def shapes(rendered: Map) -> dict[str, tuple[Any, ...]]:

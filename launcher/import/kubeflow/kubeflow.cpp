@@ -3,7 +3,10 @@
 #include <algorithm>
 
 #include "base/text.h"
+#include "launcher/import/kubeflow/elastic.h"
+#include "launcher/import/kubeflow/etcd.h"
 #include "launcher/import/kubeflow/job_reader.h"
+#include "launcher/import/kubernetes/init_containers.h"
 #include "launcher/job/expand.h"
 
 namespace sgang::import {
@@ -51,34 +54,12 @@ void read_tfjob(JobReader& reader) {
   add_tensorflow(reader.job(), std::move(roles), all_workers);
 }
 
-void read_elastic_policy(JobReader& reader, Object& policy, int64_t pods) {
-  const auto least = policy.take("minReplicas");
-  const auto most = policy.take("maxReplicas");
-  if (least || most) {
-    // Either alone stands for both.
-    const int low = (least ? least : most)->count(1, most_pods);
-    const int high = (most ? most : least)->count(low, most_pods);
-    if (pods < low || pods > high) {
-      policy.where().refuse("the job has {}, and elasticPolicy allows {} to {}",
-                            counted(pods, "replica"), low, high);
-    }
-    if (low != high) {
-      reader.warnings().add(
-          policy.where(),
-          fmt::format("minReplicas and maxReplicas are ignored: the job keeps its {}, "
-                      "and restarts with as many",
-                      counted(pods, "replica")));
-    }
-  }
-  policy.finish({ignored("rdzvBackend rdzvHost rdzvPort rdzvId rdzvConf standalone",
-                         "sgang tells the ranks where to meet"),
-                 ignored("metrics", "the job does not scale by itself")});
-}
-
 void read_pytorchjob(JobReader& reader) {
   reader.context().container = "pytorch";
   reader.context().operators = pytorch_variables();
   Object elastic = reader.spec().object("elasticPolicy");
+  if (!elastic.empty())
+    reader.context().operators.merge(elastic_variables(reader.job().find("name")->text));
   auto processes = reader.spec().take("nprocPerNode");
   if (const auto older = elastic.take("nProcPerNode")) {
     if (processes) older->node().key_location.refuse("spec.nprocPerNode gives this already");
@@ -95,17 +76,16 @@ void read_pytorchjob(JobReader& reader) {
   std::vector<Pods> roles =
       early ? reader.read_early_roles("", {"master", "worker"})
             : reader.read_roles("pytorchReplicaSpecs", {"master", "worker"}, "on-failure");
-  int64_t count = 0;
   for (const Pods& pods : roles) {
     if (pods.role == "master" && pods.count > 1) pods.where.refuse("a PyTorchJob has one Master");
-    count += pods.count;
+    if (reader.context().catalog.has_etcd) require_no_use_of_etcd(pods);
   }
   // torchrun restarts its processes inside the pod, whatever becomes of the pod.
   if (const auto restarts = elastic.take("maxRestarts")) {
     reader.set("restart.max", place_of(*restarts), std::to_string(restarts->whole(0, 1'000'000)));
     for (Pods& pods : roles) put(pods.keys, "restart", place_of(*restarts), "on-failure");
   }
-  read_elastic_policy(reader, elastic, count);
+  read_elastic_policy(reader, elastic, roles);
   add_pytorch(reader.job(), std::move(roles), processes ? processes->node() : Node());
 }
 
@@ -146,6 +126,7 @@ Pods mpi_workers(JobReader& reader, bool retries) {
   const bool joins = reader.spec().is_true("runLauncherAsWorker");
   // v2beta1's launcher is a batch Job, which starts a new pod under Never too.
   if (retries) put(launcher->keys, "restart", launcher->where, "on-failure");
+  move_init_containers(*launcher, workers);
   return merge_launcher(*std::move(launcher), std::move(workers), joins, reader.warnings());
 }
 

@@ -15,7 +15,9 @@ namespace {
 using Labels = std::map<std::string, std::string>;
 
 // In this order, since each may refer to those before it.
-constexpr std::string_view held_kinds = "Secret ConfigMap PersistentVolume PersistentVolumeClaim";
+constexpr std::string_view held_kinds =
+    "Secret ConfigMap PersistentVolume PersistentVolumeClaim ClusterTrainingRuntime "
+    "TrainingRuntime";
 constexpr const char* class_annotation = "volume.beta.kubernetes.io/storage-class";
 
 Labels read_labels(Object& object, std::string_view key) {
@@ -130,7 +132,10 @@ Catalog::Catalog(const std::vector<const Node*>& manifests, Warnings& warnings) 
         metadata.name.location.refuse("another {} has this name, at {}", kind,
                                       first->second->location.text());
       }
-      if (kind == "PersistentVolume") {
+      // The job that refers to a runtime reads it.
+      if (kind.ends_with("Runtime")) {
+        manifest.require("spec");
+      } else if (kind == "PersistentVolume") {
         add_volume(metadata, {manifest.require("spec"), warnings});
       } else if (kind == "PersistentVolumeClaim") {
         add_claim(metadata, {manifest.require("spec"), warnings});
@@ -216,6 +221,12 @@ const Catalog::Data* Catalog::find(const std::string& kind, const std::string& n
   return found == data_.end() ? nullptr : &found->second;
 }
 
+const Node* Catalog::runtime(const std::string& kind, const std::string& name) {
+  used_.insert({kind, name});
+  const auto found = given_.find({kind, name});
+  return found == given_.end() ? nullptr : found->second;
+}
+
 Node Catalog::secret_of(const std::string& owner, const std::string& key, const Node& value) {
   const std::string meaning = join({owner, key, value.text}, "\n");
   std::string variable = spec::as_variable_name(owner + "_" + key);
@@ -275,7 +286,7 @@ void Catalog::resolve_claims(Node& job) {
   for (Node& section : job.children) {
     for (Node& child : section.children) {
       if (section.key == "volumes" && section.kind == Node::Kind::list) resolve(child);
-      if (section.key == "roles") resolve_claims(child);
+      if (is_one_of("roles node_setup", section.key)) resolve_claims(child);
     }
   }
 }

@@ -1,6 +1,6 @@
 #pragma once
 
-// The objects that stand beside a job: volumes, claims, ConfigMaps and Secrets.
+// The objects that stand beside a job: volumes, claims, ConfigMaps, Secrets and Trainer's runtimes.
 
 #include <map>
 #include <set>
@@ -30,6 +30,7 @@ class Catalog {
   // Null if there is none. A Secret's values are decoded.
   const Data* config_map(const std::string& name) { return find("ConfigMap", name); }
   const Data* secret(const std::string& name) { return find("Secret", name); }
+  const Node* runtime(const std::string& kind, const std::string& name);
   // A job's secret for a key of a Secret. If no file has the value, a variable is to supply it.
   Node secret_key(const Node& name, const std::string& key, Warnings& warnings);
 
@@ -41,6 +42,10 @@ class Catalog {
   // The source of each claim that is bound to one, as a site file's `volumes` would give it.
   Node claims() const;
   void warn_of_unused(Warnings& warnings) const;
+
+  // What the files have, and sgang does not start.
+  std::set<std::string> services;
+  bool has_etcd = false;
 
  private:
   struct Volume {

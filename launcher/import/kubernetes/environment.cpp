@@ -15,6 +15,7 @@ class EnvironmentReader {
       : pod_(pod), context_(context), pods_(pods), warnings_(warnings) {}
 
   Scope read(Object& container) {
+    container_ = container.text("name");
     for (Object& source : container.objects("envFrom")) take_all(source);
     for (Object& variable : container.objects("env")) take_one(variable);
     pods_.set_variables(std::move(variables_));
@@ -145,9 +146,12 @@ class EnvironmentReader {
     if (parts.size() != 3 || !is_one_of("metadata.labels[ metadata.annotations[", parts[0])) {
       place_of(field).refuse("a rank has nothing like {}", quote(path));
     }
-    if (parts[1].ends_with("replica-index")) return index;
-    if (parts[1].ends_with("replica-type")) return Phrase::variable("SGANG_ROLE");
-    if (parts[1].ends_with("job-name")) return Phrase(context_.job.name.text);
+    if (parts[1].ends_with("replica-index") || parts[1].ends_with("job-completion-index"))
+      return index;
+    if (parts[1].ends_with("replica-type") || parts[1].ends_with("replicatedjob-name"))
+      return Phrase::variable("SGANG_ROLE");
+    if (parts[1].ends_with("job-name") || parts[1].ends_with("jobset-name"))
+      return Phrase(context_.job.name.text);
     const bool label = parts[0] == "metadata.labels[";
     return Phrase(spec::value_of(label ? pod_.labels : pod_.annotations, parts[1]));
   }
@@ -158,7 +162,10 @@ class EnvironmentReader {
         field.choice({"limits.cpu", "requests.cpu", "limits.memory", "requests.memory"})
             .ends_with("cpu");
     const auto divisor = reference.take("divisor");
-    reference.take("containerName");
+    if (const auto other = reference.take("containerName");
+        other && !other->text().empty() && other->text() != container_) {
+      place_of(*other).refuse("a container is told only its own resources here; write the amount");
+    }
     reference.finish();
     const Resources& has = pods_.resources;
     if (!cpu && has.mebibytes == 0) place_of(field).refuse("the container asks for no memory");
@@ -171,6 +178,7 @@ class EnvironmentReader {
   const PodContext& context_;
   Pods& pods_;
   Warnings& warnings_;
+  std::string container_;
   Scope scope_;
   std::vector<Variable> variables_;
   size_t size_ = 0;

@@ -18,28 +18,22 @@ std::string octal_mode(const Field& field) {
 std::string as_directory(const Node& file) { return (fs::path(file.key) / "").lexically_normal(); }
 
 // One ConfigMap can be a pod's volume many times, and each volume can have many mounts.
-class FileBudget {
- public:
-  void spend(const Node& volume, const Location& where) {
-    constexpr size_t most = size_t{2} << 20;
-    constexpr size_t for_each_file = 32;
-    const Node* const files = volume.find("files");
-    if (files == nullptr) return;
-    for (const Node& file : files->children) {
-      spent_ += for_each_file + file.key.size() + file.text.size();
-      for (const Node& part : file.children) spent_ += part.text.size();
-    }
-    if (spent_ > most) {
-      where.refuse(
-          "the pod's volumes repeat their files past the limit of {} MiB; mount each ConfigMap or "
-          "Secret once",
-          most >> 20);
-    }
+void count_files(const Node& volume, const Location& where, size_t& bytes) {
+  constexpr size_t most = size_t{2} << 20;
+  constexpr size_t for_each_file = 32;
+  const Node* const files = volume.find("files");
+  if (files == nullptr) return;
+  for (const Node& file : files->children) {
+    bytes += for_each_file + file.key.size() + file.text.size();
+    for (const Node& part : file.children) bytes += part.text.size();
   }
-
- private:
-  size_t spent_ = 0;
-};
+  if (bytes > most) {
+    where.refuse(
+        "the pod's volumes repeat their files past the limit of {} MiB; mount each ConfigMap or "
+        "Secret once",
+        most >> 20);
+  }
+}
 
 // Returns the volume with only the files that lie under the sub-path `inner`.
 Node narrowed(const Node& volume, const std::string& inner) {
@@ -178,33 +172,32 @@ Node file_content(const Node& bytes) {
   return content;
 }
 
-void read_mounts(Object& pod, Object& container, const Scope& scope, Catalog& catalog, Pods& pods) {
-  std::map<std::string, Node> volumes;
-  std::map<std::string, Location> unused;
-  Words names;
-  FileBudget declared;
-  FileBudget mounted;
+PodVolumes::PodVolumes(Object& pod, Catalog& catalog) {
+  size_t declared_bytes = 0;
   for (Object& volume : pod.objects("volumes")) {
     const Field name = volume.require("name");
-    if (!unused.emplace(name.text(), volume.where()).second) {
+    if (!unused_.emplace(name.text(), volume.where()).second) {
       place_of(name).refuse("two volumes are named {}", quote(name.text()));
     }
-    volumes[name.text()] = read_pod_volume(volume, name.node(), catalog);
-    declared.spend(volumes[name.text()], volume.where());
-    names.push_back(name.text());
+    volumes_[name.text()] = read_pod_volume(volume, name.node(), catalog);
+    count_files(volumes_[name.text()], volume.where(), declared_bytes);
+    names_.push_back(name.text());
   }
+}
+
+void PodVolumes::read_mounts(Object& container, const Scope& scope, Pods& pods) {
   for (Object& mount : container.objects("volumeMounts")) {
     const Field name = mount.require("name");
-    if (!volumes.contains(name.text())) {
+    if (!volumes_.contains(name.text())) {
       place_of(name).refuse("the pod has no volume {}{}", quote(name.text()),
-                            names.empty() ? "" : "; " + suggest(name.text(), names));
+                            names_.empty() ? "" : "; " + suggest(name.text(), names_));
     }
-    unused.erase(name.text());
+    unused_.erase(name.text());
     Phrase inner(mount.text("subPath"));
     if (const auto expression = mount.take("subPathExpr"))
       inner = substitute_in(*expression, scope);
-    Node volume = narrowed(volumes.at(name.text()), inner.for_job());
-    mounted.spend(volume, mount.where());
+    Node volume = narrowed(volumes_.at(name.text()), inner.for_job());
+    count_files(volume, mount.where(), mounted_bytes_);
     const Field path = mount.require("mountPath");
     volume.location = place_of(path);
     put(volume, "mount", volume.location,
@@ -217,15 +210,17 @@ void read_mounts(Object& pod, Object& container, const Scope& scope, Catalog& ca
         volume.find("scratch") != nullptr ||
         (volume.find("path") != nullptr && volume.find("path")->text.starts_with("/dev/shm"));
     if (is_one_of("/dev/shm /dev/shm/", path.text()) && plain_memory) {
-      pod.warnings().add(volume.location,
-                         "the volume at /dev/shm is ignored: the ranks use their node's");
+      container.warnings().add(volume.location,
+                               "the volume at /dev/shm is ignored: the ranks use their node's");
     } else {
       append(pods.keys, "volumes", std::move(volume));
     }
   }
-  for (const auto& [name, where] : unused) {
-    pod.warnings().add(where,
-                       fmt::format("the volume {} is ignored: nothing mounts it", quote(name)));
+}
+
+void PodVolumes::warn_of_unused(Warnings& warnings) const {
+  for (const auto& [name, where] : unused_) {
+    warnings.add(where, fmt::format("the volume {} is ignored: nothing mounts it", quote(name)));
   }
 }
 

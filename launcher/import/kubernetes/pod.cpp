@@ -5,6 +5,7 @@
 #include "base/file.h"
 #include "base/json.h"
 #include "base/text.h"
+#include "launcher/import/kubernetes/init_containers.h"
 #include "launcher/job/expand.h"
 
 namespace sgang::import {
@@ -115,7 +116,8 @@ bool read_registry_login(const Node& config, Catalog& catalog, Node& image) {
   return false;
 }
 
-void read_image(Object& pod, Object& container, Catalog& catalog, Pods& pods) {
+// A pod's logins are for any of its images, so only the one that trains is expected to have one.
+void read_image(Object& pod, Object& container, bool trains, Catalog& catalog, Pods& pods) {
   const auto uri = container.take("image");
   const auto workdir = container.take("workingDir");
   if (workdir && !workdir->text().empty()) {
@@ -130,8 +132,9 @@ void read_image(Object& pod, Object& container, Catalog& catalog, Pods& pods) {
     const Field name = reference.require("name");
     reference.finish();
     const Catalog::Data* const data = catalog.secret(name.text());
-    if (data == nullptr || !data->contains(".dockerconfigjson") ||
-        !read_registry_login(data->at(".dockerconfigjson"), catalog, image)) {
+    const bool found = data != nullptr && data->contains(".dockerconfigjson") &&
+                       read_registry_login(data->at(".dockerconfigjson"), catalog, image);
+    if (!found && trains) {
       pod.warnings().add(place_of(name),
                          fmt::format("{} in imagePullSecrets is ignored: no file has such a Secret "
                                      "with a login for the image's registry",
@@ -151,6 +154,30 @@ Metadata read_pod_metadata(const Object& metadata) {
   metadata.finish({ignored("name namespace labels annotations creationTimestamp")});
   return result;
 }
+
+struct PodReader {
+  Object& pod;
+  const Metadata& metadata;
+  PodVolumes volumes;
+
+  void read_container(Object& container, bool trains, const PodContext& context, Pods& pods) {
+    container.take("name");
+    pods.resources = read_resources(container.object("resources"));
+    read_image(pod, container, trains, context.catalog, pods);
+    const Scope scope = read_environment(container, metadata, context, pods);
+    read_command(container, scope, pods);
+    volumes.read_mounts(container, scope, pods);
+    container.finish({
+        ignored("imagePullPolicy", "an image is fetched once for each job"),
+        ignored("ports", "ports are chosen on the nodes"),
+        ignored("securityContext", as_yourself),
+        ignored("livenessProbe readinessProbe startupProbe", "sgang watches the ranks itself"),
+        ignored("terminationMessagePath terminationMessagePolicy stdin stdinOnce tty resizePolicy"),
+        refused("lifecycle", "use the job file's node_setup and teardown; see `sgang convert`"),
+        refused("volumeDevices", "a job gets no block devices"),
+    });
+  }
+};
 
 }  // namespace
 
@@ -194,26 +221,29 @@ void Pods::default_variable(const std::string& name, const std::string& value) {
   set_variable(name, scalar(where, value));
 }
 
-PodPolicy read_template(Object pod_template, const PodContext& context, Pods& pods) {
+PodPolicy read_template(Object pod_template, const PodContext& context, Pods& pods,
+                        const Words& informed) {
   const Metadata metadata = read_pod_metadata(pod_template.object("metadata"));
   Object pod(pod_template.require("spec"), pod_template.warnings());
   pod_template.finish();
   Object container = main_container(pod, context.container);
-  container.take("name");
-  pods.resources = read_resources(container.object("resources"));
-  read_image(pod, container, context.catalog, pods);
-  const Scope scope = read_environment(container, metadata, context, pods);
-  read_command(container, scope, pods);
-  read_mounts(pod, container, scope, context.catalog, pods);
-  container.finish({
-      ignored("imagePullPolicy", "an image is fetched once for each job"),
-      ignored("ports", "ports are chosen on the nodes"),
-      ignored("securityContext", as_yourself),
-      ignored("livenessProbe readinessProbe startupProbe", "sgang watches the ranks itself"),
-      ignored("terminationMessagePath terminationMessagePolicy stdin stdinOnce tty resizePolicy"),
-      refused("lifecycle", "use the job file's node_setup and teardown; see `sgang convert`"),
-      refused("volumeDevices", "a job gets no block devices"),
-  });
+  PodReader reader{pod, metadata, PodVolumes(pod, context.catalog)};
+  reader.read_container(container, true, context, pods);
+  for (Object& first : pod.objects("initContainers")) {
+    if (const auto restart = first.take("restartPolicy")) {
+      restart->node().key_location.refuse(
+          "an init container with a restartPolicy is a second container, which cannot be honoured: "
+          "start it from the command, or leave it out");
+    }
+    Pods own{.role = first.require("name").text(), .where = first.where()};
+    PodContext seen = context;
+    if (std::ranges::count(informed, own.role) == 0) seen.operators.clear();
+    reader.read_container(first, false, seen, own);
+    for (const auto& [name, value] : seen.operators)
+      own.set_variable(name, scalar(own.where, value.for_job()));
+    add_init_container(pods, std::move(own), context, pod.warnings());
+  }
+  reader.volumes.warn_of_unused(pod.warnings());
   PodPolicy policy{pod.take("restartPolicy"), pod.take("terminationGracePeriodSeconds"),
                    pod.take("activeDeadlineSeconds")};
   pod.finish({
@@ -226,7 +256,6 @@ PodPolicy read_template(Object pod_template, const PodContext& context, Pods& po
               "the ranks share their node's network, names and processes"),
       ignored("schedulerName schedulingGates runtimeClassName readinessGates overhead os "
               "imagePullSecrets"),
-      refused("initContainers", "do their work in the command, or with --set node_setup=..."),
       refused("hostAliases", "the ranks use their node's /etc/hosts"),
       refused("resourceClaims resources", "ask under the container's resources"),
   });

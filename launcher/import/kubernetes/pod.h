@@ -22,8 +22,9 @@ struct Pods {
   int count = 1;
   Resources resources;
   // The keys of a role that do not depend on its shape: image, command, args, workdir, env,
-  // secrets, volumes and restart.
+  // secrets, volumes and restart; and the programs of node_setup that its pods wait for.
   Node keys = map_at({});
+  int fewest = 0;  // of an elastic job, for which `count` is the most
 
   // The first in its command, or else at the start of its args.
   std::optional<spec::Launcher> launcher() const;
@@ -52,8 +53,10 @@ struct PodPolicy {
   std::optional<Field> deadline;
 };
 
-// pod.cpp. Fills in `resources` and `keys`.
-PodPolicy read_template(Object pod_template, const PodContext& context, Pods& pods);
+// pod.cpp. Fills in `resources` and `keys`. The init containers named in `informed` see the
+// operator's variables too.
+PodPolicy read_template(Object pod_template, const PodContext& context, Pods& pods,
+                        const Words& informed = {});
 
 // environment.cpp. Returns what $(VAR) stands for in the container's command.
 Scope read_environment(Object& container, const Metadata& pod, const PodContext& context,
@@ -63,6 +66,19 @@ Phrase substitute_in(const Field& field, const Scope& scope);
 // mounts.cpp
 // As an entry of a volume's `files`.
 Node file_content(const Node& bytes);
-void read_mounts(Object& pod, Object& container, const Scope& scope, Catalog& catalog, Pods& pods);
+
+// A pod's volumes, which each of its containers may mount.
+class PodVolumes {
+ public:
+  PodVolumes(Object& pod, Catalog& catalog);
+  void read_mounts(Object& container, const Scope& scope, Pods& pods);
+  void warn_of_unused(Warnings& warnings) const;
+
+ private:
+  std::map<std::string, Node> volumes_;
+  std::map<std::string, Location> unused_;
+  Words names_;
+  size_t mounted_bytes_ = 0;
+};
 
 }  // namespace sgang::import

@@ -55,9 +55,10 @@ NameUse use_of_name(std::string_view before, std::string_view after) {
 
 class PodNames {
  public:
-  PodNames(const std::string& job, const std::vector<Pods>& roles, std::string_view first_address)
+  PodNames(const std::string& job, const std::vector<Pods>& roles, std::string_view first_address,
+           std::string_view infix)
       : prefix_(job + "-"), first_address_(first_address) {
-    for (const Pods& pods : roles) roles_.push_back(pods.role + "-");
+    for (const Pods& pods : roles) roles_.push_back(pods.role + "-" + std::string(infix));
   }
 
   // `lead` is what introduces the text: a variable's name, or the argument before it.
@@ -106,8 +107,8 @@ class PodNames {
 }  // namespace
 
 void replace_pod_names(const std::string& job, std::vector<Pods>& roles,
-                       std::string_view first_address) {
-  const PodNames names(job, roles, first_address);
+                       std::string_view first_address, std::string_view infix) {
+  const PodNames names(job, roles, first_address, infix);
   for (Pods& pods : roles) {
     for (Node& entry : pods.keys.children) {
       if (!is_one_of("command args env", entry.key)) continue;

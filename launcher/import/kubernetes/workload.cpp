@@ -7,6 +7,7 @@
 #include "base/text.h"
 #include "launcher/command/shell_commands.h"
 #include "launcher/command/shell_script.h"
+#include "launcher/import/kubernetes/init_containers.h"
 #include "launcher/import/kubernetes/pod_names.h"
 #include "launcher/job/expand.h"
 
@@ -22,8 +23,10 @@ Node role_of(const Pods& pods, int ranks, bool pinned) {
                  ranks);
   }
   Node role = map_at(where);
-  put(role, "replicas", where, int64_t{pods.count} * ranks);
-  if (pinned) put(role, "per_node", where, ranks);
+  if (pods.fewest != 0) put(role, "replicas.min", where, int64_t{pods.fewest} * ranks);
+  put(role, pods.fewest != 0 ? "replicas.max" : "replicas", where, int64_t{pods.count} * ranks);
+  // Slurm can choose a size from a range of nodes, and not from one of tasks.
+  if (pinned || pods.fewest != 0) put(role, "per_node", where, ranks);
   if (cpus != 0) put(role, "cpus", where, divide_up(cpus, ranks));
   if (gpus.count != 0) {
     put(role, "gpus", where,
@@ -36,14 +39,18 @@ Node role_of(const Pods& pods, int ranks, bool pinned) {
     if (entry.kind == Node::Kind::scalar || !entry.children.empty()) role.children.push_back(entry);
   }
   if (role.find("image") != nullptr) put(role, "image.writable", where, true);
+  if (ranks > 1) share_pod_on_node(role);
   return role;
 }
 
 // What all roles agree on is written once, where --set reaches it.
 void add_roles(Node& job, Node roles) {
   put(job, "roles", map_at(roles.location));
+  gather_programs(roles, job);
   for (const std::string key :
        {"image", "workdir", "volumes", "secrets", "env", "command", "args", "restart"}) {
+    // The programs would get the job's, and a container has only its own.
+    if (job.find("node_setup") && is_one_of("workdir volumes secrets env", key)) continue;
     const Node* const first = roles.children.at(0).find(key);
     const auto agrees = [&](const Node& role) {
       return role.find(key) != nullptr && same_value(*role.find(key), *first);
@@ -80,6 +87,23 @@ int processes_in(const Pods& pods, const Node& setting) {
   const std::string word = lower(setting.text);
   const bool by_cpus = word == "cpu" || (word == "auto" && gpus == 0);
   return std::max(by_cpus ? pods.resources.cpus : gpus, 1);
+}
+
+// Whether a pod's command tells torchrun to meet the others at an etcd. Throws InputError unless
+// sgang can start its processes in torchrun's place, since there is no etcd here.
+bool meets_at_etcd(const Pods& pods, int processes) {
+  const Node* const command = pods.keys.find(pods.keys.find("command") ? "command" : "args");
+  std::string text = command ? folded(command->text + join(words_of(*command), "")) : "";
+  if (const Node* const backend = find_path(pods.keys, "env.PET_RDZV_BACKEND"))
+    text += "rdzvbackend" + backend->text;
+  std::erase_if(text, [](char c) { return c == ' ' || c == '=' || c == '"' || c == '\''; });
+  if (text.find("rdzvbackendetcd") == text.npos) return false;
+  const auto launcher = pods.launcher();
+  if (launcher && launcher->unsupported.empty() && pods.resources.gpus.count % processes == 0)
+    return true;
+  pods.command_location().refuse(
+      "torchrun would wait at an etcd, and none is started here; leave out its rendezvous backend "
+      "and endpoint, and sgang tells it where to meet");
 }
 
 // The entry point would start the launcher in every rank, so it gets the launcher's program.
@@ -181,6 +205,12 @@ void add_plain(Node& job, const Pods& pods) {
   add_roles(job, std::move(section));
 }
 
+void add_nodes(Node& job, const Pods& pods, int replicas) {
+  Node section = map_at(pods.where);
+  put_entry(section, pods.role, role_of(pods, replicas, true));
+  add_roles(job, std::move(section));
+}
+
 void add_tensorflow(Node& job, std::vector<Pods> roles, bool all_workers) {
   arrange(job, roles);
   replace_pod_names(job.find("name")->text, roles, "");
@@ -206,7 +236,10 @@ void add_pytorch(Node& job, std::vector<Pods> roles, const Node& processes) {
   arrange(job, roles);
   replace_pod_names(job.find("name")->text, roles, "${MASTER_ADDR}");
   // With one process in a pod, sgang starts it in the launcher's place, and pods can share a node.
-  const bool per_node = std::ranges::any_of(roles, [&](const Pods& pods) {
+  const bool has_etcd = std::ranges::count_if(roles, [&](const Pods& pods) {
+                          return meets_at_etcd(pods, processes_in(pods, processes));
+                        }) > 0;
+  const bool per_node = !has_etcd && std::ranges::any_of(roles, [&](const Pods& pods) {
     const auto launcher = pods.launcher();
     return processes_in(pods, processes) > 1 ||
            (launcher && launcher->runs_per_node() && !launcher->unsupported.empty());
@@ -222,12 +255,19 @@ void add_pytorch(Node& job, std::vector<Pods> roles, const Node& processes) {
     const auto set = [&](const char* name, const std::string& value) {
       pods.set_variable(name, scalar(pods.where, value));
     };
+    // Processes that share GPUs are one replica to Slurm.
+    const bool divides = pods.resources.gpus.count % each == 0;
     pods.default_variable("PYTHONUNBUFFERED", "1");
     if (per_node) {
       // As the operator has them: RANK counts pods, and so does WORLD_SIZE without nprocPerNode.
       set("RANK", "${SGANG_NODE_RANK}");
-      set("WORLD_SIZE", std::to_string(count * spec::parse_whole(processes.text).value_or(1)));
-    } else {
+      const auto given = spec::parse_whole(processes.text).value_or(1);
+      if (pods.fewest == 0) {
+        set("WORLD_SIZE", std::to_string(count * given));
+      } else if (given == 1 || (divides && std::cmp_equal(given, each))) {
+        set("WORLD_SIZE", given == 1 ? "${SGANG_NODES}" : "${SGANG_WORLD_SIZE}");
+      }
+    } else if (each == 1) {
       // For a torchrun that a script or the image's entry point starts.
       set("PET_NNODES", "${WORLD_SIZE}");
       set("PET_NODE_RANK", "${RANK}");
@@ -235,10 +275,8 @@ void add_pytorch(Node& job, std::vector<Pods> roles, const Node& processes) {
       set("PET_MASTER_PORT", "${MASTER_PORT}");
       if (by_gpus && processes.text != "1") pods.default_variable("PET_NPROC_PER_NODE", "gpu");
     }
-    // Processes that share GPUs are one replica to Slurm.
-    const bool divides = pods.resources.gpus.count % each == 0;
     if (!divides) set("PET_NPROC_PER_NODE", std::to_string(each));
-    put_entry(section, pods.role, role_of(pods, divides ? each : 1, per_node));
+    put_entry(section, pods.role, role_of(pods, divides ? each : 1, per_node || each > 1));
   }
   // The operator goes by the master, and by default leaves the workers running, so the job waits
   // for them too. But a role that restarts always has no end to wait for.

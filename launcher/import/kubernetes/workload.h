@@ -9,6 +9,8 @@ namespace sgang::import {
 // Each of these adds `roles`, the pods' keys and any `framework` to a job's tree.
 
 void add_plain(Node& job, const Pods& pods);
+// Each pod is a node, with that many replicas.
+void add_nodes(Node& job, const Pods& pods, int replicas);
 
 // `all_workers` is the success policy of that name.
 void add_tensorflow(Node& job, std::vector<Pods> roles, bool all_workers);
