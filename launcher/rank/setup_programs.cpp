@@ -24,6 +24,8 @@ constexpr const char* lock_part = "LOCK";  // empty where another rank runs it
 constexpr const char* word_part = "WORD_";
 constexpr const char* set_part = "SET_";
 constexpr const char* unset_part = "UNSET_";
+// The rank's own, which a program may have yet to make.
+constexpr const char* ranks_directory_variable = "SGANG_SETUP_DIRECTORY";
 
 std::string program_prefix(size_t index) { return fmt::format("SGANG_SETUP_{}_", index); }
 
@@ -133,11 +135,15 @@ process::Command command_after_setup(const spec::Submission& submission, const p
     const std::string prefix = program_prefix(count++);
     for (auto& [part, value] : parts) command.environment[prefix + part] = std::move(value);
   }
+  command.environment[ranks_directory_variable] = std::exchange(command.directory, "/");
   command.arguments.insert(command.arguments.begin(), {process::sgang_program(), "setup-programs"});
   return command;
 }
 
 void run_setup_programs(process::Command command) {
+  const auto directory = command.environment.extract(ranks_directory_variable);
+  if (!directory) throw InputError("`sgang setup-programs` is started by a rank's agent");
+  command.directory = directory.mapped();
   std::vector<process::Environment> programs;
   while (command.environment.contains(program_prefix(programs.size()) + name_part))
     programs.push_back(take_starting(command.environment, program_prefix(programs.size())));

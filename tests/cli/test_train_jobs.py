@@ -159,6 +159,7 @@ def test_a_runtime_in_the_files_gives_what_the_job_leaves_open(workspace):
     [
         ([train_job("torch-distribute")], "torch-distribute", '"torch-distributed"?'),
         ([train_job("torch-distributed-with-cache")], "cache", "service in Kubernetes"),
+        ([train_job("flux-distributed")], "flux", "Flux cannot be honoured"),
         ([train_job()], "torch-distributed", "give trainer.command"),
         ([train_job(command=TORCHRUN, numNode=2)], "numNode", 'did you mean "numNodes"?'),
         ([train_job(command=TORCHRUN, numProcPerNode="two")], "two", "whole number"),

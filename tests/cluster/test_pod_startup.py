@@ -85,6 +85,17 @@ def test_only_an_init_container_that_failed_runs_again(cluster):
     assert (take_lines(cluster, "runs"), take_reports(cluster.path)) == (["a", "b", "b"], [])
 
 
+def test_a_program_for_the_job_is_awaited_and_may_make_the_ranks_directory(cluster):
+    fetch = "test $SGANG_RESTART_COUNT = 1 && mkdir made && cp report.py made"
+    file = cluster.write_job(
+        roles={"worker": {"nodes": 2, "workdir": "made"}},
+        node_setup={"fetch": {"command": fetch, "each": "job"}},
+        command=REPORT,
+    )
+    cluster.run("sgang", "submit", "--wait", "--fresh", file)
+    assert column(take_reports(cluster.path / "made"), "SGANG_RESTART_COUNT") == ["1", "1"]
+
+
 def test_the_slots_of_an_mpi_worker_share_what_was_made_once(cluster):
     def pod(text):
         first = [sh(text, "a", volumeMounts=[SPACE] if "/space" in text else [])]

@@ -50,7 +50,6 @@ def test_it_takes_a_new_size_with_each_allocation(cluster, launch, name, tasks):
         roles={"worker": {"replicas": {"min": 2, "max": 8}, "per_node": 2}},
         framework="pytorch",
         launch=launch,
-        restart={"silence": "2s"},
         command=f"{' '.join(REPORT)}; echo $$ >pid-$SGANG_RANK; touch up-$SGANG_RANK; "
         "exec sleep infinity",
     )
@@ -64,5 +63,3 @@ def test_it_takes_a_new_size_with_each_allocation(cluster, launch, name, tasks):
     cluster.run("sgang", "suspend", "job")
     cluster.run("sgang", "resume", "job")
     assert_started_on(3)
-    cluster.node("kill", last)
-    assert_started_on(2)

@@ -87,6 +87,8 @@ Node standard_runtime(const Node& name) {
         "this runtime's data cache is a service in Kubernetes; use torch-distributed, and read the "
         "data from a volume");
   }
+  if (name.text == "flux-distributed")
+    name.location.refuse("Flux cannot be honoured: Slurm starts the ranks; use a runtime with mpi");
   const auto found = runtimes.find(name.text);
   if (found == runtimes.end()) {
     Words names;
