@@ -38,7 +38,7 @@ void require_workdir(const spec::JobFile& file, const spec::JobSpec& job, const 
         return host::lies_in(volume.mount, given);
       });
   if (const auto workdir = local_path(job, role, given);
-      workdir && !made_by_mount && !fs::is_directory(*workdir)) {
+      workdir && !made_by_mount && job.setup_programs.empty() && !fs::is_directory(*workdir)) {
     file.where(role.workdir.empty() ? "workdir" : "roles." + role.name + ".workdir")
         .refuse("workdir {} is not a directory", *workdir);
   }
@@ -61,7 +61,7 @@ void check_with_engine(const spec::JobFile& file, spec::Submission submission,
                        const std::string& checkpoints) {
   spec::JobSpec& job = submission.job;
   // The hooks may be what fetches the data.
-  const bool fetched = !job.setup.empty() || !job.node_setup.empty();
+  const bool fetched = !job.setup.empty() || !job.node_setup.empty() || !job.setup_programs.empty();
   for (std::string* path : spec::paths_in(job.train.value())) {
     const auto local = local_path(job, job.roles.front(), *path);
     if (!local || (fetched && !fs::exists(*local))) return;
