@@ -10,8 +10,10 @@ JobSpec job_running(const JobSpec& job, const SetupProgram& program) {
   result.command = {};
   result.args.clear();
   result.image = {};
-  // It is no rank, so a launcher in it is left as it is.
+  // It is no rank, so it is told where the others are, and has no number in a framework.
   result.per_node = true;
+  result.once = false;
+  result.launchers.clear();
   const Role& own = program.keys;
   for (Role& role : result.roles) {
     role.command = own.command;

@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <sys/file.h>
 
+#include <algorithm>
 #include <csignal>
 #include <thread>
 
@@ -12,6 +13,7 @@
 #include "comm/protocol/variables.h"
 #include "launcher/job/setup_programs.h"
 #include "launcher/rank/container/config.h"
+#include "launcher/rank/launch/context.h"
 
 namespace sgang::rank {
 namespace {
@@ -28,6 +30,22 @@ constexpr const char* unset_part = "UNSET_";
 constexpr const char* ranks_directory_variable = "SGANG_SETUP_DIRECTORY";
 
 std::string program_prefix(size_t index) { return fmt::format("SGANG_SETUP_{}_", index); }
+
+// A launcher in the program starts a world of its own, unless the job's `env` says otherwise.
+process::Command setup_command(const spec::JobSpec& job, const spec::SetupProgram& program,
+                               const plan::Place& place, const host::Scratch& scratch,
+                               const process::Environment& inherited) {
+  process::Command command =
+      rank_command({.job = spec::job_running(job, program)}, place, scratch, inherited);
+  if (const auto context = load_context(command.environment))
+    stop_watching(*context, command.environment);
+  const spec::Variables given = job.env_of(program.keys);
+  std::erase_if(command.environment, [&](const auto& entry) {
+    return entry.first.starts_with("PET_") &&
+           std::ranges::count(given, entry.first, &spec::Variables::value_type::first) == 0;
+  });
+  return command;
+}
 
 // With its variables as their difference from the rank's.
 process::Environment parts_of(const process::Command& command, const process::Environment& ranks) {
@@ -120,8 +138,8 @@ process::Command command_after_setup(const spec::Submission& submission, const p
   size_t count = 0;
   for (const spec::SetupProgram& program : job.setup_programs) {
     if (!program.role.empty() && program.role != replica.role->name) continue;
-    process::Environment parts = parts_of(
-        rank_command({.job = spec::job_running(job, program)}, place, scratch, inherited), ranks);
+    process::Environment parts =
+        parts_of(setup_command(job, program, place, scratch, inherited), ranks);
     const std::string& name = parts[name_part] = program.keys.name;
     const fs::path directory = scratch.tmpdir().parent_path() / "node_setup" / name;
     make_directories(directory);

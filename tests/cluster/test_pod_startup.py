@@ -73,7 +73,9 @@ def test_init_containers_fill_each_pods_emptydir_in_order(cluster):
     names = ["master-0", "worker-0", "worker-1"]
     assert column(reports, "FOUND") == [f"job-{name} {len(token)} unset" for name in names]
     assert not any(token in str(report) or "SGANG_SETUP" in str(report) for report in reports)
-    assert column(take_reports(cluster.path / "first"), "arguments") == [list(AWKWARD)] * 3
+    earlier = take_reports(cluster.path / "first")
+    assert column(earlier, "arguments") == [list(AWKWARD)] * 3
+    assert column(earlier, "PET_NNODES") == [None] * 3
     assert files_holding(token, cluster.path / "home") == []
 
 

@@ -236,10 +236,12 @@ class TrainJobReader {
       first_.insert(job->name);
       Pods initializer{.role = job->name, .where = job->where};
       PodContext context = context_;
-      if (!policy_.informed_containers[job->name].empty())
-        context.operators = policy_.variables(nodes_, gpus_);
+      const Words& informed = policy_.informed_containers[job->name];
+      if (!informed.empty()) context.operators = policy_.variables(nodes_, gpus_);
       const PodPolicy policy =
-          read_template({Field(job->pod, job->name), warnings_}, context, initializer);
+          read_template({Field(job->pod, job->name), warnings_}, context, initializer, informed);
+      for (const auto& [name, value] : context.operators)
+        initializer.set_variable(name, scalar(job->where, value.for_job()));
       if (policy.deadline || job->deadline != 0)
         job->where.refuse("{} cannot have an activeDeadlineSeconds of its own", quote(job->name));
       add_initializer(pods, std::move(initializer), warnings_);
