@@ -247,7 +247,7 @@ void add_pytorch(Node& job, std::vector<Pods> roles, const Node& processes) {
   int64_t count = 0;
   for (const Pods& pods : roles) count += pods.count;
   put(job, "framework", job.location, "pytorch");
-  if (per_node) put(job, "launch", job.location, "per-node");
+  if (per_node || has_etcd) put(job, "launch", job.location, per_node ? "per-node" : "per-rank");
   Node section = map_at(roles[0].where);
   for (Pods& pods : roles) {
     const int each = processes_in(pods, processes);
