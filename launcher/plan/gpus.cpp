@@ -49,6 +49,14 @@ std::string gpu_list_name(const spec::Environment& environment, const std::strin
 std::vector<std::string> visible_gpus(const spec::Environment& environment,
                                       const std::string& chosen) {
   const std::string list = spec::value_of(environment, gpu_list_name(environment, chosen));
+  // Under --gpu-bind=none Slurm 22.05 sets no list.
+  if (gpu_lists(environment).empty() &&
+      spec::value_of(environment, "SLURMD_TRES_BIND").ends_with("none")) {
+    std::vector<std::string> all(
+        to_number<uint8_t>(spec::value_of(environment, "SLURM_GPUS_ON_NODE")).value_or(0));
+    for (size_t i = 0; i < all.size(); ++i) all[i] = std::to_string(i);
+    return all;
+  }
   if (list.empty() || list == "NoDevFiles" || list == "-1") return {};
   std::vector<std::string> devices = split(list, ',');
   std::erase(devices, "");

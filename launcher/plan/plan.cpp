@@ -154,10 +154,14 @@ Options step_options(const JobSpec& job, const Role& role, const Step& step, int
   // Slurm would give a replacement the node's first GPU, free or not. So it asks for all that the
   // role has there, and takes the one at its slot.
   const bool regroups = step.gpu_slots > 1 && job.gpu_request == spec::GpuRequest::gpus_per_task;
-  add_gpus(options, regroups ? spec::GpuRequest::gres : job.gpu_request, role,
-           per_node * step.gpu_slots);
-  if (per_node == 0 && role.gpus.count > 0 && picks_gpu_on_node(job))
-    add(options, "gpu-bind", "none");
+  if (per_node == 0 && role.gpus.count > 0 && picks_gpu_on_node(job)) {
+    // Slurm then shows a task all of its node's. --gpu-bind=none would leave them unnamed in 22.05.
+    const std::string type = role.gpus.type.empty() ? "" : role.gpus.type + ":";
+    add(options, "gpus", fmt::format("{}{}", type, role.gpus.count * tasks));
+  } else {
+    add_gpus(options, regroups ? spec::GpuRequest::gres : job.gpu_request, role,
+             per_node * step.gpu_slots);
+  }
   bind_typed_gpus(options);
   // A step that names any generic resource gets only those that it names.
   if (const auto* others = job.slurm_option("gres"); others != nullptr && role.gpus.count > 0)

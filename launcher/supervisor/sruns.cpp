@@ -46,6 +46,8 @@ process::Environment Sruns::step_environment() const {
   process::Environment environment = plan::without_plugin(hooks_.environment());
   // From 23.11 on, srun ends with an error if this disagrees with its other settings.
   environment.erase("SLURM_TRES_PER_TASK");
+  // Each step says how it wants its GPUs, and this would bind them by task all the same.
+  environment.erase("SLURM_GPUS_PER_TASK");
   return environment;
 }
 
