@@ -66,6 +66,13 @@ std::string expand(std::string_view text, const Environment& environment) {
   });
 }
 
+std::string expand_known(const std::string& text, const Environment& known) {
+  Environment used;
+  for (const std::string& name : variables_in(text))
+    used[name] = known.contains(name) ? known.at(name) : "${" + name + "}";
+  return expand(text, used);
+}
+
 bool uses_variables(std::string_view text) { return !variables_in(text).empty(); }
 
 std::vector<std::string> variables_in(std::string_view text) {

@@ -20,6 +20,8 @@ inline constexpr std::string_view literal_mark = "${}";
 // Replaces ${VAR} and ${VAR:-default}, and turns $${ into ${. Nothing else is special, and what a
 // variable holds is not looked into. Throws InputError for bad syntax or an unset variable.
 std::string expand(std::string_view text, const Environment& environment);
+// The same, but a variable that is not set stays as ${NAME}.
+std::string expand_known(const std::string& text, const Environment& known);
 // Checks the syntax alone, and says whether the result depends on the environment.
 bool uses_variables(std::string_view text);
 // The names in its ${VAR}, as often as they occur.

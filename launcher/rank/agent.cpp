@@ -147,7 +147,7 @@ class Agent {
       program_.reset();
       port_.reset();
       if (!scratch_) scratch_.emplace(record_.path().filename(), ::getpid());
-      program_ = std::make_unique<Program>(order, submission_, *scratch_, contact_.secret);
+      program_ = std::make_unique<Program>(order, submission_, *scratch_, contact_.secret, now_);
       tell(protocol::Started{order.member, program_->pid()});
     } catch (const Error& error) {
       const bool bad_input = dynamic_cast<const InputError*>(&error) != nullptr;
@@ -169,7 +169,7 @@ class Agent {
   }
 
   void relay() {
-    if (const auto reason = program_->take_failure()) tell(protocol::Failed{*reason});
+    if (const auto reason = program_->take_failure(now_)) tell(protocol::Failed{*reason});
     for (const protocol::Message& message : program_->channel().pump()) {
       program_->heard(now_);
       if (const auto* declared = std::get_if<protocol::Declare>(&message))

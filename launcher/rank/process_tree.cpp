@@ -39,6 +39,16 @@ std::optional<ProcessInfo> look_up(pid_t pid) {
   }
 }
 
+std::string text_of(const ProcessInfo& process, const char* name) {
+  const fs::path path = fmt::format("/proc/{}/{}", process.pid, name);
+  try {
+    std::error_code gone;
+    return fs::is_regular_file(path, gone) ? read_file(path, size_t{1} << 20) : "";
+  } catch (const Error&) {
+    return "";
+  }
+}
+
 ProcessTree::ProcessTree() {
   for (const std::string& name : list_directory("/proc")) {
     const auto pid = to_number<pid_t>(name);

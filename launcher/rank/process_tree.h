@@ -29,6 +29,10 @@ struct ProcessInfo {
 // Nothing if the process has ended.
 std::optional<ProcessInfo> look_up(pid_t pid);
 
+// Of a file in the process's directory of /proc. Empty if it has ended, or if that is no plain
+// file.
+std::string text_of(const ProcessInfo& process, const char* name);
+
 // The node's processes at one moment.
 class ProcessTree {
  public:

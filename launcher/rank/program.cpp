@@ -21,7 +21,7 @@ constexpr Duration time_to_terminate = spec::Restart::time_to_terminate;
 }  // namespace
 
 Program::Program(const protocol::Start& start, const spec::Submission& submission,
-                 const host::Scratch& scratch, const std::string& secret)
+                 const host::Scratch& scratch, const std::string& secret, Clock::time_point now)
     : member_(start.member),
       in_place_(submission.job.train.has_value()),
       silence_(submission.job.restart.silence),
@@ -61,12 +61,20 @@ Program::Program(const protocol::Start& start, const spec::Submission& submissio
   // A Slurm that tracks tasks by their process group would kill only the agent.
   if (command.own_group) group_.emplace(pid_);
   output_.handed_over();
+  lookout_.emplace(command.environment, now);
   gpu_meter_.emplace(command.environment["CUDA_VISIBLE_DEVICES"]);
 }
 
 Program::~Program() {
   if (!exit_) kill_descendants();
   if (!secret_path_.empty()) ::unlink(secret_path_.c_str());
+}
+
+std::optional<std::string> Program::take_failure(Clock::time_point now) {
+  if (auto reason = socket_.answer()) return reason;
+  auto reason = lookout_->check(now);
+  if (reason) kill_at_ = now;
+  return reason;
 }
 
 void Program::declare(protocol::Recovery recovery) {

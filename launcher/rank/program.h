@@ -7,6 +7,7 @@
 #include "launcher/host/scratch.h"
 #include "launcher/plan/task.h"
 #include "launcher/process/group_guard.h"
+#include "launcher/rank/launch/lookout.h"
 #include "launcher/rank/program_socket.h"
 #include "launcher/rank/warning.h"
 #include "launcher/store/output.h"
@@ -19,7 +20,7 @@ class Program {
  public:
   // Throws Error if it cannot be started.
   Program(const protocol::Start& start, const spec::Submission& submission,
-          const host::Scratch& scratch, const std::string& secret);
+          const host::Scratch& scratch, const std::string& secret, Clock::time_point now);
   Program(const Program&) = delete;
   Program& operator=(const Program&) = delete;
   ~Program();
@@ -31,8 +32,9 @@ class Program {
     if (in_place_) heard_ = now;
   }
   // Answers the processes that have called the agent. One without channel() may have said why a
-  // restart would not help: this returns the first such reason, once.
-  std::optional<std::string> take_failure() { return socket_.answer(); }
+  // restart would not help: this returns the first such reason, once. It also ends a program
+  // that has started a launcher where none may run, and returns why.
+  std::optional<std::string> take_failure(Clock::time_point now);
   // A program that recovers in place saves when the supervisor says so, must keep beating, and is
   // killed at once when it is not wanted. The engine begins so, and a command does not.
   void declare(protocol::Recovery recovery);
@@ -72,6 +74,7 @@ class Program {
   std::optional<process::GroupGuard> group_;
   host::MemoryKills memory_kills_;
   std::optional<host::GpuMeter> gpu_meter_;
+  std::optional<Lookout> lookout_;
 
   std::optional<process::Exit> exit_;
   Clock::time_point exited_at_;

@@ -23,17 +23,6 @@ fs::path link_of(const ProcessInfo& process, const char* name) {
   return fs::read_symlink(fmt::format("/proc/{}/{}", process.pid, name), gone);
 }
 
-// Empty if it has ended, or if that is no plain file.
-std::string text_of(const ProcessInfo& process, const char* name) {
-  const fs::path path = fmt::format("/proc/{}/{}", process.pid, name);
-  try {
-    std::error_code gone;
-    return fs::is_regular_file(path, gone) ? read_file(path, size_t{1} << 20) : "";
-  } catch (const Error&) {
-    return "";
-  }
-}
-
 // Apptainer's own. Two would pass a signal on to a shell that does not, and the others serve the
 // image's files, and would stop.
 bool serves_container(const ProcessInfo& process) {

@@ -1,5 +1,7 @@
 """Arena's lines, which `convert` and `render` take as `submit` does."""
 
+import json
+
 import pytest
 
 from harness.manifests import shapes, translate, volume_and_claim, write
@@ -170,13 +172,12 @@ def test_a_job_file_may_be_named_like_a_kind(workspace):
 
 
 def test_what_the_launchers_pod_would_run_once_is_not_run_in_every_rank(workspace):
-    def said(line, status):
+    def launch(line):
         words = ("mpi", "--name=a", "--workers=2", line)
-        return workspace.run("sgang", "validate", *words, status=status).err
+        return json.loads(workspace.run("sgang", "render", "--json", *words).out)["job"]["launch"]
 
-    assert '"tar" would run in every rank' in said("tar xf a.tar && mpirun ./sum", 2)
-    assert "sees no launcher" in said("./start.sh", 2)
-    assert said("set -e; cd /; . env; export A=b; if [ -e a ]; then mpirun ./sum; fi", 0) == ""
+    assert launch("tar xf a.tar && mpirun ./sum") == launch("./start.sh") == "once"
+    assert launch("set -e; cd /; export A=b; mpirun ./sum") == "per-rank"
 
 
 def test_git_sync_4s_variables_are_read_as_the_older_ones_are(workspace):

@@ -1,4 +1,4 @@
-"""What a shell or a launcher would have done with a job's text: sgang does the same, or refuses."""
+"""What a shell would have done with a job's text: sgang does the same, or refuses."""
 
 import json
 import pwd
@@ -119,109 +119,6 @@ def test_a_manifest_and_a_folder_keep_their_text(workspace):
     assert f'--output="{workspace.path}/100%%j $RUN ${{RUN}} */out"' in first["script"]
 
 
-def test_only_what_may_run_in_every_rank_stands_around_a_launcher(workspace):
-    line = "mpirun -np 2 t"
-    check(
-        workspace,
-        ({"command": f"./prepare && {line}"}, '"prepare" would run in every rank'),
-        ({"command": "horovodrun -np 2 t\nrm -r a"}, '"rm" would run in every rank'),
-        ({"command": "pip install a; deepspeed --num_gpus 2 t.py"}, '"pip" would run'),
-        ({"command": "tar xf a; torchrun --nproc-per-node 2 t.py"}, "or set launch: per-node"),
-        ({"command": f"A=$(./prepare); {line}"}, '"prepare" would run'),
-        ({"command": f"{line} --out run-$(date +%s)"}, "its own value"),
-        ({"command": f"{line} | sort"}, '"sort" would run'),
-        ({"command": f"{line} | tee log"}, 'would write "log" anew'),
-        ({"command": f"{line} >log"}, 'would write "log" anew'),
-        ({"command": f"{line} >& log"}, 'would write "log" anew'),
-        ({"command": f"{line} | awk '{{n++}} END {{print n}}'"}, '"awk" would run'),
-        ({"command": f"{line} | awk '{{print $2}}' >&2"}, ""),
-        ({"command": f"echo a >>list; {line}"}, 'would add to "list"'),
-        ({"command": ["sh", "-c", line], "roles": {"a": {"replicas": 2}}}, "start its ranks again"),
-        ({"command": "srun t"}, "leave it out"),
-        ({"command": "timeout 20 srun t"}, "leave it out"),
-        ({"command": f"cd a && export A=$(nproc) && source b && module load c && {line}"}, ""),
-        ({"command": f'eval "$(conda shell.bash hook)"; conda activate a; mkdir -p b; {line}'}, ""),
-        ({"command": f"echo $(date); {line} 2>&1 | grep -v a | tee -a log >/dev/null"}, ""),
-        ({"command": "./prepare && mpirun -np 1 t >log"}, ""),
-        ({"command": "./prepare; torchrun --nproc-per-node 2 t.py", "launch": "per-node"}, ""),
-    )
-
-
-def test_what_stands_around_a_launcher_is_judged_by_what_it_does(workspace):
-    line = "torchrun --nproc-per-node 2"
-    repeated = [
-        *('eval "./prepare"', "command rm -r out", 'trap "rm -r out" EXIT', "nvcc a.cu"),
-        *("sed -i.bak s/a/b/ c", "sed -Ei s/a/b/ c", "sort -o a a", "A=$(git pull)"),
-        "python -c 'import data; data.prepare()'",
-        *("A=$(python -c 'import data; data.prepare()')", "shuf all -o some"),
-    ]
-    differing = [
-        *("A=$RANDOM", "A=run-$$", "A=$(python -c 'import uuid; print(uuid.uuid4())')"),
-        *("B=$(date); A=${B%% *}", "A=${OUT:-$(date)}", "B=$(date); export B", "MASTER_PORT=$$"),
-    ]
-    harmless = [
-        *("git rev-parse HEAD", "python -m pip list", "scontrol show job", "rocm-smi; ldconfig"),
-        *("A=$(echo 4/2 | bc)", "source $(poetry env info -p)/bin/activate", "nvcc --version"),
-        *("python -c 'import torch; print(torch.__version__)'", "lsb_release -a; gcc -v"),
-        "export TRITON_CACHE_DIR=$(mktemp -d) NCCL_DEBUG_FILE=$(hostname).log",
-        "S=$(date +%s); echo $(($(date +%s) - S))",
-    ]
-    kinds = {"would run in every rank": repeated, "its own value": differing, "": harmless}
-    check(
-        workspace,
-        *(({"command": f"{one}; {line} t.py $A"}, why) for why in kinds for one in kinds[why]),
-        ({"command": f"{line} --master_port $(shuf -i 1-9) --master_addr $(hostname) t.py"}, ""),
-    )
-
-
-def test_a_line_starts_its_launcher_once(workspace):
-    again = [
-        *("@ && @", "@\n@", "for a in 1 2; do @; done", "until @; do :; done", "f() { @; }; f; f"),
-        *("if a=1; then @; else :; fi; @", "case a in a) @; @;; esac", "(@) || @"),
-    ]
-    once = [
-        *("if a=1; then @; elif a=2; then @; else @; fi", "case a in a) @;; *) @;; esac"),
-        *("f() { @; }; f", "for a in 1 2; do echo $a; done; @"),
-    ]
-    for line in ("mpirun -np 2 t", "torchrun --nproc-per-node 2 t.py"):
-        check(
-            workspace,
-            *(({"command": one.replace("@", line)}, "still in the last") for one in again),
-            *(({"command": one.replace("@", line)}, "") for one in once),
-        )
-    check(workspace, ({"command": "mpirun -np 1 a && mpirun -np 1 b"}, ""))
-
-
-def test_a_launcher_that_is_not_replaced_does_not_start_in_every_rank(workspace):
-    line = "torchrun --nproc-per-node 2 t.py"
-    wrappers = "timeout -k 1 9,uv run,conda run -n a,stdbuf -oL,nice,env -u A,/usr/bin/time -v"
-    hidden = [
-        *(f"{wrapper} {line}" for wrapper in wrappers.split(",")),
-        *(f'L="{line}"; {use}' for use in ("$L a", "eval $L", 'C="$L a"; bash -c "$C"')),
-        f'L=({line}); "${{L[@]}}"',
-        f'bash -c "{line}"',
-        f"apptainer exec --nv -B /a x.sif {line}",
-        ["nice", "mpirun", "t"],
-    ]
-    two = {"roles": {"a": {"replicas": 2}}}
-    grid = {"nodes": 2, "per_node": 2}
-    check(
-        workspace,
-        *(({"command": command, **two}, "start its ranks again") for command in hidden),
-        *(
-            (
-                {"command": f"uv run torchrun --nnodes {nodes} t.py", "roles": {"a": grid}},
-                "start its ranks again" if nodes != 4 else "",
-            )
-            for nodes in (2, 4, "$SLURM_NNODES")
-        ),
-        ({"command": f"nice {line}"}, ""),
-        ({"command": f"nice {line}", "launch": "per-node", **two}, ""),
-        ({"command": "nice torchrun --nnodes 2 --node-rank $SGANG_RANK t.py", **two}, ""),
-        ({"command": f'L="{line}"; echo $L; which mpirun; command -v mpirun', **two}, ""),
-    )
-
-
 def test_a_pods_name_and_a_workers_command_are_not_misread(workspace):
     def said(kind, roles):
         file = write(workspace, job(kind, roles))
@@ -248,28 +145,6 @@ def test_a_pods_name_and_a_workers_command_are_not_misread(workspace):
         assert ("would not run" in said("MPIJob", roles)) == refused
     launcher = pods(image="a", command=["bash", "-c", "source /env.sh; mpirun t"])
     assert "the same image" in said("MPIJob", {"Launcher": launcher, "Worker": pods(image="b")})
-
-
-def test_what_a_launcher_would_read_or_do_is_not_dropped(workspace):
-    two = {"roles": {"a": {"nodes": 2}}}
-    check(
-        workspace,
-        ({"command": "horovodrun -np 2 --min-np 1 t"}, "--min-np cannot be honoured"),
-        ({"command": "torchrun --nnodes 2:4 t.py"}, "asks for 2 to 4 nodes"),
-        ({"command": "torchrun --nnodes 2:4 t.py", **two}, ""),
-        ({"command": "mpirun --hostfile h t"}, "does not read mpirun's host file"),
-        ({"command": "mpirun --hostfile h t", **two}, ""),
-        ({"command": "accelerate launch t.py"}, ""),
-    )
-    assert rendered(workspace, command="torchrun --max-restarts 9 t.py")["restart"]["max"] == 9
-    saved = workspace.path / "hub/accelerate/default_config.yaml"
-    saved.parent.mkdir(parents=True)
-    saved.write_text("mixed_precision: 'no'\ndistributed_type: FSDP\n")
-    (workspace.path / ".deepspeed_env").write_text("A=1\n")
-    jobs = [{"command": "accelerate launch t.py"}, {"command": "deepspeed t.py", **two}]
-    first, second = verdicts(workspace, jobs, {"HF_HOME": str(saved.parents[1])})
-    assert "would take distributed_type from" in first
-    assert "would take A from" in second
 
 
 def test_a_secret_reaches_no_command_line(workspace):

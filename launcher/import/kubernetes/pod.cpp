@@ -5,6 +5,7 @@
 #include "base/file.h"
 #include "base/json.h"
 #include "base/text.h"
+#include "launcher/command/launch_search.h"
 #include "launcher/import/kubernetes/init_containers.h"
 #include "launcher/job/expand.h"
 
@@ -27,7 +28,8 @@ Object main_container(Object& pod, const std::string& name) {
   return all[0];
 }
 
-// The line of `sh -c LINE`, if it starts a launcher: sgang looks for one only in a line for bash.
+// The line of `sh -c LINE`, if it starts a launcher. As a line for bash, it needs no launcher to be
+// installed.
 std::optional<std::string> launching_line(const std::vector<Phrase>& words) {
   if (words.size() < 3 ||
       !is_one_of("sh bash", fs::path(words[0].for_bash()).filename().native())) {
@@ -45,27 +47,6 @@ std::optional<std::string> launching_line(const std::vector<Phrase>& words) {
   std::erase_if(options, [](char c) { return c == '-' || c == 'c' || c == 'l'; });
   return (login ? ". /etc/profile; " : "") + (options.empty() ? "" : "set -" + options + "; ") +
          line;
-}
-
-// With each $VAR and ${VAR} that is a number replaced, so that `-np $RANKS` can size the job.
-std::string with_counts(const std::string& line, const Node* env) {
-  if (env == nullptr) return line;
-  std::map<std::string, std::string> counts;
-  for (const Node& one : env->children) {
-    if (to_number<int>(one.text)) counts[one.key] = one.text;
-  }
-  std::string result;
-  size_t copied = 0;
-  for (size_t at = 0; (at = line.find('$', at)) != std::string::npos; ++at) {
-    const size_t braces = line.compare(at, 2, "${") == 0 ? 1 : 0;
-    size_t end = at + 1 + braces;
-    while (std::isalnum(static_cast<unsigned char>(line[end])) != 0 || line[end] == '_') ++end;
-    const auto count = counts.find(line.substr(at + 1 + braces, end - at - 1 - braces));
-    if (count == counts.end() || (braces == 1 && line[end] != '}')) continue;
-    result.append(line, copied, at - copied).append(count->second);
-    copied = end + braces;
-  }
-  return result.append(line, copied);
 }
 
 void read_command(Object& container, const Scope& scope, Pods& pods) {
@@ -185,10 +166,18 @@ std::optional<spec::Launcher> Pods::launcher() const {
   const Node* command = keys.find("command");
   if (command == nullptr) command = keys.find("args");
   if (command == nullptr) return std::nullopt;
-  if (command->kind == Node::Kind::list) return spec::find_launcher(words_of(*command));
-  const std::vector<spec::ScriptLauncher> found =
-      spec::find_launchers(with_counts(command->text, keys.find("env")));
-  return found.empty() ? std::nullopt : std::optional(found[0].launcher);
+  spec::SearchSetting setting;
+  if (const Node* const env = keys.find("env")) {
+    for (const Node& one : env->children) {
+      if (to_number<int>(one.text)) setting.environment[one.key] = one.text;
+    }
+  }
+  spec::Command written{.script = command->text};
+  for (const Node& word : command->children)
+    written.arguments.push_back(spec::expand_known(word.text, setting.environment));
+  const spec::Launches launches = spec::find_launches(written, std::move(setting));
+  if (launches.all.empty() || (launches.optional && !launches.all_direct())) return std::nullopt;
+  return launches.largest().launcher;
 }
 
 const Location& Pods::command_location() const {

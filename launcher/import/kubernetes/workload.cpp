@@ -151,6 +151,11 @@ bool only_waits(const Words& words) {
 
 // The line now runs in the Worker's image, where these would find other files than it was meant to.
 void require_no_files_of_launcher(const Pods& launcher, const Location& image) {
+  if (!launcher.launcher()) {
+    image.refuse(
+        "the Launcher's command runs in the Worker's image, which may not have it; give both the "
+        "same image");
+  }
   const Node* const command = launcher.keys.find("command");
   for (const auto& [offset, words] : spec::simple_commands(command ? command->text : "")) {
     if (!is_one_of(". conda micromamba ml module source spack", words[0])) continue;
@@ -339,14 +344,12 @@ void add_launched(Node& job, Pods workers, int slots, spec::Framework framework,
   const auto launcher = workers.launcher();
   const Location command = workers.command_location();
   if (workers.count == 0) workers.where.refuse("the job has no workers");
-  if (launcher) {
-    framework = launcher->framework;
-  } else if (workers.count > 1 || slots > 1) {
-    command.refuse(
-        "sgang sees no launcher to replace, so {} would run in every rank, and not once; give the "
-        "line with mpirun, horovodrun or deepspeed as the command",
-        workers.keys.find("command") ? "the command" : "the image's entry point");
-  }
+  if (launcher) framework = launcher->framework;
+  const Node* const args =
+      workers.keys.find("command") == nullptr ? workers.keys.find("args") : nullptr;
+  // The launcher may be in a script or the image's entry point.
+  const bool unseen = !launcher || (args != nullptr && !spec::find_launcher(words_of(*args)));
+  if (unseen && (workers.count > 1 || slots > 1)) put(job, "launch", command, "once");
   if (launcher && launcher->per_node != 0) slots = launcher->per_node;
   const int64_t room = int64_t{workers.count} * slots;
   int64_t ranks = room;
@@ -365,7 +368,7 @@ void add_launched(Node& job, Pods workers, int slots, spec::Framework framework,
     warnings.add(command, fmt::format("{} asks for {} of the {} slots, so only those are allocated",
                                       launcher->name, ranks, room));
   }
-  unwrap_args(workers);
+  if (!unseen) unwrap_args(workers);
 
   // An MPI program picks its GPU by its rank on the node, so it must see all of the node's.
   const bool pinned =

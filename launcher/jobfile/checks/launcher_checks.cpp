@@ -11,14 +11,6 @@
 namespace sgang::spec {
 namespace {
 
-// A variable that is not known stays as ${NAME}.
-std::string expand_known(const std::string& text, const Environment& known) {
-  Environment used;
-  for (const std::string& name : variables_in(text))
-    used[name] = known.contains(name) ? known.at(name) : "${" + name + "}";
-  return expand(text, used);
-}
-
 // What a rank will find, as far as that is certain at submission.
 SearchSetting setting_at_submission(const JobSpec& job, const Role& role, Environment known) {
   const bool in_image = !job.image_of(role).empty();
