@@ -1,7 +1,7 @@
 #include "launcher/import/trainer/train_job.h"
 
 #include <algorithm>
-#include <cmath>
+#include <ranges>
 
 #include "base/text.h"
 #include "launcher/import/kubernetes/init_containers.h"
@@ -224,26 +224,26 @@ class TrainJobReader {
 
   // From the last to the first, since each goes before those that are there.
   void add_earlier_jobs(Pods& pods) {
-    for (auto job = set_.jobs.rbegin(); job != set_.jobs.rend(); ++job) {
-      if (&*job == trainer_ || &*job == workers_) continue;
-      if (!comes_first(*job) || job->pods != 1) {
-        job->where.refuse(
+    for (const ReplicatedJob& job : std::views::reverse(set_.jobs)) {
+      if (&job == trainer_ || &job == workers_) continue;
+      if (!comes_first(job) || job.pods != 1) {
+        job.where.refuse(
             "the job {} cannot be honoured: beside the one that trains, sgang runs only single "
             "pods "
             "that it waits for, with dependsOn and the status Complete",
-            quote(job->name));
+            quote(job.name));
       }
-      first_.insert(job->name);
-      Pods initializer{.role = job->name, .where = job->where};
+      first_.insert(job.name);
+      Pods initializer{.role = job.name, .where = job.where};
       PodContext context = context_;
-      const Words& informed = policy_.informed_containers[job->name];
+      const Words& informed = policy_.informed_containers[job.name];
       if (!informed.empty()) context.operators = policy_.variables(nodes_, gpus_);
       const PodPolicy policy =
-          read_template({Field(job->pod, job->name), warnings_}, context, initializer, informed);
+          read_template({Field(job.pod, job.name), warnings_}, context, initializer, informed);
       for (const auto& [name, value] : context.operators)
-        initializer.set_variable(name, scalar(job->where, value.for_job()));
-      if (policy.deadline || job->deadline != 0)
-        job->where.refuse("{} cannot have an activeDeadlineSeconds of its own", quote(job->name));
+        initializer.set_variable(name, scalar(job.where, value.for_job()));
+      if (policy.deadline || job.deadline != 0)
+        job.where.refuse("{} cannot have an activeDeadlineSeconds of its own", quote(job.name));
       add_initializer(pods, std::move(initializer), warnings_);
     }
   }
