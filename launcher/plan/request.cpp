@@ -2,10 +2,11 @@
 
 #include <algorithm>
 #include <map>
-#include <sstream>
 
+#include "base/error.h"
 #include "base/file.h"
 #include "base/text.h"
+#include "launcher/command/sbatch_directives.h"
 #include "launcher/command/sbatch_options.h"
 #include "launcher/command/srun_arguments.h"
 
@@ -16,44 +17,25 @@ using Given = std::map<std::string, std::string>;
 
 // Reads options up to the first word that is not one, and returns that word's position.
 size_t read_options(const std::vector<std::string>& words, size_t at, Given& given) {
-  static const std::map<char, std::string> letters{
-      {'a', "array"},         {'A', "account"},    {'b', "begin"},        {'B', "extra-node-info"},
-      {'c', "cpus-per-task"}, {'C', "constraint"}, {'d', "dependency"},   {'D', "chdir"},
-      {'e', "error"},         {'F', "nodefile"},   {'G', "gpus"},         {'i', "input"},
-      {'J', "job-name"},      {'L', "licenses"},   {'m', "distribution"}, {'M', "clusters"},
-      {'n', "ntasks"},        {'N', "nodes"},      {'o', "output"},       {'p', "partition"},
-      {'q', "qos"},           {'S', "core-spec"},  {'t', "time"},         {'w', "nodelist"},
-      {'x', "exclude"}};
-  for (; at < words.size() && words[at].size() > 1 && words[at][0] == '-' && words[at] != "--";
-       ++at) {
-    const std::string& word = words[at];
-    const auto next = [&] { return at + 1 < words.size() ? words[++at] : ""; };
-    if (word[1] != '-') {
-      if (!letters.contains(word[1])) continue;
-      given[letters.at(word[1])] = word.size() > 2 ? word.substr(2) : next();
-    } else if (const size_t equals = word.find('='); equals != std::string::npos) {
-      given[word.substr(2, equals - 2)] = word.substr(equals + 1);
-    } else {
-      const std::string name = word.substr(2);
-      given[name] =
-          spec::takes_value(name) || name.starts_with("sgang-") || name == "wrap" ? next() : "";
+  while (at < words.size() && words[at].size() > 1 && words[at][0] == '-' && words[at] != "--") {
+    try {
+      for (const auto& [name, value] : spec::read_sbatch_option(words, at)) {
+        given[name] = value.value_or("");
+      }
+    } catch (const InputError&) {
+      continue;  // Slurm has taken it, so it is salloc's own, or another release's.
     }
   }
   return at;
 }
 
-Given read_directives(const std::string& script) {
-  std::vector<std::string> words;
-  for (const std::string& line : split(script, '\n')) {
-    if (!trim(line).empty() && !trim(line).starts_with('#')) break;
-    if (!line.starts_with("#SBATCH")) continue;
-    std::istringstream stream(line.substr(7));
-    for (std::string word; stream >> word && word[0] != '#';) words.push_back(word);
-  }
+Given given_in(const std::string& script) {
+  const spec::Directives directives = spec::read_directives(script);
   Given given;
-  // A quoted value with spaces falls into several words, which are passed over.
-  for (size_t at = 0; at < words.size(); ++at) at = read_options(words, at, given);
-  if (std::ranges::count(words, "hetjob") > 0) given[":"];
+  for (const spec::Directive& one : directives.components.front()) {
+    given[one.option.name] = one.option.value.value_or("");
+  }
+  if (directives.components.size() > 1) given[":"];
   return given;
 }
 
@@ -72,7 +54,7 @@ Request read_request(const std::vector<std::string>& command, const ScriptReader
     request.takes_defaults = end == command.size();
     if (request.program == "sbatch" && !request.options.contains("wrap")) {
       const auto script = end < command.size() ? read_script(command[end]) : std::nullopt;
-      if (script) request.options.merge(read_directives(*script));
+      if (script) request.options.merge(given_in(*script));
       request.complete = request.takes_defaults = script.has_value();
     }
   }
