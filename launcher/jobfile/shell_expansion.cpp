@@ -10,6 +10,8 @@
 
 #include "base/text.h"
 #include "launcher/command/shell_script.h"
+#include "launcher/command/slurm_paths.h"
+#include "launcher/jobfile/option_paths.h"
 #include "launcher/jobfile/overrides.h"
 
 namespace sgang::spec {
@@ -68,15 +70,9 @@ class TextWalker {
       texts(at(root, key), Use::path);
     }
     texts(at(root, "code.ref"), Use::fixed);
-    for (const char* section : {"slurm", "srun"}) {
-      for (Node& option : below(root, section)) {
-        if (is_one_of("output error input bbf nodefile export-file prolog epilog task-prolog "
-                      "task-epilog",
-                      option_name(option.key))) {
-          texts(&option, Use::fixed);
-        }
-      }
-    }
+    options(root, "slurm");
+    options(root, "srun");
+    for (Node& one : below(root, "roles")) options(one, "slurm");
   }
 
   void site(Node& root) {
@@ -107,6 +103,12 @@ class TextWalker {
   void texts(Node* node, Use use) {
     for (Node& item : items(node)) {
       if (item.kind == Node::Kind::scalar) visit_(item.text, item, use);
+    }
+  }
+
+  void options(Node& keys, std::string_view section) {
+    for (Node& option : below(keys, section)) {
+      if (may_name_path(option_name(option.key))) texts(&option, Use::path);
     }
   }
 
@@ -475,6 +477,7 @@ void apply_shell_expansion(Node& job, const fs::path& directory, const Environme
   Expander expander(directory, &environment);
   expander.learn(job);
   TextWalker(std::bind_front(&Expander::apply, &expander)).job(job);
+  expand_option_paths(job, directory, environment);
 }
 
 void apply_shell_expansion_to_site(Node& site, const fs::path& directory) {

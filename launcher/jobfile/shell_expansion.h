@@ -11,7 +11,8 @@
 namespace sgang::spec {
 
 // Turns $VAR into ${VAR} and ~ into the home. Refuses $(...), a pattern that matches files, and an
-// operator such as "&&", except in text that starts with `literal_mark`.
+// operator such as "&&", except in text that starts with `literal_mark`. Then calls
+// expand_option_paths().
 void apply_shell_expansion(yaml::Node& job, const fs::path& directory,
                            const Environment& environment);
 // The same for a site file's `home` and `volumes`, whose variables are those of any user.

@@ -2,11 +2,13 @@
 
 #include <fcntl.h>
 
+#include <algorithm>
 #include <csignal>
 #include <thread>
 
 #include "base/clock.h"
 #include "base/text.h"
+#include "launcher/command/slurm_paths.h"
 #include "launcher/host/buckets.h"
 #include "launcher/host/image.h"
 #include "launcher/host/stage.h"
@@ -44,6 +46,25 @@ Hooks::~Hooks() {
 
 process::Environment Hooks::environment() const {
   return plan::with_changes(process::current_environment(), exports_);
+}
+
+spec::SlurmOptions Hooks::srun_options() const {
+  spec::SlurmOptions options = job_.srun;
+  const auto has_path = [](const auto& option) { return spec::may_name_path(option.name); };
+  if (std::ranges::none_of(options, has_path)) return options;
+  process::Environment variables = plan::job_environment(job_, environment());
+  variables["SGANG_RESTART_COUNT"] = std::to_string(restarts_);
+  if (!checkpoints_.empty()) variables["SGANG_CHECKPOINT_DIR"] = checkpoints_;
+  plan::apply_usable_env(job_, variables);
+  for (auto& [name, value] : options) {
+    if (!value || !spec::may_name_path(name)) continue;
+    try {
+      value = spec::srun_path(name, *value, job_.directory, variables);
+    } catch (const InputError& error) {
+      throw InputError("srun.{}: {}", name, error.what());
+    }
+  }
+  return options;
 }
 
 process::Environment Hooks::hook_environment() {

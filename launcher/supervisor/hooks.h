@@ -43,6 +43,8 @@ class Hooks {
 
   // This process's, with what `setup` exported. Not while set_up() runs.
   process::Environment environment() const;
+  // The job's `srun`, with its paths expanded. Not while set_up() runs. Throws InputError.
+  spec::SlurmOptions srun_options() const;
 
  private:
   process::Environment hook_environment();

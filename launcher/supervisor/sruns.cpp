@@ -2,9 +2,11 @@
 
 #include <csignal>
 
+#include "base/text.h"
 #include "comm/protocol/variables.h"
 #include "launcher/command/launchers.h"
 #include "launcher/command/shell_words.h"
+#include "launcher/command/slurm_paths.h"
 #include "launcher/job/secrets.h"
 #include "launcher/plan/frameworks.h"
 #include "launcher/plan/inheritance.h"
@@ -13,6 +15,36 @@
 #include "launcher/slurm/mpi.h"
 
 namespace sgang::supervisor {
+namespace {
+
+// This is shown for ranks that never started. srun exits with 0 if a node cannot open their files.
+std::string ending_of(const process::Exit& exit, const spec::JobSpec& job) {
+  std::vector<std::string> files;
+  for (const auto& [name, value] : job.srun) {
+    if (spec::has_patterns(name)) files.push_back(fmt::format("srun.{}", name));
+  }
+  if (files.empty() || !exit.ok()) return exit.text();
+  return fmt::format("{}, as it does when a node cannot open {}", exit.text(), join(files, " or "));
+}
+
+}  // namespace
+
+std::optional<HookFailure> prepare_srun_files(const Hooks& hooks, bool foreground) {
+  try {
+    for (const auto& [name, value] : hooks.srun_options()) {
+      const auto directory = spec::output_directory(name, value.value_or(""));
+      try {
+        if (directory) make_directories(*directory);
+      } catch (const Error& error) {
+        // A login node need not see what the nodes do.
+        if (!foreground) throw InputError("srun.{}: {}", name, error.what());
+      }
+    }
+  } catch (const InputError& error) {
+    return HookFailure{error.what(), exit_bad_input};
+  }
+  return std::nullopt;
+}
 
 std::string mpi_of(const spec::JobSpec& job, process::Environment environment) {
   if (const auto* chosen = spec::find_option(job.srun, "mpi")) return chosen->value.value_or("");
@@ -60,17 +92,19 @@ void Sruns::launch(const action::LaunchOne& launch) {
 }
 
 void Sruns::start(uint64_t number, const plan::Step& step) {
-  process::Command srun{.arguments = plan::as_arguments(plan::srun_options(job_, step)),
-                        .environment = step_environment(),
+  process::Command srun{.environment = step_environment(),
                         .descriptors = {{STDIN_FILENO, pty_ ? STDIN_FILENO : input_.descriptor()}},
                         .own_group = !pty_};
-  srun.arguments.insert(srun.arguments.begin(), "srun");
-  srun.arguments.insert(srun.arguments.end(), {process::sgang_program(), "agent"});
   srun.environment[protocol::variables::port] = std::to_string(contact_.port);
   srun.environment[protocol::variables::secret] = contact_.secret;
   srun.environment[protocol::variables::launch] = std::to_string(number);
   srun.environment[protocol::variables::record] = record_;
   try {
+    spec::JobSpec job = job_;
+    job.srun = hooks_.srun_options();
+    srun.arguments = plan::as_arguments(plan::srun_options(job, step));
+    srun.arguments.insert(srun.arguments.begin(), "srun");
+    srun.arguments.insert(srun.arguments.end(), {process::sgang_program(), "agent"});
     running_[number] = process::spawn(srun);
   } catch (const Error& error) {
     failed_.emplace_back(event::SrunEnded{number, fmt::format("failed: {}", error.what())});
@@ -95,7 +129,7 @@ void Sruns::check(std::vector<Event>& events) {
   for (Event& failure : std::exchange(failed_, {})) events.push_back(std::move(failure));
   std::erase_if(running_, [&](const auto& srun) {
     const auto exit = process::try_wait(srun.second);
-    if (exit) events.emplace_back(event::SrunEnded{srun.first, exit->text()});
+    if (exit) events.emplace_back(event::SrunEnded{srun.first, ending_of(*exit, job_)});
     return exit.has_value();
   });
   if (auto dead = probe_ ? probe_->dead_nodes() : std::nullopt) {

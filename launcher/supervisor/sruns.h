@@ -43,6 +43,10 @@ class Sruns {
   std::optional<NodeProbe> probe_;
 };
 
+// Expands the paths among srun's options and makes the directories of its output, which Slurm does
+// only from 23.02 on. A mistake there fails the job once, and not each of its launches.
+std::optional<HookFailure> prepare_srun_files(const Hooks& hooks, bool foreground);
+
 // srun's --mpi for the job's programs, or empty for the site's default. It may run srun to find
 // out.
 std::string mpi_of(const spec::JobSpec& job, process::Environment environment);

@@ -195,6 +195,8 @@ class Supervisor {
       event::Prepared prepared;
       try {
         prepared.failure = preparation_.prepare(prepare.again, ledger);
+        if (!prepared.failure)
+          prepared.failure = prepare_srun_files(hooks_, allocation_.foreground);
         if (!prepared.failure) prepared.mpi = mpi_of(job_, hooks_.environment());
       } catch (const std::exception& error) {
         prepared.failure = {error.what(), exit_failure};

@@ -100,10 +100,49 @@ def test_what_only_a_shell_could_expand_is_refused(workspace):
         ({"command": "t", "checkpoint": {"dir": "runs/*"}}, "a path names one place"),
         ({"command": "t", "workdir": "~no-such-user/a"}, "there is no user"),
         ({"train": {"data": "sets/$UNSET"}}, "$UNSET is not set"),
-        ({"command": "t", "slurm": {"output": "$OUT/%j.out"}}, "neither variables nor ~"),
-        ({"command": "t", "srun": {"output": "~/%j.out"}}, "neither variables nor ~"),
         ({"command": "t", "volumes": ["s3://runs/${USER}:/runs"]}, "neither variables nor ~"),
     )
+
+
+def test_slurms_paths_expand_at_submission(workspace):
+    job = workspace.write_job(
+        command="t",
+        env={"LOGS": "${BASE}/logs"},
+        slurm={
+            "output": "$LOGS/%x-${SLURM_JOB_ID}.out",
+            "error": "${UNSET:-%u}/${SGANG_JOB_NAME}",
+            "nodefile": "~/nodes",
+            "exclude": "n[1-2]",
+        },
+        roles={"worker": {"slurm": {"nodelist": "lists/${LIST}"}}},
+        srun={"output": "~/%t"},
+    )
+    env = {"BASE": "/100%", "LIST": "a%", "SLURM_JOB_ID": "7"}
+    got = json.loads(workspace.run("sgang", "render", "--json", job, env=env).out)["job"]
+    assert got["slurm"] == {
+        "output": "/100%%/logs/%x-%j.out",
+        "error": f"{workspace.path}/%u/job",
+        "nodefile": f"{workspace.path}/nodes",
+        "exclude": "n[1-2]",
+    }
+    assert got["roles"]["worker"]["slurm"] == {"nodelist": f"{workspace.path}/lists/a%"}
+    assert got["srun"] == {"output": "${HOME}/%t"}
+
+
+def test_slurms_paths_need_a_variable_that_is_set_and_no_secret(workspace):
+    secret = {"secrets": {"KEY": {"env": "HOME"}}, "env": {"MADE": "a${KEY}"}}
+    cases = [
+        ({"slurm": {"output": "${UNSET}/a"}, "setup": "true"}, "slurm.output: UNSET is not set"),
+        ({"srun": {"task-prolog": "${UNSET}/a"}}, "srun.task-prolog: UNSET is not set"),
+        ({"srun": {"output": "${UNSET}/a"}, "setup": "true"}, ""),
+        ({"srun": {"output": "${SGANG_CHECKPOINT_DIR}/${SLURM_JOB_ID}"}}, ""),
+        ({"srun": {"output": "${SLURM_PROCID}.out"}}, "differs between the ranks"),
+        ({"srun": {"output": "${HF_TOKEN}"}}, "the secret HF_TOKEN"),
+        ({"slurm": {"output": "${MADE}"}, **secret}, "the secret MADE"),
+        ({"slurm": {"error": "${HOME}"}, **secret}, "the secret HOME"),
+        ({"srun": {"error": "${A}"}, "setup": "export A=$HF_TOKEN"}, "the secret A"),
+    ]
+    check(workspace, *(({"command": "t", **keys}, cause) for keys, cause in cases))
 
 
 def test_a_manifest_and_a_folder_keep_their_text(workspace):

@@ -31,3 +31,19 @@ def test_what_runs_is_what_was_written(cluster):
     assert "here" in (folder / "out").read_text()
     text, ip, master_address = (cluster.path / "text").read_text().split()
     assert (text, master_address) == ("$HOME/*", f"{ip}:1")
+
+
+def test_sruns_paths_expand_after_setup(cluster):
+    def submit(output, status=0):
+        job = cluster.write_job(
+            command="echo hello",
+            setup="export RUN=7%t",
+            srun={"output": output},
+            restart={"max": 0},
+        )
+        return cluster.run("sgang", "submit", "--wait", job, status=status).err
+
+    submit("logs/${RUN}/rank-%t.txt")
+    assert "hello" in (cluster.path / "logs/7%t/rank-0.txt").read_text()
+    assert "srun.output: UNSET is not set" in submit("${UNSET}/out", status=2)
+    assert "cannot open srun.output" in submit("/proc/%t.txt", status=1)

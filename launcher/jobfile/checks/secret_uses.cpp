@@ -8,6 +8,7 @@
 
 #include "base/text.h"
 #include "launcher/command/shell_script.h"
+#include "launcher/command/slurm_paths.h"
 #include "launcher/job/secrets.h"
 #include "launcher/jobfile/checks/secret_values.h"
 
@@ -352,6 +353,9 @@ void require_hidden_secrets(const JobFile& file, const Environment& environment)
       if (value && (has_url_password(*value) || values.name_of_one_in(*value)))
         common.check_list({escape_variables(*value)}, section);
     }
+  }
+  for (const auto& [name, value] : job.srun) {
+    if (value && may_name_path(name)) common.check_list({*value}, "srun." + name);
   }
   bool checked_common = false;
   for (const Role& role : job.roles) {

@@ -7,7 +7,6 @@
 #include "base/text.h"
 #include "launcher/command/sbatch_options.h"
 #include "launcher/job/array.h"
-#include "launcher/job/expand.h"
 #include "launcher/job/word_list.h"
 
 namespace sgang::spec {
@@ -63,7 +62,7 @@ bool may_have_thousands(const std::string& indexes) {
                            });
 }
 
-std::string read_value(const Field& field, const std::string& name, const JobSpec& job) {
+std::string read_value(const Field& field, const std::string& name) {
   if (name == "time" || name == "time-min") return read_time(field);
   if (name == "mem" || name.starts_with("mem-per-") || name == "tmp") {
     if (const auto bare = parse_whole(field.text())) return fmt::format("{}M", *bare);
@@ -78,16 +77,7 @@ std::string read_value(const Field& field, const std::string& name, const JobSpe
   if (name == "array" && may_have_thousands(value)) {
     field.expected("indexes with no mark for thousands; if it is a list, write the range last");
   }
-  const bool is_path = is_one_of("output error input bbf nodefile export-file", name);
-  if (!is_path || value.starts_with('/')) return value;
-  if (!is_one_of("output error input", name)) return job.directory + "/" + value;
-  // Slurm sees no pattern in a name that has a backslash anywhere.
-  if (job.directory.find('\\') != std::string::npos) {
-    field.node().location.refuse(
-        "{}: Slurm would misread the backslash in {}; give a path elsewhere", field.path(),
-        job.directory);
-  }
-  return join(split(job.directory, '%'), "%%") + "/" + value;
+  return value;
 }
 
 // True if the roles say the same already.
@@ -170,7 +160,7 @@ void read_slurm_options(const Field& section, JobSpec& job) {
 
     const bool as_flag = takes_no_value(name) || (!takes_value(name) && field.looks_boolean());
     if (!as_flag) {
-      const std::string value = read_value(field, name, job);
+      const std::string value = read_value(field, name);
       if (name == "gres" && value.find("gpu") != std::string::npos) {
         where.refuse("{} cannot ask for GPUs: give gpus in the role", field.path());
       }

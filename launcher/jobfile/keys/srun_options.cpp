@@ -1,6 +1,7 @@
 #include "launcher/jobfile/keys/srun_options.h"
 
 #include <algorithm>
+#include <set>
 
 #include "base/text.h"
 #include "launcher/command/srun_arguments.h"
@@ -31,6 +32,7 @@ std::string why_reserved(const std::string& name) {
 
 SlurmOptions read_srun_options(const Field& section) {
   SlurmOptions options;
+  std::set<std::string> seen;
   for (const Field& field : section.entries()) {
     const yaml::Location& where = field.node().key_location;
     std::string name = field.node().key;
@@ -48,7 +50,7 @@ SlurmOptions read_srun_options(const Field& section) {
     if (const std::string why = why_reserved(name); !why.empty()) {
       where.refuse("{} cannot be set: {}", field.path(), why);
     }
-    if (find_option(options, name) != nullptr) where.refuse("duplicate key {}", quote(name));
+    if (!seen.insert(name).second) where.refuse("duplicate key {}", quote(name));
     const Takes takes = known != nullptr ? known->takes : Takes::optional_value;
     if (field.is(yaml::Node::Kind::null)) {
       if (takes == Takes::value) continue;
