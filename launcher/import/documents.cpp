@@ -6,8 +6,8 @@
 #include "base/text.h"
 #include "launcher/import/kubeflow/etcd.h"
 #include "launcher/import/kubeflow/kubeflow.h"
+#include "launcher/import/sbatch/sbatch.h"
 #include "launcher/import/trainer/train_job.h"
-#include "launcher/jobfile/job_file.h"
 #include "launcher/jobfile/shell_expansion.h"
 
 namespace sgang::import {
@@ -66,19 +66,22 @@ void collect_secret_values(Node& node, bool of_names, Words& variables) {
 
 }  // namespace
 
-void Documents::add_file(const std::string& path) {
+void Documents::add_file(const std::string& path, const std::optional<spec::SourceFile>& read) {
   try {
-    add_documents(path);
+    add_documents(path, read ? *read : spec::read_source(path));
   } catch (const InputError& error) {
     documents_.push_back({.error = error.what()});
   }
 }
 
-void Documents::add_documents(const std::string& path) {
-  if (path.ends_with(".sbatch") || path.ends_with(".slurm")) {
-    throw InputError("{}: this takes a job file; give a batch script to sbatch", path);
+void Documents::add_documents(const std::string& path, const spec::SourceFile& source) {
+  const auto& [text, directory] = source;
+  if (is_batch_script(text, path)) {
+    throw InputError(
+        "{0}: this is a batch script; give it to sbatch, or make a job file of it with `sgang "
+        "convert {0}`",
+        path);
   }
-  const auto [text, directory] = spec::read_source(path);
   std::vector<Node> documents = yaml::parse_documents(text, path);
   std::vector<Node> jobs;
   for (Node& document : documents) {

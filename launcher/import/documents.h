@@ -4,6 +4,7 @@
 
 #include "base/file.h"
 #include "launcher/import/kubernetes/catalog.h"
+#include "launcher/jobfile/job_file.h"
 
 namespace sgang::import {
 
@@ -16,7 +17,8 @@ struct Draft {
 
 class Documents {
  public:
-  void add_file(const std::string& path);
+  // `read` is its content, if that has been read already, as a pipe can be only once.
+  void add_file(const std::string& path, const std::optional<spec::SourceFile>& read = {});
   void add_job(Draft job) { documents_.push_back(std::move(job)); }
 
   // Each job, in the order given, with `overrides` applied. A file or a job that is wrong gives
@@ -27,7 +29,7 @@ class Documents {
 
  private:
   Catalog read_catalog(Warnings& warnings) const;
-  void add_documents(const std::string& path);
+  void add_documents(const std::string& path, const spec::SourceFile& source);
 
   std::vector<Draft> documents_;
 };
