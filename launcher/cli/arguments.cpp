@@ -93,7 +93,7 @@ class Parser {
     rendering.add_flag("--json", json_, "Also give the job, with its defaults filled in");
     with_job(rendering, true);
 
-    with_job(add(app_, "convert", "Print Kubeflow's manifests or Arena's flags as a job file",
+    with_job(add(app_, "convert", "Print a batch script, a manifest or Arena's flags as a job file",
                  [this] { return convert(job_); }),
              false);
 

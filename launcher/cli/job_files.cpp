@@ -5,6 +5,7 @@
 #include "launcher/cli/resources.h"
 #include "launcher/cli/site_files.h"
 #include "launcher/import/documents.h"
+#include "launcher/import/sbatch/sbatch.h"
 #include "launcher/jobfile/canonical.h"
 #include "launcher/jobfile/reference.h"
 #include "launcher/plan/plan.h"
@@ -18,13 +19,15 @@ struct ReadJobs {
   std::vector<yaml::Node> trees;  // of each, before the site has added to it
 };
 
-ReadJobs read_jobs(const JobArguments& arguments) {
+// `only` is the content of the one file, if that has been read already.
+ReadJobs read_jobs(const JobArguments& arguments,
+                   const std::optional<spec::SourceFile>& only = {}) {
   spec::ReadOptions options = read_options(arguments);
   options.overrides.clear();
   import::Documents documents;
   import::Warnings warnings;
   if (arguments.translated) documents.add_job({*arguments.translated, fs::current_path(), true});
-  for (const std::string& path : arguments.files) documents.add_file(path);
+  for (const std::string& path : arguments.files) documents.add_file(path, only);
   const std::vector<import::Draft> drafts = documents.jobs(arguments.overrides, warnings);
   for (const std::string& warning : warnings.take()) log_line(warning);
   ReadJobs read;
@@ -44,12 +47,26 @@ ReadJobs read_jobs(const JobArguments& arguments) {
   return read;
 }
 
-ReadJobs require_jobs(const JobArguments& arguments) {
-  ReadJobs read = read_jobs(arguments);
+ReadJobs require_jobs(const JobArguments& arguments,
+                      const std::optional<spec::SourceFile>& only = {}) {
+  ReadJobs read = read_jobs(arguments, only);
   if (!read.files.empty()) return read;
   throw InputError(
       "{}: there is no job here; sgang keeps no volumes or secrets, so name the job's file too",
       join(arguments.files, ", "));
+}
+
+int convert_script(const JobArguments& arguments, const spec::SourceFile& source) {
+  const std::string& path = arguments.files[0];
+  // sbatch starts a script where it is run, wherever the script is.
+  const import::ConvertedScript job =
+      import::convert_batch_script(source.text, path, fs::current_path(), read_options(arguments));
+  fmt::print("{}", job.text);
+  for (const std::string& message : job.messages) log_line(message);
+  if (job.left_out == 0) return 0;
+  log_line(
+      fmt::format("{}: the job file is not yet the script's job; see each NOT PLACED in it", path));
+  return exit_failure;
 }
 
 }  // namespace
@@ -85,7 +102,14 @@ int validate(const JobArguments& arguments) {
 }
 
 int convert(const JobArguments& arguments) {
-  auto [files, trees] = require_jobs(arguments);
+  std::optional<spec::SourceFile> only;
+  if (arguments.files.size() == 1 && !arguments.translated) {
+    only = spec::read_source(arguments.files[0]);
+    if (import::is_batch_script(only->text, arguments.files[0])) {
+      return convert_script(arguments, *only);
+    }
+  }
+  auto [files, trees] = require_jobs(arguments, only);
   if (files.size() > 1)
     files[1].root.location.refuse("this is a second job; convert one at a time");
   // Only its reader knows every place where a job file may have a password.
