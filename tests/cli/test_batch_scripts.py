@@ -127,6 +127,7 @@ wait $PID""",
         ("trap 'touch stop' USR1\nsrun t", 2, "restart.signal"),
         ("srun t || scontrol requeue $SLURM_JOB_ID", 2, "requeue"),
         ("srun t $1", 2, "no arguments"),
+        ("export SLURM_NTASKS=2\nsrun t", 2, "the roles do"),
         ("exec > log\nsrun t", 2, "would not reach the ranks"),
         ("A='srun t'\neval $A", 3, "inside a string"),
         ("#SBATCH -N2 -n4\nB=$SLURM_NTASKS\nsrun -n2 t", 3, "SLURM_NTASKS was 4"),
@@ -167,6 +168,8 @@ DB_PASSWORD="{values[3]}" srun ./t""",
     }
     assert "PAD_TOKEN=pad" in job["setup"]
     assert re.findall(r":(\d):\d+: not placed: as an argument", messages) == ["6"]
+    lines = f"cat > .env <<'END'\nHF_TOKEN={TOKEN}\nEND\nsrun ./t"
+    assert "no shell expands ${HF_TOKEN}" in convert(workspace, lines, status=1)[2]
 
 
 def test_a_script_is_known_by_its_content_and_only_convert_takes_it(workspace):

@@ -60,6 +60,47 @@ bool logs_in_to_wandb(const Statement& statement, const NameSet& secrets) {
          secrets.contains("WANDB_API_KEY");
 }
 
+// A value that stood in single quotes, or in such a here-document, has become a plain ${NAME}.
+void note_unexpanded_secrets(const Statement& statement, const NameSet& secrets, Script& script) {
+  const auto note_those_in = [&](std::string_view text, const NameSet& expanded) {
+    for (const std::string& name : names_in(text).expanded) {
+      if (!secrets.contains(name) || expanded.contains(name)) continue;
+      script.leave_out(
+          statement,
+          fmt::format(
+              "no shell expands ${{{}}} in these quotes; have the program read that variable",
+              name));
+    }
+  };
+  bool has_quoted_document = false;
+  spec::for_each_command(statement.lines, [&](const ShellCommand& command, const Pipeline&) {
+    for (const auto& [how, target] : command.redirections) {
+      has_quoted_document |= is_one_of("<< <<-", how) && !target.is_unquoted();
+    }
+    if (spec::find_shell_call(command.texts())) return;
+    for (const std::vector<ShellWord>* words : {&command.prefix, &command.words}) {
+      for (const ShellWord& word : *words) {
+        Names expanded;
+        for (const std::string_view text : word.expansion_texts()) expanded.add(text);
+        note_those_in(word.text, expanded.expanded);
+      }
+    }
+  });
+  if (has_quoted_document) note_those_in(script.text(statement), {});
+}
+
+// srun takes its defaults from these.
+void note_changed_counts(const Statement& statement, Script& script) {
+  if (statement.program() != "unset" && statement.assignments().empty()) return;
+  const ShellCommand& command = *statement.only();
+  for (const ShellWord& word : command.words.empty() ? command.prefix : command.words) {
+    const std::string name = word.text.substr(0, word.text.find('='));
+    if (!is_one_of("SLURM_JOB_NUM_NODES SLURM_NNODES SLURM_NPROCS SLURM_NTASKS", name)) continue;
+    script.leave_out(statement,
+                     fmt::format("{} no longer decides what srun starts; the roles do", name));
+  }
+}
+
 // The job file's own check says, for a job that has this statement alone.
 bool shows_secret(const Statement& statement, const NameSet& secrets, Script& script) {
   const Location where = script.at(statement.offset);
@@ -120,7 +161,13 @@ void drop_final_cleanup(Statements& statements, size_t least, Script& script) {
 }  // namespace
 
 void review_statements(Launch& launch, const NameSet& secrets, Script& script) {
-  for (const Statement& statement : script.statements()) note_arguments(statement.lines, script);
+  for (const Statement& statement : script.statements()) {
+    note_arguments(statement.lines, script);
+    if (!secrets.empty()) note_unexpanded_secrets(statement, secrets, script);
+  }
+  for (const Statement* statement : launch.before) {
+    if (!launch.steps.empty()) note_changed_counts(*statement, script);
+  }
   for (Statements* list : {&launch.before, &launch.own, &launch.after}) {
     const bool in_command = list == &launch.own;
     const Statement* const first = list->empty() ? nullptr : list->front();
