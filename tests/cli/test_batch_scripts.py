@@ -79,6 +79,17 @@ def test_a_role_has_the_share_of_one_task(workspace, options, line, wanted):
     assert shape(job["roles"]["worker"]) == wanted
 
 
+def test_a_launcher_keeps_its_line(workspace):
+    line = "torchrun --nnodes 2 --nproc_per_node 4 --rdzv_backend c10d --rdzv_endpoint $HEAD t.py"
+    header = "#SBATCH -N2 --gres=gpu:4 -c8\nHEAD=$(hostname)\n"
+    job, _, _ = convert(workspace, f"{header}srun {line}")
+    assert (shape(job["roles"]["worker"]), job["command"]) == ((2, 1, 8, 4, None), line + "\n")
+    job, _, _ = convert(workspace, "#SBATCH -N2 -n4\n./prepare\nmpirun ./t\n./report")
+    assert (job["launch"], job["command"]) == ("once", "./prepare\nmpirun ./t\n./report\n")
+    job, _, _ = convert(workspace, "#SBATCH --exclusive\ndeepspeed --num_gpus 4 t.py")
+    assert job["roles"]["worker"]["gpus"] == 0
+
+
 def test_components_become_roles(workspace):
     header = "#SBATCH -N1 -c4 -p cpu -t 5\n#SBATCH hetjob\n#SBATCH -N2 --gres=gpu:2 -p gpu\n"
     for lines in (
@@ -128,6 +139,7 @@ wait $PID""",
         ("srun t || scontrol requeue $SLURM_JOB_ID", 2, "requeue"),
         ("srun t $1", 2, "no arguments"),
         ("export SLURM_NTASKS=2\nsrun t", 2, "the roles do"),
+        ("#SBATCH -N2 --exclusive\nmpirun ./t", 3, "a slot for each CPU"),
         ("exec > log\nsrun t", 2, "would not reach the ranks"),
         ("A='srun t'\neval $A", 3, "inside a string"),
         ("#SBATCH -N2 -n4\nB=$SLURM_NTASKS\nsrun -n2 t", 3, "SLURM_NTASKS was 4"),

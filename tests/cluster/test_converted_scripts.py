@@ -97,6 +97,12 @@ SCRIPTS = {
         CMD="./see.sh \\$SLURM_LOCALID; echo line"
         B=b srun bash -c "$CMD" 2>&1 | tee log
         ./see.sh $(cat log)""",
+    "mpirun": """#SBATCH -N2 --ntasks-per-node=2
+        export A=a OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1
+        WORD=word
+        sh -c "echo before $(hostname) >> $SEEN"
+        mpirun --bind-to none sh -c 'echo $(hostname) $OMPI_COMM_WORLD_RANK $A $0 >> $SEEN' $WORD
+        ./see.sh after""",
     "skipped": """#SBATCH -n2
         [ -e see.sh ] && { ./see.sh early; exit 0; }
         srun ./see.sh never

@@ -187,6 +187,21 @@ void review_statements(Launch& launch, const NameSet& secrets, Script& script) {
   drop_final_cleanup(launch.after, 0, script);
 }
 
+void review_launcher(const Launch& launch, const Resources& role, bool exclusive, Script& script) {
+  if (launch.step_has_launcher && role.tasks > std::max(role.nodes, 1)) {
+    script.warn(script.at(launch.steps[0].offset),
+                "srun started this launcher several times on a node; under sgang the replicas are "
+                "the launcher's own processes");
+  }
+  for (const Statement* statement : launch.own) {
+    if (role.tasks_given || !statement->calls("mpiexec mpirun")) continue;
+    const std::string cause =
+        "without --ntasks, mpirun had a slot for each CPU that Slurm gave the job; it now has one "
+        "for each replica";
+    exclusive ? script.leave_out(*statement, cause) : script.warn(*statement, cause);
+  }
+}
+
 void review_allocation(const Launch& launch, const Resources& before, const Resources& after,
                        Script& script) {
   if (before.tasks == after.tasks && before.nodes == after.nodes && before.cpus == after.cpus)

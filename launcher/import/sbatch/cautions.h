@@ -12,6 +12,9 @@ namespace sgang::import::sbatch {
 // variables that stand for what was written in the script.
 void review_statements(Launch& launch, const NameSet& secrets, Script& script);
 
+// For a launcher whose processes may be others than in the script.
+void review_launcher(const Launch& launch, const Resources& role, bool exclusive, Script& script);
+
 // Where the job asks Slurm for less than the script did, names the lines that depend on that.
 void review_allocation(const Launch& launch, const Resources& before, const Resources& after,
                        Script& script);

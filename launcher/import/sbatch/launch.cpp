@@ -195,6 +195,7 @@ class LaunchFinder {
     const auto found = std::ranges::find_if(work.steps, &Step::runs_program);
     const Step& step =
         launch_.steps.emplace_back(found != work.steps.end() ? *found : work.steps[0]);
+    launch_.step_has_launcher |= work.launcher;
     for (const std::string& problem : step.problems) {
       script_.leave_out(script_.at(step.offset), problem);
     }

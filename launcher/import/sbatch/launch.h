@@ -19,8 +19,9 @@ struct Launch {
   // What stands before and behind the srun in its list, as in `cd x && srun y || exit`.
   std::string condition;
   std::string consequence;
-  std::optional<int> retries;                    // of the loop around it
-  bool has_launcher = false;                     // anywhere in the script
+  std::optional<int> retries;  // of the loop around it
+  bool has_launcher = false;   // anywhere in the script
+  bool step_has_launcher = false;
   std::map<const Statement*, Step> other_steps;  // the first of each other statement that has one
 };
 

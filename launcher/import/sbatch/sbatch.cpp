@@ -68,6 +68,8 @@ class Translator {
     place_roles(roles, header_, job_, script_);
     review_allocation(launch_, allocation_[roles.roles[0].component], roles.roles[0].resources,
                       script_);
+    review_launcher(launch_, roles.roles[0].resources, header_[0].contains("exclusive"), script_);
+    if (launch_.has_launcher) ask_for_no_other_gpus();
     place_sbatch_options(header_[0], job_, script_);
 
     place_modules(launch_.before, job_, script_);
@@ -86,6 +88,13 @@ class Translator {
   }
 
  private:
+  // In a role that gives no number, a launcher's options would.
+  void ask_for_no_other_gpus() {
+    for (Node& role : spec::entry(job_, "roles", job_.location).children) {
+      if (role.find("gpus") == nullptr) put(role, "gpus", role.location, 0);
+    }
+  }
+
   NameSet place_secrets() {
     // Not those that were only in a comment.
     Names used;
