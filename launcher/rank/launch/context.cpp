@@ -9,9 +9,10 @@
 #include "launcher/plan/inheritance.h"
 
 namespace sgang::protocol {
+// The same lists as in messages.cpp: the linker keeps one copy of the templates that call these.
 SGANG_JSON_FIELDS(Endpoint, node, address, port)
 SGANG_JSON_FIELDS(Place, rank, size, local_rank, local_size, node_rank, nodes, restarts, cross_rank,
-                  cross_size, even, address, master)
+                  cross_size, even, address, master, peers, on_node_known)
 }  // namespace sgang::protocol
 
 namespace sgang::rank {
@@ -74,6 +75,7 @@ LaunchContext describe_rank(const spec::JobSpec& job, const plan::Place& place, 
       .gpus = role.gpus.count,
       .scratch = fs::path(spec::value_of(environment, "SGANG_TMPDIR")).parent_path(),
       .gpu_lists = plan::gpu_lists(environment)};
+  context.place.peers.clear();
   if (job.once) describe_nodes(place, context);
   const spec::Variables env = job.env_of(role);
   const auto is_jobs = [&](const std::string& name) {
