@@ -94,11 +94,20 @@ void size_by_launcher(const spec::Launcher& launcher, Component& component) {
   }
 }
 
+// 0 if that is left to srun.
+int nodes_of(const Component& component) {
+  if (const spec::SlurmOption* const nodes = spec::find_option(component.options, "nodes"))
+    return to_number<int>(nodes->value.value_or("")).value_or(0);
+  if (has_option(component, {"ntasks", "nodelist", "nodefile", "het-group"})) return 0;
+  return to_number<int>(get_env("SLURM_JOB_NUM_NODES").value_or("")).value_or(0);
+}
+
 // Settles who runs a command that has launchers. True if it has any.
 bool arrange_launchers(Component& component, spec::JobSpec& shared) {
   const spec::SlurmOption* const directory = spec::find_option(component.options, "chdir");
   const spec::Launches launches = rank::launches_in_step(
-      component.command, directory != nullptr ? directory->value.value_or(".") : ".");
+      component.command, directory != nullptr ? directory->value.value_or(".") : ".",
+      shared.framework);
   if (launches.all.empty()) return false;
   if (!spec::always_launches(launches) || shared.per_node) return true;
   const spec::FoundLaunch& launch = launches.largest();
@@ -113,9 +122,15 @@ bool arrange_launchers(Component& component, spec::JobSpec& shared) {
   if (shared.framework == spec::Framework::none && !shared.once &&
       (launch.direct || plan::needs_mpi(launcher.framework)))
     shared.framework = launcher.framework;
-  size_by_launcher(launcher, component);
-  // A launcher ends the other ranks when one fails.
-  if (!launcher.standalone && !has_option(component, {"kill-on-bad-exit"}))
+  // With resources for each task, a script's launcher is meant to have one task to itself.
+  if (launch.direct || !has_option(component, {"cpus-per-task", "gpus-per-task"}))
+    size_by_launcher(launcher, component);
+  if (const std::string cause = spec::repeated_node_rank(launcher, nodes_of(component));
+      !cause.empty())
+    throw InputError("{}", cause);
+  // A launcher ends the other ranks when one fails. Under an MPI, Slurm does.
+  if (!launcher.standalone && !plan::needs_mpi(shared.framework) &&
+      !has_option(component, {"kill-on-bad-exit"}))
     component.options.push_back({"kill-on-bad-exit", "1"});
   if (shared.once && !has_option(component, {"mpi"})) component.options.push_back({"mpi", "none"});
   if (shared.once && !has_option(component, {"gpu-bind"}) &&

@@ -12,7 +12,7 @@
 namespace sgang::plan {
 namespace {
 
-// NAME=DIGEST, with commas between.
+// NAME=DIGEST, each with a comma after it.
 constexpr const char* noted_variable = "SGANG_PLACE_VARIABLES";
 
 std::string noted_entry(const std::string& name, const spec::Environment& environment) {
@@ -31,9 +31,8 @@ bool is_setting(const std::string& name) {
 }  // namespace
 
 void note_place_variables(const std::vector<std::string>& names, spec::Environment& environment) {
-  std::vector<std::string> entries;
-  for (const std::string& name : names) entries.push_back(noted_entry(name, environment));
-  environment[noted_variable] = join(entries, ",");
+  std::string& noted = environment[noted_variable];
+  for (const std::string& name : names) noted += noted_entry(name, environment) + ",";
 }
 
 spec::Environment outside_any_rank(spec::Environment environment) {

@@ -112,9 +112,13 @@ bool needs_rendezvous(spec::Framework framework, bool has_job) {
 }
 
 spec::Launches launches_in_step(const std::vector<std::string>& command,
-                                const std::string& directory) {
+                                const std::string& directory, spec::Framework framework) {
   plan::Environment known = process::current_environment();
-  std::erase_if(known, [](const auto& entry) { return spec::describes_place(entry.first); });
+  std::erase_if(known, [&](const auto& entry) {
+    const bool kept = framework == spec::Framework::none &&
+                      spec::is_one_of("RANK WORLD_SIZE NODE_RANK MASTER_*", entry.first);
+    return spec::describes_place(entry.first) && !kept && !entry.first.starts_with("PET_");
+  });
   return spec::find_launches({command}, {std::move(known), true, spec::files_in(directory)});
 }
 
@@ -136,7 +140,7 @@ std::optional<process::Command> prepare_task(const Task& task) {
     environment.erase(variables::rendezvous);
   }
 
-  const spec::Launches launches = launches_in_step(task.command, ".");
+  const spec::Launches launches = launches_in_step(task.command, ".", job.framework);
   job.once = !task.fixed && job.framework != spec::Framework::tensorflow && place.peers.size() > 1;
   job.launchers.clear();
   if (spec::always_launches(launches)) {
@@ -147,8 +151,7 @@ std::optional<process::Command> prepare_task(const Task& task) {
                        launch.launcher.name);
     }
     const std::string cause = spec::repeated_node_rank(launch.launcher, place.nodes);
-    if (!cause.empty() && launch.literal && !environment.contains("SLURM_HET_SIZE"))
-      throw InputError("{}", cause);
+    if (!cause.empty() && !environment.contains("SLURM_HET_SIZE")) throw InputError("{}", cause);
   }
   if (!task.fixed && !job.per_node && leaves_node_to_launcher(launches, place)) {
     if (place.local_rank != 0) return std::nullopt;

@@ -19,9 +19,10 @@ struct Task {
 // whose part the node's first task plays.
 std::optional<process::Command> prepare_task(const Task& task);
 
-// In a command that srun is given, and that starts in `directory`.
+// In a command that srun is given, and that starts in `directory`. With no framework, the tasks
+// keep the variables by which the user's batch script has wired them.
 spec::Launches launches_in_step(const std::vector<std::string>& command,
-                                const std::string& directory);
+                                const std::string& directory, spec::Framework framework);
 
 // Whether the tasks of such a step must meet before they start.
 bool needs_rendezvous(spec::Framework framework, bool has_job);

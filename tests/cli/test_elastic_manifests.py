@@ -72,7 +72,7 @@ def test_an_elastic_policy_gives_a_range_of_nodes(workspace):
         (TORCHRUN, "per-node", {"min": 2, "max": 8}),
         (["torchrun", "--nnodes=2:3", "t.py"], "per-node", {"min": 4, "max": 6}),
         (["torchrun", "--nnodes=2", "t.py"], "per-node", 4),
-        (AT_ETCD, "per-rank", {"min": 2, "max": 8}),
+        (AT_ETCD, "per-node", {"min": 2, "max": 8}),
     ],
 )
 def test_the_range_counts_pods_of_several_processes(workspace, command, launch, replicas):
@@ -124,11 +124,6 @@ def test_the_etcd_of_a_pytorchjob_is_passed_over(workspace, server):
             [etcd(), elastic({"Worker": pods(command=[*TORCHRUN, "--store=etcd:2379"])})],
             "--store",
             "is not started here",
-        ),
-        (
-            [elastic({"Worker": pods(command=["timeout", "9h", *AT_ETCD])})],
-            "timeout",
-            "would wait at an etcd",
         ),
         ([elastic({"Worker": pods(5, command=TORCHRUN)})], "elasticPolicy", "allows 1 to 4"),
     ],

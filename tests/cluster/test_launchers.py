@@ -34,6 +34,7 @@ def values(reports, *names):
 def test_torchrun_gives_one_world_wherever_it_is_called_from(cluster, reports):
     line = "torchrun --nproc_per_node 2 --role trainer report.py"
     cluster.write_program("run.sh", f"#!/bin/sh\nexec {line}\n")
+    options = ["--nnodes=2", "--node_rank=${SGANG_NODE_RANK}", *line.split()[1:]]
     in_process = "from torch.distributed.run import main; main()"
     for command in (
         line,
@@ -42,14 +43,7 @@ def test_torchrun_gives_one_world_wherever_it_is_called_from(cluster, reports):
         hidden(line),
         hidden(f"env PYTHONPATH=. {line}"),
         hidden(line.replace("torchrun", "/usr/bin/python3 -m torch.distributed.run")),
-        [
-            "/usr/bin/python3",
-            "-c",
-            in_process,
-            "--nnodes=2",
-            "--node_rank=${SGANG_NODE_RANK}",
-            *line.split()[1:],
-        ],
+        ["/usr/bin/python3", "-c", in_process, *options],
     ):
         submit(cluster, roles={"worker": GRID["worker"] | {"cpus": 2}}, command=command)
         ranks = reports()
@@ -63,7 +57,8 @@ def test_torchrun_gives_one_world_wherever_it_is_called_from(cluster, reports):
 
 def test_torchrun_itself_runs_on_each_node_where_the_line_needs_that(cluster, reports):
     line = "torchrun --nproc_per_node 2 report.py"
-    submit(cluster, roles=GRID, command=f"echo $SGANG_NODE_RANK >>marks; {line}")
+    at_etcd = line.replace("torchrun", "torchrun --rdzv_backend etcd --rdzv_endpoint etcd:2379")
+    submit(cluster, roles=GRID, command=f"echo $SGANG_NODE_RANK >>marks; {at_etcd}")
     assert values(reports(), "RANK", "WORLD_SIZE") == [(rank, "4") for rank in "0123"]
     assert sorted((cluster.path / "marks").read_text().split()) == ["0", "1"]
     submit(cluster, roles=GRID, command=line.replace("torchrun", "torchrun --standalone"))
@@ -231,6 +226,6 @@ def test_a_job_that_a_rank_submits_has_nothing_of_its_place(cluster, reports):
     env = {"KEPT": "yes", "CACHE": "${SGANG_TMPDIR}/cache"}
     submit(cluster, env=env, command="torchrun parent.py")
     [inside] = reports()
-    assert set(inside) - set(outside) == {"KEPT"}
+    assert set(inside) - set(outside) - {"_"} == {"KEPT"}
     assert inside["OMP_NUM_THREADS"] == "4"
     assert inside["PATH"].count("stand-ins") == outside["PATH"].count("stand-ins")

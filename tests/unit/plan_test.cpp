@@ -1,6 +1,7 @@
 #include "launcher/plan/plan.h"
 
 #include "launcher/jobfile/job_file.h"
+#include "launcher/plan/gpus.h"
 #include "launcher/plan/inheritance.h"
 #include "launcher/plan/request.h"
 #include "launcher/plan/task.h"

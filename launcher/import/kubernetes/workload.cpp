@@ -89,23 +89,6 @@ int processes_in(const Pods& pods, const Node& setting) {
   return std::max(by_cpus ? pods.resources.cpus : gpus, 1);
 }
 
-// Whether a pod's command tells torchrun to meet the others at an etcd. Throws InputError unless
-// sgang can start its processes in torchrun's place, since there is no etcd here.
-bool meets_at_etcd(const Pods& pods, int processes) {
-  const Node* const command = pods.keys.find(pods.keys.find("command") ? "command" : "args");
-  std::string text = command ? folded(command->text + join(words_of(*command), "")) : "";
-  if (const Node* const backend = find_path(pods.keys, "env.PET_RDZV_BACKEND"))
-    text += "rdzvbackend" + backend->text;
-  std::erase_if(text, [](char c) { return c == ' ' || c == '=' || c == '"' || c == '\''; });
-  if (text.find("rdzvbackendetcd") == text.npos) return false;
-  const auto launcher = pods.launcher();
-  if (launcher && launcher->unsupported.empty() && pods.resources.gpus.count % processes == 0)
-    return true;
-  pods.command_location().refuse(
-      "torchrun would wait at an etcd, and none is started here; leave out its rendezvous backend "
-      "and endpoint, and sgang tells it where to meet");
-}
-
 // The entry point would start the launcher in every rank, so it gets the launcher's program.
 void unwrap_args(Pods& pods) {
   const auto launcher = pods.launcher();
@@ -241,10 +224,7 @@ void add_pytorch(Node& job, std::vector<Pods> roles, const Node& processes) {
   arrange(job, roles);
   replace_pod_names(job.find("name")->text, roles, "${MASTER_ADDR}");
   // With one process in a pod, sgang starts it in the launcher's place, and pods can share a node.
-  const bool has_etcd = std::ranges::count_if(roles, [&](const Pods& pods) {
-                          return meets_at_etcd(pods, processes_in(pods, processes));
-                        }) > 0;
-  const bool per_node = !has_etcd && std::ranges::any_of(roles, [&](const Pods& pods) {
+  const bool per_node = std::ranges::any_of(roles, [&](const Pods& pods) {
     const auto launcher = pods.launcher();
     return processes_in(pods, processes) > 1 ||
            (launcher && launcher->runs_per_node() && !launcher->unsupported.empty());
@@ -252,7 +232,7 @@ void add_pytorch(Node& job, std::vector<Pods> roles, const Node& processes) {
   int64_t count = 0;
   for (const Pods& pods : roles) count += pods.count;
   put(job, "framework", job.location, "pytorch");
-  if (per_node || has_etcd) put(job, "launch", job.location, per_node ? "per-node" : "per-rank");
+  if (per_node) put(job, "launch", job.location, "per-node");
   Node section = map_at(roles[0].where);
   for (Pods& pods : roles) {
     const int each = processes_in(pods, processes);

@@ -15,7 +15,7 @@ namespace {
 SearchSetting setting_at_submission(const JobSpec& job, const Role& role, Environment known) {
   const bool in_image = !job.image_of(role).empty();
   std::erase_if(known, [&](const auto& entry) {
-    return describes_place(entry.first) ||
+    return (describes_place(entry.first) && !entry.first.starts_with("PET_")) ||
            (job.has_setup() && !is_one_of("HOME PATH HF_HOME XDG_CACHE_HOME", entry.first));
   });
   size_t allowance = yaml::most_text;

@@ -207,7 +207,7 @@ std::vector<Key> general_keys() {
      [](F f, Target t) { t.job.gpu_request = f.choice<GpuRequest>(); },
      [](Target t) { return Json(t.job.gpu_request); }},
 
-    {"roles.*.replicas", "How many processes. For `train` and `sgang.Run`, `{min: 2, max: 8}` makes it elastic.",
+    {"roles.*.replicas", "How many processes, or a [range](recovery.md#elastic-jobs) such as `{min: 2, max: 8}`.",
      read_replicas, write_replicas},
     {"roles.*.nodes", "How many nodes. Without it and `per_node`, Slurm places the replicas.",
      [](F f, Target t) { t.role.nodes = f.count(1, most_replicas); },

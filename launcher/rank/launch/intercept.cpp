@@ -1,6 +1,7 @@
 #include "launcher/rank/launch/intercept.h"
 
 #include <algorithm>
+#include <csignal>
 
 #include "base/error.h"
 #include "base/text.h"
@@ -183,13 +184,13 @@ class Interception {
   std::optional<bool> arrived_;
 };
 
-// The other ranks would wait for this one.
+// The other ranks would wait for this one. Where the launcher was expected, srun sees to them.
 void end_other_ranks(const LaunchContext& context, const std::string& reason) {
   if (context.supervised) return protocol::report_failure_to_agent(reason);
-  if (context.place.size == 1 || !process::find_program("scancel")) return;
-  // So that those which refuse too can say why, and srun's status is theirs.
-  process::spawn(
-      {{"sh", "-c", R"(sleep 2; exec scancel --quiet --signal=TERM "$0")", context.step}});
+  // So that this one lives to say why.
+  std::signal(SIGTERM, SIG_IGN);
+  if (context.place.size > 1 && context.launchers.empty() && process::find_program("scancel"))
+    process::capture({{"scancel", "--signal=TERM", context.step}});
 }
 
 }  // namespace
@@ -206,12 +207,8 @@ process::Command intercept(process::Command command, bool direct) {
         throw InputError("{}", spec::srun_in_rank);
       return command;
     }
-    spec::LauncherSetting setting{command.environment, spec::files_in("."), true};
-    // What sgang has said for launchers that it does not see is not the user's wish.
-    for (const auto& [name, value] : context->defaults) {
-      if (spec::value_of(setting.environment, name) == value) setting.environment.erase(name);
-    }
-    auto launcher = spec::find_launcher(command.arguments, setting);
+    auto launcher =
+        spec::find_launcher(command.arguments, launcher_setting(*context, command.environment));
     if (!launcher || launcher->only_prints()) {
       stop_watching(*context, command.environment);
       return command;

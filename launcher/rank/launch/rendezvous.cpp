@@ -48,6 +48,7 @@ class Rendezvous {
         accelerate_(launcher_.kind == spec::Launcher::Kind::accelerate) {}
 
   void arrange() {
+    drop_missing_etcd();
     const Company company = find_company();
     const int workers = workers_on_node(start_);
     if (company.size > 1) {
@@ -90,6 +91,22 @@ class Rendezvous {
   }
   void fill(const std::string& name, const auto& value) {
     if (!given(name)) replace(name, value);
+  }
+
+  // A manifest's job comes without the etcd that it names.
+  void drop_missing_etcd() {
+    const spec::LauncherOption* const backend = launcher_.option("rdzv-backend");
+    if (!start_.context.supervised || backend == nullptr || !backend->value().starts_with("etcd") ||
+        locate(launcher_.master) != Host::unknown) {
+      return;
+    }
+    std::erase_if(start_.command.environment,
+                  [](auto& entry) { return entry.first.starts_with("PET_RDZV_"); });
+    start_.command.arguments =
+        spec::with_options(start_.command.arguments, launcher_, "rdzv-* node-rank", {});
+    launcher_ = spec::find_launcher(start_.command.arguments,
+                                    launcher_setting(start_.context, start_.command.environment))
+                    .value();
   }
 
   Company find_company() const {
@@ -218,7 +235,7 @@ class Rendezvous {
   }
 
   LauncherStart& start_;
-  const spec::Launcher& launcher_;
+  spec::Launcher& launcher_;
   const plan::Place& place_;
   bool accelerate_;
   std::string removed_;

@@ -7,6 +7,14 @@
 
 namespace sgang::rank {
 
+spec::LauncherSetting launcher_setting(const LaunchContext& context,
+                                       process::Environment environment) {
+  for (const auto& [name, value] : context.defaults) {
+    if (spec::value_of(environment, name) == value) environment.erase(name);
+  }
+  return {std::move(environment), spec::files_in("."), true};
+}
+
 int workers_on_node(const LauncherStart& start) {
   using Counts = spec::Launcher::Counts;
   const spec::Launcher& launcher = start.launcher;

@@ -13,6 +13,11 @@ struct LauncherStart {
   bool expected = false;  // every task that runs the command starts it
 };
 
+// What a launcher reads in the rank. The options that sgang has set for one that it might not see
+// are left out, since they are not the user's wish.
+spec::LauncherSetting launcher_setting(const LaunchContext& context,
+                                       process::Environment environment);
+
 // The one process that the launcher would have started for this rank.
 process::Command as_worker(LauncherStart start);
 
