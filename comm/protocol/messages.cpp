@@ -6,6 +6,7 @@
 #include "base/error.h"
 #include "base/json.h"
 #include "base/text.h"
+#include "comm/protocol/place_json.h"
 
 namespace sgang::comm {
 
@@ -40,9 +41,6 @@ static void from_json(const Json& json, Address& address) {
 
 SGANG_JSON_FIELDS(GpuUse, uuid, name, utilization, memory_used, memory_total)
 SGANG_JSON_FIELDS(Beat, gpus, step)
-SGANG_JSON_FIELDS(Endpoint, node, address, port)
-SGANG_JSON_FIELDS(Place, rank, size, local_rank, local_size, node_rank, nodes, restarts, cross_rank,
-                  cross_size, even, address, master, peers, on_node_known)
 SGANG_JSON_FIELDS(Hello, protocol, secret, launch, task, tasks, endpoint, member)
 SGANG_JSON_FIELDS(Release, last)
 SGANG_JSON_FIELDS(Started, member, pid)

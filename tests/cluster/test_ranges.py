@@ -50,6 +50,7 @@ def test_it_takes_a_new_size_with_each_allocation(cluster, launch, name, tasks):
         roles={"worker": {"replicas": {"min": 2, "max": 8}, "per_node": 2}},
         framework="pytorch",
         launch=launch,
+        restart={"signal": "USR2"},
         command=f"{' '.join(REPORT)}; echo $$ >pid-$SGANG_RANK; touch up-$SGANG_RANK; "
         "exec sleep infinity",
     )

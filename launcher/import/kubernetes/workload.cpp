@@ -224,9 +224,10 @@ void add_pytorch(Node& job, std::vector<Pods> roles, const Node& processes) {
   arrange(job, roles);
   replace_pod_names(job.find("name")->text, roles, "${MASTER_ADDR}");
   // With one process in a pod, sgang starts it in the launcher's place, and pods can share a node.
+  // A range of pods is one of nodes.
   const bool per_node = std::ranges::any_of(roles, [&](const Pods& pods) {
     const auto launcher = pods.launcher();
-    return processes_in(pods, processes) > 1 ||
+    return processes_in(pods, processes) > 1 || pods.fewest != 0 ||
            (launcher && launcher->runs_per_node() && !launcher->unsupported.empty());
   });
   int64_t count = 0;

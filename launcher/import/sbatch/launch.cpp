@@ -250,10 +250,10 @@ class LaunchFinder {
       return std::nullopt;
     }
     if (head.starts_with("while true") || head.starts_with("while :")) return endless_retries;
-    const auto turns = head.starts_with("for") ? turns_of(loop) : std::nullopt;
+    const int turns = head.starts_with("for") ? turns_of(loop).value_or(0) : 0;
     const Names used = names_in(script_.text(step.line->offset(), step.line->end()));
-    if (!turns || *turns < 1 || used.expanded.contains(loop.words[0].text)) return std::nullopt;
-    return std::min(*turns - 1, endless_retries);
+    if (turns < 1 || used.expanded.contains(loop.words[0].text)) return std::nullopt;
+    return std::min(turns - 1, endless_retries);
   }
 
   // `srun ... &` and then `wait` is how a script lets its traps run.

@@ -32,9 +32,9 @@ void complete_stepping(JobFile& file) {
   }
   if (job.train) return;
   const bool saves = file.given({"checkpoint", "every"}) || file.given({"checkpoint", "keep"});
-  // Ranks that meet through a framework's variables have no need of sgang.Run.
-  const bool grows =
-      job.elastic() && job.framework == Framework::none && job.allows_recovery_in_place();
+  // A range that comes from a launcher is for an ordinary program.
+  const bool grows = job.elastic() && job.allows_recovery_in_place() &&
+                     file.given({"roles", job.roles.front().name, "replicas"});
   if (!job.stepping && (saves || grows)) job.stepping.emplace();
   if (!job.stepping) return check_range_of_replicas(file);
 

@@ -2,18 +2,11 @@
 
 #include <algorithm>
 
-#include "base/json.h"
 #include "base/text.h"
+#include "comm/protocol/place_json.h"
 #include "launcher/command/launchers.h"
 #include "launcher/plan/gpus.h"
 #include "launcher/plan/inheritance.h"
-
-namespace sgang::protocol {
-// The same lists as in messages.cpp: the linker keeps one copy of the templates that call these.
-SGANG_JSON_FIELDS(Endpoint, node, address, port)
-SGANG_JSON_FIELDS(Place, rank, size, local_rank, local_size, node_rank, nodes, restarts, cross_rank,
-                  cross_size, even, address, master, peers, on_node_known)
-}  // namespace sgang::protocol
 
 namespace sgang::rank {
 
