@@ -68,8 +68,9 @@ std::optional<std::string> output_directory(std::string_view option, std::string
   path = path.substr(0, path.rfind('/') + 1);
   std::string directory;
   for (size_t at = 0; at < path.size(); ++at) {
-    if (path[at] == '%' && path[++at] != '%') return std::nullopt;
     directory += path[at];
+    if (path[at] != '%') continue;
+    if (path[++at] != '%') return std::nullopt;
   }
   return directory;
 }

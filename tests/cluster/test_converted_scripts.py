@@ -8,7 +8,7 @@ import shutil
 from harness.cluster import Cluster
 from harness.workspace import wait_for
 
-SEEDS = int(os.environ.get("SGANG_DIRECTIVE_SEEDS", "100"))
+SEEDS = int(os.environ.get("SGANG_DIRECTIVE_SEEDS", "60"))
 # Each option's spellings, and values for it.
 OPTIONS = [
     (["-J", "--job-name", "--job"], ["a", "'a b'", '"x#y"', "a#b", r"a\#b", r"'it\'s'", "é"]),

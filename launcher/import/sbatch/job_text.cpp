@@ -37,8 +37,9 @@ std::string job_text(Node job) {
       "name slurm roles gpu_request framework launch workdir modules secrets setup env node_setup "
       "srun command teardown teardown_timeout restart",
       ' ');
-  std::ranges::stable_sort(job.children, {},
-                           [&](const Node& entry) { return std::ranges::find(order, entry.key); });
+  std::ranges::sort(job.children, {}, [&](const Node& entry) {
+    return std::pair(std::ranges::find(order, entry.key), entry.key);
+  });
   std::string text;
   for (const Node& entry : job.children) {
     if (entry.key == "restart" && entry.find("policy") != nullptr) {

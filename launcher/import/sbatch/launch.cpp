@@ -156,7 +156,8 @@ class LaunchFinder {
   // The programs that follow one another stay together, in one shell.
   size_t first_program(size_t main) const {
     size_t first = main;
-    for (size_t i = main; i-- > 0 && all_[i].steps.empty() && !all_[i].hidden_step;) {
+    for (size_t i = main; i-- > 0;) {
+      if (!all_[i].steps.empty() || all_[i].hidden_step) break;
       if (all_[i].program || all_[i].launcher) first = i;
     }
     return first;

@@ -186,6 +186,8 @@ void place_role_options(Options& options, Options& jobs, Node& role, Script& scr
 
 void place_sbatch_options(const Options& options, Node& job, Script& script) {
   for (auto [name, option] : options) {
+    // sgang always asks for no-kill, and chdir is for place_workdir().
+    if (is_one_of("chdir no-kill", name) || place_framework(name, option, job)) continue;
     const std::string text = option.text();
     if (is_one_of("output error open-mode", name)) {
       script.warn(option.where, "the output goes to `sgang logs`; slurm.output would add a file");
@@ -193,14 +195,10 @@ void place_sbatch_options(const Options& options, Node& job, Script& script) {
       script.warn(option.where, fmt::format("--{} concerns sbatch, and not the job", name));
     } else if (option.value && text.empty()) {
       script.warn(option.where, fmt::format("--{} is empty, and is left to its default", name));
-    } else if (name == "chdir") {
-      continue;  // It is for place_workdir().
     } else if (spec::may_name_path(name) && text.find_first_of("$~") != text.npos) {
       script.leave_out(option.where, "sbatch expands neither variables nor ~ in a directive");
     } else if (name == "sgang-job") {
       script.leave_out(option.where, "this job has a job file already; give that to sgang submit");
-    } else if (name == "no-kill" || place_framework(name, option, job)) {
-      continue;  // sgang always asks for the first.
     } else if (!spec::is_site_option(name)) {
       if (is_one_of("time time-min", name)) option.value = time_for_job_file(text);
       if (name == "export") option.value = without_secrets_to_export(text);

@@ -1,6 +1,7 @@
 #include "launcher/import/sbatch/script.h"
 
 #include <algorithm>
+#include <map>
 
 #include "base/text.h"
 #include "launcher/job/expand.h"
@@ -154,12 +155,13 @@ bool Script::leave_out(const InputError& refusal) {
 }
 
 std::vector<Note> Script::notes() const {
-  std::vector<Note> sorted;
+  std::multimap<int, const Note*> by_line;
   std::set<std::pair<int, std::string>> seen;
   for (const Note& note : notes_) {
-    if (seen.emplace(note.where.line, note.cause).second) sorted.push_back(note);
+    if (seen.emplace(note.where.line, note.cause).second) by_line.emplace(note.where.line, &note);
   }
-  std::ranges::stable_sort(sorted, {}, [](const Note& note) { return note.where.line; });
+  std::vector<Note> sorted;
+  for (const auto& [number, note] : by_line) sorted.push_back(*note);
   return sorted;
 }
 

@@ -99,7 +99,8 @@ void place_framework(Launch& launch, const Resources& step, Values& values, Node
   for (const Statement* statement : launch.before) {
     const std::vector<const ShellWord*> words = statement->assignments();
     if (words.size() == 1 && is_boilerplate(*words[0], step.tasks, values)) {
-      if ((lines[statement] = assigned_name(*words[0])) == "MASTER_ADDR") address = statement;
+      lines[statement] = assigned_name(*words[0]);
+      if (lines[statement] == "MASTER_ADDR") address = statement;
     } else if (std::ranges::any_of(names_in(script.text(*statement)).bare, is_rank_variable) &&
                !statement->is_inert()) {
       return;
