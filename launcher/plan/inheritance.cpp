@@ -52,9 +52,7 @@ spec::Environment outside_any_rank(spec::Environment environment) {
     return spec::describes_place(name) && !spec::is_one_of("SLURM* PMI*", name) &&
            !lists.contains(name);
   });
-  remove_from_path("PATH", environment, [](const std::string& entry) {
-    return spec::program_name(entry).starts_with(stand_ins_prefix);
-  });
+  remove_stand_ins(environment);
   remove_from_path("PYTHONPATH", environment, [](const std::string& entry) {
     return spec::program_name(entry) == hook_directory_name;
   });
@@ -85,6 +83,16 @@ spec::Environment without_plugin(spec::Environment environment) {
            entry.first.starts_with("SLURM_SGANG");
   });
   return environment;
+}
+
+void remove_stand_ins(spec::Environment& environment) {
+  remove_from_path("PATH", environment, [](const std::string& entry) {
+    return spec::program_name(entry).starts_with(stand_ins_prefix);
+  });
+  std::erase_if(environment, [](const auto& entry) {
+    return entry.first.starts_with("BASH_FUNC_") &&
+           entry.second.find(stand_ins_prefix) != std::string::npos;
+  });
 }
 
 void remove_from_path(const std::string& name, spec::Environment& environment,

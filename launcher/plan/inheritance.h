@@ -22,6 +22,8 @@ spec::Environment outside_any_job(spec::Environment environment);
 // For an srun whose tasks sgang sets up itself, in an allocation that had the plugin's options.
 spec::Environment without_plugin(spec::Environment environment);
 
+// From PATH, and from bash's exported functions.
+void remove_stand_ins(spec::Environment& environment);
 // For a variable such as PATH. One that is left with nothing is unset.
 void remove_from_path(const std::string& name, spec::Environment& environment,
                       const std::function<bool(const std::string&)>& unwanted);

@@ -37,8 +37,7 @@ process::Command setup_command(const spec::JobSpec& job, const spec::SetupProgra
                                const process::Environment& inherited) {
   process::Command command =
       rank_command({.job = spec::job_running(job, program)}, place, scratch, inherited);
-  if (const auto context = load_context(command.environment))
-    stop_watching(*context, command.environment);
+  stop_watching(command.environment);
   const spec::Variables given = job.env_of(program.keys);
   std::erase_if(command.environment, [&](const auto& entry) {
     return entry.first.starts_with("PET_") &&

@@ -35,9 +35,7 @@ def etcd(kind="Deployment", **container):
     return manifest(kind, "etcd", **(pod if kind == "Pod" else {"spec": {"template": pod}}))
 
 
-@pytest.mark.parametrize(
-    "keys", [{"launch": "per-node"}, {"framework": "pytorch"}, {"restart": {"signal": "USR1"}}]
-)
+@pytest.mark.parametrize("keys", [{"launch": "per-node"}, {"restart": {"signal": "USR1"}}])
 def test_an_ordinary_command_may_have_a_range(workspace, keys):
     file = workspace.write_job(roles=RANGE, command=["./train"], **keys)
     rendered = json.loads(workspace.run("sgang", "render", "--json", file).out)

@@ -142,7 +142,8 @@ def test_an_option_that_only_the_launcher_can_honour_lets_it_run(workspace):
     }
     check(workspace, cases)
     standalone = {"torchrun --standalone --nproc_per_node 2 t.py": "per-node 4 = 2 x 2"}
-    check(workspace, standalone, **role(nodes=2))
+    by_tasks = {"torchrun --nnodes $SLURM_NTASKS --nproc_per_node 2 t.py": "per-node 4 = 2 x 2"}
+    check(workspace, standalone | by_tasks, **role(nodes=2))
 
 
 @pytest.mark.parametrize("keys", [{"launch": "per-rank"}, {"checkpoint": {"every": 9}}])

@@ -37,7 +37,7 @@ def test_torchrun_gives_one_world_wherever_it_is_called_from(cluster, reports):
     options = ["--nnodes=2", "--node_rank=${SGANG_NODE_RANK}", *line.split()[1:]]
     in_process = "from torch.distributed.run import main; main()"
     for command in (
-        line,
+        line.replace("--role", "--nnodes 2 --node_rank $SLURM_PROCID --role"),
         ["bash", "-c", line],
         ["./run.sh"],
         hidden(line),
@@ -61,7 +61,9 @@ def test_torchrun_itself_runs_on_each_node_where_the_line_needs_that(cluster, re
     submit(cluster, roles=GRID, command=f"echo $SGANG_NODE_RANK >>marks; {at_etcd}")
     assert values(reports(), "RANK", "WORLD_SIZE") == [(rank, "4") for rank in "0123"]
     assert sorted((cluster.path / "marks").read_text().split()) == ["0", "1"]
-    submit(cluster, roles=GRID, command=line.replace("torchrun", "torchrun --standalone"))
+    alone = line.replace("torchrun", "torchrun --standalone")
+    cluster.write_program("run.sh", f"#!/bin/bash\nexport PATH=/usr/bin PYTHONPATH=.\n{alone}\n")
+    submit(cluster, roles=GRID, command="./run.sh")
     assert values(reports(), "RANK", "WORLD_SIZE") == [(rank, "2") for rank in "0011"]
 
 
@@ -98,6 +100,8 @@ def test_what_would_hang_or_double_is_refused_by_name(cluster, reports):
         (GRID, "torchrun --redirects 3 report.py", '"--redirects"; set launch: per-node'),
         (GRID, "mpirun -np 4 sleep 600", "set launch: once"),
         (GRID, "/usr/bin/mpirun --allow-run-as-root -np 4 sleep 600", "set launch: once"),
+        (GRID, "torchrun --nproc_per_node 2 report.py ${SGANG_RANK}", "set launch: per-node"),
+        (one_a_node, "torchrun --nproc_per_node 2 report.py", "set launch: per-node"),
         (GRID, "srun true", "leave it out"),
     ):
         assert cause in submit(cluster, roles=roles, command=hidden(line), status=None), line

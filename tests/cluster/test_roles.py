@@ -171,4 +171,5 @@ def test_a_launcher_that_counts_gpus_gets_a_rank_for_each(gpus, reports):
     deepspeed = ("--gres=gpu:a100:2", "deepspeed", "--no_python", "--no_local_rank", *REPORT)
     gpus.run("sgang", "run", "-N1", *deepspeed)
     assert column(reports(), "SGANG_GPUS") == ["0", "1"]
-    assert "a rank for each GPU" in gpus.run("sgang", "run", "-n1", *deepspeed, status=2).err
+    four = ("-n2", "--gres=gpu:a100:4", *deepspeed[1:])
+    assert "a rank for each GPU" in gpus.run("sgang", "run", *four, status=2).err

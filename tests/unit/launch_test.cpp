@@ -1,4 +1,4 @@
-#include "launcher/command/launchers.h"
+#include "launcher/command/launch_choice.h"
 #include "launcher/command/shell_words.h"
 #include "launcher/command/srun_arguments.h"
 #include "launcher/job/array.h"
@@ -49,13 +49,9 @@ TEST_CASE("a launcher's counts become the allocation") {
 TEST_CASE("what a launcher and the job cannot mean together is refused") {
   const std::string torchrun = "command: torchrun --nproc-per-node=4 t.py";
   CHECK_THROWS_WITH(command_job(torchrun + ", roles: {w: {per_node: 2}}"),
-                    Contains("job.yaml:1:11: torchrun asks for per_node: 4, and the role has 2"));
-  CHECK_THROWS_WITH(command_job("command: deepspeed t.py, roles: {w: {nodes: 2, gpus: 8}}"),
+                    Contains("job.yaml:1:11: torchrun asks for per_node: 4"));
+  CHECK_THROWS_WITH(command_job("command: deepspeed t.py, roles: {w: {per_node: 2, gpus: 4}}"),
                     Contains("per_node: 8, gpus: 1"));
-  const std::string configured = "command: accelerate launch --config_file c.yaml t.py";
-  CHECK_THROWS_WITH(command_job(configured), Contains("\"--config_file\"") && Contains("per-node"));
-  CHECK_NOTHROW(command_job(configured + ", launch: per-node"));
-  CHECK_THROWS_WITH(command_job("command: 'mpirun -np 1 a : -np 1 b'"), Contains("\":\""));
   CHECK_THROWS_WITH(command_job("command: x, framework: tensorflow, roles: {workers: {}}"),
                     Contains("did you mean \"worker\""));
   CHECK(command_job("command: x, framework: tensorflow, roles: {worker: {replicas: 2}, ps: {}}")
@@ -99,12 +95,28 @@ TEST_CASE("no command line, array or site file gets past a clear error") {
   Random random(6);
   const Strings lines{"mpirun -np 3 -H a:2,b:1 -x A=1 --mca a b --map-by ppr:2:node ./x",
                       "A=`x` python -m torch.distributed.run --nnodes=${N} -m a.b 2>&1 | tee \"l\"",
-                      "-lN2 --ntasks-per-n 4 -K -c3 --mem=1G --exclusive x", "0-15:4,20%2",
+                      "deepspeed -H h --exclude a:0@b:1 --num_n 2 t.py; sh s.sh 2 \"$@\"",
+                      "L=(accelerate launch --config_file c); cd a && ${L[@]} --num_processes 4 t",
+                      "horovodrun -np 4 --hostfile h --slots 2 t; mpiexec -f h -n 1 a : -n 2 b",
+                      "-lN2 --ntasks-per-n 4 -K -c3 --mem=1G --exclusive x",
+                      "0-15:4,20%2",
                       "{slurm: {time: 5}, policy: {requeues: 2, poll: 1m}, home: /h}"};
+  const Strings files{"a slots=2\nb:3 # c\n", "num_machines: 2\ndistributed_type: FSDP\n", "A=$B\n",
+                      "#!/bin/sh\nN=${1:-2}; if [ $N ]; then sh s.sh; torchrun --nproc $N t; fi"};
   int accepted = 0;
   for (int i = 0; i < 4000; ++i) {
     const std::string line = random.mutate(random.pick(lines));
     for (const auto& [offset, launcher] : spec::find_launchers(line)) REQUIRE(offset < line.size());
+    const auto read = [&](const std::string&) { return random.mutate(random.pick(files)); };
+    const spec::Launches launches = spec::find_launches({.script = line}, {{}, true, read});
+    if (!launches.all.empty()) spec::difference_in_every_rank(launches, 4, 2, {});
+    for (const spec::FoundLaunch& one : launches.all) {
+      const spec::Launcher& launcher = one.launcher;
+      REQUIRE(std::min({launcher.ranks, launcher.nodes, launcher.per_node}) >= 0);
+      int placed = 0;
+      for (const spec::LauncherHost& host : launcher.hosts) placed += host.ranks;
+      REQUIRE((launcher.hosts.empty() || placed == launcher.ranks));
+    }
     const auto indexes = spec::array_indexes(line);
     REQUIRE((std::ranges::is_sorted(indexes) && indexes.size() <= spec::most_array_tasks));
     try {

@@ -37,20 +37,30 @@ SearchSetting setting_at_submission(const JobSpec& job, const Role& role, Enviro
   return {std::move(known), !job.has_setup() && !in_image, read};
 }
 
+const LauncherOption* nodes_option(const Launcher& launcher) {
+  return launcher.option(launcher.kind == Launcher::Kind::accelerate ? "num-machines" : "nnodes");
+}
+
 int workers_per_node(const Launcher& launcher) {
   return launcher.per_node != 0 ? launcher.per_node : launcher.nodes <= 1 ? launcher.ranks : 0;
+}
+
+// As `--nnodes $SLURM_NTASKS`, in a line that was written for one task on each node.
+bool counts_tasks_as_nodes(const Role& role, const Launcher& launcher) {
+  const LauncherOption* const nodes = nodes_option(launcher);
+  return nodes != nullptr && nodes->value().find("NTASKS") != std::string::npos &&
+         launcher.per_node > 1 && launcher.per_node == role.per_node;
 }
 
 // A launcher in every rank is what was meant, if the launchers are told that they are that many.
 bool starts_in_each_rank(const Role& role, const FoundLaunch& launch) {
   const Launcher& launcher = launch.launcher;
-  const LauncherOption* nodes = launcher.option("nnodes");
-  if (nodes == nullptr) nodes = launcher.option("num-machines");
+  const LauncherOption* const nodes = nodes_option(launcher);
   if (nodes == nullptr) return false;
   const auto names = [&](const char* variable) {
     return nodes->value().find(variable) != std::string::npos;
   };
-  return names("WORLD_SIZE") || names("NTASKS") ||
+  return names("WORLD_SIZE") || (names("NTASKS") && !counts_tasks_as_nodes(role, launcher)) ||
          (!launch.direct && launcher.nodes > 1 && launcher.nodes == role.max_replicas &&
           role.nodes != launcher.nodes);
 }
@@ -167,8 +177,9 @@ bool JobLaunchers::take_counts(Role& role, const FoundLaunch& launch) {
       std::ranges::any_of(launches_of(role).scripts, [](auto& script) {
         return !harm_in_every_rank(script, {}, false).empty();
       });
+  // Under `launch: once` the role is room for the launcher, which need not fill it.
   const bool certain =
-      launch.literal && !writes_first && (launch.direct || !(job_.per_node || job_.once));
+      launch.literal && !writes_first && !job_.once && (launch.direct || !job_.per_node);
   Role taken = role;
   int replicas = has_replicas ? role.max_replicas : 0;
   bool agrees = true;
@@ -274,6 +285,7 @@ void JobLaunchers::choose_for(const Role& role, bool everywhere) {
 
   Difference difference =
       difference_in_every_rank(launches, ranks, role.per_node, job_.env_of(role));
+  if (counts_tasks_as_nodes(role, launcher)) difference = {"SLURM_NTASKS would count the ranks"};
   const bool has_node = ranks == 1 || role.per_node == 1;
   const bool holds =
       has_node && (workers_per_node(launcher) > 1 ||

@@ -1,7 +1,5 @@
 #include "launcher/rank/launch/arrivals.h"
 
-#include <fcntl.h>
-
 #include <algorithm>
 #include <thread>
 
@@ -11,33 +9,50 @@
 
 namespace sgang::rank {
 
-bool all_tasks_arrive(const LauncherStart& start) {
+Arrivals await_other_tasks(const LauncherStart& start) {
   constexpr Duration patience = 20s;
   const LaunchContext& context = start.context;
-  const fs::path directory =
-      fs::path(context.scratch) /
-      fmt::format("launch-{}-{}-{:x}", context.step, context.place.restarts,
-                  std::hash<std::string>{}(join(start.launcher.target, "\n")));
-  make_directories(directory / "tasks");
-  const fs::path mark = directory / "tasks" / std::to_string(context.place.rank);
+  const spec::Launcher& launcher = start.launcher;
+  const std::hash<std::string> digest;
+  const std::string own = std::to_string(context.place.rank);
+  const auto refuse = [&](std::string_view cause) {
+    return InputError("{} {}; set launch: {}", launcher.name, cause,
+                      launcher.runs_per_node() ? "per-node" : "once");
+  };
+
+  // A directory for each launch of the program, with a link for each task that has come.
+  fs::path directory;
+  int earlier = -1;
+  do {
+    directory = fs::path(context.scratch) /
+                fmt::format("launch-{}-{}-{:x}-{}", context.step, context.place.restarts,
+                            digest(launcher.target.empty() ? "" : launcher.target[0]), ++earlier);
+  } while (fs::is_symlink(directory / "tasks" / own));
+  const fs::path tasks = directory / "tasks";
   const fs::path answer = directory / "answer";
-  const auto is_answered = [&] { return fs::is_symlink(answer); };
-  const bool late = is_answered() && !fs::exists(mark);
-  open_file(mark, O_WRONLY | O_CREAT);
+  const fs::path arguments = std::to_string(digest(join(launcher.target, "\n")));
+  make_directories(tasks);
+  fs::create_symlink(arguments, tasks / own);
 
   const Clock::time_point deadline = Clock::now() + patience;
-  for (; !is_answered(); std::this_thread::sleep_for(10ms)) {
-    const bool all =
-        std::cmp_greater_equal(list_directory(directory / "tasks").size(), context.sharers());
+  for (; !fs::is_symlink(answer); std::this_thread::sleep_for(10ms)) {
+    const bool all = std::cmp_greater_equal(list_directory(tasks).size(), context.sharers());
     // The first to make the link decides.
     std::error_code decided;
     if (all || Clock::now() > deadline) fs::create_symlink(all ? "all" : "some", answer, decided);
   }
-  if (fs::read_symlink(answer) == "all") return true;
-  if (!late && list_directory(directory / "tasks").size() == 1) return false;
-  throw InputError(
-      "{} has started in some of the node's {} ranks, and not in the others; set launch: {}",
-      start.launcher.name, context.sharers(), start.launcher.runs_per_node() ? "per-node" : "once");
+  const std::vector<std::string> come = list_directory(tasks);
+  if (fs::read_symlink(answer) != "all") {
+    if (come.size() == 1) return Arrivals::only_this;
+    throw refuse("has started in some of the node's ranks, and not in the others");
+  }
+  const auto is_alike = [&](const std::string& task) {
+    return fs::read_symlink(tasks / task) == arguments;
+  };
+  if (!std::ranges::all_of(come, is_alike)) return Arrivals::different;
+  if (earlier > 0 && context.place.nodes > 1)
+    throw refuse("starts again while other nodes may still be in the last launch");
+  return Arrivals::alike;
 }
 
 }  // namespace sgang::rank

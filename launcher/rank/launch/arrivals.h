@@ -7,8 +7,13 @@
 
 namespace sgang::rank {
 
-// Whether the node's other tasks start a launcher for the same program. It waits for them, and they
-// all get the same answer. Throws InputError in one that comes after the others have given up.
-bool all_tasks_arrive(const LauncherStart& start);
+enum class Arrivals : uint8_t {
+  only_this,  // no other task of the node starts a launcher for that program
+  alike,      // they all do, with the same arguments
+  different,  // they all do, with other arguments
+};
+
+// Waits for the node's other tasks, which get the same answer. Throws InputError if only some come.
+Arrivals await_other_tasks(const LauncherStart& start);
 
 }  // namespace sgang::rank

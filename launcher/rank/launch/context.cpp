@@ -48,6 +48,20 @@ std::vector<std::string> stand_in_names(const LaunchContext& context,
   return names;
 }
 
+// A script that activates an environment puts its launcher before the stand-in, and may replace
+// PYTHONPATH too. bash looks for a function first.
+void export_functions(const LaunchContext& context, process::Environment& environment) {
+  for (const std::string& launcher : context.launchers) {
+    const std::string name = split(launcher, ' ').front();
+    const fs::path stand_in = fs::path(context.stand_ins) / name;
+    if (::access(stand_in.c_str(), X_OK) != 0) continue;
+    environment.try_emplace(
+        fmt::format("BASH_FUNC_{}%%", name),
+        fmt::format(R"(() {{ if [ -x {0} ]; then {0} "$@"; else command {1} "$@"; fi; }})",
+                    spec::quote_for_bash(stand_in.native()), name));
+  }
+}
+
 }  // namespace
 
 LaunchContext describe_rank(const spec::JobSpec& job, const plan::Place& place, bool supervised,
@@ -115,6 +129,7 @@ void watch_for_launchers(process::Command& command, const std::vector<std::strin
                                                                 context->step, context->place.rank);
   add_hook(*context, environment);
   add_stand_ins(*context, context->stand_ins, stand_in_names(*context, environment), environment);
+  export_functions(*context, environment);
   store_context(*context, environment);
   environment[program_variable] = join(sgang, "\n");
   std::error_code ignored;
@@ -130,11 +145,10 @@ void watch_for_launchers(process::Command& command, const std::vector<std::strin
   if (context->once) put_first("once");
 }
 
-void stop_watching(const LaunchContext& context, process::Environment& environment) {
+void stop_watching(process::Environment& environment) {
   environment.erase(context_variable);
   environment.erase(torchrun_variable);
-  plan::remove_from_path("PATH", environment,
-                         [&](auto& entry) { return entry == context.stand_ins; });
+  plan::remove_stand_ins(environment);
 }
 
 void add_hook(const LaunchContext& context, process::Environment& environment) {
@@ -153,7 +167,13 @@ void add_stand_ins(const LaunchContext& context, const fs::path& directory,
   fs::create_directory(directory, ignored);
   for (const std::string& name : names)
     fs::create_symlink(fs::path(context.hook) / "stand-in.sh", directory / name, ignored);
-  environment["PATH"] = directory.native() + ":" + environment["PATH"];
+  std::vector<std::string> path = split(environment["PATH"], ':');
+  const auto first = std::ranges::find_if(path, [&](const std::string& folder) {
+    return std::ranges::any_of(
+        names, [&](auto& name) { return process::find_program(name, folder).has_value(); });
+  });
+  path.insert(first, directory);
+  environment["PATH"] = join(path, ":");
 }
 
 }  // namespace sgang::rank

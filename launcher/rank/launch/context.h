@@ -66,11 +66,12 @@ std::optional<LaunchContext> load_context(const process::Environment& environmen
 void watch_for_launchers(process::Command& command, const std::vector<std::string>& sgang,
                          const fs::path& package);
 // So that a launcher which runs now, and what it starts, are left alone.
-void stop_watching(const LaunchContext& context, process::Environment& environment);
+void stop_watching(process::Environment& environment);
 // Gives Python the hook, also where the command has replaced PYTHONPATH.
 void add_hook(const LaunchContext& context, process::Environment& environment);
 
-// Links these names in `directory` to the script that calls `sgang intercept`, and puts it on PATH.
+// Links these names in `directory` to the script that calls `sgang intercept`, and puts it on PATH,
+// just before the first folder that has one of them.
 void add_stand_ins(const LaunchContext& context, const fs::path& directory,
                    const std::vector<std::string>& names, process::Environment& environment);
 

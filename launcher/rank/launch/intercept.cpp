@@ -121,12 +121,12 @@ class Interception {
     if (launcher_.starts == spec::Launcher::Starts::itself && place_.size == 1) return false;
     if (direct_) return true;
     if (context_.alone || (has_node && launcher_.runs_per_node())) return false;
-    return start_.expected || (!is_for_mpi() && !has_node && arrive());
+    return start_.expected || (!is_for_mpi() && !has_node && arrivals() == Arrivals::alike);
   }
 
-  bool arrive() {
-    if (!arrived_) arrived_ = all_tasks_arrive(start_);
-    return *arrived_;
+  Arrivals arrivals() {
+    if (!arrivals_) arrivals_ = await_other_tasks(start_);
+    return *arrivals_;
   }
 
   // Whether no other task would start the same ranks.
@@ -139,18 +139,30 @@ class Interception {
           !is_for_mpi() && launcher_.nodes <= 1 && place_.local_size == 1 && !start_.expected;
       return launcher_.ranks == 1 || stays || (place_.rank == 0 && !start_.expected);
     }
-    if (place_.local_size == 1) return true;
+    if (place_.local_size == 1) {
+      // Nothing tells whether the nodes were meant to be one world, so all but the first refuse.
+      const bool unclear = context_.supervised && !start_.expected &&
+                           launcher_.option("nnodes") == nullptr &&
+                           launcher_.option("num-machines") == nullptr && !launcher_.standalone;
+      return !unclear || place_.rank == 0;
+    }
     const bool doubled = launcher_.per_node == place_.local_size && context_.supervised;
     if (launcher_.nodes == place_.size && !doubled) return true;
     if (launcher_.per_node == 1 && launcher_.nodes <= 1 && launcher_.standalone) return true;
-    return !start_.expected && !arrive();
+    if (start_.expected) return false;
+    // A launcher for all of the node's ranks is not each rank's own, whatever its arguments.
+    return arrivals() == Arrivals::only_this ||
+           (arrivals() == Arrivals::different && workers_on_node(start_) != place_.local_size &&
+            launcher_.per_node != 0);
   }
 
   // A rank's number comes from Slurm, so the line's own must say the same.
   void require_own_node_rank() const {
     if (!launcher_.static_rendezvous || !launcher_.node_rank || launcher_.nodes == 1) return;
     const bool by_node = launcher_.nodes == 0 || launcher_.nodes == place_.nodes;
-    if (!by_node || *launcher_.node_rank == place_.node_rank) return;
+    // A line that was written for one task on each node may take the task's number.
+    if (!by_node || launcher_.node_rank == place_.node_rank || launcher_.node_rank == place_.rank)
+      return;
     const bool accelerate = launcher_.kind == spec::Launcher::Kind::accelerate;
     throw InputError(
         "{}'s {} is {} on node {} of {}; leave it out, or give it as a variable that each node "
@@ -181,7 +193,7 @@ class Interception {
   const LaunchContext& context_;
   const plan::Place& place_;
   bool direct_;
-  std::optional<bool> arrived_;
+  std::optional<Arrivals> arrivals_;
 };
 
 // The other ranks would wait for this one. Where the launcher was expected, srun sees to them.
@@ -198,7 +210,7 @@ void end_other_ranks(const LaunchContext& context, const std::string& reason) {
 process::Command intercept(process::Command command, bool direct) {
   const auto context = load_context(command.environment);
   if (!context) {
-    stop_watching({}, command.environment);
+    stop_watching(command.environment);
     return command;
   }
   try {
@@ -210,7 +222,7 @@ process::Command intercept(process::Command command, bool direct) {
     auto launcher =
         spec::find_launcher(command.arguments, launcher_setting(*context, command.environment));
     if (!launcher || launcher->only_prints()) {
-      stop_watching(*context, command.environment);
+      stop_watching(command.environment);
       return command;
     }
     const bool expected =

@@ -35,7 +35,7 @@ int workers_on_node(const LauncherStart& start) {
 void leave_task_to_launcher(LauncherStart& start, int workers) {
   process::Environment& environment = start.command.environment;
   const LaunchContext& context = start.context;
-  stop_watching(context, environment);
+  stop_watching(environment);
   // These describe the task, and sgang's library would take them for a worker's.
   for (const char* name : {"SGANG_RANK", "SGANG_LOCAL_RANK", "SGANG_LOCAL_SIZE", "SGANG_NODE_RANK",
                            "SGANG_GPUS", "SGANG_MASTER_PORT"}) {

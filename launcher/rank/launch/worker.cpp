@@ -125,7 +125,7 @@ process::Command as_worker(LauncherStart start) {
     start.context.launchers.clear();
     store_context(start.context, command.environment);
   } else {
-    stop_watching(start.context, command.environment);
+    stop_watching(command.environment);
   }
   const process::Environment before = command.environment;
   add_worker_variables(start);
