@@ -50,7 +50,7 @@ def test_asynchronous_servers_finish_and_use_every_sample_through_deaths(cluster
     # Members 4 and 5 are the servers.
     faults = "1:round.posted:200,2:round.posted:301,5:step.reduced:230,6:round.posted:102"
     job = cluster.write_train_job(
-        worker=ELASTIC,
+        worker={"replicas": 3, "cpus": 1},
         servers=2,
         train={"strategy": "ps", "ps": {"async": True}, "steps": None, "epochs": 40, "hidden": 32},
         checkpoint={"every": 100},
