@@ -145,6 +145,23 @@ def test_the_entry_point_runs_in_the_images_directory(cluster, image):
     assert "[b-0] entry in /bin with [x y] [$(id) '] `b`" in output
 
 
+def test_a_launcher_that_runs_once_logs_in_to_the_image_on_each_node(cluster, image):
+    probe = "test -x /app/main && echo $SLURMD_NODENAME has $OWN $LATE $(cat /ro/a -)"
+    nodes = "$(echo $SLURM_NODELIST | tr , ' ')"
+    login = f"#!/bin/sh\nfor node in {nodes}; do echo input | ssh -x $node '{probe}'; done\n"
+    cluster.write_program("logins/mpirun", login)
+    cluster.write_program("src/a", "volume ")
+    output = submit(
+        cluster,
+        image=image,
+        roles=TWO_NODES,
+        volumes=["./src:/ro:ro"],
+        command="echo start; export LATE=late; logins/mpirun -np 4 t",
+    )
+    assert len(set(re.findall(r"\[worker-0\] (n\d) has its-own late volume input", output))) == 2
+    assert output.count("] start") == 1
+
+
 def test_a_failed_rank_restarts_in_an_image_that_was_fetched_once(cluster, image):
     program = "enroot" if "runtime" in image else "apptainer"
     out = cluster.path / f"out, of:{program}"

@@ -52,6 +52,17 @@ def test_a_run_behind_a_wrapper_recovers_in_place_and_a_second_stage_follows(clu
     assert "restarting every rank" not in str(cluster.get()["events"])
 
 
+def test_a_run_under_a_launchers_line_works_whoever_starts_it(cluster, count):
+    replaced = f"torchrun --nproc_per_node 2 --no_python {count} 100"
+    job = cluster.write_job(command=replaced, env={"SGANG_FAULTS": "2:step.reduced:40"})
+    assert cluster.run("sgang", "submit", "--wait", job).out.count(" of 2: 499500") == 2
+    assert "injected fault" in cluster.logs()
+    assert "restarting every rank" not in str(cluster.get()["events"])
+
+    job = cluster.write_job("once", command=f"echo start; mpirun -H a,b {count} 3")
+    assert cluster.run("sgang", "submit", "--wait", job).out.count(" of 2: 435") == 2
+
+
 def test_the_processes_of_another_launcher_do_not_speak_for_their_rank(cluster, count):
     cluster.write_program("inner", f"#!/bin/sh\nsrun --overlap -O -n2 --mpi=pmix {count} 3\n")
     output = cluster.run("sgang", "submit", "--wait", cluster.write_job(command="./inner")).out
