@@ -36,7 +36,7 @@ function(sgang_install_linked source destination)
   file(CREATE_LINK "${PROJECT_SOURCE_DIR}/${source}" "${PROJECT_BINARY_DIR}/${destination}" SYMBOLIC)
   if(IS_DIRECTORY "${PROJECT_SOURCE_DIR}/${source}")
     install(DIRECTORY "${source}/" DESTINATION "${destination}" COMPONENT main PATTERN __pycache__ EXCLUDE
-            PATTERN stand-in.sh EXCLUDE)
+            PATTERN stand-in.* EXCLUDE)
   else()
     install(FILES "${source}" DESTINATION "${directory}" COMPONENT main)
   endif()
@@ -48,8 +48,8 @@ sgang_install_linked(engine/capi/sgang.h include/sgang/sgang.h)
 sgang_install_linked(engine/capi/named.h include/sgang/named.h)
 sgang_install_linked(engine/python/sgang share/sgang/python/sgang)
 sgang_install_linked(launcher/rank/startup share/sgang/python/_sgang_startup)
-install(PROGRAMS launcher/rank/startup/stand-in.sh DESTINATION share/sgang/python/_sgang_startup
-        COMPONENT main)
+install(PROGRAMS launcher/rank/startup/stand-in.sh launcher/rank/startup/stand-in.bash
+        DESTINATION share/sgang/python/_sgang_startup COMPONENT main)
 sgang_install_linked(cmake/sgangConfig.cmake lib/cmake/sgang/sgangConfig.cmake)
 
 install(FILES "${schema}" DESTINATION share/sgang COMPONENT main)

@@ -45,11 +45,11 @@ bool ask_for_line(int socket) {
   return true;
 }
 
-void report_failure_to_agent(const std::string& reason) {
+void report_failure_to_agent(const std::string& reason, bool fails_rank) {
   const auto path = get_env(variables::agent_socket);
   if (!path) return;
   Channel agent(connect_to_path(*path));
-  agent.send(Failed{reason});
+  agent.send(Failed{reason, fails_rank});
   agent.drain();
 }
 

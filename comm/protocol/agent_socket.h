@@ -17,6 +17,6 @@ Fd connect_to_path(const fs::path& path);
 bool ask_for_line(int socket);
 
 // For a process that does not have the line. Does nothing where there is no agent.
-void report_failure_to_agent(const std::string& reason);
+void report_failure_to_agent(const std::string& reason, bool fails_rank = false);
 
 }  // namespace sgang::protocol

@@ -54,7 +54,7 @@ SGANG_JSON_FIELDS(Stepped, step, total, loss, samples_per_second, lr, loss_scale
                   memory, gpu_memory)
 SGANG_JSON_FIELDS(Evaluated, step, loss, accuracy)
 SGANG_JSON_FIELDS(Saved, step)
-SGANG_JSON_FIELDS(Failed, reason)
+SGANG_JSON_FIELDS(Failed, reason, fails_rank)
 SGANG_JSON_FIELDS(Fetch, generation, ranks)
 SGANG_JSON_FIELDS(RoleSize, name, count)
 SGANG_JSON_FIELDS(SlotRange, first, count)

@@ -162,6 +162,7 @@ struct Saved {
 // An error that starting again would not cure.
 struct Failed {
   std::string reason;
+  bool fails_rank = false;  // to an agent: also if the rank's command goes on and ends well
 };
 // A command has left its training loop for good, and what it does from here on is its own affair.
 struct Concluded {};

@@ -123,10 +123,14 @@ bool arrange_launchers(Component& component, spec::JobSpec& shared) {
       (launch.direct || plan::needs_mpi(launcher.framework)))
     shared.framework = launcher.framework;
   // With resources for each task, a script's launcher is meant to have one task to itself.
-  if (launch.direct || !has_option(component, {"cpus-per-task", "gpus-per-task"}))
+  if (spec::counts_are_certain(launches) &&
+      (launch.direct || !has_option(component, {"cpus-per-task", "gpus-per-task"})))
     size_by_launcher(launcher, component);
   if (const std::string cause = spec::repeated_node_rank(launcher, nodes_of(component));
       !cause.empty())
+    throw InputError("{}", cause);
+  if (const std::string cause = spec::unseen_launcher(launches, nodes_of(component));
+      shared.once && !cause.empty())
     throw InputError("{}", cause);
   // A launcher ends the other ranks when one fails. Under an MPI, Slurm does.
   if (!launcher.standalone && !plan::needs_mpi(shared.framework) &&

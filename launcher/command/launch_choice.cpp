@@ -18,6 +18,11 @@ bool starts_several(const Launcher& launcher, int ranks, int per_node) {
   return ranks != 1 && (launcher.per_node > 1 || launcher.ranks > std::max(launcher.nodes, 1));
 }
 
+bool has_same_counts(const Launcher& one, const Launcher& other) {
+  return std::tie(one.ranks, one.nodes, one.per_node) ==
+         std::tie(other.ranks, other.nodes, other.per_node);
+}
+
 }  // namespace
 
 std::string obstacle_to_replacing(const Launcher& launcher, int nodes) {
@@ -40,27 +45,31 @@ Difference difference_in_every_rank(const Launches& launches, int ranks, int per
   for (const FoundLaunch& one : launches.all) {
     if (std::string cause = obstacle_to_replacing(one.launcher, nodes); !cause.empty())
       return {std::move(cause)};
-    if (std::tie(one.launcher.ranks, one.launcher.nodes, one.launcher.per_node) !=
-        std::tie(largest.ranks, largest.nodes, largest.per_node)) {
+    if (!has_same_counts(one.launcher, largest)) {
       return {"its launchers ask for different numbers of ranks"};
     }
   }
   const auto several = [&](auto& one) { return starts_several(one.launcher, ranks, per_node); };
   if (std::ranges::none_of(launches.all, several)) return {};
+  const bool across_nodes = launches_once(launches) && nodes != 1;
   for (const LaunchingScript& script : launches.scripts) {
-    if (std::string cause = harm_in_every_rank(script, env, false); !cause.empty())
+    if (std::string cause = harm_in_every_rank(script, env, {.across_nodes = across_nodes});
+        !cause.empty())
       return {std::move(cause)};
     if (launches_again(script))
       return {"one rank would start the next launch while another is still in the last"};
   }
 
   if (largest.has_uneven_hosts()) return {"Slurm would choose how many ranks each node has", true};
+  if (launches.sources_program)
+    return {"a file that it sources would run its programs in every rank", true};
   // Only Python's launchers are sure to meet sgang when they start.
   const bool is_mpirun = largest.kind == Launcher::Kind::mpirun;
   if (!launches.all_direct() && (is_mpirun || launches.hides_hook))
     return {fmt::format("sgang might not see {} start", largest.name), true};
   for (const LaunchingScript& script : launches.scripts) {
-    if (std::string cause = harm_in_every_rank(script, env, is_mpirun); !cause.empty())
+    if (std::string cause = harm_in_every_rank(script, env, {.printing = is_mpirun});
+        !cause.empty())
       return {std::move(cause), true};
   }
   return {};
@@ -71,9 +80,56 @@ bool launches_once(const Launches& launches) {
 }
 
 bool always_launches(const Launches& launches) {
-  if (launches.all.empty()) return false;
-  if (!launches.all_direct()) return !launches.tests_rank && !launches.optional;
-  return !launches.tests_rank;
+  if (launches.all.empty() || launches.tests_rank || launches.optional) return false;
+  if (launches.all_direct()) return true;
+  // A script whose launcher starts one process is each rank's own, as in a sweep.
+  const Launcher& launcher = launches.largest().launcher;
+  const bool single = launcher.nodes <= 1 && launcher.most_nodes == 0 &&
+                      !launcher.counts_by_variable &&
+                      (launcher.ranks == 1 ||
+                       (launcher.ranks == 0 && launcher.per_node == 1 && launcher.runs_per_node()));
+  return !single && !(launches.reads_rank && launches_once(launches));
+}
+
+bool counts_are_certain(const Launches& launches) {
+  const Launcher& largest = launches.largest().launcher;
+  return std::ranges::none_of(launches.all, &FoundLaunch::conditional) ||
+         std::ranges::all_of(launches.all,
+                             [&](auto& one) { return has_same_counts(one.launcher, largest); });
+}
+
+std::string unseen_launcher(const Launches& launches, int nodes) {
+  for (const FoundLaunch& one : launches.all) {
+    const Launcher& launcher = one.launcher;
+    if (!one.may_escape) continue;
+    const bool is_mpirun = launcher.kind == Launcher::Kind::mpirun;
+    const bool wired = launcher.kind == Launcher::Kind::torchrun ? !launcher.standalone
+                       : launcher.runs_per_node() ? launcher.option("machine-rank") != nullptr ||
+                                                        launcher.option("node-rank") != nullptr
+                                                  : is_mpirun;
+    if (wired || nodes == 1) continue;
+    return fmt::format(
+        "sgang would not see {} start, and so cannot tell it of the job's nodes; call it by its "
+        "name alone, or keep sgang's hook, as with PYTHONPATH=DIR:$PYTHONPATH",
+        launcher.name);
+  }
+  return "";
+}
+
+std::string unseen_hosts(const Launches& launches) {
+  for (const FoundLaunch& one : launches.all) {
+    const auto is_named = [](const LauncherHost& host) {
+      return !is_one_of("localhost 127.0.0.1", host.name);
+    };
+    if (!one.may_escape || one.launcher.runs_per_node() ||
+        std::ranges::none_of(one.launcher.hosts, is_named))
+      continue;
+    return fmt::format(
+        "sgang would not see {} start, and so cannot put the job's nodes for the hosts that it is "
+        "given{}; call it by its name alone, or leave the hosts out",
+        one.launcher.name, one.launcher.count_options());
+  }
+  return "";
 }
 
 std::string repeated_node_rank(const Launcher& launcher, int nodes) {

@@ -27,6 +27,14 @@ bool launches_once(const Launches& launches);
 // Whether the command is sure to start its launchers wherever it runs.
 bool always_launches(const Launches& launches);
 
+// False if the launchers ask for different counts, and conditions choose among them.
+bool counts_are_certain(const Launches& launches);
+
+// These refuse a launcher that may start unseen and then needs sgang: to find the others of so many
+// nodes, 0 if that is not known; and to replace the names of hosts. Empty if there is none.
+std::string unseen_launcher(const Launches& launches, int nodes);
+std::string unseen_hosts(const Launches& launches);
+
 // Refuses a node's rank that is written out, where several nodes run the same command. Empty if
 // there is none.
 std::string repeated_node_rank(const Launcher& launcher, int nodes);

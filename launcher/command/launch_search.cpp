@@ -51,9 +51,11 @@ class LaunchSearch {
     } else {
       search_script(command.script, true);
     }
+    const auto is_given = [&](const std::string& name) { return !assigned_.contains(name); };
     found_.optional |= !uncalled_.empty();
-    found_.tests_rank =
-        std::ranges::any_of(tested_, [&](auto& name) { return !assigned_.contains(name); });
+    found_.tests_rank = std::ranges::any_of(tested_, is_given);
+    found_.reads_rank = std::ranges::any_of(read_ranks_, is_given);
+    found_.starts_srun |= srun_in_file_ && !found_.optional;
     return std::move(found_);
   }
 
@@ -61,11 +63,13 @@ class LaunchSearch {
   struct How {
     bool direct = false;
     bool literal = false;
+    bool prefixed = false;  // as by `exec` or `env`
   };
   // What a part of a script starts.
   struct Work {
     bool launcher = false;
     bool program = false;
+    bool surely = false;  // it starts a launcher, whichever way its conditions go
   };
 
   std::optional<std::string> read(const std::string& path) {
@@ -80,14 +84,18 @@ class LaunchSearch {
     if (depth_ > deepest || (depth_ > 0 && text.size() > allowance_)) return false;
     if (depth_++ > 0) allowance_ -= text.size();
     LaunchingScript script{text};
-    search_list(parse_script(text).body, script, own_line);
+    const Work work = search_list(parse_script(text).body, script, own_line);
     --depth_;
+    found_.optional |= work.launcher && !work.surely && work.program;
+    started_program_ = work.program;
     if (script.launches.empty()) return false;
     found_.scripts.push_back(std::move(script));
     return true;
   }
 
-  Work search_list(const std::vector<Pipeline>& body, LaunchingScript& script, bool own_line) {
+  // `is_choice` is for the body of an `if` or a `case`.
+  Work search_list(const std::vector<Pipeline>& body, LaunchingScript& script, bool own_line,
+                   bool is_choice = false) {
     std::vector<Work> branches(1);
     for (size_t i = 0; i < body.size(); ++i) {
       if (i > 0 && starts_branch(script.text, body[i - 1], body[i])) branches.emplace_back();
@@ -96,17 +104,25 @@ class LaunchSearch {
       for (const ShellCommand& command : body[i].commands) {
         const Work work = search_command(command, script, own_line);
         branches.back().launcher |= work.launcher;
+        branches.back().surely |= work.surely && !chained;
         branches.back().program |= work.program && !body[i].tested;
         const bool leaves = command.program() == "exit" && !chained && conditions_ > 0;
         found_.optional |= leaves && branches.back().program && !branches.back().launcher;
       }
       conditions_ -= chained ? 1 : 0;
     }
-    const Work all{std::ranges::any_of(branches, &Work::launcher),
-                   std::ranges::any_of(branches, &Work::program)};
-    found_.optional |= all.launcher && std::ranges::any_of(branches, [](const Work& branch) {
-                         return branch.program && !branch.launcher;
-                       });
+    const auto has_only_program = [](const Work& branch) {
+      return branch.program && !branch.launcher;
+    };
+    Work all{std::ranges::any_of(branches, &Work::launcher),
+             std::ranges::any_of(branches, &Work::program),
+             std::ranges::all_of(branches, &Work::surely)};
+    found_.optional |= all.launcher && std::ranges::any_of(branches, has_only_program);
+    if (is_choice) {
+      // What stands in a launcher's own branch is part of that launch.
+      all.program = std::ranges::any_of(branches, has_only_program);
+      all.surely &= branches.size() > 1;
+    }
     return all;
   }
 
@@ -128,11 +144,13 @@ class LaunchSearch {
       const ShellValues::Arguments outer =
           function ? std::exchange(values_.arguments, {}) : ShellValues::Arguments{};
       conditions_ += chooses;
-      const Work work = search_list(command.body, script, own_line);
+      const Work work = search_list(command.body, script, own_line,
+                                    text.starts_with("if") || text.starts_with("case"));
       conditions_ -= chooses;
       if (!function) return work;
       values_.arguments = outer;
       if (work.launcher) uncalled_.insert(command.words[0].text);
+      if (work.launcher) functions_[command.words[0].text] = work;
       return {};
     }
 
@@ -140,21 +158,35 @@ class LaunchSearch {
     std::vector<std::string> words;
     for (const auto* list : {&command.prefix, &command.words}) {
       for (const ShellWord& word : *list) {
-        for (const std::string_view expansion : word.expansion_texts())
+        for (const std::string_view expansion : word.expansion_texts()) {
           launches |= search_script(std::string(substituted_script(expansion)));
+          for (std::string& name : names_within(std::string(expansion))) {
+            if (is_one_of(rank_variables, name) || is_one_of("SLURM_PROCID SLURM_NODEID", name))
+              read_ranks_.insert(std::move(name));
+          }
+        }
         if (list == &command.prefix) assign(word);
       }
     }
     for (const ShellWord& word : command.words)
       std::ranges::move(values_.expand(word, script.text), std::back_inserter(words));
     const std::vector<std::string> written = command.texts();
-    if (!words.empty()) uncalled_.erase(words[0]);
+    if (const auto function = functions_.find(words.empty() ? "" : words[0]);
+        function != functions_.end()) {
+      uncalled_.erase(function->first);
+      return function->second;
+    }
+    changes_path_ |=
+        !words.empty() && is_one_of(". source conda mamba micromamba module ml spack", words[0]);
     if (!words.empty() && follow_builtin(command, words)) words.clear();
-    launches |= search_words(words, {own_line && find_launcher(written), words == written});
+    launches |= search_words(words, {own_line && find_launcher(written), words == written,
+                                     std::ranges::any_of(command.prefix, [](auto& word) {
+                                       return word.text.find('=') == std::string::npos;
+                                     })});
     if (launches) script.launches.insert(command.offset);
     const bool program = !launches && purpose_of(words) == Purpose::program;
     found_.optional |= program && std::ranges::count(command.prefix, "exec", &ShellWord::text) > 0;
-    return {launches, program};
+    return {launches, program, launches};
   }
 
   void note_tests(const ShellCommand& command) {
@@ -171,6 +203,7 @@ class LaunchSearch {
     const bool had_launcher = conditions_ > 0 && launcher_variables_.contains(name);
     if (!had_launcher && !values_.assign(word)) return;
     assigned_.insert(name);
+    changes_path_ |= name == "PATH";
     found_.hides_hook |= name == "PYTHONPATH" && word.text.find(name, 1) == std::string::npos;
     if (had_launcher) {
       found_.optional |=
@@ -215,9 +248,11 @@ class LaunchSearch {
     how.direct &= first == 0;
     if (auto launcher = find_launcher(words, setting_)) {
       if (!launcher->only_prints())
-        found_.all.push_back({*std::move(launcher), how.direct, how.literal, conditions_ > 0});
+        add(*std::move(launcher), words[0], first > 0 || how.prefixed, how);
     } else if (program == "srun") {
-      found_.starts_srun |= (depth_ <= 1 || conditions_ == 0) && needs_own_step(words);
+      if (!needs_own_step(words)) return false;
+      found_.starts_srun |= depth_ <= 1 && files_.empty();
+      srun_in_file_ |= conditions_ == 0;
     } else if (program == "eval") {
       search_script(join(words_from(words, 1), " "));
     } else if (const auto call = find_shell_call(words); call && call->shell == 0) {
@@ -228,14 +263,27 @@ class LaunchSearch {
       if (found_.all.size() == before) search_behind_unknown_wrapper(words);
     }
     if (found_.all.size() == before) return false;
+    const bool in_container = std::ranges::any_of(
+        all | std::views::take(first + 1),
+        [](const std::string& word) { return is_one_of(foreign_containers, program_name(word)); });
     // The words up to a launcher's own options.
     const auto lead = all | std::views::take(first + found_.all.back().launcher.words);
-    found_.hides_hook |= is_one_of(foreign_containers, program) ||
-                         std::ranges::any_of(lead, [](const std::string& word) {
-                           return is_one_of(foreign_containers, program_name(word)) ||
-                                  is_one_of("PYTHONPATH* -i -I -E -S --ignore-environment", word);
+    found_.hides_hook |= in_container || std::ranges::any_of(lead, [](const std::string& word) {
+                           return is_one_of("PYTHONPATH* -i -I -E -S --ignore-environment", word);
                          });
+    for (FoundLaunch& one : found_.all | std::views::drop(before)) {
+      const bool has_hook = one.launcher.kind != Launcher::Kind::mpirun && !found_.hides_hook;
+      one.may_escape = !one.direct && !has_hook && (one.may_escape || in_container);
+    }
     return true;
+  }
+
+  // A stand-in catches a launcher that is called by its name. bash's function does that only for
+  // one that starts a command, and PATH only while nothing is put before the stand-ins.
+  void add(Launcher launcher, const std::string& program, bool wrapped, How how) {
+    const bool by_name = is_one_of(launcher_programs, program);
+    found_.all.push_back({std::move(launcher), how.direct, how.literal, conditions_ > 0,
+                          !by_name || (wrapped && changes_path_)});
   }
 
   void search_with(ShellValues::Arguments arguments, const std::string& text) {
@@ -264,7 +312,8 @@ class LaunchSearch {
     if (!text || (at == 0 && !is_shell_script(*text))) return;
     const fs::path outer = directory_;
     if (sourced && at + 1 == words.size()) {
-      search_script(*text);
+      const bool sets_up = is_one_of("activate* conda.sh profile* .bash*", program_name(path));
+      found_.sources_program |= !search_script(*text) && started_program_ && !sets_up;
     } else {
       search_with({path, words_from(words, at + 1)}, *text);
     }
@@ -281,10 +330,12 @@ class LaunchSearch {
           before.starts_with('-') && before != "--" && before.find('=') == before.npos;
       if (is_value) continue;
       auto launcher = find_launcher(words_from(words, at), setting_);
-      if (launcher && !launcher->options.empty() && launcher->error.empty() &&
-          launcher->unsupported.empty() && !launcher->only_prints()) {
-        return found_.all.push_back({*std::move(launcher)});
-      }
+      if (!launcher || launcher->options.empty() || !launcher->error.empty() ||
+          launcher->only_prints())
+        continue;
+      // A Python program may well have an argument "deepspeed" or "mpirun".
+      if (launcher->runs_per_node() || !program_name(words[0]).starts_with("python"))
+        return add(*std::move(launcher), words[at], true, {});
     }
   }
 
@@ -298,7 +349,12 @@ class LaunchSearch {
   int conditions_ = 0;  // that the present command lies under
   size_t allowance_ = size_t{1} << 20;
   std::set<std::string> launcher_variables_;
-  std::set<std::string> uncalled_;  // functions that start a launcher
+  bool changes_path_ = false;
+  bool started_program_ = false;  // the script that was searched last
+  bool srun_in_file_ = false;
+  std::map<std::string, Work> functions_;  // those that start a launcher
+  std::set<std::string> uncalled_;         // of those
+  std::set<std::string> read_ranks_;
   std::set<std::string> tested_;
   std::set<std::string> assigned_;
 };

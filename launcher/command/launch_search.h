@@ -16,6 +16,8 @@ struct FoundLaunch {
   bool direct = false;
   bool literal = false;      // no variable was filled in
   bool conditional = false;  // it lies in an `if`, a loop or the like
+  // Neither the hook nor a stand-in may see it start, as with `/opt/mpi/bin/mpirun` in a script.
+  bool may_escape = false;
 };
 
 // A line or a file on the way to a launcher.
@@ -31,6 +33,9 @@ struct Launches {
   bool optional = false;
   // It asks which rank it is, and so was written to run in every rank.
   bool tests_rank = false;
+  // It uses a rank's number that it has not set, which a command that runs once would not.
+  bool reads_rank = false;
+  bool sources_program = false;  // a file that it sources starts one
   // It may keep sgang's start-up hook from a launcher, as by replacing PYTHONPATH.
   bool hides_hook = false;
   bool starts_srun = false;

@@ -94,7 +94,9 @@ std::optional<Launcher> find_launcher(const std::vector<std::string>& command,
 
   const auto read = [&](Kind kind, const std::string& name, Framework framework, auto dialect) {
     Launcher launcher{.kind = kind, .name = name, .framework = framework, .words = words};
-    dialect(LauncherReader(command, setting, launcher));
+    LauncherReader reader(command, setting, launcher);
+    dialect(reader);
+    reader.count_listed_gpus();
     if (launcher.error.empty() && launcher.target.empty() && launcher.unsupported.empty())
       launcher.error = name + " is given no program to run";
     return launcher;

@@ -99,8 +99,8 @@ bool prints_nothing(const std::vector<std::string>& words) {
 
 class LauncherScript {
  public:
-  LauncherScript(const LaunchingScript& script, const Variables& env, bool silent)
-      : script_(script), silent_(silent) {
+  LauncherScript(const LaunchingScript& script, const Variables& env, AlsoHarmful also)
+      : script_(script), also_(also) {
     for (const auto& [name, value] : env) exported_.insert(name);
   }
 
@@ -146,7 +146,7 @@ class LauncherScript {
                                           only_reads(words, substituted);
     // What follows the launcher would not wait for the other ranks.
     const bool unseen = substituted || (!launched_once_ && prints_nothing(words));
-    if (!harmless || (silent_ && !unseen))
+    if (!harmless || (also_.printing && !unseen))
       note(fmt::format("{} would run in every rank, and not once", quote(program)));
     if (program == "set") exports_all_ |= command.has_word("-a allexport");
     if (program == "trap" && words.size() > 2 && !words[1].starts_with('-')) check(words[1]);
@@ -215,7 +215,9 @@ class LauncherScript {
       // Also those within ${A:-...} and $((...)).
       const bool runs = text.find("$(", 1) != text.npos;
       for (const std::string& name : names_within(std::string(text))) {
-        if (is_one_of(unsteady_variables, name)) source = "$" + name;
+        const bool of_node =
+            also_.across_nodes && is_one_of("HOSTNAME SLURMD_NODENAME SGANG_NODE_ADDR", name);
+        if (of_node || is_one_of(unsteady_variables, name)) source = "$" + name;
         if (runs && is_one_of(unsteady_commands, name)) source = name;
         if (differing_.contains(name)) source = differing_[name];
       }
@@ -256,7 +258,7 @@ class LauncherScript {
   }
 
   const LaunchingScript& script_;
-  bool silent_;
+  AlsoHarmful also_;
   std::string harm_;
   int depth_ = 0;
   bool launched_ = false;       // the pipeline so far has a launcher
@@ -269,8 +271,9 @@ class LauncherScript {
 
 }  // namespace
 
-std::string harm_in_every_rank(const LaunchingScript& script, const Variables& env, bool silent) {
-  LauncherScript judge(script, env, silent);
+std::string harm_in_every_rank(const LaunchingScript& script, const Variables& env,
+                               AlsoHarmful also) {
+  LauncherScript judge(script, env, also);
   judge.check(script.text);
   return judge.harm();
 }

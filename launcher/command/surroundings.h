@@ -7,8 +7,15 @@
 
 namespace sgang::spec {
 
+// What counts, beside work that is repeated and values that differ from process to process.
+struct AlsoHarmful {
+  bool printing = false;
+  bool across_nodes = false;  // values that differ from node to node
+};
+
 // Why it would, as "\"tar\" would run in every rank, and not once". Empty if it would not. `env` is
-// the role's. With `silent`, it also counts that a command prints.
-std::string harm_in_every_rank(const LaunchingScript& script, const Variables& env, bool silent);
+// the role's.
+std::string harm_in_every_rank(const LaunchingScript& script, const Variables& env,
+                               AlsoHarmful also);
 
 }  // namespace sgang::spec

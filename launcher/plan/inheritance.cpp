@@ -15,6 +15,12 @@ namespace {
 // NAME=DIGEST, each with a comma after it.
 constexpr const char* noted_variable = "SGANG_PLACE_VARIABLES";
 
+constexpr std::string_view mpiruns_variables =
+    "OMPI_UNIVERSE_SIZE OMPI_APP_* OMPI_ARGV OMPI_COMMAND OMPI_FILE_LOCATION OMPI_FIRST_RANKS "
+    "OMPI_NUM_APP_CTX OMPI_WORLD_* OMPI_MCA_ess* OMPI_MCA_orte_* OMPI_MCA_pmix OMPI_MCA_plm* "
+    "OMPI_MCA_initial_wdir OMPI_MCA_num_procs OMPI_MCA_mpi_oversubscribe OMPI_MCA_shmem_RUNTIME_* "
+    "PRTE_LAUNCHED MPI_LOCALRANKID MPI_LOCALNRANKS";
+
 std::string noted_entry(const std::string& name, const spec::Environment& environment) {
   return fmt::format("{}={:x}", name,
                      std::hash<std::string>{}(spec::value_of(environment, name)) & 0xffffff);
@@ -33,6 +39,14 @@ bool is_setting(const std::string& name) {
 void note_place_variables(const std::vector<std::string>& names, spec::Environment& environment) {
   std::string& noted = environment[noted_variable];
   for (const std::string& name : names) noted += noted_entry(name, environment) + ",";
+}
+
+void note_added_variables(const spec::Environment& before, spec::Environment& environment) {
+  std::vector<std::string> added;
+  for (const auto& [name, value] : environment) {
+    if (!before.contains(name) && !spec::describes_place(name)) added.push_back(name);
+  }
+  note_place_variables(added, environment);
 }
 
 spec::Environment outside_any_rank(spec::Environment environment) {
@@ -64,6 +78,11 @@ spec::Environment outside_any_job(spec::Environment environment) {
   environment = outside_any_rank(std::move(environment));
   // Also under another tool's launcher, which has noted nothing.
   const bool in_step = environment.contains("SLURM_STEP_ID") || environment.contains("RANK");
+  // An mpirun would take these for a sign that another has started it.
+  if (environment.contains("OMPI_UNIVERSE_SIZE") || environment.contains("MPI_LOCALRANKID"))
+    std::erase_if(environment, [](const auto& entry) {
+      return spec::is_one_of(mpiruns_variables, entry.first);
+    });
   const spec::Environment lists = gpu_lists(environment);
   std::erase_if(environment, [&](const auto& entry) {
     const std::string& name = entry.first;

@@ -14,6 +14,8 @@ inline constexpr const char* stand_ins_prefix = "sgang-stand-ins-";
 
 // Notes in `environment` the values of these, which were set for the rank's place.
 void note_place_variables(const std::vector<std::string>& names, spec::Environment& environment);
+// The same for those that are not in `before`.
+void note_added_variables(const spec::Environment& before, spec::Environment& environment);
 // Without those that still have that value, and without the rest of what made it a rank's.
 spec::Environment outside_any_rank(spec::Environment environment);
 // The same, and without what Slurm has set for the enclosing job.

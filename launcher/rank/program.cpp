@@ -163,6 +163,8 @@ std::optional<protocol::Exited> Program::check(Clock::time_point now) {
     exit_ = process::Exit{.signal = SIGKILL};
   }
   if (!exit_ || (descendants_left && may_be_saving && !frozen_)) return std::nullopt;
+  // A script may hide the status of a launcher that was refused.
+  if (exit_->ok() && socket_.fails_rank()) exit_->code = exit_bad_input;
   const bool starved =
       !exit_->ok() && !frozen_ && memory_kills_.explain(exit_->status() == 128 + SIGKILL);
   return protocol::Exited{member_, exit_->code,          exit_->signal,

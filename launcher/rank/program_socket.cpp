@@ -45,6 +45,7 @@ std::optional<std::string> ProgramSocket::answer() {
     if (messages.empty()) continue;
     if (const auto* failed = std::get_if<protocol::Failed>(&messages.front())) {
       if (!std::exchange(failed_, true)) failure = failed->reason;
+      fails_rank_ |= failed->fails_rank;
     } else if (std::holds_alternative<protocol::Hello>(messages.front()) && line_free_ &&
                is_descendant(caller.pid)) {
       give_line(caller);

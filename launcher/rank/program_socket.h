@@ -25,6 +25,8 @@ class ProgramSocket {
 
   // Answers those who have called. Returns the first failure that was reported, once.
   std::optional<std::string> answer();
+  // Whether a report has said that the rank fails, however its command ends.
+  bool fails_rank() const { return fails_rank_; }
   // Sends Stop on the line, now or as soon as a process takes it.
   void send_stop();
   // What to poll for before the next answer() and line().pump().
@@ -45,6 +47,7 @@ class ProgramSocket {
   std::list<Caller> callers_;  // who have yet to say what they want
   protocol::Channel line_;
   bool stopping_ = false;
+  bool fails_rank_ = false;
   bool failed_ = false;
 };
 

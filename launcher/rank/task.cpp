@@ -90,12 +90,7 @@ bool leaves_node_to_launcher(const spec::Launches& launches, const plan::Place& 
 
 // The node's first task stands for them all.
 void merge_tasks(plan::Place& place, spec::JobSpec& job, const plan::Environment& environment) {
-  if (environment.contains("SLURM_GPUS_PER_TASK") && !environment.contains("SLURM_GPU_BIND")) {
-    throw InputError(
-        "the command's launcher must run once on each node, and --gpus-per-task hides "
-        "the other tasks' GPUs from it; ask for GPUs by node");
-  }
-  take_nodes_cpus(environment);
+  take_over_node(environment);
   job.per_node = true;
   job.roles.resize(1);
   spec::Role& role = job.roles.front();

@@ -90,6 +90,21 @@ def test_a_launcher_keeps_its_line(workspace):
     assert job["roles"]["worker"]["gpus"] == 0
 
 
+@pytest.mark.parametrize(
+    "start", ["cd $SLURM_SUBMIT_DIR", 'cd "${SLURM_SUBMIT_DIR}" || exit', "cd ."]
+)
+def test_a_script_may_begin_by_entering_its_own_folder(workspace, start):
+    (workspace.path / "job.sbatch").write_text(f"#!/bin/bash\n{start}\nexport A=1\nsrun ./train\n")
+    assert "workdir" not in workspace.run("sgang", "convert", "job.sbatch").out
+
+
+@pytest.mark.parametrize("count", [0, 2])
+def test_a_launcher_that_never_restarts_gives_a_job_that_does_not(workspace, count):
+    line = f"srun torchrun --max_restarts {count} t.py"
+    (workspace.path / "job.sbatch").write_text(f"#!/bin/bash\n{line}\n")
+    assert ("never" in workspace.run("sgang", "convert", "job.sbatch").out) == (count == 0)
+
+
 def test_components_become_roles(workspace):
     header = "#SBATCH -N1 -c4 -p cpu -t 5\n#SBATCH hetjob\n#SBATCH -N2 --gres=gpu:2 -p gpu\n"
     for lines in (

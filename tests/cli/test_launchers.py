@@ -64,7 +64,14 @@ def test_what_only_looks_like_a_launch_changes_nothing(workspace):
     workspace.write_program("early.sh", f"if [ -e a ]; then python t.py; exit; fi\n{MPIRUN}\n")
     workspace.write_program("first.sh", f'if [ "$RANK" = 0 ]; then {MPIRUN}; fi\n')
     workspace.write_program("unused.sh", f"f() {{ {MPIRUN}; }}\npython t.py\n")
+    workspace.write_program("maybe.sh", f'if [ "$A" ]; then {MPIRUN}; exit; fi\npython t.py\n')
+    workspace.write_program("then.sh", f'python t.py\n[ "$A" ] && {TORCHRUN}\n')
+    workspace.write_program("farm.sh", f"{MPIRUN} shard-$SLURM_PROCID\n")
+    workspace.write_program("sweep.sh", "torchrun --standalone --nproc_per_node=1 t.py\n")
+    workspace.write_program("self.sh", 'if [ "$SLURM_PROCID" ]; then exec ./t; fi\nsrun sh $0\n')
     lines = [
+        "python t.py mpirun -np 2 a",
+        *(f"bash {name}.sh" for name in ("maybe", "then", "farm", "sweep", "self")),
         f'L="{TORCHRUN}"; echo $L; which mpirun; command -v mpirun; mpirun --version',
         *(
             "python t.py",
@@ -78,6 +85,7 @@ def test_what_only_looks_like_a_launch_changes_nothing(workspace):
 
 
 def test_the_command_runs_in_every_rank_only_where_that_makes_no_difference(workspace):
+    workspace.write_program("prepare.sh", "python download.py\n")
     repeated = [
         *('eval "./prepare"', "command rm -r out", 'trap "rm -r out" EXIT', "nvcc a.cu"),
         *("sed -i.bak s/a/b/ c", "sort -o a a", "A=$(git pull)", "tar xf a", "echo a >>list"),
@@ -103,6 +111,8 @@ def test_the_command_runs_in_every_rank_only_where_that_makes_no_difference(work
         "torchrun --nproc-per-node 2 --master_port $(shuf -i 1-9) t.py": "per-rank 2",
         f"cd a && export A=$(nproc) && module load c && {MPIRUN}": "per-rank 2",
         f"echo start; {MPIRUN}": "once 2",
+        "mpirun -H a,b -x MASTER_ADDR=$HOSTNAME t": "once 2",
+        "source prepare.sh && deepspeed --num_gpus 2 t.py": "once 2",
         f"{MPIRUN}; exit 0": "once 2",
         f"OUT=$({MPIRUN})": "once 2",
         f"nice {MPIRUN}": "once 2",
@@ -128,6 +138,23 @@ def test_a_second_launch_is_left_to_the_launcher(workspace):
     cases |= {one.replace("@", MPIRUN): "once 2" for one in again}
     cases |= {one.replace("@", TORCHRUN): "per-rank 2" for one in once}
     check(workspace, cases | {"mpirun -np 2 a; mpirun -np 6 b": "once 6"})
+    either = f"if a; then torchrun --nnodes 2 t.py; else {TORCHRUN}; fi"
+    assert outcome(workspace, either) == "per-rank 1, gpus 0"
+
+
+def test_a_launcher_that_would_start_unseen_is_refused_where_it_needs_sgang(workspace):
+    cases = {
+        "python -m accelerate.commands.launch t.py": "would not see accelerate launch",
+        "/venv/bin/deepspeed t.py": "would not see deepspeed",
+        "/venv/bin/torchrun --standalone t.py": "would not see torchrun",
+        "/opt/bin/mpirun -H a:2,b:2 t": "with -H",
+        "/opt/bin/mpirun t": "once 4",
+        "/venv/bin/torchrun t.py": "per-node 4",
+        "accelerate launch t.py": "per-node 4",
+    }
+    for line, wanted in cases.items():
+        workspace.write_program("run.sh", f"export PYTHONPATH=$PWD\n{line}\n")
+        assert wanted in outcome(workspace, "bash run.sh", **role(nodes=2, per_node=2)), line
 
 
 def test_an_option_that_only_the_launcher_can_honour_lets_it_run(workspace):
@@ -172,6 +199,11 @@ def test_options_are_read_as_their_launcher_reads_them(workspace):
         "horovodrun -np 8 --host-discovery-script f.sh --slots 4 python t.py": "8 = 2 x 4",
         "horovodrun -np 2 --min-np 1 t": "per-rank 2",
         "torchrun --nnodes 2:4 --nproc_per_node 2 t.py": "{'min': 4, 'max': 8} = 4 x 2",
+        "accelerate launch --gpu_ids 0,1 t.py": "per-rank 2 = 1 x 2, gpus 1",
+        "CUDA_VISIBLE_DEVICES=0,1 deepspeed t.py": "per-rank 2 = 1 x 2, gpus 1",
+        "CUDA_VISIBLE_DEVICES=0,1 torchrun --nproc_per_node=gpu t.py": "2 = 1 x 2, gpus 1",
+        "mpirun -H a:2 -H b:2 t": "4 = 2 x 2",
+        "mpiexec -genv A=1 -genv B 2 -outfile-pattern logs/%r -n 4 t": "once 4",
         "torchrun --n 2 t.py": "--n could mean",
         "torchrun --nproc_per_node=a100:4 t.py": "--nproc_per_node must be a whole number",
         "torchrun --nproc_per_node= t.py": "--nproc_per_node must be a whole number",

@@ -102,10 +102,14 @@ def test_what_would_hang_or_double_is_refused_by_name(cluster, reports):
         (GRID, "/usr/bin/mpirun --allow-run-as-root -np 4 sleep 600", "set launch: once"),
         (GRID, "torchrun --nproc_per_node 2 report.py ${SGANG_RANK}", "set launch: per-node"),
         (one_a_node, "torchrun --nproc_per_node 2 report.py", "set launch: per-node"),
+        (one_a_node, "torchrun --nnodes 1 --node_rank 1 report.py", "--node_rank is 1, and"),
         (GRID, "srun true", "leave it out"),
     ):
         assert cause in submit(cluster, roles=roles, command=hidden(line), status=None), line
         assert (cluster.get()["state"], cluster.get()["restarts"]) == ("Failed", 0)
+
+    cluster.write_program("run.sh", "#!/bin/sh\ntorchrun --nnodes ${N:-1} report.py | tee log\n")
+    assert "--nnodes is 1, and the job has 2" in submit(cluster, 2, roles=GRID, command="./run.sh")
 
     for line, cause in (
         (twice, "--node_rank is 0 on each"),
@@ -126,10 +130,10 @@ def mpi_sum(cluster):
 @pytest.mark.usefixtures("mpi_sum")
 def test_the_commands_around_mpirun_run_once(cluster, reports):
     script = f"""#!/bin/bash
-        echo before >>marks; export LATE=yes
-        mpirun -np 4 ./mpi_sum >four; mpirun -np 2 --map-by node ./mpi_sum >two
+        echo before >>marks; late() {{ echo yes; }}; export -f late
+        /usr/bin/mpirun -np 4 ./mpi_sum >four; mpirun -np 2 --map-by node ./mpi_sum >two
         mpirun -np 4 sh -c 'exit 3' || echo $? >>marks
-        mpirun --hostfile hosts {REPORTS}; echo after >>marks"""
+        mpirun --hostfile hosts bash -c 'LATE=$(late) {REPORTS}'; echo after >>marks"""
     cluster.write_program("run.sh", script)
     for start in (
         lambda: submit(cluster, roles=GRID, command=["./run.sh"]),
@@ -205,6 +209,9 @@ def test_a_local_rank_indexes_the_gpus_that_the_rank_sees(tmp_path, reports):
                 submit(cluster, roles=loose, framework=framework, srun=srun, command=REPORT)
                 assert sorted(chosen(index=index)) == ["0", "1"]
 
+        bound = {"roles": two, "srun": {"gpu-bind": "single:1"}}
+        assert "--gpu-bind" in submit(cluster, 2, command="date; mpirun true", **bound)
+
         amd = cluster.write_program("amd", "#!/bin/sh\necho unset CUDA_VISIBLE_DEVICES\n")
         step = ("sgang", "run", "--framework=pytorch")
         cluster.run(*step, f"--task-prolog={amd}", "-n4", "--gpus-per-task=1", *REPORT)
@@ -233,3 +240,7 @@ def test_a_job_that_a_rank_submits_has_nothing_of_its_place(cluster, reports):
     assert set(inside) - set(outside) - {"_"} == {"KEPT"}
     assert inside["OMP_NUM_THREADS"] == "4"
     assert inside["PATH"].count("stand-ins") == outside["PATH"].count("stand-ins")
+
+    cluster.write_job("child", command="date; mpirun -np 2 true")
+    submit(cluster, command="date; mpirun -np 1 python3 parent.py : -np 1 true")
+    assert cluster.get("child")["state"] == "Succeeded"

@@ -66,12 +66,13 @@ def run_line(cluster, line, folder, own_launcher):
         command += ["bash", "-c", script, line.text]
     else:
         role = {"nodes": nodes} | ({"per_node": 1, "cpus": each} if by_node else {"per_node": each})
-        job = {"name": "line", "command": line.text, "setup": head}
+        job = {"name": folder.name, "command": line.text, "setup": head}
         job |= {} if line.way == "job" else {"roles": {"worker": role}}
         job["env"] = line.env
         (folder / "job.yaml").write_text(json.dumps(job))
         command = ["sgang", "submit", "--wait", "--fresh", folder / "job.yaml"]
     result = cluster.run("timeout", "100", *command, env=env, status=None)
+    cluster.run("scancel", "--me")
     reports = [json.loads(path.read_text()) for path in (folder / "reports").iterdir()]
     marks = folder / "marks"
     return result, reports, sorted(marks.read_text().split()) if marks.exists() else []
@@ -93,7 +94,7 @@ def workers(reports, names):
 
 def compare(cluster, seed):
     """Gives "same", or "refused" or "differs" with the reason."""
-    line, folder = draw_line(seed, OURS), cluster.path / "line"
+    line, folder = draw_line(seed, OURS), cluster.path / f"line{seed}"
     result, wanted, wanted_marks = run_line(cluster, line, folder, True)
     about = f"seed {seed}, {line.way} of {line.nodes} x {line.per_node}: {line.text}"
     if result.status != 0 or not wanted:

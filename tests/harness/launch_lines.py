@@ -130,7 +130,8 @@ def accelerate(draw: Draw, line: Line, port: int) -> None:
         line.files["hub/accelerate/default_config.yaml"] = text
     program = draw.choice(["accelerate launch"] * 3 + ["python -m accelerate.commands.launch"])
     target = draw.choice([["worker.py"], ["-m", "worker"]])
-    line.words = [*program.split(), *draw.mixed(options), *target, *draw.arguments()]
+    # It fails on an empty first argument.
+    line.words = [*program.split(), *draw.mixed(options), *target, "first", *draw.arguments()]
 
 
 def deepspeed(draw: Draw, line: Line, port: int) -> None:
@@ -232,7 +233,7 @@ def wrap(draw: Draw, line: Line) -> None:
         elif kind == "wrapper" and is_command:
             line.files["wrap"] = '#!/bin/sh\nexport MINE=wrapped\nexec "$@"\n'
             text = "./wrap " + text
-        elif kind == "python" and is_command and line.launcher in ("torchrun", "deepspeed"):
+        elif kind == "python" and is_command and line.launcher == "torchrun":
             line.files["go.py"] = "import os, sys\nos.execvp(sys.argv[1], sys.argv[1:])\n"
             text = "python go.py " + text
         elif kind == "shell":

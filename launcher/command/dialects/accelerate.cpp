@@ -78,7 +78,9 @@ bool accelerate_uses_gpus(const LauncherReader& reader, const yaml::Node& saved)
   if (const yaml::Node* cpu = saved.find("use_cpu"); cpu != nullptr && lower(cpu->text) == "true")
     return false;
   const yaml::Node* const type = saved.find("distributed_type");
-  if (type == nullptr || lower(type->text) == "no") return reader.launcher.ranks > 1;
+  if (type == nullptr || lower(type->text) == "no")
+    return reader.launcher.ranks + reader.launcher.per_node > 1 ||
+           reader.value("gpu-ids").value_or("all") != "all";
   return is_one_of("multi_gpu fsdp deepspeed megatron_lm", lower(type->text));
 }
 
@@ -86,8 +88,12 @@ void read_accelerate_counts(LauncherReader& reader) {
   Launcher& launcher = reader.launcher;
   launcher.ranks = reader.number("num-processes").value_or(0);
   launcher.nodes = reader.number("num-machines").value_or(0);
-  if (!reader.has("num-processes") && !reader.has("cpu"))
-    launcher.counts = Launcher::Counts::gpus_if_any;
+  if (!reader.has("num-processes") && !reader.has("cpu")) {
+    const std::string ids = reader.value("gpu-ids").value_or("all");
+    if (ids == "all") launcher.counts = Launcher::Counts::gpus_if_any;
+    if (ids != "all") launcher.per_node = static_cast<int>(split(ids, ',').size());
+    return;
+  }
   if (launcher.nodes == 0) return;
   // It rounds down.
   launcher.per_node = launcher.ranks / launcher.nodes;
@@ -100,7 +106,7 @@ void read_accelerate_counts(LauncherReader& reader) {
 
 }  // namespace
 
-void read_accelerate(LauncherReader reader) {
+void read_accelerate(LauncherReader& reader) {
   Launcher& launcher = reader.launcher;
   reader.read_options(accelerate_syntax);
   // It reads its own options, whichever its release has.

@@ -144,7 +144,7 @@ void read_deepspeed_variables(LauncherReader& reader) {
 
 }  // namespace
 
-void read_deepspeed(LauncherReader reader) {
+void read_deepspeed(LauncherReader& reader) {
   Launcher& launcher = reader.launcher;
   reader.read_options(deepspeed_syntax);
   read_deepspeed_counts(reader);

@@ -63,7 +63,7 @@ void read_horovod_variables(LauncherReader& reader) {
 
 }  // namespace
 
-void read_horovodrun(LauncherReader reader) {
+void read_horovodrun(LauncherReader& reader) {
   Launcher& launcher = reader.launcher;
   launcher.starts = Launcher::Starts::program;
   reader.read_options(horovodrun_syntax);

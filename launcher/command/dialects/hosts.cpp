@@ -60,10 +60,17 @@ std::vector<LauncherHost> read_hosts(LauncherReader& reader, const std::string& 
 }  // namespace
 
 std::vector<LauncherHost> hosts_in_list(LauncherReader& reader, std::string_view option) {
-  const auto list = reader.value(option);
-  reader.launcher.counts_by_variable |= reader.has(option) && !list;
-  if (!list) return {};
-  return read_hosts(reader, *list, ',', [&](size_t) {
+  std::vector<std::string> lists;
+  for (const LauncherOption& given : reader.launcher.options) {
+    if (given.name != option) continue;
+    // mpirun joins them, and for argparse the last wins.
+    if (reader.launcher.kind != Launcher::Kind::mpirun) lists.clear();
+    lists.push_back(given.value());
+  }
+  const std::string list = join(lists, ",");
+  reader.launcher.counts_by_variable |= !reader.is_known(list);
+  if (lists.empty() || !reader.is_known(list)) return {};
+  return read_hosts(reader, list, ',', [&](size_t) {
     return fmt::format("{}'s {}", reader.launcher.name, reader.launcher.spelling(option));
   });
 }

@@ -18,7 +18,8 @@ constexpr OptionSyntax mpirun_syntax{
         "np|n|c npernode|N|ppn|perhost host|H|hosts hostfile|machinefile|f map-by rank-by bind-to "
         "x wdir|wd path prefix rankfile|rf output-filename npersocket cpus-per-proc|cpus-per-rank "
         "cpu-set|cpu-list app|configfile tune|am timeout stdin launcher|bootstrap launcher-exec "
-        "iface genvlist|envlist default-hostfile output display",
+        "iface genvlist|envlist default-hostfile output display "
+        "outfile-pattern|errfile-pattern|prepend-pattern|report-uri|report-pid|xml-file|tmpdir",
     .pairs = "mca|gmca|omca env|genv prtemca pmixmca"};
 
 void read_mpi_variables(LauncherReader& reader) {
@@ -69,7 +70,7 @@ int ranks_of_all_programs(LauncherReader& reader) {
 
 }  // namespace
 
-void read_mpirun(LauncherReader reader) {
+void read_mpirun(LauncherReader& reader) {
   Launcher& launcher = reader.launcher;
   launcher.starts = Launcher::Starts::program;
   reader.read_options(mpirun_syntax);
@@ -77,7 +78,7 @@ void read_mpirun(LauncherReader reader) {
   reader.leave_to_launcher(
       "wdir path prefix rankfile output-filename npersocket cpus-per-proc cpu-set app tune timeout "
       "stdin launcher launcher-exec iface genvlist default-hostfile output display prtemca "
-      "pmixmca");
+      "pmixmca outfile-pattern");
   launcher.ranks = ranks_of_all_programs(reader);
   launcher.per_node = reader.has("pernode") ? 1 : reader.number("npernode").value_or(0);
   const bool in_turn = read_mpi_mapping(reader);

@@ -83,6 +83,13 @@ size_t LauncherReader::read_option(const OptionSyntax& syntax, size_t at) {
     if (launcher.unsupported.empty()) launcher.unsupported = option.typed;
   }
   while (option.values.size() < values) {
+    // As in -genv NAME=VALUE.
+    if (option.name == "env" && option.values.size() == 1 &&
+        option.values[0].find('=') != std::string::npos) {
+      const std::string entry = option.values[0];
+      option.values = {entry.substr(0, entry.find('=')), entry.substr(entry.find('=') + 1)};
+      break;
+    }
     // For argparse, another option is no value.
     if (option.end == command_.size() ||
         (syntax.style != Style::mpi && command_[option.end].starts_with("--") &&
@@ -154,6 +161,18 @@ void LauncherReader::set_variables(std::string_view entries) {
     if (found == by_option.end()) continue;
     const std::vector<std::string>& parts = found->second;
     launcher.environment[parts[1]] = parts.size() > 2 ? parts[2] : option.value();
+  }
+}
+
+void LauncherReader::count_listed_gpus() {
+  using Counts = Launcher::Counts;
+  if (launcher.counts == Counts::nothing || launcher.counts == Counts::cpus || setting.expanded)
+    return;
+  for (const char* name : {"CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"}) {
+    const std::string list = value_of(setting.environment, name);
+    if (list.empty() || list == "-1" || !is_known(list)) continue;
+    launcher.per_node = static_cast<int>(split(list, ',').size());
+    launcher.uses_gpus = true;
   }
 }
 

@@ -49,6 +49,9 @@ class LauncherReader {
   // From entries such as OPTION=VARIABLE, and OPTION=VARIABLE=VALUE for a flag.
   void set_variables(std::string_view entries);
   void choose_start();
+  // For a launcher that counts GPUs, in a command that sets their list. Before submission only: in
+  // a rank the list may be Slurm's.
+  void count_listed_gpus();
 
   template <typename... Args>
   void reject(fmt::format_string<Args...> cause, Args&&... args) {

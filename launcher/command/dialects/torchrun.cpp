@@ -86,7 +86,7 @@ void read_torchrun_logs(LauncherReader& reader) {
 
 }  // namespace
 
-void read_torchrun(LauncherReader reader) {
+void read_torchrun(LauncherReader& reader) {
   Launcher& launcher = reader.launcher;
   reader.read_options(torchrun_syntax);
   add_pet_options(reader);

@@ -154,7 +154,8 @@ Node read_pod_volume(Object& volume, const Node& name, Catalog& catalog) {
     for (const Node& entry : source.children) put_entry(result, entry.key, entry);
     // Kubernetes treats a volume with no source as an emptyDir.
     if (source.kind == Node::Kind::null) {
-      volume.object("emptyDir").finish({ignored("medium sizeLimit", "it is on the node's disk")});
+      volume.object("emptyDir")
+          .finish({ignored("medium sizeLimit", "the node provides the space")});
       put(result, "scratch", volume.where(), true);
     }
   }

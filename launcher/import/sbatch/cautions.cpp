@@ -197,7 +197,7 @@ void review_launcher(const Launch& launch, const Resources& role, bool exclusive
     if (role.tasks_given || !statement->calls("mpiexec mpirun")) continue;
     const std::string cause =
         "without --ntasks, mpirun had a slot for each CPU that Slurm gave the job; it now has one "
-        "for each replica";
+        "for each replica, so give the role its per_node";
     exclusive ? script.leave_out(*statement, cause) : script.warn(*statement, cause);
   }
 }

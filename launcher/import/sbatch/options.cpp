@@ -190,7 +190,8 @@ void place_sbatch_options(const Options& options, Node& job, Script& script) {
     if (is_one_of("chdir no-kill", name) || place_framework(name, option, job)) continue;
     const std::string text = option.text();
     if (is_one_of("output error open-mode", name)) {
-      script.warn(option.where, "the output goes to `sgang logs`; slurm.output would add a file");
+      script.warn(option.where,
+                  "the output goes to `sgang logs`; for a file too, set slurm.output");
     } else if (is_one_of("parsable quiet verbose wait ignore-pbs", name)) {
       script.warn(option.where, fmt::format("--{} concerns sbatch, and not the job", name));
     } else if (option.value && text.empty()) {

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/text.h"
+#include "launcher/command/shell_commands.h"
 #include "launcher/import/sbatch/cautions.h"
 #include "launcher/import/sbatch/job_text.h"
 #include "launcher/import/sbatch/options.h"
@@ -191,10 +192,14 @@ class Translator {
       return script_.warn(loop, "restart.max takes the place of this loop, with its own back-off");
     }
     // A launcher's option of this name is the default of restart.max.
-    const std::string& text = script_.text();
-    if (text.find("max_restarts") == text.npos && text.find("max-restarts") == text.npos) {
-      put(job_, "restart.policy", job_.location, "never");
-    }
+    std::vector<std::string> words = spec::names_within(script_.text());
+    std::erase(words, "");
+    const auto restarts = std::ranges::adjacent_find(words, [](auto& option, auto& value) {
+      return is_one_of("max_restarts restarts", option) && value != "0";
+    });
+    const bool named = script_.text().find("-restarts") != std::string::npos ||
+                       script_.text().find("max_restarts") != std::string::npos;
+    if (!named || restarts == words.end()) put(job_, "restart.policy", job_.location, "never");
   }
 
   Script& script_;

@@ -198,7 +198,8 @@ std::string place_workdir(Statements& before, const std::optional<Option>& chdir
   const auto directory = [&] { return first != before.end() ? directory_of(**first) : nullptr; };
   if (!start && directory() != nullptr &&
       is_one_of("$SLURM_SUBMIT_DIR ${SLURM_SUBMIT_DIR} .", directory()->text)) {
-    first = std::find_if(before.erase(first), before.end(), moves);
+    before.erase(first);
+    first = std::ranges::find_if(before, moves);
   }
   if (!start && directory() != nullptr && std::none_of(first + 1, before.end(), moves) &&
       directory()->text.find_first_of("$`*?") == std::string::npos && directory()->text != "-" &&

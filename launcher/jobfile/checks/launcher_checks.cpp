@@ -5,8 +5,8 @@
 
 #include "base/text.h"
 #include "launcher/command/launch_choice.h"
+#include "launcher/command/shell_commands.h"
 #include "launcher/command/shell_values.h"
-#include "launcher/command/surroundings.h"
 
 namespace sgang::spec {
 namespace {
@@ -50,6 +50,28 @@ bool counts_tasks_as_nodes(const Role& role, const Launcher& launcher) {
   const LauncherOption* const nodes = nodes_option(launcher);
   return nodes != nullptr && nodes->value().find("NTASKS") != std::string::npos &&
          launcher.per_node > 1 && launcher.per_node == role.per_node;
+}
+
+// The command may write its launcher's host file or configuration before that is read.
+bool may_write_files(const Launches& launches) {
+  const Launcher& launcher = launches.largest().launcher;
+  const LauncherOption* file = launcher.option("hostfile");
+  if (file == nullptr) file = launcher.option("config-file");
+  if (file == nullptr) return false;
+  const auto is_other = [&](const ShellCommand& command, const LaunchingScript& script) {
+    const std::string text = script.text.substr(command.offset, command.end - command.offset);
+    const bool is_program = purpose_of(command.texts()) == Purpose::program;
+    return !script.launches.contains(command.offset) &&
+           (is_program || text.find(program_name(file->value())) != text.npos);
+  };
+  bool writes = false;
+  for (const LaunchingScript& script : launches.scripts) {
+    for_each_command(
+        parse_script(script.text).body, [&](const ShellCommand& command, const Pipeline&) {
+          writes |= command.kind == ShellCommand::Kind::simple && is_other(command, script);
+        });
+  }
+  return writes;
 }
 
 // A launcher in every rank is what was meant, if the launchers are told that they are that many.
@@ -109,7 +131,7 @@ bool JobLaunchers::complete(Role& role) {
   const Launcher& launcher = launch.launcher;
   const bool in_each = !launch.direct && starts_in_each_rank(role, launch);
   if (job_.framework == Framework::none && !in_each) job_.framework = launcher.framework;
-  if (in_each) return has_replicas;
+  if (in_each || !counts_are_certain(launches)) return has_replicas;
 
   const bool holds = holds_launcher(role, launch);
   if (launcher.counts == Launcher::Counts::gpus_if_any && launch.direct && role.gpus.count > 1 &&
@@ -171,15 +193,10 @@ bool JobLaunchers::take_counts(Role& role, const FoundLaunch& launch) {
   }
   if (launcher.most_nodes != 0 && take_range(role, launcher)) return true;
 
-  // A variable may have another value on the node, and the command may write the file first.
-  const bool writes_first =
-      (launcher.option("hostfile") != nullptr || launcher.option("config-file") != nullptr) &&
-      std::ranges::any_of(launches_of(role).scripts, [](auto& script) {
-        return !harm_in_every_rank(script, {}, false).empty();
-      });
-  // Under `launch: once` the role is room for the launcher, which need not fill it.
-  const bool certain =
-      launch.literal && !writes_first && !job_.once && (launch.direct || !job_.per_node);
+  // A variable may have another value on the node. Under `launch: once` the role is room for the
+  // launcher, which need not fill it.
+  const bool certain = launch.literal && !may_write_files(launches_of(role)) && !job_.once &&
+                       (launch.direct || !job_.per_node);
   Role taken = role;
   int replicas = has_replicas ? role.max_replicas : 0;
   bool agrees = true;
@@ -246,6 +263,12 @@ void JobLaunchers::choose_launch() {
     if (launches.all.empty() || !chosen.emplace(&launches, std::min(role.per_node, 2)).second)
       continue;
     choose_for(role, everywhere);
+    if (always_launches(launches) && (job_.once || job_.per_node || role.max_replicas == 1)) {
+      const int nodes = role.max_replicas == 1 ? 1 : role.nodes;
+      std::string cause = unseen_launcher(launches, nodes);
+      if (cause.empty() && !may_write_files(launches)) cause = unseen_hosts(launches);
+      if (!cause.empty()) where(role).refuse("{}", cause);
+    }
     for (const FoundLaunch& one : launches.all) names.insert(one.launcher.name);
   }
   if (everywhere) job_.launchers.assign(names.begin(), names.end());
@@ -310,8 +333,8 @@ void JobLaunchers::choose_for(const Role& role, bool everywhere) {
     where(role).refuse("{}, so every rank runs the command in place of {}, and then {}; {}",
                        saves                     ? "sgang.Run needs launch: per-rank"
                        : file_.given({"launch"}) ? "the job has launch: per-rank"
-                       : !certain                ? "the command asks for its rank"
-                                                 : "the roles' commands differ",
+                       : !certain ? "the command asks for its rank, or may do without its launcher"
+                                  : "the roles' commands differ",
                        launcher.name, difference.cause,
                        fmt::format("move other work to `setup` and `teardown`{}",
                                    saves  ? ""

@@ -48,6 +48,21 @@ std::vector<std::string> stand_in_names(const LaunchContext& context,
   return names;
 }
 
+// Just before the first folder that has one of the programs.
+void add_stand_ins(const LaunchContext& context, process::Environment& environment) {
+  if (!environment.contains("PATH")) return;
+  const std::vector<std::string> names = stand_in_names(context, environment);
+  if (names.empty()) return;
+  link_stand_ins(context, context.stand_ins, names);
+  std::vector<std::string> path = split(environment["PATH"], ':');
+  const auto first = std::ranges::find_if(path, [&](const std::string& folder) {
+    return std::ranges::any_of(
+        names, [&](auto& name) { return process::find_program(name, folder).has_value(); });
+  });
+  path.insert(first, context.stand_ins);
+  environment["PATH"] = join(path, ":");
+}
+
 // A script that activates an environment puts its launcher before the stand-in, and may replace
 // PYTHONPATH too. bash looks for a function first.
 void export_functions(const LaunchContext& context, process::Environment& environment) {
@@ -128,7 +143,7 @@ void watch_for_launchers(process::Command& command, const std::vector<std::strin
   context->stand_ins = fs::path(context->scratch) / fmt::format("{}{}-{}", plan::stand_ins_prefix,
                                                                 context->step, context->place.rank);
   add_hook(*context, environment);
-  add_stand_ins(*context, context->stand_ins, stand_in_names(*context, environment), environment);
+  add_stand_ins(*context, environment);
   export_functions(*context, environment);
   store_context(*context, environment);
   environment[program_variable] = join(sgang, "\n");
@@ -158,22 +173,17 @@ void add_hook(const LaunchContext& context, process::Environment& environment) {
   path = context.hook + (path.empty() ? "" : ":") + path;
 }
 
-void add_stand_ins(const LaunchContext& context, const fs::path& directory,
-                   const std::vector<std::string>& names, process::Environment& environment) {
-  if (names.empty() || !environment.contains("PATH")) return;
+void link_stand_ins(const LaunchContext& context, const fs::path& directory,
+                    const std::vector<std::string>& names) {
+  // dash would drop the functions that a script has exported.
+  const char* const script = ::access("/bin/bash", X_OK) == 0 ? "stand-in.bash" : "stand-in.sh";
   // Links work where the file system allows no programs. Most commands start no launcher, so a full
   // disk is no reason to fail.
   std::error_code ignored;
   fs::create_directory(directory, ignored);
+  fs::create_symlink(fs::path(context.hook) / "stand-in.sh", directory / ".stand-in.sh", ignored);
   for (const std::string& name : names)
-    fs::create_symlink(fs::path(context.hook) / "stand-in.sh", directory / name, ignored);
-  std::vector<std::string> path = split(environment["PATH"], ':');
-  const auto first = std::ranges::find_if(path, [&](const std::string& folder) {
-    return std::ranges::any_of(
-        names, [&](auto& name) { return process::find_program(name, folder).has_value(); });
-  });
-  path.insert(first, directory);
-  environment["PATH"] = join(path, ":");
+    fs::create_symlink(fs::path(context.hook) / script, directory / name, ignored);
 }
 
 }  // namespace sgang::rank

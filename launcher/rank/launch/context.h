@@ -70,9 +70,8 @@ void stop_watching(process::Environment& environment);
 // Gives Python the hook, also where the command has replaced PYTHONPATH.
 void add_hook(const LaunchContext& context, process::Environment& environment);
 
-// Links these names in `directory` to the script that calls `sgang intercept`, and puts it on PATH,
-// just before the first folder that has one of them.
-void add_stand_ins(const LaunchContext& context, const fs::path& directory,
-                   const std::vector<std::string>& names, process::Environment& environment);
+// Links these names in `directory` to the script that calls `sgang intercept`.
+void link_stand_ins(const LaunchContext& context, const fs::path& directory,
+                    const std::vector<std::string>& names);
 
 }  // namespace sgang::rank

@@ -9,6 +9,7 @@
 #include "comm/protocol/variables.h"
 #include "launcher/command/launch_choice.h"
 #include "launcher/plan/gpus.h"
+#include "launcher/plan/inheritance.h"
 #include "launcher/rank/launch/arrivals.h"
 #include "launcher/rank/launch/start.h"
 
@@ -103,7 +104,15 @@ class Interception {
     if (seen == 0 && launcher_.counts == Counts::gpus)
       return fmt::format("{}'s {} counts GPUs, and the task has none", launcher_.name,
                          launcher_.spelling("nproc-per-node"));
-    if (seen == 0 || own == 1 ||
+    const bool listed =
+        !plan::changed_gpu_list(context_.gpu_lists, start_.command.environment).empty();
+    if (listed && seen > 0 && seen != place_.local_size) {
+      return fmt::format(
+          "{} would start a rank for each of the {} that the command lists, and sgang has started "
+          "{}; make them agree",
+          launcher_.name, counted(seen, "GPU"), place_.local_size);
+    }
+    if (seen == 0 || own == 1 || listed ||
         gpu_ids(launcher_).size() == static_cast<size_t>(place_.local_size))
       return "";
     return fmt::format(
@@ -143,7 +152,8 @@ class Interception {
       // Nothing tells whether the nodes were meant to be one world, so all but the first refuse.
       const bool unclear = context_.supervised && !start_.expected &&
                            launcher_.option("nnodes") == nullptr &&
-                           launcher_.option("num-machines") == nullptr && !launcher_.standalone;
+                           launcher_.option("num-machines") == nullptr && !launcher_.standalone &&
+                           launcher_.per_node != 1;
       return !unclear || place_.rank == 0;
     }
     const bool doubled = launcher_.per_node == place_.local_size && context_.supervised;
@@ -196,12 +206,12 @@ class Interception {
   std::optional<Arrivals> arrivals_;
 };
 
-// The other ranks would wait for this one. Where the launcher was expected, srun sees to them.
-void end_other_ranks(const LaunchContext& context, const std::string& reason) {
-  if (context.supervised) return protocol::report_failure_to_agent(reason);
+// The other ranks would wait for this one. srun sees to them only where no script hides its status.
+void end_other_ranks(const LaunchContext& context, bool direct, const std::string& reason) {
+  if (context.supervised) return protocol::report_failure_to_agent(reason, true);
   // So that this one lives to say why.
   std::signal(SIGTERM, SIG_IGN);
-  if (context.place.size > 1 && context.launchers.empty() && process::find_program("scancel"))
+  if (context.place.size > 1 && !direct && process::find_program("scancel"))
     process::capture({{"scancel", "--signal=TERM", context.step}});
 }
 
@@ -227,10 +237,12 @@ process::Command intercept(process::Command command, bool direct) {
     }
     const bool expected =
         direct || context->per_node || context->once || !context->launchers.empty();
-    return Interception({std::move(command), *context, *std::move(launcher), expected}, direct)
-        .decide();
+    process::Command result =
+        Interception({command, *context, *std::move(launcher), expected}, direct).decide();
+    plan::note_added_variables(command.environment, result.environment);
+    return result;
   } catch (const InputError& error) {
-    end_other_ranks(*context, error.what());
+    end_other_ranks(*context, direct, error.what());
     throw;
   }
 }

@@ -34,8 +34,8 @@ class Nodes {
     name_hosts();
     const int workers = share_ranks();
     leave_task_to_launcher(start_, workers);
-    describe_allocation();
-    if (nodes_.size() > 1) offer_logins(start_.context, environment_);
+    describe_nodes_to_mpi(start_.context, nodes_, environment_);
+    if (nodes_.size() > 1) put_logins_on_path(start_.context, environment_);
     if (launcher_.kind == Kind::mpirun) rename_mpiruns_hosts();
     if (launcher_.kind == Kind::horovodrun) give_horovodrun_hosts();
     if (launcher_.kind == Kind::deepspeed) give_deepspeed_hosts();
@@ -84,35 +84,6 @@ class Nodes {
       }
     }
     return std::ranges::max(used_, {}, &spec::LauncherHost::ranks).ranks;
-  }
-
-  // An MPI takes its nodes and slots from Slurm, and would start its daemons with srun.
-  void describe_allocation() {
-    std::vector<std::string> names;
-    std::vector<std::string> slots;
-    for (const JobNode& node : nodes_) {
-      names.push_back(node.first.node);
-      slots.push_back(std::to_string(node.tasks));
-    }
-    environment_["SLURM_NODELIST"] = join(names, ",");
-    environment_["SLURM_TASKS_PER_NODE"] = join(slots, ",");
-    environment_["SLURM_NNODES"] = std::to_string(nodes_.size());
-    std::erase_if(environment_, [](const auto& entry) {
-      return spec::is_one_of(
-          "PMI_* PMIX_NAMESPACE PMIX_RANK PMIX_SERVER_* OMPI_COMM_WORLD_* HYDRA_BOOTSTRAP "
-          "HYDRA_LAUNCHER_EXTRA_ARGS I_MPI_HYDRA_BOOTSTRAP_EXEC_EXTRA_ARGS",
-          entry.first);
-    });
-    for (const char* name : {"PRTE_MCA_plm", "HYDRA_LAUNCHER", "I_MPI_HYDRA_BOOTSTRAP"})
-      environment_[name] = "ssh";
-    environment_["OMPI_MCA_plm"] = "rsh";
-    environment_["OMPI_MCA_plm_rsh_no_tree_spawn"] =
-        environment_["PRTE_MCA_plm_ssh_no_tree_spawn"] = "1";
-    // Open MPI wants to find an ssh even for one node.
-    if (nodes_.size() == 1) environment_["OMPI_MCA_plm"] = "isolated";
-    // As in a container, where the user is root. A rank in the launcher's place would not ask.
-    if (::geteuid() == 0)
-      environment_["OMPI_ALLOW_RUN_AS_ROOT"] = environment_["OMPI_ALLOW_RUN_AS_ROOT_CONFIRM"] = "1";
   }
 
   std::string host_file(const std::string& text) const {

@@ -6,6 +6,7 @@
 #include <sys/socket.h>
 #include <sys/wait.h>
 
+#include <algorithm>
 #include <array>
 #include <csignal>
 #include <thread>
@@ -13,7 +14,10 @@
 #include "base/clock.h"
 #include "base/error.h"
 #include "base/text.h"
+#include "comm/protocol/agent_socket.h"
 #include "comm/protocol/sockets.h"
+#include "launcher/plan/gpus.h"
+#include "launcher/plan/inheritance.h"
 #include "launcher/rank/launch/context.h"
 #include "launcher/rank/launch/remote.h"
 
@@ -87,7 +91,12 @@ int run_once(process::Command command) {
   const plan::Place& place = context->place;
   std::vector<Link> led;
   if (place.local_rank == 0) {
-    take_nodes_cpus(command.environment);
+    try {
+      if (place.local_size > 1) take_over_node(command.environment);
+    } catch (const InputError& error) {
+      protocol::report_failure_to_agent(error.what());
+      throw;
+    }
     for (const protocol::Endpoint& task : context->neighbours) led.push_back(lead(task, ""));
   }
   if (place.rank != 0) {
@@ -99,11 +108,27 @@ int run_once(process::Command command) {
   const std::string environment = plan::changes_between({}, command.environment);
   for (size_t node = 1; node < context->nodes.size(); ++node)
     led.push_back(lead(context->nodes[node].first, environment));
+  // For an mpirun that starts unseen.
+  const process::Environment before = command.environment;
+  describe_nodes_to_mpi(*context, context->nodes, command.environment);
+  plan::note_added_variables(before, command.environment);
   if (!led.empty()) hold_until_exit();
   process::replace_with(command);
 }
 
-void take_nodes_cpus(const process::Environment& environment) {
+void take_over_node(const process::Environment& environment) {
+  const bool bound = std::ranges::any_of(environment, [](const auto& entry) {
+    return spec::is_one_of("SLURMD_TRES_BIND SLURM_TRES_BIND SLURM_GPU_BIND SLURM_GPUS_PER_TASK",
+                           entry.first);
+  });
+  const auto gpus = to_number<size_t>(spec::value_of(environment, "SLURM_GPUS_ON_NODE"));
+  if (const size_t seen = plan::visible_gpus(environment).size();
+      bound && seen > 0 && seen < gpus) {
+    throw InputError(
+        "the launcher must run itself, and --gpu-bind or --gpus-per-task shows its task {} of the "
+        "node's {} GPUs; leave that out, and ask for GPUs by node",
+        seen, *gpus);
+  }
   cpu_set_t cpus;
   if (::sched_getaffinity(0, sizeof cpus, &cpus) != 0) return;
   if (!spec::value_of(environment, "SLURM_CPU_BIND_TYPE").starts_with("mask_cpu")) return;

@@ -10,7 +10,8 @@ namespace sgang::rank {
 // Rank 0 becomes the command. The others return their exit status.
 int run_once(process::Command command);
 
-// Gives this process the CPUs that Slurm has bound all of the node's tasks to.
-void take_nodes_cpus(const process::Environment& environment);
+// Gives this process the CPUs that Slurm has bound all of the node's tasks to. Throws InputError
+// if it sees only some of their GPUs.
+void take_over_node(const process::Environment& environment);
 
 }  // namespace sgang::rank

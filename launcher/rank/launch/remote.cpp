@@ -24,6 +24,12 @@ struct Login {
   std::string line;
 };
 
+fs::path link_logins(const LaunchContext& context) {
+  fs::path directory = context.stand_ins + "-logins";
+  link_stand_ins(context, directory, {"ssh", "pdsh"});
+  return directory;
+}
+
 std::vector<Login> read_ssh(const std::vector<std::string>& words) {
   Login login;
   size_t at = 1;
@@ -134,19 +140,47 @@ bool relay_output(const Link& link, pid_t child, std::array<pollfd, 2> fds) {
 
 }  // namespace
 
-void offer_logins(const LaunchContext& context, process::Environment& environment) {
-  std::vector<std::string> entries;
-  for (const JobNode& node : context.nodes) {
-    entries.push_back(fmt::format("{},{},{}", node.first.node, node.first.address,
-                                  entries.empty() ? 0 : node.first.port));
+void describe_nodes_to_mpi(const LaunchContext& context, const std::vector<JobNode>& nodes,
+                           process::Environment& environment) {
+  std::vector<std::string> names;
+  std::vector<std::string> slots;
+  std::vector<std::string> logins;
+  for (const JobNode& node : nodes) {
+    names.push_back(node.first.node);
+    slots.push_back(std::to_string(node.tasks));
+    logins.push_back(fmt::format("{},{},{}", node.first.node, node.first.address,
+                                 logins.empty() ? 0 : node.first.port));
   }
-  environment[logins_variable] = join(entries, " ");
-  const fs::path directory = context.stand_ins + "-logins";
-  add_stand_ins(context, directory, {"ssh", "pdsh"}, environment);
-  // Hydra would take the ssh that it was built with.
-  environment["HYDRA_LAUNCHER_EXEC"] = environment["I_MPI_HYDRA_BOOTSTRAP_EXEC"] =
-      directory / "ssh";
-  environment["OMPI_MCA_plm_rsh_agent"] = environment["PRTE_MCA_plm_ssh_agent"] = "ssh";
+  environment["SLURM_NODELIST"] = join(names, ",");
+  environment["SLURM_TASKS_PER_NODE"] = join(slots, ",");
+  environment["SLURM_NNODES"] = std::to_string(nodes.size());
+  std::erase_if(environment, [](const auto& entry) {
+    return spec::is_one_of(
+        "PMI_* PMIX_NAMESPACE PMIX_RANK PMIX_SERVER_* OMPI_COMM_WORLD_* HYDRA_BOOTSTRAP "
+        "HYDRA_LAUNCHER_EXTRA_ARGS I_MPI_HYDRA_BOOTSTRAP_EXEC_EXTRA_ARGS",
+        entry.first);
+  });
+  // As in a container, where the user is root. A rank in the launcher's place would not ask.
+  if (::geteuid() == 0)
+    environment["OMPI_ALLOW_RUN_AS_ROOT"] = environment["OMPI_ALLOW_RUN_AS_ROOT_CONFIRM"] = "1";
+  for (const char* name : {"PRTE_MCA_plm", "HYDRA_LAUNCHER", "I_MPI_HYDRA_BOOTSTRAP"})
+    environment[name] = "ssh";
+  // With rsh, Open MPI wants to find an ssh even for one node.
+  environment["OMPI_MCA_plm"] = nodes.size() == 1 ? "isolated" : "rsh";
+  if (nodes.size() == 1) return;
+
+  environment[logins_variable] = join(logins, " ");
+  const std::string ssh = link_logins(context) / "ssh";
+  environment["HYDRA_LAUNCHER_EXEC"] = environment["I_MPI_HYDRA_BOOTSTRAP_EXEC"] = ssh;
+  // Open MPI takes this for a list of commands. By name it may find the ssh that is beside mpirun.
+  environment["OMPI_MCA_plm_rsh_agent"] = environment["PRTE_MCA_plm_ssh_agent"] =
+      ssh.find_first_of(" :") == ssh.npos ? ssh : "ssh";
+  environment["OMPI_MCA_plm_rsh_no_tree_spawn"] = environment["PRTE_MCA_plm_ssh_no_tree_spawn"] =
+      "1";
+}
+
+void put_logins_on_path(const LaunchContext& context, process::Environment& environment) {
+  environment["PATH"] = link_logins(context).native() + ":" + environment["PATH"];
 }
 
 std::optional<int> log_in(const process::Command& command) {

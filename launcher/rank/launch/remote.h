@@ -8,8 +8,12 @@
 
 namespace sgang::rank {
 
-// Puts the stand-ins in a launcher's way.
-void offer_logins(const LaunchContext& context, process::Environment& environment);
+// An MPI takes its nodes and slots from Slurm's variables, and would start its daemons with srun.
+// This gives it `nodes`, and the stand-in for ssh.
+void describe_nodes_to_mpi(const LaunchContext& context, const std::vector<JobNode>& nodes,
+                           process::Environment& environment);
+// For the launchers that call ssh or pdsh by name.
+void put_logins_on_path(const LaunchContext& context, process::Environment& environment);
 
 // For a command that is ssh or pdsh. Gives its exit status, or nothing if it is for a host that is
 // not the job's.

@@ -51,6 +51,7 @@ class Rendezvous {
     drop_missing_etcd();
     const Company company = find_company();
     const int workers = workers_on_node(start_);
+    require_possible_counts();
     if (company.size > 1) {
       check_wiring(company);
       join(company);
@@ -124,6 +125,23 @@ class Rendezvous {
     return {};
   }
 
+  void require_possible_counts() const {
+    const LaunchContext& context = start_.context;
+    const bool whole_job = context.supervised && start_.expected && !context.alone && !context.once;
+    if (whole_job && launcher_.nodes == 1 && place_.nodes > 1 && !launcher_.standalone) {
+      throw InputError(
+          "{}'s {} is 1, and the job has {} nodes; make them agree, or give --standalone for a "
+          "world on each",
+          launcher_.name, launcher_.spelling(nodes_option()), place_.nodes);
+    }
+    const int nodes = std::max(launcher_.nodes, launcher_.most_nodes);
+    if (launcher_.static_rendezvous && nodes != 0 && launcher_.node_rank >= nodes) {
+      throw InputError("{}'s {} is {}, and its {} is {}", launcher_.name,
+                       launcher_.spelling(rank_option()), *launcher_.node_rank,
+                       launcher_.spelling(nodes_option()), nodes);
+    }
+  }
+
   void check_wiring(const Company& company) const {
     const std::string& master = launcher_.master;
     const std::string option = launcher_.spelling(master_option());
@@ -194,7 +212,8 @@ class Rendezvous {
   // For launchers that are in other steps or jobs.
   void require_own_wiring() const {
     const LaunchContext& context = start_.context;
-    const bool ours = context.supervised && launcher_.master == place_.master.address;
+    const bool ours = context.supervised && (launcher_.master == place_.master.address ||
+                                             locate(launcher_.master) != Host::elsewhere);
     const bool wired = launcher_.node_rank || !launcher_.master.empty() || given("config-file");
     const int nodes = std::max(launcher_.nodes, launcher_.least_nodes);
     if (launcher_.standalone) {
@@ -210,10 +229,6 @@ class Rendezvous {
     if (!wired || ours || (context.supervised && launcher_.master.empty())) {
       throw InputError("{}'s {} asks for {} nodes, and sgang has started {}; make them agree",
                        launcher_.name, launcher_.spelling(nodes_option()), nodes, place_.nodes);
-    }
-    if (launcher_.static_rendezvous && launcher_.node_rank >= nodes) {
-      throw InputError("{}'s {} is {}, and it has {} nodes", launcher_.name,
-                       launcher_.spelling(rank_option()), *launcher_.node_rank, nodes);
     }
   }
 

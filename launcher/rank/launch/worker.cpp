@@ -1,9 +1,7 @@
 #include "base/text.h"
 #include "comm/protocol/variables.h"
-#include "launcher/command/shell_values.h"
 #include "launcher/plan/frameworks.h"
 #include "launcher/plan/gpus.h"
-#include "launcher/plan/inheritance.h"
 #include "launcher/rank/launch/start.h"
 
 namespace sgang::rank {
@@ -127,13 +125,7 @@ process::Command as_worker(LauncherStart start) {
   } else {
     stop_watching(command.environment);
   }
-  const process::Environment before = command.environment;
   add_worker_variables(start);
-  std::vector<std::string> added;
-  for (const auto& [name, value] : command.environment) {
-    if (!before.contains(name) && !spec::describes_place(name)) added.push_back(name);
-  }
-  plan::note_place_variables(added, command.environment);
   if (launcher.starts == Launcher::Starts::itself) {
     run_up_to_workers(start);
     return command;
