@@ -84,10 +84,10 @@ bool always_launches(const Launches& launches) {
   if (launches.all_direct()) return true;
   // A script whose launcher starts one process is each rank's own, as in a sweep.
   const Launcher& launcher = launches.largest().launcher;
-  const bool single = launcher.nodes <= 1 && launcher.most_nodes == 0 &&
-                      !launcher.counts_by_variable &&
-                      (launcher.ranks == 1 ||
-                       (launcher.ranks == 0 && launcher.per_node == 1 && launcher.runs_per_node()));
+  const bool stays = launcher.standalone || launcher.nodes == 1 || launches.reads_rank;
+  const bool single =
+      !launcher.counts_by_variable && !launcher.uses_gpus && launcher.nodes <= 1 &&
+      (launcher.ranks == 1 || (launcher.ranks == 0 && launcher.per_node == 1 && stays));
   return !single && !(launches.reads_rank && launches_once(launches));
 }
 

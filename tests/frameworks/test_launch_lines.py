@@ -63,6 +63,7 @@ def run_line(cluster, line, folder, own_launcher):
         shape = ["--ntasks-per-node=1", f"-c{each}"] if by_node else [f"--ntasks-per-node={each}"]
         script = f'cd {folder}; {head}; {start} bash -c "$0"'
         command = ["salloc", "-Q", f"-N{nodes}", f"-n{nodes * (1 if by_node else each)}", *shape]
+        command += ["-w", ",".join(OURS[:nodes])]
         command += ["bash", "-c", script, line.text]
     else:
         role = {"nodes": nodes} | ({"per_node": 1, "cpus": each} if by_node else {"per_node": each})

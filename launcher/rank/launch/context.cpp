@@ -40,7 +40,6 @@ std::vector<std::string> stand_in_names(const LaunchContext& context,
                                         const process::Environment& environment) {
   std::vector<std::string> names;
   if (context.supervised && process::find_program("srun", environment)) names.emplace_back("srun");
-  if (context.place.size == 1 && context.launchers.empty()) return names;
   for (std::string& name : split(spec::launcher_programs, ' ')) {
     if (std::ranges::count(context.launchers, name) > 0 || process::find_program(name, environment))
       names.push_back(std::move(name));

@@ -16,6 +16,11 @@
 namespace sgang::rank {
 namespace {
 
+class RefusalInEveryTask : public InputError {
+ public:
+  using InputError::InputError;
+};
+
 class Interception {
  public:
   Interception(LauncherStart start, bool direct)
@@ -26,7 +31,7 @@ class Interception {
         direct_(direct) {}
 
   process::Command decide() {
-    if (!launcher_.error.empty()) throw InputError("{}", launcher_.error);
+    if (!launcher_.error.empty()) throw RefusalInEveryTask("{}", launcher_.error);
     if (!launcher_.saved_error.empty() && place_.nodes > 1)
       throw InputError("{}", launcher_.saved_error);
     // A replacement is alone in its step, and the launch has been accepted before.
@@ -39,7 +44,11 @@ class Interception {
       return as_worker(start_);
     }
     if (is_tasks_own()) return run_itself();
-    throw InputError("{}", difference.empty() ? unforeseen() : difference);
+    const bool has_node = place_.local_size == 1 && launcher_.runs_per_node();
+    const std::string cause = difference.empty() || has_node ? unforeseen() : difference;
+    // The first task may be running the launcher.
+    if (has_node || (!launcher_.runs_per_node() && !start_.expected)) throw InputError("{}", cause);
+    throw RefusalInEveryTask("{}", cause);
   }
 
  private:
@@ -206,13 +215,16 @@ class Interception {
   std::optional<Arrivals> arrivals_;
 };
 
-// The other ranks would wait for this one. srun sees to them only where no script hides its status.
-void end_other_ranks(const LaunchContext& context, bool direct, const std::string& reason) {
-  if (context.supervised) return protocol::report_failure_to_agent(reason, true);
-  // So that this one lives to say why.
+// The other ranks would wait for this one, and a script may hide its status from srun.
+void end_other_ranks(const LaunchContext& context, const InputError& error) {
+  if (context.supervised) return protocol::report_failure_to_agent(error.what(), true);
+  // srun ends the step when the first task has refused.
   std::signal(SIGTERM, SIG_IGN);
-  if (context.place.size > 1 && !direct && process::find_program("scancel"))
-    process::capture({{"scancel", "--signal=TERM", context.step}});
+  const bool alike = dynamic_cast<const RefusalInEveryTask*>(&error) != nullptr;
+  if (alike || context.place.size == 1 || !process::find_program("scancel")) return;
+  log_line(error.what());
+  // With SIGKILL, since a torchrun that waits for its peers answers no other signal.
+  process::capture({{"scancel", context.step}});
 }
 
 }  // namespace
@@ -242,7 +254,7 @@ process::Command intercept(process::Command command, bool direct) {
     plan::note_added_variables(command.environment, result.environment);
     return result;
   } catch (const InputError& error) {
-    end_other_ranks(*context, direct, error.what());
+    end_other_ranks(*context, error);
     throw;
   }
 }

@@ -172,9 +172,10 @@ void describe_nodes_to_mpi(const LaunchContext& context, const std::vector<JobNo
   environment[logins_variable] = join(logins, " ");
   const std::string ssh = link_logins(context) / "ssh";
   environment["HYDRA_LAUNCHER_EXEC"] = environment["I_MPI_HYDRA_BOOTSTRAP_EXEC"] = ssh;
-  // Open MPI takes this for a list of commands. By name it may find the ssh that is beside mpirun.
+  // Open MPI takes the first of these that it finds. By name it may find the ssh that is beside
+  // mpirun. Its daemons on the other nodes look too, although they log in nowhere.
   environment["OMPI_MCA_plm_rsh_agent"] = environment["PRTE_MCA_plm_ssh_agent"] =
-      ssh.find_first_of(" :") == ssh.npos ? ssh : "ssh";
+      (ssh.find_first_of(" :") == ssh.npos ? ssh : "ssh") + ":false";
   environment["OMPI_MCA_plm_rsh_no_tree_spawn"] = environment["PRTE_MCA_plm_ssh_no_tree_spawn"] =
       "1";
 }
