@@ -113,7 +113,8 @@ bool arrange_launchers(Component& component, spec::JobSpec& shared) {
   const spec::FoundLaunch& launch = launches.largest();
   const spec::Launcher& launcher = launch.launcher;
   if (!launcher.error.empty() && launch.literal) throw InputError("{}", launcher.error);
-  if (spec::launches_once(launches)) {
+  // One process may as well be meant for each task, so a step of several is refused when it starts.
+  if (spec::launches_once(launches) && launcher.ranks != 1) {
     const spec::Difference difference = spec::difference_in_every_rank(launches, 0, 0, {});
     shared.once = (difference && !(difference.tolerable && launch.direct)) ||
                   !allocation_has_room(std::max(ranks_of(launcher), launcher.per_node));

@@ -82,12 +82,11 @@ bool launches_once(const Launches& launches) {
 bool always_launches(const Launches& launches) {
   if (launches.all.empty() || launches.tests_rank || launches.optional) return false;
   if (launches.all_direct()) return true;
-  // A script whose launcher starts one process is each rank's own, as in a sweep.
+  // A script whose torchrun starts one process is each rank's own, as in a sweep.
   const Launcher& launcher = launches.largest().launcher;
   const bool stays = launcher.standalone || launcher.nodes == 1 || launches.reads_rank;
-  const bool single =
-      !launcher.counts_by_variable && !launcher.uses_gpus && launcher.nodes <= 1 &&
-      (launcher.ranks == 1 || (launcher.ranks == 0 && launcher.per_node == 1 && stays));
+  const bool single = launcher.runs_per_node() && launcher.per_node == 1 && launcher.nodes <= 1 &&
+                      !launcher.counts_by_variable && !launcher.uses_gpus && stays;
   return !single && !(launches.reads_rank && launches_once(launches));
 }
 

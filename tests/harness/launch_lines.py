@@ -186,10 +186,12 @@ def horovodrun(draw: Draw, line: Line, port: int) -> None:
 
 
 def mpirun(draw: Draw, line: Line, port: int) -> None:
+    form = draw.choice(["list", "file", "per node", "slurm", "two programs", "uneven"])
+    if form == "uneven":
+        line.nodes = 2
     ranks = line.nodes * line.per_node
     hosts = line.hosts[: line.nodes]
     count = [draw.choice(["-np", "-n", "--np"]), str(ranks)]
-    form = draw.choice(["list", "file", "per node", "slurm", "two programs", "uneven"])
     options = [["--allow-run-as-root"], ["--bind-to", "none"]]
     second = []
     if form == "list":

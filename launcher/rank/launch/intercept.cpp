@@ -153,9 +153,8 @@ class Interception {
     if (!launcher_.runs_per_node()) {
       // One that stays on its node is each task's own where the task has the node. If every rank
       // starts any other, all but the first refuse.
-      const bool stays =
-          !is_for_mpi() && launcher_.nodes <= 1 && place_.local_size == 1 && !start_.expected;
-      return launcher_.ranks == 1 || stays || (place_.rank == 0 && !start_.expected);
+      const bool stays = !is_for_mpi() && launcher_.nodes <= 1 && place_.local_size == 1;
+      return !start_.expected && (launcher_.ranks == 1 || stays || place_.rank == 0);
     }
     if (place_.local_size == 1) {
       // Nothing tells whether the nodes were meant to be one world, so all but the first refuse.
