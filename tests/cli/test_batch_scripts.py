@@ -1,6 +1,7 @@
 """`sgang convert` on batch scripts. tests/cluster/test_converted_scripts.py runs some."""
 
 import json
+import random
 import re
 import time
 
@@ -244,3 +245,28 @@ def test_time_grows_with_the_script(workspace, line):
         return time.monotonic() - began
 
     assert seconds(4000) < 20 * seconds(500) + 0.5
+
+
+def test_any_order_of_ordinary_lines_gives_a_valid_job_or_a_message(workspace):
+    lines = [
+        *("cd $SLURM_SUBMIT_DIR", "cd .", "cd /data || exit", "pushd a", "cd $HOME", "set -eu"),
+        *("module load a", "module purge", "source a/bin/activate", "conda activate a", "date"),
+        *("export A=1", "A=$(hostname)", "export B=$A/x", "N=2", "mkdir -p a", "wait", "exit 0"),
+        *("trap 'echo a' EXIT", "trap 'scontrol requeue $SLURM_JOB_ID' USR1", "ulimit -n 99"),
+        *("srun ./train $B", "srun -N $N ./train &", "srun torchrun --nnodes $N t.py | tee log"),
+        *("mpirun ./train", "python t.py", "if [ -e a ]; then srun ./b; fi", "f() { srun a; }; f"),
+        *("for i in 1 2; do srun ./train && break; done", "export MASTER_ADDR=$(hostname)"),
+    ]
+    draw = random.Random(1)
+    for _ in range(150):
+        script = "\n".join(
+            ["#!/bin/bash", "#SBATCH -N2", *draw.choices(lines, k=draw.randint(1, 6))]
+        )
+        (workspace.path / "job.sbatch").write_text(script + "\n")
+        result = workspace.run("sgang", "convert", "job.sbatch", status=None)
+        assert result.status == 0 or (result.status in (1, 2) and "job.sbatch" in result.err), (
+            script
+        )
+        if result.status == 0:
+            (workspace.path / "job.yaml").write_text(result.out)
+            assert workspace.run("sgang", "render", "job.yaml", status=None).status == 0, script

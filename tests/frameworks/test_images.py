@@ -159,7 +159,7 @@ def test_a_launcher_that_runs_once_logs_in_to_the_image_on_each_node(cluster, im
         command="echo start; export LATE=late; logins/mpirun -np 4 t",
     )
     assert len(set(re.findall(r"\[worker-0\] (n\d) has its-own late volume input", output))) == 2
-    assert output.count("] start") == 1
+    assert output.count("] start\n") == 1
 
 
 def test_a_failed_rank_restarts_in_an_image_that_was_fetched_once(cluster, image):
