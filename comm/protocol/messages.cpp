@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <limits>
 
 #include "base/error.h"
 #include "base/json.h"
@@ -40,9 +41,13 @@ static void from_json(const Json& json, Address& address) {
 }
 
 SGANG_JSON_FIELDS(GpuUse, uuid, name, utilization, memory_used, memory_total)
-SGANG_JSON_FIELDS(Beat, gpus, step)
+SGANG_JSON_FIELDS(Beat, gpus, step, saving)
 SGANG_JSON_FIELDS(Hello, protocol, secret, launch, task, tasks, endpoint, member)
-SGANG_JSON_FIELDS(Release, last)
+SGANG_JSON_FIELDS(Release, last, succeeded)
+SGANG_JSON_FIELDS(Keeping, port)
+SGANG_JSON_FIELDS(LoopBegan, loop, step, total, from_disk)
+SGANG_JSON_FIELDS(Notice, text)
+SGANG_JSON_FIELDS(Stores, stores)
 SGANG_JSON_FIELDS(Started, member, pid)
 SGANG_JSON_FIELDS(Exited, member, code, signal, frozen, last_lines, out_of_memory)
 SGANG_JSON_FIELDS(Start, member, place, pmix_generation, echo, record, job, exports, saved_step)
@@ -53,7 +58,7 @@ SGANG_JSON_FIELDS(Resumed, step)
 SGANG_JSON_FIELDS(Stepped, step, total, loss, samples_per_second, lr, loss_scale, skipped_steps,
                   memory, gpu_memory)
 SGANG_JSON_FIELDS(Evaluated, step, loss, accuracy)
-SGANG_JSON_FIELDS(Saved, step)
+SGANG_JSON_FIELDS(Saved, step, loop)
 SGANG_JSON_FIELDS(Failed, reason, fails_rank)
 SGANG_JSON_FIELDS(Fetch, generation, ranks)
 SGANG_JSON_FIELDS(RoleSize, name, count)
@@ -78,10 +83,10 @@ namespace {
 
 // In the order of Message's alternatives.
 constexpr auto type_names = std::to_array<std::string_view>(
-    {"beat",    "hello", "started",   "exited",  "warned",  "start",     "signal",
-     "release", "ready", "joined",    "resumed", "stepped", "evaluated", "saved",
-     "failed",  "issue", "abort",     "regroup", "stop",    "dismiss",   "concluded",
-     "declare", "fetch", "addresses", "peers"});
+    {"beat",  "hello",   "started",    "exited",     "warned",    "start",   "signal", "release",
+     "ready", "joined",  "resumed",    "stepped",    "evaluated", "saved",   "failed", "issue",
+     "abort", "regroup", "stop",       "dismiss",    "concluded", "declare", "fetch",  "addresses",
+     "peers", "keeping", "loop_began", "loop_ended", "notice",    "stores",  "halt"});
 static_assert(type_names.size() == std::variant_size_v<Message>);
 
 template <size_t Index = 0>
@@ -111,7 +116,10 @@ std::string encode(const Message& message) {
 
 Message decode(std::string_view text) {
   try {
-    const Json json = parse_json(text);
+    Json json = parse_json(text);
+    // JSON writes a number that is not finite as null.
+    if (const auto loss = json.find("loss"); loss != json.end() && loss->is_null())
+      *loss = std::numeric_limits<double>::quiet_NaN();
     return read_message(json.at("type").get<std::string>(), json);
   } catch (const Json::exception& error) {
     throw Error("malformed message: {}", error.what());

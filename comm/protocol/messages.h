@@ -30,6 +30,7 @@ struct GpuUse {
 struct Beat {
   std::vector<GpuUse> gpus;  // now and then, from an agent
   uint64_t step = 0;         // how many steps the rank has committed, as far as is known
+  bool saving = false;       // a released agent is writing rescued state, and must be waited for
 };
 
 // Where a task is, and a port that is free for its program.
@@ -88,6 +89,23 @@ struct Exited {
 };
 // The task has been told to end, by Slurm or by hand. The engine sends this too.
 struct Warned {};
+// The program has opened its first kept loop, and the agent's store of rescued state listens here.
+// Once in each run of the program.
+struct Keeping {
+  int port = 0;
+};
+// From the agent that has the program's rank 0. Not for a loop that was restored as finished.
+struct LoopBegan {
+  uint64_t loop = 0;  // counts a script's loops from 0
+  uint64_t step = 0;  // where it goes on
+  uint64_t total = 0;
+  bool from_disk = false;
+};
+struct LoopEnded {};
+// A line for the job's events. It is never repeated.
+struct Notice {
+  std::string text;
+};
 
 // From the supervisor to an agent.
 
@@ -108,13 +126,21 @@ struct Signal {
 };
 // The agent ends, and its program with it.
 struct Release {
-  bool last = false;  // no agent of this allocation will follow it on its node
+  bool last = false;       // no agent of this allocation will follow it on its node
+  bool succeeded = false;  // the job's ending is a success
 };
+// Where every agent's store is, by rank. Sent once all have said Keeping, and after a takeover.
+struct Stores {
+  std::vector<Endpoint> stores;
+};
+// The agent lets its program copy its state, kills it, and reports Exited. That may take tens of
+// seconds. An agent with no program ignores it.
+struct Halt {};
 
 // From the engine to the supervisor.
 
 // What the job does when one of its ranks dies.
-enum class Recovery : uint8_t { restart, in_place };
+enum class Recovery : uint8_t { restart, in_place, rescue };
 // What the sender can survive. It holds from the sender's next Joined until its Concluded. The
 // engine always recovers in place, and does not send this.
 struct Declare {
@@ -142,8 +168,8 @@ struct Resumed {
 struct Stepped {
   uint64_t step = 0;
   uint64_t total = 0;
-  double loss = 0;
-  double samples_per_second = 0;
+  double loss = 0;                // NaN if it is not known
+  double samples_per_second = 0;  // 0 if it is not known
   double lr = 0;
   double loss_scale = 1;
   uint64_t skipped_steps = 0;
@@ -155,9 +181,11 @@ struct Evaluated {
   double loss = 0;
   double accuracy = 0;
 };
-// The supervisor sends this too, ahead of each Issue.
+// The supervisor sends this too, ahead of each Issue. Any agent may send it for rescued state, also
+// one that has no program or has been released.
 struct Saved {
   uint64_t step = 0;
+  std::optional<uint64_t> loop;  // of rescued state; unset for the loop that began last
 };
 // An error that starting again would not cure.
 struct Failed {
@@ -235,7 +263,8 @@ struct Peers {
 
 using Message = std::variant<Beat, Hello, Started, Exited, Warned, Start, Signal, Release, Ready,
                              Joined, Resumed, Stepped, Evaluated, Saved, Failed, Issue, Abort,
-                             Regroup, Stop, Dismiss, Concluded, Declare, Fetch, Addresses, Peers>;
+                             Regroup, Stop, Dismiss, Concluded, Declare, Fetch, Addresses, Peers,
+                             Keeping, LoopBegan, LoopEnded, Notice, Stores, Halt>;
 
 std::string encode(const Message& message);
 // Throws Error for anything that is not a message.

@@ -12,7 +12,11 @@ void Replay::forget() {
 }
 
 void Replay::sent(const Message& message) {
-  if (std::holds_alternative<Beat>(message) || std::holds_alternative<Warned>(message)) return;
+  if (std::holds_alternative<Beat>(message) || std::holds_alternative<Warned>(message) ||
+      std::holds_alternative<Notice>(message)) {
+    return;
+  }
+  if (std::holds_alternative<LoopBegan>(message)) forget<Stepped, Saved, LoopEnded>();
   if (const auto* const ready = std::get_if<Ready>(&message)) {
     address_ = ready->address;
     forget<Fetch>();

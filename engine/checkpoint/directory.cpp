@@ -138,15 +138,17 @@ void Directory::commit(const Id& id, const Manifest& manifest) const {
                      latest.owner.empty() ? "sgang engine" : latest.owner, path_.native());
   }
   const std::vector<std::string> present = list_directory(path_of(id));
-  for (size_t i = 0; i < manifest.shards.size(); ++i) {
-    const fs::path shard = path_of(id) / Shard::file_name(i);
-    if (std::ranges::binary_search(present, shard.filename().native()) || fs::exists(shard))
-      continue;
+  std::vector<std::string> names;
+  for (size_t i = 0; i < manifest.shards.size(); ++i) names.push_back(Shard::file_name(i));
+  for (const Part& part : manifest.parts) names.push_back(part.file);
+  for (const std::string& name : names) {
+    const fs::path file = path_of(id) / name;
+    if (std::ranges::binary_search(present, name) || fs::exists(file)) continue;
     require_reachable(path_);
     throw InputError(
         "{} was written but is not there; checkpoint.dir must be one directory that all "
         "nodes share",
-        shard.native());
+        file.native());
   }
   fault_point("checkpoint.committing");
   replace_file(path_of(id) / manifest_name, encode_manifest(manifest), Durability::synced);

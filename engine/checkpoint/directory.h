@@ -36,8 +36,8 @@ class Directory {
   // thaws after its owner has moved on to a later generation is refused.
   uint64_t claim(const std::string& owner, uint64_t generation) const;
 
-  // Publishes a checkpoint whose shards are all synced. Throws InputError if its incarnation has
-  // been replaced, or a shard cannot be seen from here.
+  // Publishes a checkpoint whose shards or parts are all synced. Throws InputError if its
+  // incarnation has been replaced, or a file cannot be seen from here.
   void commit(const Id& id, const Manifest& manifest) const;
   // Removes unfinished checkpoints older than `id`, which also stops a stalled writer committing.
   void abandon_before(const Id& id) const;

@@ -13,7 +13,9 @@ SGANG_JSON_FIELDS(Progress, step, epoch, offset, updates, loss_scale, skipped, s
 SGANG_JSON_FIELDS(Tensor, name, shape)
 SGANG_JSON_FIELDS(Frozen, tensor, type, bytes, fingerprint, file, offset, hex)
 SGANG_JSON_FIELDS(Shard, bytes, checksum)
-SGANG_JSON_FIELDS(Manifest, created_ms, progress, settings, tensors, shards, files, frozen, aliases)
+SGANG_JSON_FIELDS(Part, file, bytes, checksum)
+SGANG_JSON_FIELDS(Manifest, created_ms, progress, settings, tensors, shards, files, frozen, aliases,
+                  parts)
 
 namespace {
 
@@ -63,8 +65,9 @@ std::vector<Tensor> Manifest::all_tensors() const {
 std::string encode_manifest(const Manifest& manifest) {
   const bool plain = manifest.frozen.empty() && manifest.aliases.empty() &&
                      !manifest.files.contains(export_plan_file);
-  Json json{{"version", plain ? 1 : format_version}};
+  Json json{{"version", !manifest.parts.empty() ? 3 : plain ? 1 : 2}};
   json.update(Json(manifest));
+  if (manifest.parts.empty()) json.erase("parts");
   const std::string rest = dump_json(json, 1).substr(1) + '\n';
   return first_line(rest) + rest;
 }

@@ -11,8 +11,8 @@
 
 namespace sgang::checkpoint {
 
-// The latest. A checkpoint that needs nothing of it is written in format 1.
-inline constexpr int format_version = 2;
+// The latest. A checkpoint is written in the oldest format that can hold it.
+inline constexpr int format_version = 3;
 // Tensors of the model are named "weights/NAME"; the optimizer's are "SLOT/NAME".
 inline constexpr std::string_view weights_prefix = "weights/";
 // Among a manifest's files, the one that tells an export how to arrange the weights. See
@@ -86,6 +86,15 @@ struct Shard {
   bool operator==(const Shard&) const = default;
 };
 
+// A file of rescued state, which one rank's agent has written. See parts.h.
+struct Part {
+  std::string file;
+  uint64_t bytes = 0;
+  uint64_t checksum = 0;  // XXH3-64 of the file
+
+  bool operator==(const Part&) const = default;
+};
+
 using Settings = std::map<std::string, std::string>;
 
 struct Manifest {
@@ -97,6 +106,7 @@ struct Manifest {
   std::map<std::string, std::string> files;  // what an export needs beside the weights, by name
   std::vector<Frozen> frozen;
   std::map<std::string, std::string> aliases;  // further names of tied weights, and their first
+  std::vector<Part> parts;                     // a checkpoint that has any has no shards
 
   // With the frozen ones.
   std::vector<Tensor> all_tensors() const;

@@ -1,17 +1,13 @@
 #include "engine/checkpoint/shard.h"
 
-#include <fcntl.h>
 #include <fmt/format.h>
-#include <sys/stat.h>
-#include <xxhash.h>
 
 #include <algorithm>
 #include <bit>
-#include <memory>
 
 #include "base/json.h"
-#include "base/outage.h"
 #include "base/text.h"
+#include "engine/checkpoint/checked_file.h"
 
 namespace sgang::checkpoint {
 namespace {
@@ -19,18 +15,6 @@ namespace {
 static_assert(std::endian::native == std::endian::little, "safetensors is little-endian");
 
 constexpr uint64_t largest_header = 100'000'000;  // as the format has it
-constexpr size_t block_bytes = size_t{1} << 20;   // hashed while it is still in the cache
-
-class Checksum {
- public:
-  Checksum() { XXH3_64bits_reset(state_.get()); }
-  void add(const void* data, size_t size) { XXH3_64bits_update(state_.get(), data, size); }
-  uint64_t value() const { return XXH3_64bits_digest(state_.get()); }
-
- private:
-  std::unique_ptr<XXH3_state_t, decltype(&XXH3_freeState)> state_{XXH3_createState(),
-                                                                  XXH3_freeState};
-};
 
 // As text, since a Json object searches all of its keys to add one.
 std::string make_header(std::span<const Stored> entries) {
@@ -120,18 +104,7 @@ Shard write_safetensors(const fs::path& path, std::span<const Stored> entries) {
 
 void read_shard(const fs::path& path, const Shard& expected, const Placer& place, Reading reading) {
   const std::string name = path.filename();
-  Fd file(::open(path.c_str(), O_RDONLY | O_CLOEXEC));
-  if (!file && errno == ENOENT) {
-    // It is missing only if its checkpoint is not.
-    require_reachable(path.parent_path());
-    file.reset(::open(path.c_str(), O_RDONLY | O_CLOEXEC));
-    if (!file && errno == ENOENT) throw Damaged("{} is missing", name);
-  }
-  struct stat status{};
-  if (!file || ::fstat(file.get(), &status) != 0) throw_errno("cannot open {}", path.native());
-  if (!std::cmp_equal(status.st_size, expected.bytes)) {
-    throw Damaged("{} has {} bytes, not {}", name, status.st_size, expected.bytes);
-  }
+  const Fd file = open_with_size(path, expected.bytes);
 
   Checksum checksum;
   std::vector<char> discarded(block_bytes);

@@ -69,7 +69,8 @@ class StepCheck {
     need(!job_.teardown.empty(), "teardown", "a teardown");
     need(job_.tensorboard.has_value(), "tensorboard", "a TensorBoard");
     need(job_.deadline.has_value(), "deadline", "a deadline");
-    need(job_.stepping.has_value(), "checkpoint.every", "the checkpoints of sgang.Run");
+    need(job_.stepping.has_value(), "checkpoint.every",
+         "the checkpoints of sgang.Run or sgang.keep");
     need(is_own("success") && job_.success != "all", "success", "an end before all have ended");
     const bool restarts = job_.restart.policy != spec::RestartPolicy::never && job_.restart.max > 0;
     for (const std::string key : {"restart.policy", "restart.max"}) {

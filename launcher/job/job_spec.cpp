@@ -70,6 +70,11 @@ bool JobSpec::allows_recovery_in_place() const {
                    restart.signal == "TERM" && restart.requeue_on_exit.empty());
 }
 
+bool JobSpec::allows_rescue() const {
+  return restart.rescue && !train && roles.size() == 1 && !once && success == "all" &&
+         restart_policy(roles.front()) != RestartPolicy::always;
+}
+
 int JobSpec::ranks() const {
   int total = 0;
   for (const Role& role : roles) total += role.tasks();

@@ -124,6 +124,8 @@ struct Restart {
   std::vector<int> requeue_on_exit;
   Seconds silence{20};
   Seconds stall{3600};
+  bool rescue = true;
+  bool standby = true;
 
   std::chrono::milliseconds beat_interval() const {
     return std::min<std::chrono::milliseconds>(silence, Seconds(4)) / 4;
@@ -135,7 +137,7 @@ struct Restart {
   static constexpr std::chrono::milliseconds time_to_terminate{3000};
 };
 
-// A command that takes its steps through sgang's library, as with sgang.Run.
+// A command whose checkpoints sgang writes: through its library, as with sgang.Run, or by rescue.
 struct Stepping {
   bool reproducible = false;
   uint64_t shards = 8;
@@ -225,6 +227,8 @@ struct JobSpec {
   bool takes_steps() const { return train || stepping; }
   // Whether the job's settings let survivors go on without a restart, if the program can.
   bool allows_recovery_in_place() const;
+  // Whether they let the programs start again from state that their agents have kept.
+  bool allows_rescue() const;
   bool has_setup() const { return !setup.empty() || !modules.empty(); }
 
   // Slurm's tasks, each with an agent. At most; an elastic job may run with fewer.

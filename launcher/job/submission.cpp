@@ -54,7 +54,8 @@ SGANG_JSON_FIELDS(SlurmOption, name, value)
 SGANG_JSON_FIELDS(Role, name, min_replicas, max_replicas, nodes, per_node, cpus, gpus, memory,
                   command, restart, slurm, bundle, args, env, secrets, image, volumes, workdir)
 SGANG_JSON_FIELDS(SetupProgram, keys, role, each)
-SGANG_JSON_FIELDS(Restart, policy, max, requeue, signal, grace, requeue_on_exit, silence, stall)
+SGANG_JSON_FIELDS(Restart, policy, max, requeue, signal, grace, requeue_on_exit, silence, stall,
+                  rescue, standby)
 SGANG_JSON_FIELDS(Stepping, reproducible, shards)
 SGANG_JSON_FIELDS(Modules, purge, use, load)
 SGANG_JSON_FIELDS(Policy, requeues, joining_jobs, poll, sandbox, dashboard)

@@ -1,8 +1,11 @@
 #include <arpa/inet.h>
 #include <sys/socket.h>
 
+#include <cmath>
+
 #include "base/error.h"
 #include "comm/protocol/lease.h"
+#include "comm/protocol/replay.h"
 #include "launcher/supervisor/server.h"
 #include "support/support.h"
 
@@ -23,6 +26,15 @@ const std::vector<protocol::Message> samples{
     protocol::Fetch{5, {2, 3}},
     protocol::Addresses{5, {{2, "a"}, {3, "b"}}},
     protocol::Abort{5, 9, "lost"},
+    protocol::Beat{.saving = true},
+    protocol::Release{true, true},
+    protocol::Keeping{4000},
+    protocol::LoopBegan{1, 20, 100, true},
+    protocol::LoopEnded{},
+    protocol::Notice{"the copy does not fit"},
+    protocol::Saved{20, 1},
+    protocol::Stores{{{"n1", "10.0.0.1", 4000}, {"n2", "10.0.0.2", 4001}}},
+    protocol::Halt{},
 };
 
 Fd dial_loopback(int port) {
@@ -71,6 +83,24 @@ TEST_CASE("messages arrive whole however the stream is cut") {
   CHECK(received == sent);
   CHECK(std::get<protocol::Ready>(protocol::decode(protocol::encode(samples[3]))).address ==
         std::string("\0\xFF\n", 3));
+}
+
+TEST_CASE("a loss that is not known arrives as NaN") {
+  const auto message = protocol::decode(protocol::encode(protocol::Stepped{7, 9, std::nan("")}));
+  CHECK(std::isnan(std::get<protocol::Stepped>(message).loss));
+}
+
+TEST_CASE("an agent repeats its store and its last loop, and no notice") {
+  protocol::Replay replay;
+  for (const protocol::Message& message : std::vector<protocol::Message>{
+           protocol::Keeping{4000}, protocol::LoopBegan{0}, protocol::Stepped{9},
+           protocol::Saved{9}, protocol::LoopEnded{}, protocol::Notice{"once"},
+           protocol::LoopBegan{1}}) {
+    replay.sent(message);
+  }
+  REQUIRE(replay.messages().size() == 2);
+  CHECK(std::get<protocol::Keeping>(replay.messages()[0]).port == 4000);
+  CHECK(std::get<protocol::LoopBegan>(replay.messages()[1]).loop == 1);
 }
 
 TEST_CASE("a mangled message is either some message or an Error") {

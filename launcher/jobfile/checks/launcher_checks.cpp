@@ -331,7 +331,8 @@ void JobLaunchers::choose_for(const Role& role, bool everywhere) {
   } else if (!difference.tolerable && (launch.direct || job_.roles.size() == 1) &&
              !(has_node && !once)) {
     where(role).refuse("{}, so every rank runs the command in place of {}, and then {}; {}",
-                       saves                     ? "sgang.Run needs launch: per-rank"
+                       saves
+                           ? "checkpoint.every, checkpoint.keep and sgang.Run need launch: per-rank"
                        : file_.given({"launch"}) ? "the job has launch: per-rank"
                        : !certain ? "the command asks for its rank, or may do without its launcher"
                                   : "the roles' commands differ",

@@ -41,7 +41,7 @@ void complete_stepping(JobFile& file) {
   const auto refuse = [&](const std::string& key, std::string_view what) {
     file.where(key).refuse(
         "a command with checkpoint.every, checkpoint.keep, reproducible or shards trains through "
-        "sgang.Run, which {}",
+        "sgang.Run or is rescued, as with sgang.keep, and so {}",
         what);
   };
   const Role& workers = job.roles.front();

@@ -30,6 +30,7 @@ void Gang::set_policy(Recovery recovery) {
   context_.state.recovery = recovery;
   switch (recovery) {
     case Recovery::restart:
+    case Recovery::rescue:
       policy_ = std::make_unique<Restart>(context_, agents_);
       break;
     case Recovery::in_place:
