@@ -105,6 +105,14 @@ install_horovod() {
   conda_environment "$cache/horovod" horovod horovod 'pytorch=2.1=cpu*' 'numpy<2'
 }
 
+# A peer of `./dev bench rescue`, and nothing else's dependency.
+install_torchft() {
+  install_pytorch
+  [[ -x $cache/torchft/bin/torchft_lighthouse ]] && return
+  "$pytorch/bin/python" -m venv --system-site-packages "$cache/torchft"
+  "$cache/torchft/bin/pip" install --quiet torchft==0.2.0 opentelemetry-sdk==1.39.1
+}
+
 install_frameworks() {
   install_container_tools
   install_pytorch
