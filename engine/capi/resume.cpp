@@ -32,6 +32,7 @@ std::optional<checkpoint::Entry> Resume::load_newest(
   program_.describe(present);
   std::optional<checkpoint::Entry> loaded;
   const auto use = [&](const auto& entry, const checkpoint::Manifest& manifest) {
+    checkpoint::require_shards(entry.path, manifest);
     if (!config_.accept_changes)
       checkpoint::require_same_settings(entry.path, manifest.settings, config_.settings);
     if (!program_.checks_shapes) {

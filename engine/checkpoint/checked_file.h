@@ -10,6 +10,7 @@
 
 namespace sgang::checkpoint {
 
+inline constexpr uint64_t largest_header = 100'000'000;  // as safetensors has it
 // A block is hashed while it is still in the cache.
 inline constexpr size_t block_bytes = size_t{1} << 20;
 

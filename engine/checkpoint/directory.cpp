@@ -206,9 +206,26 @@ void Directory::prune_pool(const std::set<std::string>& in_use) const {
   for (const std::string& file : unused) pool.remove(file);
 }
 
+std::vector<Directory> Directory::later_loops() const {
+  constexpr std::string_view prefix = "loop-";
+  std::map<uint64_t, fs::path> by_number;
+  for (const std::string& name : list_directory(path_)) {
+    const auto number =
+        name.starts_with(prefix) ? to_number<uint64_t>(name.substr(prefix.size())) : std::nullopt;
+    // The claims tell it from a folder of the user's.
+    if (std::error_code ignored; number && fs::is_directory(path_ / name / "claims", ignored))
+      by_number[*number] = path_ / name;
+  }
+  std::vector<Directory> loops;
+  loops.reserve(by_number.size());
+  for (const auto& [number, path] : by_number) loops.emplace_back(path);
+  return loops;
+}
+
 std::optional<fs::path> Directory::move_aside() const {
   const std::vector<Entry> all = entries();
-  if (all.empty()) return std::nullopt;
+  const std::vector<Directory> loops = later_loops();
+  if (all.empty() && loops.empty()) return std::nullopt;
   std::string stamp = format_utc(unix_ms());
   std::erase_if(stamp, [](char c) { return c == ':' || c == '-'; });
   fs::path aside = path_ / ("replaced-" + stamp);
@@ -220,6 +237,7 @@ std::optional<fs::path> Directory::move_aside() const {
       throw_errno("cannot move {} aside", source.native());
   };
   for (const Entry& entry : all) move(entry.path, aside);
+  for (const Directory& loop : loops) move(loop.path(), aside);
   const Pool pool(path_);
   for (const std::string& file : pool.files()) move(pool.path() / file, Pool(aside).path());
   pool.clear();

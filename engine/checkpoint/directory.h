@@ -50,7 +50,10 @@ class Directory {
   void remove(const Id& id) const;
   // Removes the files of frozen tensors that neither a checkpoint nor the caller has `in_use`.
   void prune_pool(const std::set<std::string>& in_use) const;
-  // Moves every checkpoint into a new subdirectory, and returns it. Nothing, if there were none.
+  // Its folders loop-2, loop-3 and so on, for a script with several kept loops; in that order.
+  std::vector<Directory> later_loops() const;
+  // Moves every checkpoint, and those of later loops, into a new subdirectory, and returns it.
+  // Nothing, if there were none.
   std::optional<fs::path> move_aside() const;
 
  private:

@@ -9,6 +9,7 @@
 #include "base/text.h"
 #include "engine/checkpoint/frozen.h"
 #include "engine/checkpoint/reader.h"
+#include "engine/checkpoint/rescued_weights.h"
 
 namespace sgang::checkpoint {
 namespace {
@@ -52,6 +53,12 @@ std::string widen(std::string_view halves, bool bfloat) {
   return wide;
 }
 
+bool is_half(const std::string& type) { return type == "F16" || type == "BF16"; }
+
+std::string as_exported(std::string bytes, const std::string& type) {
+  return is_half(type) ? widen(bytes, type == "BF16") : std::move(bytes);
+}
+
 // The model's name for a stored tensor, less what torch.compile() puts into it.
 std::string model_name(std::string_view stored) {
   std::vector<std::string> parts = split(stored.substr(weights_prefix.size()), '.');
@@ -63,30 +70,11 @@ std::string model_name(std::string_view stored) {
 class Weights {
  public:
   Weights(const fs::path& checkpoint, const Manifest& manifest) : reader_(checkpoint) {
-    // Before memory is set aside on the manifest's word.
-    read_tensors(checkpoint, manifest, {});
-    std::vector<Slice> slices;
-    for (const Tensor& tensor : manifest.tensors) {
-      Weight* const weight = add(tensor);
-      if (weight == nullptr) continue;
-      weight->values.resize(tensor.count());
-      slices.push_back({.tensor = tensor, .values = weight->values});
-    }
-    read_tensors(checkpoint, manifest, slices);
-    for (const Frozen& frozen : manifest.frozen) {
-      if (Weight* const weight = add(frozen.tensor)) weight->frozen = &frozen;
-    }
-    for (const auto& [alias, first] : manifest.aliases) {
-      if (!alias.starts_with(weights_prefix) || !first.starts_with(weights_prefix)) continue;
-      const auto found = by_name_.find(model_name(first));
-      if (found == by_name_.end()) throw Damaged("{} is tied to no tensor", quote(alias));
-      if (by_name_.emplace(model_name(alias), found->second).second)
-        names_.push_back(model_name(alias));
-    }
-    // Which of them were frozen must not show in the bytes.
-    if (!manifest.frozen.empty() || !manifest.aliases.empty()) std::ranges::sort(names_);
+    manifest.parts.empty() ? read_shards(checkpoint, manifest) : read_parts(checkpoint, manifest);
   }
 
+  // What goes with them.
+  const std::map<std::string, std::string>& files() const { return files_; }
   const std::vector<std::string>& names() const { return names_; }
   bool has(const std::string& name) const { return by_name_.contains(name); }
   Names own_names() const {
@@ -97,8 +85,8 @@ class Weights {
 
   std::string fingerprint_of(const std::string& name) const {
     const Weight& weight = *by_name_.at(name);
-    return weight.frozen != nullptr ? weight.frozen->fingerprint
-                                    : fingerprint(bytes_of(weight.values));
+    if (weight.frozen) return weight.frozen->fingerprint;
+    return fingerprint(bytes_of(weight.values));
   }
 
   // They last as long as this object.
@@ -119,9 +107,51 @@ class Weights {
   struct Weight {
     Tensor tensor;
     std::vector<float> values;
-    const Frozen* frozen = nullptr;
-    std::optional<std::string> content;
+    std::optional<Frozen> frozen;  // for any that is stored in its own type, as rescued ones are
+    std::optional<std::string> content;  // of that, as it is exported
   };
+
+  void read_shards(const fs::path& checkpoint, const Manifest& manifest) {
+    // Before memory is set aside on the manifest's word.
+    read_tensors(checkpoint, manifest, {});
+    std::vector<Slice> slices;
+    for (const Tensor& tensor : manifest.tensors) {
+      Weight* const weight = add(tensor);
+      if (weight == nullptr) continue;
+      weight->values.resize(tensor.count());
+      slices.push_back({.tensor = tensor, .values = weight->values});
+    }
+    read_tensors(checkpoint, manifest, slices);
+    for (const Frozen& frozen : manifest.frozen) {
+      if (Weight* const weight = add(frozen.tensor)) weight->frozen = frozen;
+    }
+    tie(manifest.aliases);
+    // Which of them were frozen must not show in the bytes.
+    if (!manifest.frozen.empty() || !manifest.aliases.empty()) std::ranges::sort(names_);
+    files_ = manifest.files;
+  }
+
+  void read_parts(const fs::path& checkpoint, const Manifest& manifest) {
+    RescuedWeights rescued = read_rescued_weights(checkpoint, manifest);
+    for (auto& [tensor, type, bytes] : rescued.weights) {
+      Weight& weight = *add(tensor);
+      weight.frozen = {.type = type, .fingerprint = fingerprint(bytes)};
+      weight.content = as_exported(std::move(bytes), type);
+    }
+    tie(rescued.aliases);
+    std::ranges::sort(names_);
+    files_ = std::move(rescued.files);
+  }
+
+  void tie(const std::map<std::string, std::string>& aliases) {
+    for (const auto& [alias, first] : aliases) {
+      if (!alias.starts_with(weights_prefix) || !first.starts_with(weights_prefix)) continue;
+      const auto found = by_name_.find(model_name(first));
+      if (found == by_name_.end()) throw Damaged("{} is tied to no tensor", quote(alias));
+      if (by_name_.emplace(model_name(alias), found->second).second)
+        names_.push_back(model_name(alias));
+    }
+  }
 
   Weight* add(const Tensor& tensor) {
     if (!tensor.name.starts_with(weights_prefix)) return nullptr;
@@ -133,19 +163,17 @@ class Weights {
 
   Stored read(const std::string& name, Weight& weight) {
     const Tensor tensor{name, weight.tensor.shape};
-    if (weight.frozen == nullptr) return {tensor, "F32", bytes_of(weight.values), std::nullopt};
+    if (!weight.frozen) return {tensor, "F32", bytes_of(weight.values), std::nullopt};
     const std::string& type = weight.frozen->type;
     if (size_of_type(type) == 0)
       throw InputError("cannot export {}: safetensors has no type {}", quote(name), type);
-    const bool half = type == "F16" || type == "BF16";
-    if (!weight.content) {
-      const std::string_view bytes = reader_.read(*weight.frozen);
-      weight.content = half ? widen(bytes, type == "BF16") : std::string(bytes);
-    }
-    return {tensor, half ? "F32" : type, *weight.content, std::nullopt};
+    if (!weight.content)
+      weight.content = as_exported(std::string(reader_.read(*weight.frozen)), type);
+    return {tensor, is_half(type) ? "F32" : type, *weight.content, std::nullopt};
   }
 
   FrozenReader reader_;
+  std::map<std::string, std::string> files_;
   std::vector<std::string> names_;
   std::map<std::string, std::shared_ptr<Weight>> by_name_;
 };
@@ -158,26 +186,26 @@ class Weights {
 }
 
 // Format 1 has no plan, and holds the base's config.json beside a PEFT model's own names.
-void refuse_adapter_without_plan(const Manifest& manifest, const Weights& weights) {
+void refuse_adapter_without_plan(const Weights& weights) {
   const auto of_peft = [](const std::string& name) {
     return name.starts_with("base_model.") || name.starts_with("prompt_encoder.") ||
            name.find(".base_layer.") != std::string::npos;
   };
-  if (manifest.files.contains("config.json") && std::ranges::any_of(weights.names(), of_peft))
+  if (weights.files().contains("config.json") && std::ranges::any_of(weights.names(), of_peft))
     refuse(
         "the checkpoint lacks the settings of its PEFT adapter, which later ones of the job have");
 }
 
-std::map<std::string, Names> arrange(const Manifest& manifest, const Weights& weights) {
+std::map<std::string, Names> arrange(const Weights& weights) {
   Plan plan;
-  if (const auto text = manifest.files.find(export_plan_file); text != manifest.files.end()) {
+  if (const auto text = weights.files().find(export_plan_file); text != weights.files().end()) {
     try {
       plan = parse_json(text->second).get<Plan>();
     } catch (const std::exception& error) {
       throw InputError("the checkpoint's {} is malformed: {}", export_plan_file, error.what());
     }
   } else {
-    refuse_adapter_without_plan(manifest, weights);
+    refuse_adapter_without_plan(weights);
   }
   if (!plan.refusal.empty()) refuse(plan.refusal);
   if (plan.files.empty()) return {{"model.safetensors", weights.own_names()}};
@@ -222,10 +250,11 @@ bool is_export_name(const std::string& name) {
          !name.empty();
 }
 
-void export_weights(const fs::path& checkpoint, const Manifest& manifest, const fs::path& out) {
+bool export_weights(const fs::path& checkpoint, const Manifest& manifest, const fs::path& out) {
   require_replaceable(out);
   Weights weights(checkpoint, manifest);
   write_safetensors(out, weights.read(weights.own_names()));
+  return weights.files().size() > weights.files().count(export_plan_file);
 }
 
 void export_folder(const fs::path& checkpoint, const Manifest& manifest, const fs::path& out) {
@@ -235,10 +264,9 @@ void export_folder(const fs::path& checkpoint, const Manifest& manifest, const f
     return out / name;
   };
   std::map<fs::path, std::vector<Stored>> tensors;
-  for (const auto& [file, names] : arrange(manifest, weights))
-    tensors[path_of(file)] = weights.read(names);
+  for (const auto& [file, names] : arrange(weights)) tensors[path_of(file)] = weights.read(names);
   std::map<fs::path, std::string_view> texts;
-  for (const auto& [name, text] : manifest.files) {
+  for (const auto& [name, text] : weights.files()) {
     if (name != export_plan_file) texts[path_of(name)] = text;
   }
 

@@ -28,6 +28,10 @@ uint64_t read_blocks(int fd, uint64_t bytes, const std::string& name, Use use) {
 
 }  // namespace
 
+bool is_state_file(const Part& part) {
+  return part.file.starts_with("state-") && part.file.ends_with(".safetensors");
+}
+
 Part write_part(const fs::path& path, int fd, uint64_t bytes) {
   const std::string name = path.filename();
   AtomicFile file(path);

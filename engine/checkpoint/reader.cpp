@@ -7,6 +7,7 @@
 
 #include "base/text.h"
 #include "engine/checkpoint/frozen.h"
+#include "engine/checkpoint/rescued_weights.h"
 
 namespace sgang::checkpoint {
 namespace {
@@ -124,8 +125,19 @@ void require_same_weights(const fs::path& checkpoint, const std::vector<Tensor>&
       checkpoint.native(), join(lines, "\n  "));
 }
 
+void require_shards(const fs::path& checkpoint, const Manifest& manifest) {
+  if (manifest.parts.empty()) return;
+  throw InputError(
+      "the checkpoint {} holds the state of a script that uses sgang.keep or was rescued, and "
+      "neither the engine nor sgang.Run can continue from it.\n"
+      "`sgang checkpoint export` gives its weights. Pass --fresh to move the old checkpoints aside "
+      "and start again, or change checkpoint.dir.",
+      checkpoint.native());
+}
+
 void verify(const fs::path& checkpoint) {
   const Manifest manifest = read_manifest(checkpoint);
+  if (!manifest.parts.empty()) return verify_parts(checkpoint, manifest);
   read_tensors(checkpoint, manifest, {});
   FrozenReader reader(checkpoint);
   for (const Frozen& tensor : manifest.frozen) reader.read(tensor);

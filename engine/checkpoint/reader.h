@@ -24,6 +24,9 @@ void require_same_settings(const fs::path& checkpoint, const Settings& stored,
 void require_same_weights(const fs::path& checkpoint, const std::vector<Tensor>& stored,
                           const std::vector<Tensor>& wanted);
 
+// Throws InputError for a checkpoint of rescued state, from which only its script can go on.
+void require_shards(const fs::path& checkpoint, const Manifest& manifest);
+
 // Reads all of it. Throws Damaged.
 void verify(const fs::path& checkpoint);
 

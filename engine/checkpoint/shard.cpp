@@ -14,8 +14,6 @@ namespace {
 
 static_assert(std::endian::native == std::endian::little, "safetensors is little-endian");
 
-constexpr uint64_t largest_header = 100'000'000;  // as the format has it
-
 // As text, since a Json object searches all of its keys to add one.
 std::string make_header(std::span<const Stored> entries) {
   std::string metadata = R"("format":"pt")";

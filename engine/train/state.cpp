@@ -15,6 +15,7 @@ namespace {
 
 void require_match(const Config& config, const Strategy* strategy, const fs::path& checkpoint,
                    const checkpoint::Manifest& manifest) {
+  checkpoint::require_shards(checkpoint, manifest);
   require_continuable(config, checkpoint, manifest);
   if (strategy == nullptr) return;
   checkpoint::require_same_weights(checkpoint, manifest.tensors, strategy->portion().tensors());

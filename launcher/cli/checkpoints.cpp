@@ -5,6 +5,7 @@
 #include "base/json.h"
 #include "base/text.h"
 #include "engine/checkpoint/export.h"
+#include "engine/checkpoint/parts.h"
 #include "engine/checkpoint/reader.h"
 #include "launcher/cli/commands.h"
 #include "launcher/cli/table.h"
@@ -16,11 +17,22 @@ namespace {
 using checkpoint::Commitment;
 using checkpoint::Entry;
 
+std::vector<Entry> entries_of_first_loop(const checkpoint::Directory& directory) {
+  for (const checkpoint::Directory& loop : directory.later_loops())
+    log_line("note: a later loop of the script has its checkpoints in " + loop.path().native());
+  return directory.entries();
+}
+
 // DIR is a job's checkpoint directory, or one checkpoint in it.
 std::vector<Entry> entries_in(const std::string& directory) {
   refresh_if_missing(directory);
   if (!fs::is_directory(directory)) throw InputError("{} is not a directory", directory);
-  if (!checkpoint::is_committed(directory)) return checkpoint::Directory(directory).entries();
+  if (!checkpoint::is_committed(directory)) {
+    const checkpoint::Directory own(directory);
+    const checkpoint::Directory rescued(own.path() / checkpoint::rescue_folder);
+    return entries_of_first_loop(
+        own.committed().empty() && fs::is_directory(rescued.path()) ? rescued : own);
+  }
   const auto id = checkpoint::Id::parse(fs::canonical(directory).filename().native());
   // A copy may have any name.
   return {{id ? *id : checkpoint::Id{.step = checkpoint::read_manifest(directory).progress.step},
@@ -47,7 +59,8 @@ uint64_t frozen_bytes(const checkpoint::Manifest& manifest) {
 }
 
 // So that what is written from now on is closed to whoever cannot read the checkpoint.
-void mask_as_private_as(const fs::path& checkpoint, const fs::path& out) {
+void mask_as_private_as(const fs::path& checkpoint, const checkpoint::Manifest& manifest,
+                        const fs::path& out) {
   const fs::path real = fs::canonical(checkpoint);
   const auto mode = [](const fs::path& path) {
     return static_cast<mode_t>(fs::status(path).permissions());
@@ -59,7 +72,8 @@ void mask_as_private_as(const fs::path& checkpoint, const fs::path& out) {
        above.has_relative_path() && !host::lies_in(copy, above); above = above.parent_path()) {
     enter &= mode(above);
   }
-  const mode_t read = mode(real / checkpoint::Shard::file_name(0));
+  const mode_t read = mode(real / (manifest.parts.empty() ? checkpoint::Shard::file_name(0)
+                                                          : manifest.parts.front().file));
   mode_t mask = ::umask(0);
   if ((enter & S_IXGRP) == 0 || (read & S_IRGRP) == 0) mask |= S_IRWXG;
   if ((enter & S_IXOTH) == 0 || (read & S_IROTH) == 0) mask |= S_IRWXO;
@@ -87,6 +101,11 @@ int list_checkpoints(const std::string& directory, bool json) {
     }
     uint64_t bytes = 0;
     for (const checkpoint::Shard& shard : manifest.shards) bytes += shard.bytes;
+    size_t shards = manifest.shards.size();
+    for (const checkpoint::Part& part : manifest.parts) {
+      bytes += part.bytes;
+      shards += is_state_file(part) ? 1 : 0;
+    }
     const uint64_t frozen = frozen_bytes(manifest);
     const bool dated = manifest.created_ms != 0;
     list.push_back({{"step", entry.id.step},
@@ -94,12 +113,12 @@ int list_checkpoints(const std::string& directory, bool json) {
                     {"saved", dated ? Json(format_utc(manifest.created_ms)) : Json()},
                     {"bytes", bytes},
                     {"frozen_bytes", frozen},
-                    {"shards", manifest.shards.size()},
+                    {"shards", shards},
                     {"path", entry.path.native()}});
     table.push_back({std::to_string(entry.id.step), state,
                      dated ? short_time(manifest.created_ms) : "-",
                      megabytes(bytes) + (frozen == 0 ? "" : " + " + megabytes(frozen) + " frozen"),
-                     std::to_string(manifest.shards.size()), entry.path});
+                     std::to_string(shards), entry.path});
   }
   if (json) {
     fmt::print("{}\n", dump_json(list, 2));
@@ -137,11 +156,12 @@ int export_checkpoint(const std::string& directory, const std::string& out,
                      join(steps, ", "));
   }
   checkpoint::use_newest(entries, [&](const Entry& entry, const checkpoint::Manifest& manifest) {
-    mask_as_private_as(entry.path, out);
+    mask_as_private_as(entry.path, manifest, out);
     const bool folder = out.ends_with('/') || fs::is_directory(out);
-    (folder ? checkpoint::export_folder : checkpoint::export_weights)(entry.path, manifest, out);
+    if (folder) checkpoint::export_folder(entry.path, manifest, out);
+    const bool files_left = !folder && checkpoint::export_weights(entry.path, manifest, out);
     fmt::print("exported the weights of step {} to {}\n", entry.id.step, out);
-    if (!folder && manifest.files.size() > manifest.files.count(checkpoint::export_plan_file))
+    if (files_left)
       log_line("note: for a folder with the files that go with them, end the name with /");
     else if (!folder && !out.ends_with(".safetensors"))
       log_line("note: whatever its name, the file is in the safetensors format");

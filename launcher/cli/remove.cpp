@@ -8,6 +8,7 @@
 #include "base/text.h"
 #include "engine/checkpoint/directory.h"
 #include "engine/checkpoint/frozen.h"
+#include "engine/checkpoint/parts.h"
 #include "launcher/cli/commands.h"
 #include "launcher/cli/conflicts.h"
 #include "launcher/cli/control.h"
@@ -49,6 +50,17 @@ std::optional<store::Owner> other_owner(const store::Record& record, const fs::p
   return owner && !owner->same_as(record.owner()) ? owner : std::nullopt;
 }
 
+bool has_rescued_state(const fs::path& directory) {
+  std::error_code ignored;
+  return fs::is_directory(directory / checkpoint::rescue_folder, ignored);
+}
+
+// Whether all of the job's checkpoints there are its agents' work.
+bool has_only_kept_loops(const store::Record& record, const fs::path& directory) {
+  return record.status().ledger.highest_loop &&
+         (provenance::is_empty(directory) || fs::exists(directory / "claims"));
+}
+
 // Refuses whatever might take with it more than these jobs' own checkpoints.
 void require_removable(const std::vector<store::Record>& records,
                        const std::vector<store::Record>& all_to_delete) {
@@ -71,7 +83,7 @@ void require_removable(const std::vector<store::Record>& records,
           record.name());
     }
     if (!record.submission().job.takes_steps() && !is_default_place(*directory) &&
-        !are_sgangs(*directory)) {
+        !are_sgangs(*directory) && !has_only_kept_loops(record, *directory)) {
       throw InputError(
           "sgang cannot tell which files in {} are the checkpoints of {}; remove them "
           "yourself, and delete the job without --checkpoints",
@@ -136,6 +148,8 @@ void remove_checkpoints(const fs::path& directory) {
       fs::remove_all(entry.path);
     }
     checkpoint::Pool(place).clear();
+    for (const checkpoint::Directory& loop : checkpoint::Directory(place).later_loops())
+      fs::remove_all(loop.path());
   };
   for (const std::string& name : list_directory(directory)) {
     if (!name.starts_with("replaced-") || !fs::is_directory(directory / name)) continue;
@@ -144,6 +158,7 @@ void remove_checkpoints(const fs::path& directory) {
     fs::remove(directory / name, ignored);
   }
   clear(directory);
+  fs::remove_all(directory / checkpoint::rescue_folder);
   for (const std::string part : {"claims", "events"}) {
     for (const std::string& name : list_directory(directory / part)) {
       if (part == "claims" ? to_number<uint64_t>(name).has_value()
@@ -205,7 +220,7 @@ Json delete_job(const std::string& name, const std::vector<store::Record>& recor
   }
   std::vector<std::string> checkpoints;
   for (const fs::path& directory : directories) {
-    if (!is_bucket(directory) && provenance::is_empty(directory)) {
+    if (!is_bucket(directory) && provenance::is_empty(directory) && !has_rescued_state(directory)) {
       provenance::remove_default_place_if_empty(directory);
       continue;
     }

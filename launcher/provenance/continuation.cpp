@@ -319,7 +319,9 @@ void Continuation::end(bool succeeded, bool loaded) {
     const std::vector<std::string> changes = changes_since(*before, own->request);
     const bool only_reads = submission_.other_command &&
                             (!trained(*own) || turns_from_training(before->request, own->request));
-    if (job_.stepping && !changes.empty() && !only_reads) {
+    // A rescued Trainer's steps leave no trace in the fingerprint.
+    const bool shows_steps = job_.stepping && (loaded || contents.step);
+    if (shows_steps && !changes.empty() && !only_reads) {
       throw InputError(
           "it took no step, so its weights are those of another request: {}; let it train for "
           "longer, or pass --fresh",

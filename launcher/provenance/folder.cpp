@@ -7,6 +7,7 @@
 #include "base/clock.h"
 #include "base/text.h"
 #include "engine/checkpoint/directory.h"
+#include "engine/checkpoint/parts.h"
 #include "launcher/host/tool.h"
 #include "launcher/host/volumes.h"
 #include "launcher/job/secrets.h"
@@ -42,6 +43,7 @@ std::vector<File> files_in(const fs::path& root, bool among_code) {
     for (const std::string& name : list_directory(root / directories[i])) {
       const fs::path entry = directories[i] / name;
       if (is_log(name) || describes_a_run(name) || name.starts_with(history_name) ||
+          name == checkpoint::rescue_folder ||
           (among_code && (name.starts_with('.') || name == "__pycache__" || is_source(name)))) {
         continue;
       }
@@ -84,7 +86,8 @@ std::optional<fs::path> checkpoint_directory(const spec::JobSpec& job) {
 bool is_empty(const fs::path& directory) {
   std::error_code error;
   for (fs::directory_iterator at(directory, error), end; !error && at != end; at.increment(error)) {
-    if (at->path().filename() != history_name) return false;
+    const fs::path name = at->path().filename();
+    if (name != history_name && name != checkpoint::rescue_folder) return false;
   }
   return true;
 }
@@ -118,11 +121,15 @@ bool Folder::holds_project() const {
 Contents Folder::contents() const {
   refresh_if_missing(path_);
   if (is_sgangs()) {
-    const std::vector<checkpoint::Entry> all = checkpoint::Directory(path_).committed();
+    const checkpoint::Directory directory(path_);
+    std::vector<checkpoint::Entry> all = directory.committed();
+    for (const checkpoint::Directory& loop : directory.later_loops())
+      std::ranges::copy(loop.committed(), std::back_inserter(all));
     if (all.empty()) return {};
     struct stat about{};
     ::stat(all.back().path.c_str(), &about);
-    return {all.back().id.name(), all.back().id.step, written_ns(about) / 1'000'000};
+    return {all.back().path.lexically_relative(path_), all.back().id.step,
+            written_ns(about) / 1'000'000};
   }
   Contents contents;
   std::string listing;
@@ -176,7 +183,12 @@ std::set<fs::path> Folder::folders_to_move() const {
 }
 
 std::optional<fs::path> Folder::move_aside() const {
-  if (is_sgangs()) return checkpoint::Directory(path_).move_aside();
+  const auto aside = is_sgangs() ? checkpoint::Directory(path_).move_aside() : move_files_aside();
+  const auto rescued = checkpoint::Directory(path_ / checkpoint::rescue_folder).move_aside();
+  return aside ? aside : rescued;
+}
+
+std::optional<fs::path> Folder::move_files_aside() const {
   if (contents().fingerprint.empty()) return std::nullopt;
   require_movable();
   // The old files go beside the directory and not inside it, since a program may search all of it.

@@ -19,7 +19,7 @@ std::optional<fs::path> checkpoint_directory(const spec::JobSpec& job);
 // The file in which a directory of sgang's own checkpoints says what made them.
 inline constexpr const char* history_name = "sgang-provenance.json";
 
-// Whether it holds nothing, apart from that file.
+// Whether it holds nothing, apart from that file and the rescued state that no script asked for.
 bool is_empty(const fs::path& directory);
 // Where --fresh has put what a plain command had in it.
 std::vector<fs::path> moved_aside_from(const fs::path& directory);
@@ -52,6 +52,7 @@ class Folder {
 
  private:
   bool is_sgangs() const;
+  std::optional<fs::path> move_files_aside() const;
   bool holds_project() const;
 
   const spec::JobSpec& job_;

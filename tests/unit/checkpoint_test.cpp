@@ -181,7 +181,7 @@ TEST_CASE_METHOD(Store, "pruning keeps each step once, and the last that a loss 
 }
 
 TEST_CASE("a later format is not taken for damage") {
-  const std::string rest = "\n\"version\": 3}";
+  const std::string rest = "\n\"version\": 4}";
   CHECK_THROWS_AS(checkpoint::decode_manifest(fmt::format(
                       R"({{"xxh3": "{:016x}",{})", XXH3_64bits(rest.data(), rest.size()), rest)),
                   InputError);
