@@ -34,6 +34,13 @@ Fd listen_at_path(const fs::path& path) {
 
 Fd connect_to_path(const fs::path& path) { return socket_at(path, 0, ::connect); }
 
+pid_t peer_of(int socket) {
+  ucred peer{};
+  socklen_t size = sizeof peer;
+  ::getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &peer, &size);
+  return peer.pid;
+}
+
 bool ask_for_line(int socket) {
   const Channel::Line hello = Channel::line_of(Hello{});
   if (::send(socket, hello->data(), hello->size(), MSG_NOSIGNAL) < 0) return false;

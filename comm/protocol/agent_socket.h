@@ -13,6 +13,9 @@ namespace sgang::protocol {
 Fd listen_at_path(const fs::path& path);
 Fd connect_to_path(const fs::path& path);
 
+// The process at the other end.
+pid_t peer_of(int socket);
+
 // False if the agent has turned this process away.
 bool ask_for_line(int socket);
 

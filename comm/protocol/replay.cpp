@@ -20,6 +20,9 @@ void Replay::sent(const Message& message) {
   if (const auto* const ready = std::get_if<Ready>(&message)) {
     address_ = ready->address;
     forget<Fetch>();
+    // A kept loop before this was an earlier stage of the command.
+    const auto began = [](const Message& old) { return std::holds_alternative<LoopBegan>(old); };
+    if (std::ranges::any_of(messages_, began)) forget<LoopBegan, LoopEnded, Stepped, Saved>();
   }
   if (std::holds_alternative<Exited>(message)) forget<Ready, Fetch>();
   // Several threads may each be waiting for an address. Of any other kind only the last counts.

@@ -14,7 +14,8 @@ inline constexpr const char* framework = "SLURM_SGANG_FRAMEWORK";
 inline constexpr const char* job = "SLURM_SGANG_JOB";
 
 // From a rank agent to its program.
-inline constexpr const char* agent_socket = "SGANG_AGENT_SOCKET";  // see agent_socket.h
+inline constexpr const char* agent_socket = "SGANG_AGENT_SOCKET";    // see agent_socket.h
+inline constexpr const char* rescue_socket = "SGANG_RESCUE_SOCKET";  // if the job allows rescue
 // Set for a command that replaces a rank or adds one, while the others are in their run.
 inline constexpr const char* joins_late = "SGANG_JOINS_LATE";
 inline constexpr const char* member = "SGANG_MEMBER";

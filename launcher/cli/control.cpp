@@ -208,8 +208,9 @@ int scale(const std::string& name, int replicas, const std::string& partition) {
   if (!partition.empty()) slurm::control({"show", "partition", partition});
   const spec::JobSpec job = record.submission().job;
   const store::Status status = queue::observe(record);
-  if (job.elastic() && !job.takes_steps() && !status.ledger.takes_steps &&
-      !store::has_ended(status.state)) {
+  const bool resizes =
+      (job.takes_steps() || status.ledger.takes_steps) && !status.ledger.loop_is_kept;
+  if (job.elastic() && !resizes && !store::has_ended(status.state)) {
     throw InputError(
         "{} has made no sgang.Run, so it keeps the size that Slurm gives it; suspend and resume it "
         "to start on what is free then",

@@ -61,6 +61,7 @@ void add_course(Table& rows, const store::Record& record, const store::Status& s
     rows.push_back({"Time limit:", when(*status.time_limit_ms)});
   }
   rows.push_back({"Restarts:", std::to_string(status.restarts)});
+  if (status.rescues > 0) rows.push_back({"Rescues:", std::to_string(status.rescues)});
   if (status.replacements > 0) {
     rows.push_back({"Replacements:", std::to_string(status.replacements)});
   }
@@ -77,6 +78,8 @@ void add_progress(Table& rows, const store::Status& status) {
   }
   if (status.samples_per_second) {
     rows.push_back({"Throughput:", report::brief_rate(*status.samples_per_second) + " samples/s"});
+  } else if (status.steps_per_second) {
+    rows.push_back({"Throughput:", report::brief_rate(*status.steps_per_second) + " steps/s"});
   }
   if (const auto seconds = report::seconds_left(status)) {
     rows.push_back({"Time left:", "about " + report::brief_duration(*seconds)});
@@ -133,9 +136,9 @@ void print_details(const store::Status& status) {
   }
   Table setbacks{{"TIME (UTC)", "STEP", "KIND", "CAUSE"}};
   for (const store::Setback& setback : status.setbacks) {
-    setbacks.push_back(
-        {short_time(setback.time_ms), status.total_steps ? std::to_string(setback.step) : "-",
-         setback.replacement ? "replacement" : "restart", first_line(setback.cause)});
+    setbacks.push_back({short_time(setback.time_ms),
+                        status.total_steps ? std::to_string(setback.step) : "-",
+                        std::string(enum_name(setback.kind)), first_line(setback.cause)});
   }
   Table events{{"TIME (UTC)", "EVENT"}};
   for (const store::Event& event : status.events) {

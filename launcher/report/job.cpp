@@ -87,7 +87,7 @@ Json describe(const queue::Observed& job) {
   for (const store::Setback& setback : status.setbacks) {
     setbacks.push_back({{"time", format_utc(setback.time_ms)},
                         {"step", setback.step},
-                        {"kind", setback.replacement ? "replacement" : "restart"},
+                        {"kind", enum_name(setback.kind)},
                         {"cause", setback.cause}});
   }
   Json failure;
@@ -117,6 +117,7 @@ Json describe(const queue::Observed& job) {
           {"time_limit", time_or_null(running ? status.time_limit_ms : std::nullopt)},
           {"restarts", status.restarts},
           {"replacements", status.replacements},
+          {"rescues", status.rescues},
           {"restart_causes", setbacks},
           {"step", status.step},
           {"total_steps", status.total_steps},

@@ -21,14 +21,27 @@ constexpr size_t most_events = 200;
 
 SGANG_JSON_FIELDS(RankStatus, role, index, node, pid, state, transport)
 SGANG_JSON_FIELDS(Event, time_ms, text)
-SGANG_JSON_FIELDS(Setback, time_ms, step, replacement, cause)
+namespace setback_fields {
+SGANG_JSON_FIELDS(Setback, time_ms, step, cause)
+}
+// The format has a flag for each kind but the first.
+static void to_json(Json& json, const Setback& setback) {
+  setback_fields::to_json(json, setback);
+  json["replacement"] = setback.kind == Setback::Kind::replacement;
+  json["rescue"] = setback.kind == Setback::Kind::rescue;
+}
+static void from_json(const Json& json, Setback& setback) {
+  setback_fields::from_json(json, setback);
+  if (json.value("replacement", false)) setback.kind = Setback::Kind::replacement;
+  if (json.value("rescue", false)) setback.kind = Setback::Kind::rescue;
+}
 SGANG_JSON_FIELDS(GpuStatus, node, uuid, name, utilization, memory_used, memory_total, time_ms)
 SGANG_JSON_FIELDS(Decision, kind, reason, exit_code)
 namespace ledger_fields {
 SGANG_JSON_FIELDS(Ledger, supervisors, launches, members, generation, highest_step, capped_requeues,
                   step_at_requeue, checkpoint_dir, takes_steps, had_checkpoints, stranded,
                   joiner_arrays, lost_nodes, first_started_ms, decision, allocated_seconds,
-                  useful_seconds, useful_steps, real_checkpoint_dir)
+                  useful_seconds, useful_steps, real_checkpoint_dir, highest_loop, loop_is_kept)
 }
 // The format has another name for `failures`.
 static void to_json(Json& json, const Ledger& ledger) {
@@ -45,7 +58,7 @@ SGANG_JSON_FIELDS(Overview, state, reason, slurm_job, started_ms, ended_ms, tota
 SGANG_JSON_FIELDS(Status, state, reason, exit_code, slurm_jobs, restarts, replacements, step,
                   total_steps, resumed_from, saved_step, loss, accuracy, samples_per_second, lr,
                   loss_scale, skipped_steps, memory, gpu_memory, ranks, events, heartbeat_ms,
-                  boot_id, ledger, setbacks, gpus, steps_per_second, time_limit_ms, shape)
+                  boot_id, ledger, setbacks, gpus, steps_per_second, time_limit_ms, shape, rescues)
 SGANG_JSON_FIELDS(Origin, slurm_job, sandbox, foreground, array_task)
 SGANG_JSON_FIELDS(Owner, cluster, project, submitted_from)
 SGANG_JSON_FIELDS(EnvironmentDigests, variables)
@@ -61,10 +74,11 @@ void Status::note(int64_t time_ms, const std::string& text) {
   events.push_back({time_ms, text});
 }
 
-void Status::count_restart(int64_t time_ms, const std::string& cause, bool replacement) {
-  ++(replacement ? replacements : restarts);
+void Status::count_restart(int64_t time_ms, const std::string& cause, Setback::Kind kind) {
+  ++(kind == Setback::Kind::replacement ? replacements : restarts);
+  if (kind == Setback::Kind::rescue) ++rescues;
   if (setbacks.size() == most_events) setbacks.erase(setbacks.begin());
-  setbacks.push_back({time_ms, step, replacement, cause});
+  setbacks.push_back({time_ms, step, kind, cause});
 }
 
 int64_t Status::last_change_ms() const {

@@ -42,11 +42,14 @@ struct Event {
 
 // A restart of the job, or the replacement of one rank.
 struct Setback {
+  enum class Kind : uint8_t { restart, replacement, rescue };
+
   int64_t time_ms = 0;
   uint64_t step = 0;
-  bool replacement = false;
+  Kind kind = Kind::restart;
   std::string cause;
 };
+SGANG_ENUM_NAMES(Setback::Kind, "restart", "replacement", "rescue")
 
 struct GpuStatus {
   std::string node;
@@ -73,6 +76,9 @@ struct Ledger {
   uint64_t generation = 0;
   int failures = 0;  // those counted against restart.max since the last progress
   uint64_t highest_step = 0;
+  std::optional<uint64_t>
+      highest_loop;           // of a script's kept loops, each of which counts from step 0
+  bool loop_is_kept = false;  // the status's steps are those of such a loop
   int capped_requeues = 0;
   std::optional<uint64_t> step_at_requeue;  // the last one for a time limit or a lost node
   std::string checkpoint_dir;  // resolved once, since variables such as a job id may change
@@ -114,6 +120,7 @@ struct Status {
   std::vector<uint64_t> slurm_jobs;
   int restarts = 0;
   int replacements = 0;
+  int rescues = 0;  // of the restarts
 
   uint64_t step = 0;
   std::optional<uint64_t> total_steps;
@@ -141,7 +148,8 @@ struct Status {
   SlurmView slurm;
 
   void note(int64_t time_ms, const std::string& text);
-  void count_restart(int64_t time_ms, const std::string& cause, bool replacement = false);
+  void count_restart(int64_t time_ms, const std::string& cause,
+                     Setback::Kind kind = Setback::Kind::restart);
   // For a job that has ended, when it did.
   int64_t last_change_ms() const;
   // Sets the job's state and that of every rank that has not ended.

@@ -1,6 +1,7 @@
 #include "launcher/supervisor/preparation.h"
 
 #include "base/outage.h"
+#include "engine/checkpoint/parts.h"
 #include "launcher/host/buckets.h"
 #include "launcher/host/volumes.h"
 #include "launcher/plan/task.h"
@@ -116,6 +117,15 @@ std::optional<HookFailure> Preparation::leave_checkpoints(bool succeeded, bool t
   return std::nullopt;
 }
 
+void Preparation::remove_rescued_state() {
+  try {
+    const fs::path directory = directory_.empty() ? "" : real_directory();
+    if (!directory.empty()) fs::remove_all(directory / checkpoint::rescue_folder);
+  } catch (const std::exception& error) {
+    hooks_.note(fmt::format("cannot remove the rescued state: {}", error.what()));
+  }
+}
+
 event::TornDown Preparation::tear_down(const action::TearDown& order, const store::Ledger& ledger) {
   event::TornDown done;
   const auto add = [&](std::optional<HookFailure> failure) {
@@ -137,6 +147,9 @@ event::TornDown Preparation::tear_down(const action::TearDown& order, const stor
   add(hooks_.tear_down(order.state, order.exit_code));
   add(leave_checkpoints(order.state == store::State::Succeeded && done.failures.empty(),
                         order.took_steps));
+  // If it kept no state itself, what is there is that of another job which shares the directory.
+  if (order.state == store::State::Succeeded && done.failures.empty() && order.kept_state)
+    remove_rescued_state();
   add(hooks_.stage_out());
   return done;
 }

@@ -29,13 +29,13 @@ namespace sgang::supervisor {
 
 SGANG_JSON_FIELDS(SlotState, rank, home, failures, errors, last_error, phase, launch, task,
                   endpoint, retiring, member, pid, state, transport, declared, joined, has_state,
-                  dismissed, start_at)
+                  dismissed, start_at, store_port)
 SGANG_JSON_FIELDS(JobState, stage, recovery, ending, mpi, own_address, pmix_generation, formed,
                   left_loop, finished, false_start, wait_for_rank_zero, startup_ms, deadline,
                   signal_at, relaunch_at, false_starts, agents_leaving, fenced_until,
                   counted_member, counted_generation, doubtful_failures, lost_nodes, kept_nodes,
                   give_back, terminated, interrupted, grace_began_ms, wrapup, verdict,
-                  slurm_running)
+                  slurm_running, stores_sent, halting, loop, script_errors, last_script_error)
 
 namespace {
 

@@ -31,7 +31,7 @@ void Agent::start_joiner(World& world, BatchJob& job) {
 }
 
 void Agent::call() {
-  if (!alive_ || leaving_) return;
+  if (!alive_ || (leaving_ && !saving_)) return;
   if (!keeper_.alive() || !world_.network.joins(node_, keeper_.node()))
     return world_.clock.after(500, [this] { call(); });
   link_ = &world_.network.connect(*this, keeper_);
@@ -54,8 +54,9 @@ void Agent::tell(protocol::Message message) {
 
 void Agent::send_beat() {
   const uint64_t step = program_ != nullptr ? program_->step : 0;
-  if (!beat_ || std::get<protocol::Beat>(*beat_).step != step)
-    beat_ = shared(protocol::Beat{.step = step});
+  if (!beat_ || std::get<protocol::Beat>(*beat_).step != step ||
+      std::get<protocol::Beat>(*beat_).saving != saving_)
+    beat_ = shared(protocol::Beat{.step = step, .saving = saving_});
   send(beat_);
   lease_.beat_sent(world_.now().time);
 }
@@ -92,6 +93,7 @@ void Agent::receive(Link& link, const SharedMessage& message) {
     program_ = &world_.programs.emplace_back(world_, *this, *start);
     tell(protocol::Started{start->member, static_cast<int>(world_.programs.size())});
   } else if (std::holds_alternative<protocol::Release>(*message)) {
+    saving_ = world_.scenario.rescued();
     leave(Death::by_supervisor);
   } else if (program_ != nullptr) {
     program_->receive(*message);
@@ -101,7 +103,22 @@ void Agent::receive(Link& link, const SharedMessage& message) {
 void Agent::leave(Death how) {
   leaving_ = true;
   if (program_ != nullptr) return program_->terminate(how);
+  if (saving_) return save_and_leave();
   lapsed_ && !warned_ && has_heard_ ? fall_back() : exit();
+}
+
+void Agent::save_and_leave() {
+  if (held_step_ <= world_.disk.checkpoint && !writing_) {
+    if (held_step_ > 0) tell(protocol::Saved{world_.disk.checkpoint});
+    return exit();
+  }
+  if (std::exchange(writing_, true)) return;
+  // Sometimes for longer than a drain would wait by itself.
+  world_.clock.after(world_.random.below(world_.random.chance(15) ? 14'000 : 500), [this] {
+    if (!alive_) return;
+    if (world_.save(node_, held_step_)) tell(protocol::Saved{held_step_});
+    exit();
+  });
 }
 
 void Agent::program_ended(protocol::Exited exit) {
@@ -143,6 +160,7 @@ void Agent::fall_back() {
 
 void Agent::kill(Death how) {
   if (!alive_) return;
+  if (how == Death::by_supervisor) world_.oracle.agent_is_ended(*this);
   if (how == Death::with_its_node) link_ = nullptr;
   alive_ = false;
   if (program_ != nullptr) program_->kill(how);

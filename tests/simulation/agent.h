@@ -21,6 +21,10 @@ class Agent {
   Keeper& keeper() const { return keeper_; }
   bool alive() const { return alive_; }
 
+  // The step of the rescued state that it holds.
+  uint64_t held_step() const { return held_step_; }
+  void hold(uint64_t step) { held_step_ = std::max(held_step_, step); }
+
   void receive(Link& link, const SharedMessage& message);
   // From its program.
   void tell(protocol::Message message);
@@ -35,6 +39,7 @@ class Agent {
   void beat();
   void send(SharedMessage message);
   void leave(Death how);
+  void save_and_leave();
   void fall_back();
   void exit();
 
@@ -51,6 +56,9 @@ class Agent {
   Program* program_ = nullptr;
   Fiber* falling_back_ = nullptr;
   protocol::Lease lease_;
+  uint64_t held_step_ = 0;
+  bool saving_ = false;
+  bool writing_ = false;
   bool alive_ = true;
   bool has_heard_ = false;
   bool warned_ = false;

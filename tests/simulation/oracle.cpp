@@ -37,6 +37,45 @@ void Oracle::program_starts(const Program& program) {
       !was_cut_off(program);
   if (end_ && informed) world_.fail("a rank starts after the job has ended as {}", name_of(*end_));
   if (suspended_ && informed) world_.fail("a rank starts while the job is suspended");
+  if (!world_.scenario.rescued()) return;
+  for (const Program& other : world_.programs) {
+    if (other.alive() && other.attempt != program.attempt && &other.keeper() == &program.keeper() &&
+        other.launch_of_all == program.launch_of_all && !was_cut_off(other) &&
+        !was_cut_off(program)) {
+      world_.fail("member {} starts beside member {} of an earlier attempt", program.member,
+                  other.member);
+    }
+  }
+}
+
+void Oracle::agent_is_ended(const Agent& agent) {
+  const Keeper& keeper = agent.keeper();
+  const Ms since = keeper.job().started;
+  if (agent.held_step() <= world_.disk.checkpoint || keeper.superseded() ||
+      world_.network.was_cut_since(agent.node(), since) ||
+      world_.network.was_cut_since(keeper.node(), since)) {
+    return;
+  }
+  world_.fail("the supervisor has ended an agent that had yet to save step {}", agent.held_step());
+}
+
+void Oracle::raises(const Program& program) {
+  ++raised_;
+  // A fault that comes with an error may take the blame for it.
+  if (++raised_under_[&program.keeper()] >
+      world_.scenario.job.restart.max + 1 + world_.faults_inflicted)
+    world_.fail("a script that keeps raising is started again and again");
+}
+
+bool Oracle::must_keep_every_step(const Program& program) const {
+  using enum FaultKind;
+  const int deaths = count(kill) + count(freeze);
+  const int others = count(kill_agent) + count(kill_node) + count(cut_node) + count(preempt) +
+                     count(lose_checkpoints);
+  // Slurm's time limit does not wait for a slow save.
+  return world_.scenario.rescued() &&
+         deaths < std::min<int>(2, std::ssize(program.generation->members)) && others == 0 &&
+         !save_failed_ && world_.scenario.time_limit >= 60'000;
 }
 
 void Oracle::issued(const Program& program, const protocol::Issue& issue) {
@@ -75,6 +114,12 @@ void Oracle::generation_begins(const Generation& generation, uint64_t step) {
 }
 
 void Oracle::takes_up(const Program& program, uint64_t step) {
+  // The rank that was killed may have been one step ahead.
+  const uint64_t lead = count(FaultKind::kill) + count(FaultKind::freeze);
+  if (must_keep_every_step(program) && step + lead < highest_step_)
+    world_.fail("the script goes on from step {}, and had reached step {}", step, highest_step_);
+  // An agent that holds nothing cannot tell that checkpoints have vanished.
+  if (world_.scenario.rescued() && count(FaultKind::lose_checkpoints) > 0) return;
   // A supervisor that is cut off does not know what its successor has saved.
   const bool informed = !program.keeper().superseded() && !was_cut_off(program);
   // Without the keys for sgang.Run, whatever follows a loop may have checkpoints of its own.
@@ -187,7 +232,7 @@ bool Oracle::may_fail(const std::string& reason) const {
   const int unseen_agents = last_takeover_ >= 0 || count(kill_agent) > 1 ? count(kill_agent) : 0;
   const int nodes = count(kill_node) + count(cut_node) + unseen_agents;
   const int failures = count(kill) + count(crash) + count(freeze) + count(hang) +
-                       count(kill_agent) + count(break_link);
+                       count(kill_agent) + count(break_link) + raised_;
   if (says("bad input")) return count(fatal) > 0;
   if (says("vanished")) return count(lose_checkpoints) > 0;
   if (says("cannot save") || says("cannot write")) return save_failed_;

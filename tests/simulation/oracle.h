@@ -11,6 +11,9 @@ namespace sgang::simulation {
 //
 //   - No committed step is lost, unless a fault has taken every copy of it.
 //   - No job runs twice: not beside itself, not after it has ended, and not while it is suspended.
+//   - A rescued script never runs beside its earlier attempt, loses no step to a single kill or to
+//   a
+//     stop, and is not started again and again after its own errors.
 //   - The recorded state is true, and a job fails only for a cause that it has had.
 //   - Once the faults stop, the job ends, and leaves nothing in the queue.
 class Oracle {
@@ -33,6 +36,8 @@ class Oracle {
   void takes_up(const Program& program, uint64_t step);
   void commits(const Program& program, uint64_t step);
   void loses_state(const Program& program, Death how);
+  void agent_is_ended(const Agent& agent);
+  void raises(const Program& program);
   void loop_is_finished() { loop_finished_ = true; }
   void work_is_done() { done_ = true; }
 
@@ -45,6 +50,7 @@ class Oracle {
   Ms now() const;
   int count(FaultKind kind) const { return inflicted_[static_cast<size_t>(kind)]; }
   bool was_cut_off(const Program& program) const;
+  bool must_keep_every_step(const Program& program) const;
   bool may_fail(const std::string& reason) const;
 
   World& world_;
@@ -57,6 +63,8 @@ class Oracle {
   bool unrecorded_ = false;
   bool save_failed_ = false;
 
+  int raised_ = 0;
+  std::map<const Keeper*, int> raised_under_;
   uint64_t highest_step_ = 0;
   uint64_t recorded_saved_step_ = 0;
   bool loop_finished_ = false;

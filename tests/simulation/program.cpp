@@ -15,6 +15,11 @@ void Generation::try_to_complete() {
         members, {}, [](const Program* one) { return one->has_state ? one->step + 1 : 0; });
     result.from_checkpoint = !ahead->has_state || world.scenario.program == ProgramKind::sharded;
     result.step = result.from_checkpoint ? world.disk.checkpoint : ahead->step;
+    for (const Program* member : members) {
+      if (member->held_step() <= result.step) continue;
+      result.from_checkpoint = false;
+      result.step = member->held_step();
+    }
     world.oracle.generation_begins(*this, result.step);
   }
   arrived = 0;
@@ -36,6 +41,7 @@ Program::Program(World& world, Agent& agent, const protocol::Start& start)
       member(start.member),
       started(world.clock.now()),
       launch_of_all(agent.keeper().launches_of_all),
+      attempt(start.place.restarts),
       world_(world),
       agent_(agent),
       size_(start.place.size),
@@ -51,6 +57,7 @@ Program::Program(World& world, Agent& agent, const protocol::Start& start)
 }
 
 int Program::node() const { return agent_.node(); }
+uint64_t Program::held_step() const { return agent_.held_step(); }
 bool Program::in_joining_job() const { return agent_.launch() == 0; }
 const Keeper& Program::keeper() const { return agent_.keeper(); }
 
@@ -65,6 +72,7 @@ void Program::after(Ms delay, void (Program::*work)()) {
 void Program::begin() {
   const ProgramKind kind = world_.scenario.program;
   handles_warning_ = kind != ProgramKind::run;
+  if (kind == ProgramKind::rescued) return agent_.tell(protocol::Keeping{1000 + slot});
   if (kind == ProgramKind::plain) {
     enter(0, agent_.launch(), slot, size_);
   } else if (pmix_generation_ != 0) {
@@ -121,8 +129,18 @@ void Program::receive(const protocol::Message& message) {
     stop_ = true;
     return warn();
   }
+  if (std::holds_alternative<protocol::Halt>(message))
+    return hand_over_and_die(Death::by_supervisor, SIGKILL,
+                             world_.random.chance(10) ? 12'000 : 200);
   if (!healthy()) return;
   std::visit(protocol::Overloaded{
+                 [&](const protocol::Stores& all) {
+                   if (std::ssize(all.stores) != size_ || all.stores[slot].port != 1000 + slot)
+                     world_.fail("member {} is given the wrong stores", member);
+                   if (rank >= 0) return;
+                   enter(0, attempt + 1, slot, size_);
+                   arrive(Collective::join);
+                 },
                  [&](const protocol::Issue& issue) { enter(issue); },
                  [&](const protocol::Abort& abort) {
                    world_.trace("member {} is told to abort: {}", member, abort.reason);
@@ -140,7 +158,19 @@ void Program::receive(const protocol::Message& message) {
              message);
 }
 
+// It takes no more steps meanwhile.
+void Program::hand_over_and_die(Death how, int signal, Ms longest) {
+  if (std::exchange(terminating_, true)) return;
+  ++epoch_;
+  if (generation != nullptr) generation->break_for(this, false);
+  world_.clock.after(world_.random.below(longest), [this, how, signal] {
+    if (healthy() && has_state) agent_.hold(step);
+    kill(how, signal);
+  });
+}
+
 void Program::warn() {
+  if (world_.scenario.rescued()) return hand_over_and_die(Death::by_slurm, SIGTERM, 200);
   if (in_place() || !healthy()) return;
   if (!handles_warning_ || left_loop_) return kill(Death::by_slurm, SIGTERM);
   stop_ = true;
@@ -189,6 +219,7 @@ void Program::complete() {
       return joined();
     case Collective::step:
       world_.oracle.commits(*this, ++step);
+      if (world_.scenario.rescued()) return finish_kept_step();
       stopping_ = result_.stop;
       regrouping_ = result_.regroup;
       if (rank == 0 && world_.scenario.reports_steps())
@@ -220,8 +251,41 @@ void Program::joined() {
   stopping_ = result_.stop;
   world_.trace("member {} is rank {} of {} in generation {}, at step {}", member, rank,
                generation->members.size(), generation->number, step);
+  if (world_.scenario.rescued()) return begin_kept_loop();
   if (world_.scenario.reports_steps()) agent_.tell(protocol::Joined{generation->number, step});
   go_on();
+}
+
+void Program::begin_kept_loop() {
+  first_step_ = step;
+  if (step == world_.scenario.steps) {
+    leave_generation(true);
+    return leave_loop();
+  }
+  if (rank == 0)
+    agent_.tell(
+        protocol::LoopBegan{0, step, world_.scenario.steps, result_.from_checkpoint && step > 0});
+  arrive(Collective::step);
+}
+
+void Program::finish_kept_step() {
+  const Scenario& scenario = world_.scenario;
+  if (rank == 0) agent_.tell(protocol::Stepped{.step = step, .total = scenario.steps});
+  const bool last_rank = rank == size_ - 1;
+  if (last_rank && step % scenario.save_every == 0 && world_.save(node(), step))
+    agent_.tell(protocol::Saved{step});
+  if (step == scenario.steps) {
+    agent_.hold(step);
+    leave_generation(true);
+    if (rank == 0) agent_.tell(protocol::LoopEnded{});
+    return leave_loop();
+  }
+  // Each rank has its turn, so that no one of them has all the errors.
+  if (step - first_step_ == scenario.raises_after && rank == attempt % size_) {
+    world_.oracle.raises(*this);
+    return crash(false);
+  }
+  arrive(Collective::step);
 }
 
 void Program::go_on() {
@@ -235,13 +299,7 @@ void Program::go_on() {
 }
 
 bool Program::save() {
-  Disk& disk = world_.disk;
-  if (world_.clock.now() < disk.checkpoints_full_until || !world_.reaches_disk(node())) {
-    world_.oracle.save_has_failed();
-    return false;
-  }
-  world_.trace("member {} saves step {}", member, step);
-  disk.checkpoint = std::max(disk.checkpoint, step);
+  if (!world_.save(node(), step)) return false;
   known_saved_ = step;
   if (world_.scenario.reports_steps() && step > 0) agent_.tell(protocol::Saved{step});
   return true;
@@ -267,6 +325,7 @@ void Program::finish() {
 }
 
 void Program::fail(int code, std::string last_line, Ms delay) {
+  if (world_.scenario.rescued() && has_state) agent_.hold(step);
   failing_ = true;
   world_.oracle.loses_state(*this, Death::by_fault);
   has_state = false;
@@ -294,6 +353,10 @@ void Program::freeze() {
 }
 
 void Program::terminate(Death how) {
+  if (world_.scenario.rescued()) {
+    if (how == Death::by_lease) return kill(how);
+    return hand_over_and_die(how, SIGKILL, 200);
+  }
   if (std::exchange(terminating_, true)) return;
   if (in_place() || (healthy() && (!handles_warning_ || left_loop_)))
     return kill(how, in_place() ? SIGKILL : SIGTERM);

@@ -55,13 +55,15 @@ class Program {
   // Nothing has been done to it.
   bool healthy() const { return alive_ && !stuck_ && !failing_; }
   bool in_joining_job() const;
+  uint64_t held_step() const;  // by its agent
   bool in_loop() const { return !left_loop_; }
 
   const int slot;
   const comm::MemberId member;
   const Ms started;
   const int launch_of_all;  // which of its keeper's
-  Ms asked = 0;             // for a generation, most recently
+  const int attempt;
+  Ms asked = 0;  // for a generation, most recently
   int rank = -1;
   bool has_state = false;
   uint64_t step = 0;
@@ -102,6 +104,9 @@ class Program {
   void arrive(Collective collective);
   void complete();
   void joined();
+  void begin_kept_loop();
+  void finish_kept_step();
+  void hand_over_and_die(Death how, int signal, Ms longest);
   void go_on();
   bool save();
   void leave_loop();
@@ -117,6 +122,7 @@ class Program {
   protocol::MemberList list_;
   uint32_t epoch_ = 0;  // what was scheduled in an earlier one does not happen
   Result result_;
+  uint64_t first_step_ = 0;
   uint64_t aborted_ = 0;  // a generation
   uint64_t regroup_ = 0;  // a generation
   bool alive_ = true;

@@ -66,8 +66,9 @@ std::string_view name_of(FaultKind kind) { return kinds_of_fault[static_cast<siz
 
 Scenario Scenario::draw(Random& random) {
   using enum ProgramKind;
-  constexpr std::array programs{engine, engine,         engine,  sharded, run,  run,
-                                run,    restarting_run, horovod, plain,   plain};
+  constexpr std::array programs{engine, engine,  engine,         sharded, run,
+                                run,    run,     restarting_run, horovod, plain,
+                                plain,  rescued, rescued,        rescued};
   Scenario drawn;
   drawn.program = programs[random.below(programs.size())];
   drawn.steps = random.between(5, 14);
@@ -95,6 +96,9 @@ Scenario Scenario::draw(Random& random) {
     job.stepping.emplace();
   } else if (drawn.program == run) {
     drawn.staged = random.chance(40);
+  } else if (drawn.rescued()) {
+    if (random.chance(30)) job.stepping.emplace();
+    if (random.chance(15)) drawn.raises_after = random.between(1, 3);
   } else if (drawn.program == plain && random.chance(20)) {
     job.success = "worker-0";
   }
@@ -124,8 +128,8 @@ Scenario Scenario::draw(Random& random) {
 }
 
 std::string Scenario::text() const {
-  constexpr std::array names{"engine",  "sharded engine", "sgang.Run", "restarting sgang.Run",
-                             "Horovod", "plain command"};
+  constexpr std::array names{"engine",  "sharded engine", "sgang.Run",     "restarting sgang.Run",
+                             "Horovod", "plain command",  "rescued script"};
   const spec::Role& workers = job.roles.front();
   return fmt::format(
       "{} on {} to {} workers, {} to a node, and {} servers; {} steps, saved every {}; restart.max "

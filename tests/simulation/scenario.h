@@ -14,6 +14,7 @@ enum class ProgramKind : uint8_t {
   restarting_run,  // one that declares that it cannot recover in place
   horovod,         // it asks for one generation, and cannot survive a death
   plain,           // it never connects, and saves by itself when it is warned
+  rescued,         // it hands its state to its agent, unless it is killed
 };
 
 enum class FaultKind : uint8_t {
@@ -55,6 +56,8 @@ struct Scenario {
   uint64_t steps = 0;
   uint64_t save_every = 0;
   Ms step_time = 0;
+  uint64_t raises_after =
+      0;                // a rescued script raises this many steps after each start; 0 for never
   bool staged = false;  // its command begins with a stage that needs all the ranks
 
   int nodes = 0;
@@ -73,6 +76,7 @@ struct Scenario {
   static Scenario draw(Random& random);
   bool in_place() const { return program <= ProgramKind::run; }
   bool reports_steps() const { return program <= ProgramKind::restarting_run; }
+  bool rescued() const { return program == ProgramKind::rescued; }
   std::string text() const;
 };
 

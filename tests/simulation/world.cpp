@@ -2,6 +2,16 @@
 
 namespace sgang::simulation {
 
+bool World::save(int node, uint64_t step) {
+  if (clock.now() < disk.checkpoints_full_until || !reaches_disk(node)) {
+    oracle.save_has_failed();
+    return false;
+  }
+  trace("n{} saves step {}", node, step);
+  disk.checkpoint = std::max(disk.checkpoint, step);
+  return true;
+}
+
 void World::record(const store::Status& status) {
   if (status.state != disk.status.state)
     trace("the record says {}: {}", name_of(status.state), status.reason);

@@ -53,6 +53,8 @@ struct World {
 
   bool reaches_disk(int node) const { return network.up(node) || scenario.cut_nodes_keep_the_disk; }
   bool home_is_full() const { return clock.now() < disk.home_full_until; }
+  // False if the checkpoint cannot be written.
+  bool save(int node, uint64_t step);
   void record(const store::Status& status);
   void record_has_changed();
 

@@ -2,6 +2,8 @@
 
 #include "launcher/supervisor/core/core.h"
 
+#include <cmath>
+#include <csignal>
 #include <deque>
 
 #include "comm/protocol/replay.h"
@@ -51,6 +53,35 @@ class SupervisedJob {
     happen(event::Tick{});
   }
 
+  // Every program opens a kept loop, and rank 0 says where it goes on.
+  void keep(protocol::LoopBegan began = {.total = 100}) {
+    for (int rank = 0; rank < std::ssize(agents_); ++rank) say(rank, protocol::Keeping{100 + rank});
+    say(0, began);
+  }
+  void kill(int rank) { say(rank, protocol::Exited{agents_[rank].member, 0, SIGKILL}); }
+  // Time passes, in which the agents send this beat.
+  void beat_for(std::chrono::seconds time, const protocol::Beat& beat = {}) {
+    for (; time > 0s; time -= 1s) {
+      for (int rank = 0; rank < std::ssize(agents_); ++rank) say(rank, beat);
+      wait(1s);
+    }
+  }
+  void hang_up() {
+    for (size_t rank = 0; rank < agents_.size(); ++rank) happen(event::Disconnected{rank + 1});
+    happen(event::SrunEnded{1});
+  }
+  const store::Status& status() const { return core_->status(); }
+  const supervisor::JobState& state() const { return core_->state(); }
+  // What the agents have been sent of that kind.
+  template <typename Kind>
+  std::vector<Kind> sent() const {
+    std::vector<Kind> found;
+    for (const protocol::Message& message : sent_) {
+      if (const auto* const one = std::get_if<Kind>(&message)) found.push_back(*one);
+    }
+    return found;
+  }
+
   // Each event has a turn of its own, which is the most that the loop could ask of the core.
   void happen(supervisor::Event first) {
     events_.push_back(std::move(first));
@@ -87,6 +118,7 @@ class SupervisedJob {
 
   void deliver(supervisor::AgentId agent, const protocol::Message& message) {
     const int rank = static_cast<int>(agent) - 1;
+    sent_.push_back(message);
     bytes_sent += protocol::encode(message).size();
     agents_[rank].replay.received(message);
     const protocol::Ready ready{"address " + std::to_string(rank), "", rank / 8 + 1U};
@@ -106,6 +138,7 @@ class SupervisedJob {
   spec::JobSpec spec_;
   bool connects_;
   std::vector<Agent> agents_;
+  std::vector<protocol::Message> sent_;
   supervisor::Now now_;
   std::optional<supervisor::Snapshot> snapshot_;
   std::optional<supervisor::Core> core_;
@@ -187,6 +220,105 @@ TEST_CASE("a rank that ends without joining the others fails the job, and does n
   job.happen(event::TornDown{});
   CHECK_THAT(job.story,
              Contains("failed: worker-0 waits for all the ranks to join it, and worker-1"));
+}
+
+TEST_CASE("a rescue starts every program again on its agent, as soon as all have ended") {
+  SupervisedJob job(3, false, false);
+  job.keep();
+  REQUIRE(job.sent<protocol::Stores>().size() == 3);
+  CHECK(job.sent<protocol::Stores>()[0].stores.at(2).port == 102);
+  job.say(0, protocol::Stepped{7, 100, std::nan("")});
+  CHECK_FALSE((job.status().loss || job.status().samples_per_second));
+  job.exit(2, 0, "");
+  job.kill(1);
+  CHECK(job.sent<protocol::Halt>().size() == 1);
+  if (GENERATE(false, true)) {
+    job.start_supervisor();
+    for (const int rank : {0, 1, 2}) job.connect(rank);
+  }
+  CHECK(job.sent<protocol::Start>().size() == 3);
+  job.kill(0);
+  REQUIRE(job.sent<protocol::Start>().size() == 6);
+  CHECK(job.sent<protocol::Start>().back().place.restarts == 1);
+  CHECK(job.sent<protocol::Release>().empty());
+  CHECK(job.status().ledger.failures == 1);
+
+  const auto stored = store::decode<store::Status>(store::encode_status(job.status()));
+  CHECK(stored.rescues == 1);
+  CHECK(stored.setbacks.at(0).kind == store::Setback::Kind::rescue);
+  CHECK(stored.setbacks.at(0).step == 7);
+  job.keep({.step = 7});
+  CHECK_THAT(job.story, Contains("rescued step 7"));
+  for (const int rank : {0, 1, 2}) job.exit(rank, 0, "");
+  REQUIRE(job.sent<protocol::Release>().size() == 3);
+  CHECK(job.sent<protocol::Release>()[0].succeeded);
+}
+
+TEST_CASE("progress excuses a rescued script's deaths, and not its own errors") {
+  SupervisedJob job(2, false, false);
+  const bool raises = GENERATE(false, true);
+  for (int attempt = 0; attempt < 9 && !job.state().ending; ++attempt) {
+    job.keep({.step = 2U * attempt});
+    job.say(0, protocol::Stepped{2U * attempt + 2});
+    raises ? job.exit(attempt % 2, 1, "ValueError") : job.kill(attempt % 2);
+    job.kill(1 - attempt % 2);
+  }
+  CHECK(job.status().rescues == (raises ? 3 : 9));
+  CHECK(job.state().ending.has_value() == raises);
+}
+
+TEST_CASE("a program that outlasts its Halt, or a lost agent, leads to an ordinary restart") {
+  SupervisedJob job(2, false, false);
+  job.keep();
+  job.kill(0);
+  job.beat_for(79s);
+  CHECK(job.sent<protocol::Release>().empty());
+  GENERATE(false, true) ? job.beat_for(2s) : job.happen(event::Disconnected{1});
+  job.hang_up();
+  job.wait(5s);
+  CHECK(job.status().ledger.launches == 2);
+  CHECK(job.status().restarts == 1);
+  CHECK(job.status().rescues == 0);
+}
+
+TEST_CASE("in a stop the agents are released together, and waited for while they save") {
+  SupervisedJob job(2, false, false);
+  job.keep();
+  job.say(0, protocol::Stepped{7});
+  job.happen(event::RequestRead{{.suspend = true}});
+  job.kill(0);
+  CHECK(job.sent<protocol::Release>().empty());
+  job.kill(1);
+  CHECK(job.sent<protocol::Release>().size() == 2);
+  job.beat_for(300s, {.saving = true});
+  CHECK(job.state().stage == supervisor::Stage::draining);
+  const bool saves = GENERATE(false, true);
+  job.say(1, saves ? protocol::Message(protocol::Saved{7}) : protocol::Notice{"it does not fit"});
+  job.hang_up();
+  CHECK(job.state().stage == supervisor::Stage::over);
+  CHECK_THAT(job.story, !Contains("may not have saved"));
+  CHECK(Contains("does not fit").match(job.story) != saves);
+  CHECK(Contains("were not saved").match(job.state().ending->reason) != saves);
+}
+
+TEST_CASE("a later loop or stage has its own steps and checkpoints") {
+  SupervisedJob job(2, false, false);
+  job.keep({.step = 40, .from_disk = true});
+  CHECK(job.status().resumed_from == 40);
+  job.say(0, protocol::LoopEnded{});
+  CHECK(job.status().ledger.takes_steps);
+  job.say(0, protocol::LoopBegan{.loop = 1});
+  job.say(1, protocol::Saved{50, 0});
+  CHECK_FALSE(job.status().saved_step);
+  CHECK(job.status().ledger.highest_step == 0);
+  job.say(1, protocol::Saved{5, 1});
+  job.say(0, protocol::Saved{3, 1});
+  CHECK(job.status().saved_step == 5);
+  job.say(0, protocol::Ready{"address"});
+  job.start_supervisor();
+  for (const int rank : {0, 1}) job.connect(rank);
+  CHECK(job.state().recovery == protocol::Recovery::restart);
+  CHECK_FALSE(job.status().saved_step);
 }
 
 TEST_CASE("launches that fail while Slurm does not answer back off, though they do not count") {

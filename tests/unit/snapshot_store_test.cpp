@@ -18,13 +18,14 @@ using supervisor::Time;
 JobState random_job_state(Random& random) {
   JobState state;
   auto& [stage, recovery, ending, mpi, own_address, pmix_generation, formed, left_loop, finished,
-         false_start, wait_for_rank_zero, startup_ms, deadline, signal_at, relaunch_at,
-         false_starts, agents_leaving, fenced_until, counted_member, counted_generation,
-         doubtful_failures, lost_nodes, kept_nodes, give_back, terminated, interrupted,
-         grace_began_ms, wrapup, verdict, slurm_running] = state;
+         false_start, wait_for_rank_zero, stores_sent, halting, loop, startup_ms, deadline,
+         signal_at, relaunch_at, false_starts, agents_leaving, fenced_until, counted_member,
+         counted_generation, doubtful_failures, script_errors, last_script_error, lost_nodes,
+         kept_nodes, give_back, terminated, interrupted, grace_began_ms, wrapup, verdict,
+         slurm_running] = state;
   const auto word = [&] { return "a\n\"" + std::to_string(random.below(1000)); };
   stage = static_cast<supervisor::Stage>(random.below(5));
-  recovery = static_cast<protocol::Recovery>(random.below(2));
+  recovery = static_cast<protocol::Recovery>(random.below(3));
   wrapup = static_cast<supervisor::Wrapup>(random.below(4));
   ending = {static_cast<queue::Ending::Kind>(random.below(8)), word(), 7, random.below(2) == 0};
   verdict = {static_cast<store::State>(random.below(7)),
@@ -35,15 +36,18 @@ JobState random_job_state(Random& random) {
              random.below(2) == 0};
   for (std::string* text : {&mpi, &own_address}) *text = word();
   for (auto* nodes : {&lost_nodes, &kept_nodes}) *nodes = {word(), word()};
-  for (uint64_t* number : {&pmix_generation, &counted_member, &counted_generation})
+  for (uint64_t* number : {&pmix_generation, &counted_member, &counted_generation, &loop.emplace()})
     *number = random.below(SIZE_MAX);
-  for (bool* flag : {&formed, &agents_leaving, &left_loop, &finished, &false_start,
-                     &wait_for_rank_zero, &give_back, &terminated, &interrupted, &slurm_running}) {
+  for (bool* flag :
+       {&formed, &agents_leaving, &left_loop, &finished, &false_start, &wait_for_rank_zero,
+        &give_back, &terminated, &interrupted, &slurm_running, &stores_sent, &halting}) {
     *flag = random.below(2) == 0;
   }
-  for (Time* time : {&deadline, &signal_at.emplace(), &relaunch_at, &fenced_until})
+  for (Time* time :
+       {&deadline, &signal_at.emplace(), &relaunch_at, &fenced_until, &last_script_error})
     *time = Time(Time::duration(random.below(INT64_MAX)));
   doubtful_failures = random.between(0, 9);
+  script_errors = random.between(0, 9);
   false_starts = random.between(0, 9);
   startup_ms = random.between(0, 9);
   grace_began_ms = random.between(0, 9);
@@ -53,14 +57,15 @@ JobState random_job_state(Random& random) {
 SlotState random_slot(Random& random, int number) {
   SlotState slot;
   auto& [rank, home, failures, errors, last_error, phase, launch, task, endpoint, retiring, member,
-         pid, state, transport, declared, joined, has_state, dismissed, start_at] = slot;
+         pid, state, transport, declared, joined, has_state, dismissed, store_port, start_at] =
+      slot;
   rank = number;
   phase = static_cast<SlotState::Phase>(random.below(6));
   state = static_cast<store::State>(random.below(7));
   declared = static_cast<protocol::Recovery>(random.below(2));
   for (std::string* text : {&home, &endpoint.node, &endpoint.address, &transport.emplace()})
     *text = std::to_string(random.below(1000));
-  for (int* small : {&failures, &errors, &endpoint.port, &pid.emplace()})
+  for (int* small : {&failures, &errors, &endpoint.port, &pid.emplace(), &store_port})
     *small = random.between(0, 999);
   for (uint64_t* large : {&launch, &task, &member}) *large = random.below(SIZE_MAX);
   for (bool* flag : {&retiring, &joined, &has_state, &dismissed}) *flag = random.below(2) == 0;

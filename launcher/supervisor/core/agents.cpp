@@ -146,8 +146,10 @@ plan::Place Agents::place_of(const Slot& slot) {
   return placement_->place(slot.rank, context_.allocation.ranks_need_peers);
 }
 
-// A program that finds no checkpoint then knows that they have vanished.
+// A program that finds no checkpoint then knows that they have vanished. A kept loop's step says
+// nothing about the checkpoints of a later stage that uses sgang's library.
 uint64_t Agents::known_saved_step() const {
+  if (context_.ledger().loop_is_kept) return 0;
   return context_.job.stepping || context_.saves_steps() ? context_.status.saved_step.value_or(0)
                                                          : 0;
 }
@@ -190,6 +192,17 @@ void Agents::start_those_due() {
   }
 }
 
+void Agents::start_all_again() {
+  reset_roster();
+  roster.set_quorum({.members = static_cast<size_t>(context_.allocation.ranks)});
+  for (const Slot& slot : slots) {
+    if (!slot.live()) continue;
+    slots.edit(slot)->clear_program();
+    start(slot);
+  }
+  context_.status_changed = true;
+}
+
 void Agents::send(const Slot& slot, SharedMessage message) {
   if (slot.agent != 0) return context_.act(action::Send{slot.agent, std::move(message)});
   if (const auto held = held_.find(slot.rank); held != held_.end())
@@ -198,6 +211,23 @@ void Agents::send(const Slot& slot, SharedMessage message) {
 
 void Agents::send(const Slot& slot, protocol::Message message) {
   send(slot, std::make_shared<const protocol::Message>(std::move(message)));
+}
+
+void Agents::send_to_running(protocol::Message message) {
+  const auto shared = std::make_shared<const protocol::Message>(std::move(message));
+  for (const Slot& slot : slots) {
+    if (slot.phase == Phase::running) send(slot, shared);
+  }
+}
+
+void Agents::send_stores() {
+  protocol::Stores all;
+  for (int rank = 0; rank < context_.allocation.ranks; ++rank) {
+    all.stores.push_back(plan::as_seen_by_others(slots[rank].endpoint, context_.state.own_address));
+    all.stores.back().port = slots[rank].store_port;
+  }
+  const auto shared = std::make_shared<const protocol::Message>(std::move(all));
+  for (const Slot& slot : slots) send(slot, shared);
 }
 
 void Agents::deliver() {
@@ -245,9 +275,14 @@ void Agents::lose_program(const Slot& slot, const std::string& what) {
   roster.lose(member, fmt::format("lost {} ({})", slot.name, what));
 }
 
+protocol::Release Agents::release_order(bool last) const {
+  const std::optional<Ending>& ending = context_.state.ending;
+  return {.last = last || ending, .succeeded = ending && ending->kind == Ending::Kind::succeeded};
+}
+
 void Agents::release(const Slot& slot, Phase next) {
   if (slot.agent != 0) {
-    send(slot, protocol::Release{.last = context_.state.ending || next == Phase::vacant});
+    send(slot, release_order(next == Phase::vacant));
     const bool has_program = slot.phase == Phase::running && !store::has_ended(slot.state);
     leaving[slot.agent] = {slot.node(), health.last_heard(slot), has_program};
   } else if (held_.erase(slot.rank) != 0 && slot.phase == Phase::running) {
@@ -279,8 +314,8 @@ void Agents::close_roster() {
 }
 
 void Agents::turn_away(const event::Connected& connected) {
-  const protocol::Release release{.last = context_.state.ending.has_value()};
-  context_.act(action::Send{connected.agent, std::make_shared<const protocol::Message>(release)});
+  context_.act(action::Send{connected.agent,
+                            std::make_shared<const protocol::Message>(release_order(false))});
   leaving[connected.agent] = {connected.hello.endpoint.node, context_.now.time,
                               connected.hello.member != 0};
 }

@@ -32,9 +32,14 @@ class Agents {
   void start(const Slot& slot, bool again = false);
   void start_later(const Slot& slot, Duration delay);
   void start_those_due();
+  // Starts a new program on every agent. None may have one.
+  void start_all_again();
 
   void send(const Slot& slot, SharedMessage message);
   void send(const Slot& slot, protocol::Message message);
+  void send_to_running(protocol::Message message);
+  // Tells every agent where the others' stores of rescued state are.
+  void send_stores();
   // Sends what the roster has to say.
   void deliver();
   // Renews the agent's lease.
@@ -72,6 +77,7 @@ class Agents {
   void fence_from(Time terminated);
   uint64_t known_saved_step() const;
   void reset_roster();
+  protocol::Release release_order(bool last) const;
   plan::Place place_of(const Slot& slot);
 
   Context& context_;

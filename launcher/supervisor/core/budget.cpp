@@ -3,6 +3,18 @@
 #include "launcher/queue/state/restart_limit.h"
 
 namespace sgang::supervisor {
+namespace {
+
+// From 128 on it was a signal.
+bool is_own_error(const Failure& failure) { return !failure.consequence && failure.code < 128; }
+
+int add_error(int& errors, Time& last, Time now) {
+  constexpr auto forgotten_after = 1h;
+  if (now - std::exchange(last, now) > forgotten_after) errors = 0;
+  return ++errors;
+}
+
+}  // namespace
 
 Duration back_off(int failures) {
   return failures <= 0 ? 0ms : std::min<Duration>(250ms * (1 << std::min(failures, 10)), 60s);
@@ -28,13 +40,16 @@ bool within_budget(const Context& context, const Slot& failed, int spare) {
 }
 
 bool count_error(const Context& context, Slot& slot, const Failure& failure) {
-  constexpr auto forgotten_after = 1h;
-  // From 128 on it was a signal.
-  if (context.job.train || !slot.has_state || failure.consequence || failure.code >= 128)
-    return true;
-  const Time now = context.now.time;
-  if (now - std::exchange(slot.last_error, now) > forgotten_after) slot.errors = 0;
-  return ++slot.errors <= context.job.restart.max + (context.job.elastic() ? 1 : 0);
+  if (context.job.train || !slot.has_state || !is_own_error(failure)) return true;
+  return add_error(slot.errors, slot.last_error, context.now.time) <=
+         context.job.restart.max + (context.job.elastic() ? 1 : 0);
+}
+
+bool count_script_error(Context& context, const Failure& failure) {
+  if (!failure.of_program || !is_own_error(failure)) return true;
+  JobState& state = context.state;
+  return add_error(state.script_errors, state.last_script_error, context.now.time) <=
+         context.job.restart.max;
 }
 
 void count_progress(Context& context, uint64_t step) {

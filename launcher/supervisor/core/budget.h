@@ -22,6 +22,9 @@ bool within_budget(const Context& context, const Slot& failed, int spare = 0);
 // has had too many.
 bool count_error(const Context& context, Slot& slot, const Failure& failure);
 
+// The same for a rescued script, whose errors are counted together whichever rank is blamed.
+bool count_script_error(Context& context, const Failure& failure);
+
 // A step that no rank had taken before starts the count again.
 void count_progress(Context& context, uint64_t step);
 

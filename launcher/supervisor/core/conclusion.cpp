@@ -133,12 +133,21 @@ void Conclusion::accept(queue::Verdict verdict) {
   if (verdict.state == State::Failed && failures > std::max(most, 1))
     context_.note(
         fmt::format("giving up after {} failures in a row; restart.max is {}", failures, most));
-  if (verdict.state == State::Succeeded && context_.job.stepping && !state.formed)
-    context_.note("the program made no sgang.Run, so the job's keys for one have had no effect");
+  if (verdict.state == State::Succeeded && context_.job.stepping && !state.formed &&
+      !kept_state()) {
+    context_.note(
+        "the program made no sgang.Run and had no loop to rescue, so the job's keys for those have "
+        "had no effect");
+  }
   state.verdict = std::move(verdict);
   tries_ = 0;
   context_.act(action::ForgetContact{});
   tear_down();
+}
+
+// A loop that is restored as finished does not begin.
+bool Conclusion::kept_state() const {
+  return context_.state.stores_sent || context_.status.ledger.highest_loop;
 }
 
 void Conclusion::tear_down() {
@@ -146,7 +155,8 @@ void Conclusion::tear_down() {
   state.wrapup = Wrapup::tearing_down;
   awaiting_ = Awaiting::teardown;
   context_.status_changed = true;
-  context_.act(action::TearDown{state.verdict->state, state.verdict->exit_code, state.formed});
+  context_.act(
+      action::TearDown{state.verdict->state, state.verdict->exit_code, state.formed, kept_state()});
 }
 
 void Conclusion::on(const event::TornDown& torn_down) {

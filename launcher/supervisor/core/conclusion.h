@@ -34,6 +34,7 @@ class Conclusion {
   void read_request();
   queue::Verdict judge() const;
   void accept(queue::Verdict verdict);
+  bool kept_state() const;
   void tear_down();
   void record();
   void carry_out();

@@ -234,7 +234,7 @@ void Core::publish(bool flush) {
     status.ledger.decision = {static_cast<int>(ending->kind), ending->reason, ending->exit_code};
     // describe_ranks() has replaced the ranks, whose states must follow the job's.
     if (flush) status.settle(status.state, status.reason, status.exit_code);
-  } else if (state.stage == Stage::draining) {
+  } else if (state.stage == Stage::draining || state.halting) {
     status.state = State::Restarting;
   } else if (context_.running() && (state.formed || agents_.slots.counts().without_pid == 0)) {
     status.state = State::Running;

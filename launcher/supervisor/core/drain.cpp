@@ -25,6 +25,15 @@ void Drain::take_over() {
     agents_.fence(context_.now.time);
 }
 
+void Drain::wait_for_save() {
+  JobState& state = context_.state;
+  if (state.stage != Stage::draining || hurried_) return;
+  const Duration patience = std::max<Duration>(time_to_drain, context_.job.restart.silence);
+  // In steps of a second, so that the snapshot is not stored for each beat of each agent.
+  if (state.deadline < context_.now.time + patience)
+    state.deadline = context_.now.time + patience + 1s;
+}
+
 bool Drain::finished() {
   JobState& state = context_.state;
   if (!context_.reached(not_before_) || !agents_have_left()) return false;

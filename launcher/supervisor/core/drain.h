@@ -15,6 +15,10 @@ class Drain {
   // Agents that the last supervisor has released may still be ending their programs.
   void take_over();
   void on(const event::NodesProbed& probed);
+  // A released agent has said that it is still writing rescued state.
+  void wait_for_save();
+  // The user, or the job's successor, will not have that waited for.
+  void hurry() { hurried_ = true; }
   bool finished();
 
  private:
@@ -26,6 +30,7 @@ class Drain {
   Agents& agents_;
   enum class Probe : uint8_t { not_asked, asked, answered } probe_ = Probe::not_asked;
   Time not_before_;
+  bool hurried_ = false;
 };
 
 }  // namespace sgang::supervisor

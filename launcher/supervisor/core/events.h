@@ -199,6 +199,7 @@ struct TearDown {
   store::State state = store::State::Failed;
   int exit_code = 0;
   bool took_steps = false;
+  bool kept_state = false;  // its agents have held rescued state
 };
 
 // A line for the job's log.

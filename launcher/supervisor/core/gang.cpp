@@ -3,7 +3,7 @@
 #include "base/text.h"
 #include "launcher/supervisor/core/budget.h"
 #include "launcher/supervisor/core/regroup.h"
-#include "launcher/supervisor/core/restart.h"
+#include "launcher/supervisor/core/rescue.h"
 
 namespace sgang::supervisor {
 namespace {
@@ -30,19 +30,29 @@ void Gang::set_policy(Recovery recovery) {
   context_.state.recovery = recovery;
   switch (recovery) {
     case Recovery::restart:
-    case Recovery::rescue:
       policy_ = std::make_unique<Restart>(context_, agents_);
       break;
     case Recovery::in_place:
       policy_ = std::make_unique<Regroup>(context_, agents_, sizing_);
       break;
+    case Recovery::rescue:
+      policy_ = std::make_unique<Rescue>(context_, agents_);
+      break;
+  }
+}
+
+void Gang::hand_over(const std::vector<Failure>& unanswered) {
+  for (const Failure& failure : unanswered) {
+    const Slot& slot = agents_.slots[failure.rank];
+    if (active() && slot.live()) carry_out(policy_->failed(slot, failure));
   }
 }
 
 void Gang::launch() {
   JobState& state = context_.state;
   state.stage = Stage::running;
-  state.formed = state.left_loop = state.false_start = false;
+  state.false_start = false;
+  state.forget_programs();
   broken_generations_.clear();
   set_policy(Recovery::restart);
   agents_.launch_all();
@@ -60,6 +70,7 @@ void Gang::take_over(const std::vector<SlotState>& slots) {
     context_.status.reason = "the supervisor died as the ranks were starting";
     return drain();
   }
+  if (state.stores_sent) agents_.send_stores();
   policy_->take_over();
   if (context_.running()) {
     joining_jobs_.cancel_waiting();
@@ -115,7 +126,7 @@ void Gang::stop(Ending ending) {
 
 void Gang::end(Ending ending) {
   context_.state.ending = std::move(ending);
-  if (active()) drain();
+  active() ? drain() : drain_.hurry();
 }
 
 const Slot* Gang::slot_for(const protocol::Hello& hello) {
@@ -149,12 +160,28 @@ void Gang::on(const event::Received& received) {
     leaving->second.heard = context_.now.time;
     if (std::holds_alternative<protocol::Exited>(received.message))
       leaving->second.has_program = false;
+    const auto* const beat = std::get_if<protocol::Beat>(&received.message);
+    if (beat != nullptr && beat->saving) drain_.wait_for_save();
+    hear_of_rescued_state(received.message);
   }
+}
+
+// Any agent may say these, with or without a program. False for any other message.
+bool Gang::hear_of_rescued_state(const protocol::Message& message) {
+  if (const auto* const notice = std::get_if<protocol::Notice>(&message)) {
+    context_.note(notice->text);
+    return true;
+  }
+  const auto* const saved = std::get_if<protocol::Saved>(&message);
+  const bool kept = context_.ledger().loop_is_kept;
+  if (saved == nullptr || !(kept || saved->loop)) return false;
+  if (kept) progress_.kept_loop_saved(*saved);
+  return true;
 }
 
 void Gang::hear(const Slot& slot, const protocol::Message& message) {
   if (std::holds_alternative<protocol::Warned>(message)) return warned(slot);
-  if (slot.phase != Phase::running) return;
+  if (hear_of_rescued_state(message) || slot.phase != Phase::running) return;
   Slots& slots = agents_.slots;
   if (slot.awaits_start) {
     if (member_named_in(message) != slot.member) return;
@@ -181,6 +208,13 @@ void Gang::hear(const Slot& slot, const protocol::Message& message) {
                  [&](const protocol::Addresses& known) { agents_.roster.learn(known); },
                  [&](const protocol::Joined& news) { joined(slot, news); },
                  [&](const protocol::Concluded&) { left_loop(slot); },
+                 [&](const protocol::Keeping& news) { slots.edit(slot)->store_port = news.port; },
+                 [&](const protocol::LoopBegan& news) { kept_loop_began(news); },
+                 [&](const protocol::LoopEnded&) {
+                   // What follows may have checkpoints of its own, which restart.requeue is for.
+                   if (context_.job.restart.requeue && context_.running())
+                     context_.ledger().takes_steps = false;
+                 },
                  [&](const protocol::Stepped& stepped) {
                    agents_.health.progressed();
                    broken_generations_.clear();
@@ -194,6 +228,8 @@ void Gang::hear(const Slot& slot, const protocol::Message& message) {
 }
 
 void Gang::ready(const Slot& slot, const protocol::Ready& ready) {
+  if (!slot.joined) leave_rescue();
+  if (!slot.live()) return;
   if (!ready.cause.empty() && !agents_.health.is_aborted(slot))
     broken_generations_.insert(agents_.roster.generation());
   agents_.health.clear_abort(slot);
@@ -239,8 +275,7 @@ void Gang::joined(const Slot& slot, const protocol::Joined& joined) {
   if (in_place) go_on_in_place();
 }
 
-// The ranks now have state that is worth keeping, so the failures that were awaiting an answer are
-// the new policy's to answer.
+// The ranks now have state that is worth keeping.
 void Gang::go_on_in_place() {
   const std::vector<Failure> unanswered = policy_->take_unanswered();
   set_policy(Recovery::in_place);
@@ -248,10 +283,60 @@ void Gang::go_on_in_place() {
     if (slot.phase == Phase::done) agents_.release(slot, Phase::vacant);
   }
   if (!context_.running()) policy_->stop();
-  for (const Failure& failure : unanswered) {
-    const Slot& slot = agents_.slots[failure.rank];
-    if (active() && slot.live()) carry_out(policy_->failed(slot, failure));
+  hand_over(unanswered);
+}
+
+// Once every program has opened a kept loop.
+void Gang::introduce_stores() {
+  JobState& state = context_.state;
+  if (state.stores_sent || state.halting || state.recovery == Recovery::in_place ||
+      agents_.slots.counts().keeping < context_.allocation.ranks) {
+    return;
   }
+  state.stores_sent = true;
+  agents_.send_stores();
+  if (state.recovery == Recovery::rescue || !context_.job.allows_rescue()) return;
+  const std::vector<Failure> unanswered = policy_->take_unanswered();
+  set_policy(Recovery::rescue);
+  hand_over(unanswered);
+  context_.wake_by(context_.now.time);
+}
+
+// A later stage of the command has turned to sgang's library, and has checkpoints of its own.
+void Gang::leave_rescue() {
+  JobState& state = context_.state;
+  // An exit that asks for a requeue cannot be handed over, so it is answered now.
+  if (state.recovery == Recovery::rescue) carry_out(policy_->tick());
+  if (!context_.running() || state.halting) return;
+  if (store::Ledger& ledger = context_.ledger(); std::exchange(ledger.loop_is_kept, false)) {
+    context_.status.saved_step.reset();
+    ledger.step_at_requeue.reset();
+    ledger.takes_steps = false;
+  }
+  if (state.recovery != Recovery::rescue) return;
+  const std::vector<Failure> unanswered = policy_->take_unanswered();
+  for (const Slot& slot : agents_.slots) {
+    if (slot.phase == Phase::idle) agents_.slots.edit(slot)->phase = Phase::done;
+  }
+  set_policy(Recovery::restart);
+  policy_->take_over();
+  hand_over(unanswered);
+}
+
+void Gang::kept_loop_began(const protocol::LoopBegan& began) {
+  // An agent repeats this to a supervisor that has taken over.
+  if (std::exchange(context_.state.loop, began.loop) == began.loop) return;
+  store::Ledger& ledger = context_.ledger();
+  const bool is_new = ledger.highest_loop < began.loop;
+  if (is_new) {
+    ledger.highest_loop = began.loop;
+    ledger.highest_step = 0;
+    ledger.step_at_requeue.reset();
+  }
+  if (!std::exchange(ledger.loop_is_kept, true) || is_new) context_.status.saved_step.reset();
+  ledger.takes_steps = true;
+  progress_.kept_loop_began(began);
+  count_progress(context_, began.step);
 }
 
 void Gang::left_loop(const Slot& slot) {
@@ -308,6 +393,7 @@ void Gang::lose(const Failure& failure) {
 void Gang::tick() {
   if (active()) watch_health();
   if (active()) carry_out(policy_->tick());
+  if (context_.running()) introduce_stores();
   if (context_.running()) agents_.start_those_due();
   if (context_.state.stage == Stage::stopping) watch_stop();
   if (context_.state.stage == Stage::draining) finish_draining();
@@ -333,7 +419,12 @@ void Gang::watch_health() {
 
 void Gang::watch_stop() {
   JobState& state = context_.state;
-  const bool ranks_left = agents_.slots.counts().live > 0;
+  const Slots::Counts& counts = agents_.slots.counts();
+  // An agent with rescued state may have yet to call a new supervisor, and must not miss its
+  // Release.
+  const bool ranks_left = state.recovery == Recovery::rescue
+                              ? counts.running > 0 || agents_.awaits_calls()
+                              : counts.live > 0;
   if (ranks_left && !context_.reached(state.deadline)) return;
   if (ranks_left) context_.note("restart.grace has run out; killing the ranks");
   const bool saved =
@@ -359,12 +450,27 @@ void Gang::finish_draining() {
   JobState& state = context_.state;
   if (!drain_.finished()) return;
   if (state.ending) {
+    tell_of_unsaved_steps();
     state.stage = Stage::over;
     context_.status_changed = true;
   } else if (context_.reached(state.relaunch_at)) {
     context_.status.count_restart(context_.now.unix_ms, context_.status.reason);
     launch();
   }
+}
+
+void Gang::tell_of_unsaved_steps() {
+  Ending& ending = *context_.state.ending;
+  const store::Status& status = context_.status;
+  if (context_.state.recovery != Recovery::rescue || !status.ledger.loop_is_kept ||
+      ending.kind < Ending::Kind::cancelled || status.step <= status.saved_step.value_or(0)) {
+    return;
+  }
+  constexpr std::string_view words = "the steps since its last checkpoint were not saved";
+  // The verdict on a warning has Slurm's reason in place of this one.
+  if (ending.kind == Ending::Kind::warned) context_.note(std::string(words));
+  ending.reason.insert(std::min(ending.reason.find('\n'), ending.reason.size()),
+                       fmt::format(" ({})", words));
 }
 
 }  // namespace sgang::supervisor

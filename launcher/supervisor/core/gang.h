@@ -33,14 +33,20 @@ class Gang {
  private:
   bool active() const;
   void set_policy(Recovery recovery);
+  // The failures that were awaiting an answer are the new policy's to answer.
+  void hand_over(const std::vector<Failure>& unanswered);
   void carry_out(Decision decision);
 
   const Slot* slot_for(const protocol::Hello& hello);
   void hear(const Slot& slot, const protocol::Message& message);
+  bool hear_of_rescued_state(const protocol::Message& message);
   void ready(const Slot& slot, const protocol::Ready& ready);
   void joined(const Slot& slot, const protocol::Joined& joined);
   void go_on_in_place();
   void left_loop(const Slot& slot);
+  void introduce_stores();
+  void leave_rescue();
+  void kept_loop_began(const protocol::LoopBegan& began);
   void warned(const Slot& slot);
   void lose(const Failure& failure);
 
@@ -48,6 +54,7 @@ class Gang {
   void watch_stop();
   void drain();
   void finish_draining();
+  void tell_of_unsaved_steps();
 
   Context& context_;
   Agents& agents_;

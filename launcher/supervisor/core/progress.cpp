@@ -34,6 +34,16 @@ void halve(store::History& history) {
 
 }  // namespace
 
+void Progress::Mean::add(std::optional<double> value) {
+  sum += value.value_or(0);
+  count += value ? 1 : 0;
+}
+
+std::optional<double> Progress::Mean::take() {
+  const Mean taken = std::exchange(*this, {});
+  return taken.count > 0 ? std::optional(taken.sum / taken.count) : std::nullopt;
+}
+
 void Progress::hear(const Slot& slot, const protocol::Message& message) {
   store::Status& status = context_.status;
   std::visit(protocol::Overloaded{
@@ -41,12 +51,7 @@ void Progress::hear(const Slot& slot, const protocol::Message& message) {
                    for (const protocol::GpuUse& use : beat.gpus) measured(use, slot.node());
                  },
                  [&](const protocol::Joined& news) { joined(news); },
-                 [&](const protocol::Resumed& resumed) {
-                   status.resumed_from = status.saved_step = status.step = resumed.step;
-                   status.note(context_.now.unix_ms,
-                               fmt::format("resumed from the checkpoint of step {}", resumed.step));
-                   context_.status_changed = true;
-                 },
+                 [&](const protocol::Resumed& news) { resumed(news.step); },
                  [&](const protocol::Stepped& news) { stepped(news); },
                  [&](const protocol::Evaluated& result) {
                    worked_since_ = context_.now.time;
@@ -62,24 +67,55 @@ void Progress::hear(const Slot& slot, const protocol::Message& message) {
 void Progress::joined(const protocol::Joined& joined) {
   if (joined.generation <= generation_) return;
   generation_ = joined.generation;
-  context_.status.step = joined.step;
-  last_ = {worked_since_ = context_.now.time, joined.step};
-  recent_steps_ = recent_seconds_ = loss_sum_ = rate_sum_ = reports_ = 0;
+  go_on_from(joined.step);
+}
+
+void Progress::go_on_from(uint64_t step) {
+  context_.status.step = step;
+  last_ = {worked_since_ = context_.now.time, step};
+  recent_steps_ = recent_seconds_ = 0;
+  loss_ = rate_ = {};
+}
+
+void Progress::resumed(uint64_t step) {
+  store::Status& status = context_.status;
+  status.resumed_from = status.saved_step = status.step = step;
+  status.note(context_.now.unix_ms, fmt::format("resumed from the checkpoint of step {}", step));
+  context_.status_changed = true;
+}
+
+void Progress::kept_loop_began(const protocol::LoopBegan& began) {
+  store::Status& status = context_.status;
+  go_on_from(began.step);
+  status.total_steps = began.total;
+  context_.status_changed = true;
+  if (began.from_disk) return resumed(began.step);
+  // A newer checkpoint would have been used, if it could be.
+  if (status.saved_step > began.step) status.saved_step.reset();
+  if (began.step > 0) context_.note(fmt::format("rescued step {}", began.step));
+}
+
+// Several agents may tell of checkpoints, in any order, and one may be of a loop that has ended.
+void Progress::kept_loop_saved(const protocol::Saved& news) {
+  const std::optional<uint64_t> loop =
+      context_.state.loop ? context_.state.loop : context_.ledger().highest_loop;
+  if ((!news.loop || news.loop == loop) && context_.status.saved_step < news.step) saved(news.step);
 }
 
 void Progress::stepped(const protocol::Stepped& stepped) {
-  plot(stepped);
   measure_pace(stepped.step);
   store::Status& status = context_.status;
   status.step = stepped.step;
   status.total_steps = stepped.total;
-  status.loss = stepped.loss;
-  status.samples_per_second = stepped.samples_per_second;
+  status.loss = std::isnan(stepped.loss) ? std::nullopt : std::optional(stepped.loss);
+  status.samples_per_second =
+      stepped.samples_per_second > 0 ? std::optional(stepped.samples_per_second) : std::nullopt;
   status.lr = stepped.lr;
   status.loss_scale = stepped.loss_scale;
   status.skipped_steps = stepped.skipped_steps;
   status.memory = stepped.memory;
   status.gpu_memory = stepped.gpu_memory;
+  plot(stepped);
 }
 
 void Progress::saved(uint64_t step) {
@@ -117,9 +153,8 @@ void Progress::measure_pace(uint64_t step) {
 }
 
 void Progress::plot(const protocol::Stepped& stepped) {
-  loss_sum_ += stepped.loss;
-  rate_sum_ += stepped.samples_per_second;
-  ++reports_;
+  loss_.add(context_.status.loss);
+  rate_.add(context_.status.samples_per_second);
   std::vector<store::History::Point>& points = history_.points;
   const int64_t time_ms = context_.now.unix_ms;
   if (!points.empty() && time_ms - points.back().time_ms < history_.interval_ms &&
@@ -127,8 +162,7 @@ void Progress::plot(const protocol::Stepped& stepped) {
     return;
   }
   if (points.size() >= most_points) halve(history_);
-  points.push_back({time_ms, stepped.step, loss_sum_ / reports_, rate_sum_ / reports_});
-  loss_sum_ = rate_sum_ = reports_ = 0;
+  points.push_back({time_ms, stepped.step, loss_.take(), rate_.take()});
   history_changed_ = true;
 }
 

@@ -14,6 +14,8 @@ class Progress {
 
   // Before the message has had any other effect.
   void hear(const Slot& slot, const protocol::Message& message);
+  void kept_loop_began(const protocol::LoopBegan& began);
+  void kept_loop_saved(const protocol::Saved& news);
   // Brings the status up to date.
   void update();
   // The history, if it has changed since the last call.
@@ -25,7 +27,18 @@ class Progress {
     uint64_t step = 0;
   };
 
+  // Of the values that are known.
+  struct Mean {
+    double sum = 0;
+    int count = 0;
+
+    void add(std::optional<double> value);
+    std::optional<double> take();
+  };
+
   void joined(const protocol::Joined& joined);
+  void go_on_from(uint64_t step);
+  void resumed(uint64_t step);
   void stepped(const protocol::Stepped& stepped);
   void saved(uint64_t step);
   void measure_pace(uint64_t step);
@@ -43,9 +56,8 @@ class Progress {
   double recent_steps_ = 0;
   double recent_seconds_ = 0;
   // Since the last point.
-  double loss_sum_ = 0;
-  double rate_sum_ = 0;
-  int reports_ = 0;
+  Mean loss_;
+  Mean rate_;
   std::map<std::string, store::GpuStatus> gpus_;  // by node and uuid
 };
 

@@ -132,8 +132,11 @@ bool Regroup::count(const Slot& slot, const Failure& failure) {
   if (!harmless) count_failure(context_, slot.member, failure);
   if (!within_budget(context_, slot, goes_on ? 1 : 0)) return false;
   // A job of fixed size that has lost a node is counted when it starts again elsewhere.
-  if (job.elastic() || !context_.state.lost_nodes.contains(slot.node()))
-    context_.status.count_restart(context_.now.unix_ms, failure.reason, job.elastic());
+  if (job.elastic() || !context_.state.lost_nodes.contains(slot.node())) {
+    using enum store::Setback::Kind;
+    context_.status.count_restart(context_.now.unix_ms, failure.reason,
+                                  job.elastic() ? replacement : restart);
+  }
   return true;
 }
 

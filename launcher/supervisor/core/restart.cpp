@@ -62,7 +62,8 @@ Decision Restart::exited(const Slot& slot, const protocol::Exited& exit) {
   if (succeeded(exit) && !job.train) {
     if (job.restart_policy(*slot.role) == RestartPolicy::always && !slot.decides) {
       context_.status.count_restart(context_.now.unix_ms,
-                                    slot.name + " exited, and its policy is always", true);
+                                    slot.name + " exited, and its policy is always",
+                                    store::Setback::Kind::replacement);
       agents_.lose_program(slot, "it has ended");
       ++agents_.slots.edit(slot)->failures;
       agents_.start_later(slot, back_off(slot.failures));
@@ -136,11 +137,8 @@ void Restart::stop() {
 }
 
 void Restart::signal() {
-  const auto message = std::make_shared<const protocol::Message>(
+  agents_.send_to_running(
       protocol::Signal{spec::warning_signals().at(context_.job.restart.signal)});
-  for (const Slot& slot : agents_.slots) {
-    if (slot.phase == Phase::running) agents_.send(slot, message);
-  }
 }
 
 Decision Restart::tick() {

@@ -21,6 +21,7 @@ class Restart final : public Policy {
   void stop() override;
   Decision tick() override;
   std::vector<Failure> take_unanswered() override { return std::exchange(failures_, {}).all(); }
+  const FirstFailure& failures() const { return failures_; }
 
  private:
   Decision exited_in_a_stop(const Slot& slot, const protocol::Exited& exit);

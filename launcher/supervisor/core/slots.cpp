@@ -13,6 +13,7 @@ void Slot::clear_program() {
   transport.reset();
   declared = Recovery::restart;
   joined = has_state = dismissed = awaits_start = false;
+  store_port = 0;
   fatal.clear();
 }
 
@@ -44,6 +45,7 @@ void Slots::count(const Slot& slot, int sign) {
   add(counts_.workers, worker);
   add(counts_.staying, worker && !slot.retiring);
   add(counts_.in_joining_jobs, slot.live() && slot.in_joining_job());
+  add(counts_.keeping, slot.live() && slot.store_port != 0);
   add(counts_.undecided, slot.decides && slot.live());
 }
 

@@ -42,6 +42,7 @@ class Slots {
     int workers = 0;      // live, and no parameter server
     int staying = 0;      // the workers that are not retiring
     int in_joining_jobs = 0;
+    int keeping = 0;    // whose programs have opened a kept loop
     int undecided = 0;  // ranks that decide the job's success, and have not succeeded
   };
 

@@ -15,8 +15,8 @@ auto essentials(Status& status) {
                   ledger.launches, ledger.members, ledger.generation, ledger.failures,
                   ledger.capped_requeues, ledger.step_at_requeue, ledger.checkpoint_dir,
                   ledger.real_checkpoint_dir, ledger.takes_steps, ledger.had_checkpoints,
-                  ledger.stranded, ledger.joiner_arrays, ledger.lost_nodes,
-                  ledger.first_started_ms);
+                  ledger.stranded, ledger.joiner_arrays, ledger.lost_nodes, ledger.first_started_ms,
+                  status.rescues, ledger.highest_loop, ledger.loop_is_kept);
 }
 
 }  // namespace
@@ -43,6 +43,9 @@ void ChangeDetector::add_changes(const JobState& state, const store::Status& sta
 }
 
 store::Status merge_status(store::Status recorded, const store::Status& snapshot) {
+  // Steps are counted from 0 again in each kept loop.
+  if (recorded.ledger.highest_loop != snapshot.ledger.highest_loop)
+    recorded.step = recorded.ledger.highest_step = 0;
   essentials(recorded) = essentials(snapshot);
   recorded.step = std::max(recorded.step, snapshot.step);
   recorded.ledger.highest_step =

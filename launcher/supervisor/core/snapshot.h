@@ -19,7 +19,7 @@ struct SlotState {
   enum class Phase : uint8_t {
     vacant,
     launching,    // its agent has not reported yet
-    idle,         // its agent has, and waits for the others to
+    idle,         // its agent has, and waits for the others; under rescue, its program has ended
     running,      // its agent has been told to start the program
     backing_off,  // the program starts again at `start_at`
     done,
@@ -47,7 +47,8 @@ struct SlotState {
   bool joined = false;     // it has been issued a generation
   bool has_state = false;  // it has reported that one got under way
   bool dismissed = false;
-  Time start_at;  // when it was started, or will be after the back-off
+  int store_port = 0;  // once it has opened a kept loop
+  Time start_at;       // when it was started, or will be after the back-off
 
   bool operator==(const SlotState&) const = default;
 };
@@ -78,8 +79,13 @@ struct JobState {
   bool false_start = false;  // it failed before all of its agents had reported
   bool wait_for_rank_zero = false;
 
+  // Of the present run of the programs. Under rescue a launch has several.
+  bool stores_sent = false;
+  bool halting = false;          // they are being ended, to start again on the same agents
+  std::optional<uint64_t> loop;  // the kept loop that began last
+
   int64_t startup_ms = 0;         // from the start of a program to the first generation
-  Time deadline;                  // of the present stop or drain
+  Time deadline;                  // of the present stop, halt or drain
   std::optional<Time> signal_at;  // when `linger` ends
   Time relaunch_at;
   int false_starts = 0;         // in a row, whether or not they were counted as failures
@@ -90,6 +96,8 @@ struct JobState {
   MemberId counted_member = 0;
   uint64_t counted_generation = 0;
   int doubtful_failures = 0;  // counted, though Slurm may have caused them
+  int script_errors = 0;      // of a rescued script's own making, each soon after the one before
+  Time last_script_error;
 
   std::set<std::string> lost_nodes;
   std::set<std::string> kept_nodes;  // empty while none has been given back
@@ -103,6 +111,11 @@ struct JobState {
   std::optional<queue::Verdict> verdict;
   bool slurm_running = true;  // when the verdict was reached
 
+  // Before all the programs start, in a new launch or on the same agents.
+  void forget_programs() {
+    formed = left_loop = stores_sent = halting = false;
+    loop.reset();
+  }
   bool operator==(const JobState&) const = default;
 };
 

@@ -11,19 +11,20 @@ const percent = (share, digits) => `${(100 * share).toFixed(digits)}%`;
 const speed = (rate) => (rate < 100 ? String(Number(rate.toPrecision(3))) : count(rate));
 
 function tiles(job) {
-  const { loss, accuracy, samples_per_second: rate } = job.metrics;
+  const { loss, accuracy, samples_per_second: rate, steps_per_second: pace } = job.metrics;
+  const restarts = [job.rescues && `${job.rescues} rescued`, job.replacements && `and ${job.replacements} replaced`];
   const tile = (label, value, text, unit = "") =>
     value !== null &&
     element("div", {}, element("span.faint", {}, label), element("b", {}, text(value), " ", element("small", {}, unit)));
   return [
-    tile("Step", job.total_steps && job.step, count, `of ${count(job.total_steps)}`),
+    tile("Step", job.total_steps === null ? null : job.step, count, job.total_steps ? `of ${count(job.total_steps)}` : ""),
     tile("Loss", loss, (value) => value.toFixed(4)),
     tile("Accuracy", accuracy, (value) => percent(value, 2)),
-    tile("Throughput", rate, speed, "samples/s"),
+    tile("Throughput", rate ?? pace, speed, rate === null ? "steps/s" : "samples/s"),
     tile("Time left", job.seconds_left, duration),
     tile("Useful steps", job.useful_share, (value) => percent(value, 0), `of ${duration(job.allocated_seconds)}`),
     tile("Duration", job.useful_share === null ? job.started : null, (started) => between(started, job.ended)),
-    tile("Restarts", job.restarts, count, job.replacements ? `and ${job.replacements} replaced` : ""),
+    tile("Restarts", job.restarts, count, restarts.filter(Boolean).join(" ")),
     tile("GPUs", job.gpus.requested ? job.gpus.allocated : null, count, `of ${job.gpus.requested}`),
     tile("Exit status", job.state === "Failed" ? job.exit_code : null, String),
   ];
