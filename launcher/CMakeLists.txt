@@ -26,7 +26,7 @@ sgang_pure_part(core supervisor/core USES sgang_state LINKS sgang_plan sgang_pro
                         comm/protocol/messages.h launcher/job/expand.h launcher/plan/place.h
                         launcher/process/exit.h)
 sgang_part(supervisor supervisor USES sgang_core sgang_provenance)
-sgang_part(rank rank USES sgang_queue sgang_host)
+sgang_part(rank rank USES sgang_queue sgang_host sgang_checkpoint)
 file(GLOB subfolder_sources CONFIGURE_DEPENDS rank/*/*.cpp)
 target_sources(sgang_rank PRIVATE ${subfolder_sources})
 sgang_part(sandbox sandbox USES sgang_process)

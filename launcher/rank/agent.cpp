@@ -43,6 +43,9 @@ class Agent {
     ::prctl(PR_SET_CHILD_SUBREAPER, 1);
     host::raise_memlock();
     while (!leaving_ || program_) turn();
+    if (rescue_) rescue_->leave(succeeded_);
+    while (rescue_ && rescue_->is_saving()) turn();
+    rescue_.reset();
     if (scratch_) scratch_->leave(last_);
     if (!lapsed_) return 0;
     log_line(fmt::format("sgang: the agent on {} has lost its supervisor at {} port {}",
@@ -55,6 +58,7 @@ class Agent {
   void turn() {
     if (!supervisor_.open() && !leaving_ && now_ >= next_call_) call();
     std::vector<pollfd> fds = program_ ? program_->interests() : std::vector<pollfd>{};
+    if (rescue_) std::ranges::copy(rescue_->interests(), std::back_inserter(fds));
     fds.push_back(signals_.interest());
     fds.push_back(supervisor_.interest());
     ::poll(fds.data(), fds.size(), static_cast<int>(tick_interval.count()));
@@ -67,12 +71,15 @@ class Agent {
       replay_.received(message);
       obey(message);
     }
+    if (rescue_) tend_rescue();
     if (program_) tend();
 
     const spec::Restart& restart = submission_.job.restart;
     if (now_ >= next_beat_) {
       next_beat_ = now_ + restart.beat_interval();
-      supervisor_.send(program_ ? protocol::Beat{program_->gpu_use(), step_} : protocol::Beat{});
+      protocol::Beat beat = program_ ? protocol::Beat{program_->gpu_use(), step_} : protocol::Beat{};
+      beat.saving = leaving_ && rescue_ && (rescue_->is_keeping() || rescue_->is_saving());
+      supervisor_.send(beat);
       lease_.beat_sent(now_);
     }
     if (!leaving_ && now_ - lease_.start() > restart.lease()) {
@@ -130,7 +137,14 @@ class Agent {
                    },
                    [&](const protocol::Release& release) {
                      leaving_ = true;
+                     succeeded_ = release.succeeded;
                      last_ = release.last || hello_.launch == 0;
+                   },
+                   [&](const protocol::Stores& stores) {
+                     if (rescue_) rescue_->set_stores(stores.stores);
+                   },
+                   [&](const protocol::Halt&) {
+                     if (program_) program_->terminate(now_);
                    },
                    [&](const auto&) {
                      if (program_) program_->channel().send(message);
@@ -147,13 +161,32 @@ class Agent {
       program_.reset();
       port_.reset();
       if (!scratch_) scratch_.emplace(record_.path().filename(), ::getpid());
-      program_ = std::make_unique<Program>(order, submission_, *scratch_, contact_.secret, now_);
+      if (!rescue_) offer_rescue(order.place);
+      program_ = std::make_unique<Program>(order, submission_, *scratch_, contact_.secret,
+                                           rescue_.get(), now_);
       tell(protocol::Started{order.member, program_->pid()});
     } catch (const Error& error) {
       const bool bad_input = dynamic_cast<const InputError*>(&error) != nullptr;
       tell(protocol::Failed{error.what()});
       tell(protocol::Exited{.member = order.member, .code = bad_input ? exit_bad_input : 127});
     }
+  }
+
+  void offer_rescue(const protocol::Place& place) {
+    // A rank that joins a running job belongs to a program that recovers in place.
+    if (!submission_.job.allows_rescue() || !place.on_node_known) return;
+    try {
+      rescue_ = std::make_unique<rescue::Service>(
+          submission_, place, scratch_->tmpdir().parent_path(), contact_.secret);
+    } catch (const Error& error) {
+      log_line(fmt::format("sgang: rescue is off: {}", error.what()));
+    }
+  }
+
+  void tend_rescue() {
+    for (const protocol::Message& message : rescue_->tend(now_)) tell(message);
+    if (!program_) return;
+    for (const std::string& line : rescue_->take_log()) program_->log(line);
   }
 
   void tend() {
@@ -164,6 +197,7 @@ class Agent {
     relay();
     // A program that has left on Slurm's signal must not be taken for one that has finished.
     take_signals();
+    if (rescue_) tend_rescue();
     tell(*exit);
     program_.reset();
   }
@@ -194,6 +228,7 @@ class Agent {
 
   spec::Submission submission_;
   std::optional<host::Scratch> scratch_;
+  std::unique_ptr<rescue::Service> rescue_;
   std::unique_ptr<Program> program_;
 
   process::Stopwatch stopwatch_;
@@ -206,6 +241,7 @@ class Agent {
   bool has_heard_ = false;  // from a supervisor
   bool warned_ = false;
   bool leaving_ = false;
+  bool succeeded_ = false;
   bool last_ = true;
   bool lapsed_ = false;
 };

@@ -97,6 +97,7 @@ process::Command rank_command(const spec::Submission& submission, const plan::Pl
   const plan::Replica replica = plan::replica_at(job, place.rank);
   // A step that a rank's program starts has no part in that rank.
   inherited.erase(protocol::variables::agent_socket);
+  inherited.erase(protocol::variables::rescue_socket);
   inherited.erase(protocol::variables::joins_late);
   inherited = plan::outside_any_rank(std::move(inherited));
   const process::Environment outside = inherited;

@@ -1,5 +1,8 @@
 #include "launcher/rank/process_tree.h"
 
+#include <unistd.h>
+
+#include <atomic>
 #include <csignal>
 
 #include "base/error.h"
@@ -8,6 +11,8 @@
 
 namespace sgang::rank {
 namespace {
+
+std::atomic<pid_t> aside = 0;
 
 std::string_view field(std::string_view status, std::string_view name) {
   const size_t start = status.find(name);
@@ -49,10 +54,19 @@ std::string text_of(const ProcessInfo& process, const char* name) {
   }
 }
 
+bool is_descendant(pid_t pid) {
+  for (auto process = look_up(pid); process; process = look_up(process->parent)) {
+    if (process->parent == ::getpid()) return true;
+  }
+  return false;
+}
+
+void set_aside(pid_t pid) { aside = pid; }
+
 ProcessTree::ProcessTree() {
   for (const std::string& name : list_directory("/proc")) {
     const auto pid = to_number<pid_t>(name);
-    if (const auto process = pid ? look_up(*pid) : std::nullopt) {
+    if (const auto process = pid && *pid != aside ? look_up(*pid) : std::nullopt) {
       by_parent_.emplace(process->parent, *process);
     }
   }

@@ -33,6 +33,14 @@ std::optional<ProcessInfo> look_up(pid_t pid);
 // file.
 std::string text_of(const ProcessInfo& process, const char* name);
 
+// Of this process. The tasks of a step or job that a program starts are not, though they inherit
+// its variables.
+bool is_descendant(pid_t pid);
+
+// Leaves that process out of every tree from now on, in place of the last. A standby is no part of
+// the program, and outlives it.
+void set_aside(pid_t pid);
+
 // The node's processes at one moment.
 class ProcessTree {
  public:

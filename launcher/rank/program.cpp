@@ -11,6 +11,7 @@
 #include "launcher/rank/process_tree.h"
 #include "launcher/rank/secret_file.h"
 #include "launcher/rank/setup_programs.h"
+#include "launcher/store/log_spool.h"
 #include "launcher/store/logs.h"
 
 namespace sgang::rank {
@@ -21,15 +22,18 @@ constexpr Duration time_to_terminate = spec::Restart::time_to_terminate;
 }  // namespace
 
 Program::Program(const protocol::Start& start, const spec::Submission& submission,
-                 const host::Scratch& scratch, const std::string& secret, Clock::time_point now)
+                 const host::Scratch& scratch, const std::string& secret,
+                 rescue::Service* rescue, Clock::time_point now)
     : member_(start.member),
       in_place_(submission.job.train.has_value()),
       silence_(submission.job.restart.silence),
+      grace_(submission.job.restart.grace),
       warning_signal_(spec::warning_signals().at(submission.job.restart.signal)),
-      output_(
-          store::log_path(store::Record(start.record),
-                          plan::replica_at(submission.job, start.place.rank).name(), start.member),
-          start.echo),
+      rescue_(rescue),
+      log_(store::log_path(store::Record(start.record),
+                           plan::replica_at(submission.job, start.place.rank).name(),
+                           start.member)),
+      output_(log_, start.echo),
       socket_(scratch.tmpdir().parent_path(), start.member,
               submission.job.allows_recovery_in_place()) {
   namespace variables = protocol::variables;
@@ -42,6 +46,7 @@ Program::Program(const protocol::Start& start, const spec::Submission& submissio
   const plan::Place place = plan::complete_place(start.place, process::current_environment());
   process::Command command = command_after_setup(submission, place, scratch, inherited);
   if (socket_.listening()) command.environment[variables::agent_socket] = socket_.path();
+  if (rescue_ != nullptr) command.environment[variables::rescue_socket] = rescue_->socket_path();
   command.environment[variables::member] = std::to_string(start.member);
   command.environment[variables::saved_step] = std::to_string(start.saved_step);
   if (submission.job.train) {
@@ -57,7 +62,8 @@ Program::Program(const protocol::Start& start, const spec::Submission& submissio
   // Only the terminal's own group may read it.
   command.own_group = !terminal && !submission.keeps_group;
 
-  pid_ = process::spawn(command);
+  pid_ = rescue_ != nullptr ? rescue_->start(command, start.place.restarts)
+                            : process::spawn(command);
   // A Slurm that tracks tasks by their process group would kill only the agent.
   if (command.own_group) group_.emplace(pid_);
   output_.handed_over();
@@ -98,9 +104,31 @@ void Program::warn(int signal) {
   if (in_place_) {
     // The supervisor's Stop makes it save. This is for any handler of the script's own.
     if (!std::exchange(told_to_stop_, true)) signal_handlers(SIGTERM);
-  } else if (!warning_) {
-    warning_.emplace(signal);
+  } else if (!warning_ && !held_warning_ && !held_end_) {
+    const bool keeps = rescue_ != nullptr && rescue_->is_keeping();
+    if (rescue_ != nullptr) rescue_->order(rescue::Service::Order::stop);
+    keeps ? void(held_warning_ = signal) : void(warning_.emplace(signal));
+    if (rescue_ != nullptr) rescue_->save_stopped();
   }
+}
+
+void Program::follow_hand_over(Clock::time_point now) {
+  if (!held_warning_ && !held_end_) return;
+  // The script's own handler is left some of the time.
+  if (!held_until_) held_until_ = now + (held_end_ ? grace_ : grace_ * 3 / 4);
+  if (rescue_->is_keeping() && now < *held_until_) return;
+  if (std::exchange(held_end_, false)) {
+    kill_at_ = rescue_->is_parked() ? now : now + time_to_terminate;
+    if (*kill_at_ > now) warning_.emplace(SIGTERM);
+  } else {
+    warning_.emplace(*held_warning_);
+    rescue_->order(rescue::Service::Order::go);
+  }
+  held_warning_.reset();
+}
+
+void Program::log(const std::string& line) const {
+  store::spool_lines(log_, store::stamp_line(line));
 }
 
 bool Program::pass_on(int signal) const {
@@ -128,7 +156,13 @@ void Program::signal_group(int signal) const {
 }
 
 void Program::terminate(Clock::time_point now) {
-  if (kill_at_) return;
+  if (kill_at_ || held_end_) return;
+  if (rescue_ != nullptr && !in_place_ && rescue_->is_keeping()) {
+    rescue_->order(rescue::Service::Order::halt);
+    held_end_ = true;
+    held_until_.reset();
+    return;
+  }
   kill_at_ = in_place_ ? now : now + time_to_terminate;
   if (!in_place_) warning_.emplace(SIGTERM);
 }
@@ -146,8 +180,10 @@ bool Program::reap(Clock::time_point now) {
 }
 
 std::optional<protocol::Exited> Program::check(Clock::time_point now) {
+  follow_hand_over(now);
   if (warning_) warning_->follow();
-  const bool descendants_left = reap(now);
+  // A standby is a child too.
+  const bool descendants_left = reap(now) && !(exit_ && descendants_of(::getpid()).empty());
   if (warning_ && warning_->holds(pid_)) stopped_.reset();
   // A program beats from a thread of its own, so one that is only slow is not taken for frozen.
   const auto too_long = [&](const auto& since) { return since && now - *since > silence_; };

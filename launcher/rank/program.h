@@ -9,6 +9,7 @@
 #include "launcher/process/group_guard.h"
 #include "launcher/rank/launch/lookout.h"
 #include "launcher/rank/program_socket.h"
+#include "launcher/rank/rescue/service.h"
 #include "launcher/rank/warning.h"
 #include "launcher/store/output.h"
 
@@ -18,9 +19,10 @@ namespace sgang::rank {
 // Slurm's signals come to the agent, which gives each to the processes that it is meant for.
 class Program {
  public:
-  // Throws Error if it cannot be started.
+  // Throws Error if it cannot be started. `rescue` is null where the job has none.
   Program(const protocol::Start& start, const spec::Submission& submission,
-          const host::Scratch& scratch, const std::string& secret, Clock::time_point now);
+          const host::Scratch& scratch, const std::string& secret,
+          rescue::Service* rescue, Clock::time_point now);
   Program(const Program&) = delete;
   Program& operator=(const Program&) = delete;
   ~Program();
@@ -44,7 +46,8 @@ class Program {
   // What to poll for before the next check().
   std::vector<pollfd> interests() const;
 
-  // Tells it to save and exit, once. What it started may then outlive it to finish saving.
+  // Tells it to save and exit, once. What it started may then outlive it to finish saving. A kept
+  // loop first hands over its state.
   void warn(int signal);
   // The same, on the supervisor's order for the whole job.
   void stop(int signal);
@@ -53,8 +56,10 @@ class Program {
   bool pass_on(int signal) const;
   // For stopping and continuing it.
   void signal_group(int signal) const;
-  // Ends it soon, by SIGTERM first unless it recovers in place.
+  // Ends it soon, by SIGTERM first unless it recovers in place. A kept loop first hands over its
+  // state.
   void terminate(Clock::time_point now);
+  void log(const std::string& line) const;
 
   // Reaps, and kills a program that has been frozen for too long. Gives its end once it has one.
   std::optional<protocol::Exited> check(Clock::time_point now);
@@ -62,11 +67,16 @@ class Program {
  private:
   // False when no child is left.
   bool reap(Clock::time_point now);
+  // Does what has been waiting for a kept loop.
+  void follow_hand_over(Clock::time_point now);
 
   comm::MemberId member_;
   bool in_place_;
   Duration silence_;
+  Duration grace_;
   int warning_signal_;
+  rescue::Service* rescue_;
+  fs::path log_;
   store::Output output_;
   ProgramSocket socket_;
   fs::path secret_path_;
@@ -82,6 +92,10 @@ class Program {
   std::optional<Clock::time_point> stopped_;
   std::optional<Clock::time_point> kill_at_;
   std::optional<Warning> warning_;
+  // What waits for a kept loop to hand over its state, and until when.
+  std::optional<int> held_warning_;
+  bool held_end_ = false;
+  std::optional<Clock::time_point> held_until_;
   bool told_to_stop_ = false;
   bool frozen_ = false;
 };

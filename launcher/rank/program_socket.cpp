@@ -7,24 +7,6 @@
 #include "launcher/rank/process_tree.h"
 
 namespace sgang::rank {
-namespace {
-
-pid_t peer_of(const Fd& socket) {
-  ucred peer{};
-  socklen_t size = sizeof peer;
-  ::getsockopt(socket.get(), SOL_SOCKET, SO_PEERCRED, &peer, &size);
-  return peer.pid;
-}
-
-// The tasks of a step or job that the program starts inherit the socket's name, and are not.
-bool is_descendant(pid_t pid) {
-  for (auto process = look_up(pid); process; process = look_up(process->parent)) {
-    if (process->parent == ::getpid()) return true;
-  }
-  return false;
-}
-
-}  // namespace
 
 ProgramSocket::ProgramSocket(const fs::path& directory, comm::MemberId member, bool offers_line)
     : path_(directory / ("agent-" + random_hex(8))),
@@ -36,7 +18,7 @@ ProgramSocket::~ProgramSocket() { ::unlink(path_.c_str()); }
 
 std::optional<std::string> ProgramSocket::answer() {
   while (Fd socket{::accept4(listener_.get(), nullptr, nullptr, SOCK_CLOEXEC)}) {
-    const pid_t pid = peer_of(socket);
+    const pid_t pid = protocol::peer_of(socket.get());
     callers_.push_back({protocol::Channel(std::move(socket)), pid});
   }
   std::optional<std::string> failure;

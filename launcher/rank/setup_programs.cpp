@@ -82,6 +82,7 @@ process::Command command_from(process::Environment parts, const process::Environ
     command.arguments.push_back(words.at(std::to_string(i)));
   // The agent is to hear from the rank's own program alone.
   command.environment.erase(protocol::variables::agent_socket);
+  command.environment.erase(protocol::variables::rescue_socket);
   return command;
 }
 

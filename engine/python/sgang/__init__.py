@@ -70,6 +70,7 @@ if _typing.TYPE_CHECKING:
         synchronize,
     )
     from sgang._compression import Compression
+    from sgang._keep.kept import Kept, keep
     from sgang._objects import (
         allgather_object,
         broadcast_object,
@@ -102,6 +103,8 @@ _MODULES = {
     "broadcast_parameters": "_objects",
     "DistributedOptimizer": "_optimizer",
     "Run": "_run",
+    "Kept": "_keep.kept",
+    "keep": "_keep.kept",
 }
 
 # In a job this cannot wait for a Run, since a loader may start its workers before there is one.
@@ -118,6 +121,7 @@ __all__ = [
     "DistributedOptimizer",
     "Error",
     "HorovodInternalError",
+    "Kept",
     "Max",
     "Min",
     "ProcessSet",
@@ -162,6 +166,7 @@ __all__ = [
     "init",
     "is_initialized",
     "join",
+    "keep",
     "local_rank",
     "local_size",
     "mpi_built",

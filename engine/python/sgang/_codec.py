@@ -23,7 +23,7 @@ _SEQUENCES = {"list": list, "tuple": tuple, "set": set}
 _WEIGHTS = "weights/"
 # A smaller buffer is likely to be a running statistic, which changes at every step.
 _LARGE_BUFFER = 2**14
-_SAFETENSORS_TYPES = {
+SAFETENSORS_TYPES = {
     "bool": "BOOL",
     "bfloat16": "BF16",
     "complex64": "C64",
@@ -162,7 +162,7 @@ class Writer:
         values = shape, len(shape), buffer_of(dense, as_bytes=frozen)
         if frozen:
             entry["frozen"] = True
-            kind = _SAFETENSORS_TYPES.get(dtype, dtype).encode()
+            kind = SAFETENSORS_TYPES.get(dtype, dtype).encode()
             c.check(_library().sgang_state_put_frozen(self._state, name.encode(), kind, *values))
         else:
             c.check(c.library().sgang_state_put(self._state, name.encode(), *values))

@@ -14,7 +14,7 @@ import re
 import sys
 import tempfile
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -25,18 +25,20 @@ from sgang._codec import fingerprints, identity
 
 _PLAN = "sgang-export.json"
 _OWN_SAVE = "call its save_pretrained() after the loop"
+# Gives the fingerprints by which an export tells that a tensor of an adapter's base is unchanged.
+_Prints = Callable[[Tensor], list[str]]
 
 
 class _RefusalError(Exception):
     """No folder would load as this model."""
 
 
-def export_keys(model: nn.Module) -> dict[str, str]:
+def export_keys(model: nn.Module, prints: _Prints = fingerprints) -> dict[str, str]:
     """Keys for sgang_run_set(), for the model as the user gave it, before any state is loaded."""
     try:
         with _uncompiled(model) as plain, warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            files = _files(plain)
+            files = _files(plain, prints)
     except _RefusalError as refusal:
         files = {_PLAN: json.dumps({"refusal": str(refusal)})}
     except Exception as error:
@@ -74,13 +76,13 @@ def _is_a(model: Any, module: str, kind: str) -> bool:
     return isinstance(model, getattr(sys.modules.get(module), kind, ()))
 
 
-def _files(model: Any) -> dict[str, str]:
+def _files(model: Any, prints: _Prints) -> dict[str, str]:
     if _is_a(model, "peft.peft_model", "PeftModel"):
-        return _adapter_files(model, model.get_base_model(), model.active_adapters, prefix="")
+        return _adapter_files(model, model.get_base_model(), model.active_adapters, "", prints)
     if not _is_a(model, "transformers.modeling_utils", "PreTrainedModel"):
         return {}
     if getattr(model, "_hf_peft_config_loaded", False):
-        return _adapter_files(model, model, model.active_adapters(), prefix="base_model.model.")
+        return _adapter_files(model, model, model.active_adapters(), "base_model.model.", prints)
     return _transformers_files(model)
 
 
@@ -168,7 +170,9 @@ def _published_names(model: Any, weights: dict[str, Tensor]) -> dict[str, str]:
     return {name: sources[id(tensor)] for name, tensor in renamed.items()}
 
 
-def _adapter_files(model: Any, base: Any, active: list[str], prefix: str) -> dict[str, str]:
+def _adapter_files(
+    model: Any, base: Any, active: list[str], prefix: str, prints: _Prints
+) -> dict[str, str]:
     """The active adapter, and each of the others in a folder of its name."""
     if len(active) != 1:
         raise _RefusalError(f"it has {len(active)} active adapters, and a folder has one")
@@ -189,7 +193,7 @@ def _adapter_files(model: Any, base: Any, active: list[str], prefix: str) -> dic
     known: dict[object, list[str]] = {identity(weights[source]): [] for source in sources}
     for tensor in weights.values():
         if identity(tensor) not in known:
-            known[identity(tensor)] = fingerprints(tensor)
+            known[identity(tensor)] = prints(tensor)
     rest = {name: known[identity(each)] for name, each in weights.items() if name not in sources}
     return {**files, _PLAN: json.dumps({"files": tensors, "left_out": rest, "prefix": prefix})}
 

@@ -45,7 +45,8 @@ process::Environment join_namespaces(pid_t program) {
   // What ties the rank to its agent and its step would mislead a program that is started here.
   std::erase_if(environment, [](const auto& variable) {
     return variable.first.starts_with("PMIX_") || variable.first.starts_with("PMI_") ||
-           variable.first == protocol::variables::agent_socket;
+           variable.first == protocol::variables::agent_socket ||
+           variable.first == protocol::variables::rescue_socket;
   });
 
   const Fd root = open_file(process / "root", O_PATH);

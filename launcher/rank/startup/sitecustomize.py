@@ -10,6 +10,7 @@ _here = os.path.dirname(os.path.abspath(__file__))
 
 if sys.hexversion >= 0x03070000:
     try:
+        __import__("_sgang_rescue").watch()
         __import__("_sgang_launchers").watch()
     except Exception as error:
         sys.stderr.write("sgang: the start-up hook is left out: " + repr(error) + "\n")
@@ -24,3 +25,8 @@ except ImportError as error:
         raise
 finally:
     sys.modules.setdefault(__name__, _own)
+    if "_sgang_rescue" in sys.modules:
+        sys.modules["_sgang_rescue"].stand_by()
+    # A standby process that could not wait must not run the script.
+    if "SGANG_STANDBY" in os.environ:
+        os._exit(1)

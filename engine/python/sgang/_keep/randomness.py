@@ -1,0 +1,103 @@
+"""The random states of a process."""
+
+from __future__ import annotations
+
+import contextlib
+import random
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+
+def _kinds() -> tuple[type, ...]:
+    numpy = sys.modules.get("numpy")
+    of_numpy = (numpy.random.RandomState, numpy.random.Generator) if numpy else ()
+    return (torch.Generator, random.Random, *of_numpy)
+
+
+def is_generator(value: Any) -> bool:
+    return isinstance(value, _kinds()) and not isinstance(value, random.SystemRandom)
+
+
+def state_of(generator: Any) -> Any:
+    if isinstance(generator, random.Random):
+        return generator.getstate()
+    bits = getattr(generator, "bit_generator", None)
+    return generator.get_state() if bits is None else bits.state
+
+
+def set_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, random.Random):
+        generator.setstate(state)
+    elif hasattr(generator, "bit_generator"):
+        generator.bit_generator.state = state
+    else:
+        generator.set_state(state)
+
+
+def generators_in(value: Any, depth: int = 5) -> list[Any]:
+    """Those that a data set or its transforms hold, in an order that every process repeats."""
+    if is_generator(value):
+        return [value]
+    if depth == 0 or isinstance(value, (type, type(sys))):
+        return []
+    parts = value if isinstance(value, (list, tuple, dict)) else getattr(value, "__dict__", ())
+    # A long one holds samples.
+    if len(parts) > 64:
+        return []
+    inner = parts.values() if hasattr(parts, "values") else parts
+    found = {id(each): each for part in inner for each in generators_in(part, depth - 1)}
+    return list(found.values())
+
+
+class Randomness:
+    """The global generators, and some others."""
+
+    def __init__(self, others: Sequence[Any] = ()) -> None:
+        self._others = others
+
+    def get(self) -> dict[str, Any]:
+        numpy = sys.modules.get("numpy")
+        return {
+            "python": random.getstate(),
+            "numpy": numpy and numpy.random.get_state(),
+            "torch": torch.get_rng_state(),
+            "cuda": torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None,
+            "others": self.others(),
+        }
+
+    def set(self, states: dict[str, Any]) -> None:
+        random.setstate(states["python"])
+        if states["numpy"] is not None:
+            __import__("numpy").random.set_state(states["numpy"])
+        torch.set_rng_state(states["torch"])
+        if states["cuda"] is not None and torch.cuda.is_initialized():
+            torch.cuda.set_rng_state(states["cuda"])
+        self.set_others(states["others"])
+
+    def others(self) -> list[Any]:
+        return [state_of(generator) for generator in self._others]
+
+    def set_others(self, states: list[Any]) -> None:
+        for generator, state in zip(self._others, states):
+            set_state(generator, state)
+
+    @contextlib.contextmanager
+    def borrowed(self, states: dict[str, Any]) -> Iterator[None]:
+        """For doing again what was first done under those states."""
+        present = self.get()
+        self.set(states)
+        try:
+            yield
+        finally:
+            self.set(present)
+
+    def branch(self, rank: int) -> None:
+        """For a rank that has had to take another's states."""
+        seed = (random.getrandbits(32) + rank) % 2**32
+        random.seed(seed)
+        torch.manual_seed(seed)
+        if numpy := sys.modules.get("numpy"):
+            numpy.random.seed(seed)
