@@ -163,6 +163,19 @@ def test_an_export_that_leaves_a_private_folder_is_private(workspace, out, mode)
     assert (workspace.path / out).stat().st_mode & 0o777 == mode
 
 
+def test_the_rescued_copy_is_read_where_a_directory_has_no_checkpoint_of_its_own(workspace):
+    stored = ROOT / "tests/cli/stored-v1/stored.ckpt"
+    shutil.copytree(stored, workspace.path / "ckpt/.sgang-rescue")
+    shutil.copytree(stored, workspace.path / "ckpt/.sgang-rescue/loop-2")
+    listing = workspace.run("sgang", "checkpoint", "list", "ckpt")
+    assert ".sgang-rescue/step-" in listing.out
+    assert ": ok" in workspace.run("sgang", "checkpoint", "verify", "ckpt").out
+    workspace.run("sgang", "checkpoint", "export", "ckpt", "out.safetensors")
+    assert "ckpt/.sgang-rescue/loop-2" in listing.err
+    shutil.copytree(stored, workspace.path / "ckpt", dirs_exist_ok=True)
+    assert ".sgang-rescue" not in workspace.run("sgang", "checkpoint", "list", "ckpt").out
+
+
 def test_an_export_replaces_only_an_earlier_one(workspace):
     shutil.copytree(ROOT / "tests/cli/stored-v1/stored.ckpt", workspace.path / "ckpt")
     export = ("sgang", "checkpoint", "export", "ckpt")

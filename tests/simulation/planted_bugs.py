@@ -56,6 +56,18 @@ BUGS = [
         "context_.state.wait_for_rank_zero && rank_zero_can_come()",
         "context_.state.wait_for_rank_zero && rank_zero_can_come() && false",
     ),
+    Bug(
+        "a drain does not wait for the agents that are saving rescued state",
+        "launcher/supervisor/core/gang.cpp",
+        "beat != nullptr && beat->saving",
+        "beat != nullptr && beat->saving && false",
+    ),
+    Bug(
+        "a rescued script that keeps raising is started again and again",
+        "launcher/supervisor/core/budget.cpp",
+        "if (!failure.of_program || !is_own_error(failure)) return true;",
+        "if (failure.of_program || !is_own_error(failure)) return true;",
+    ),
 ]
 
 
