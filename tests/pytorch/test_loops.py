@@ -15,6 +15,7 @@ from harness.paths import BUILD, ROOT
         "resumes.py",
         "stops.py",
         "signalled.py",
+        "streams.py",
     ],
 )
 def test_scenarios(workspace, python, package, program):

@@ -176,7 +176,7 @@ class Samplers(Scenario):
 
     def test_committed_batches_are_not_kept(self):
         loader = DataLoader(range(10**6), 100, sampler=Endless())
-        own = order.Order(loader, mock.Mock(seed=0), accumulate=1, least=1)
+        own = order.SamplerOrder(loader, mock.Mock(seed=0), accumulate=1, least=1)
         own.open(0, 60_000, announce=False)
         chunk, kept = own._stream._oldest, 0
         while chunk:
@@ -186,7 +186,9 @@ class Samplers(Scenario):
     def test_the_stored_checksum_is_that_of_the_used_samples_whatever_the_chunks(self):
         samples = random.Random(0).choices(range(1000), k=100)
         with mock.patch.object(batch_stream, "CHUNK_SAMPLES", 7):
-            own = order.Order(DataLoader(range(1000), 5, sampler=samples), mock.Mock(seed=0), 1, 1)
+            own = order.SamplerOrder(
+                DataLoader(range(1000), 5, sampler=samples), mock.Mock(seed=0), 1, 1
+            )
             own.open(0, 0, announce=False)
             for count in range(101):
                 own.advance(count)

@@ -42,7 +42,7 @@ class Format1Reader(Reader):
             * len(state.weights),
             "order": {
                 "epoch": -1,  # whichever is half done
-                "samplers": present["order"]["samplers"],
+                "samplers": present["order"].get("samplers"),
                 "length": samples,
                 "resized": (0, 0),
                 "used": None,

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import itertools
 import math
+import sys
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from ctypes import c_uint64
 from typing import Any, NamedTuple
@@ -12,6 +14,7 @@ import torch
 from torch.utils import data
 
 from sgang import _library as c
+from sgang._run import agreement
 from sgang._run.batch_stream import BatchStream
 from sgang._run.sampler import SamplerState
 from sgang._run.seeds import Seeds, derive, seed_each
@@ -25,7 +28,7 @@ _STEPS_AHEAD = 256
 class Pass(NamedTuple):
     """One time through the body of the loop."""
 
-    indices: Sequence[Any]
+    indices: Sequence[Any]  # of a stream, the samples themselves
     position: int  # of its first sample, in the epoch
     weight: float  # its share of its batch; 0 if the samples are only placeholders
     part: int
@@ -42,19 +45,120 @@ class Plan(NamedTuple):
     digest: int = 0  # of the order up to this step at least, which all ranks must agree on
 
 
-class Order:
+class Order(ABC):
     """The loader's batches, one epoch at a time. Every rank works them out for itself."""
+
+    disagreement: str
+    """The cause to give when the ranks' orders differ."""
+    source: str
+    """What the order follows from, for a message."""
 
     def __init__(self, loader: Any, seeds: Seeds, accumulate: int, least: int) -> None:
         """A part of a batch has at least `least` samples, if the batch has."""
         self._loader, self._seeds = loader, seeds
-        self._batches = loader.batch_sampler
-        self._sampler: Any = getattr(self._batches, "sampler", None)
         self._accumulate, self._least = accumulate, least
-        self.samplers = SamplerState(loader)
-
         self.epoch: int | None = None
         """The one that is open."""
+
+    @abstractmethod
+    def steps_from(self, epoch: int, offset: int, epochs: int) -> int | None:
+        """How many are left, if the loader stays as it is. With uneven batches, an estimate."""
+
+    @abstractmethod
+    def save(self, epoch: int, offset: int) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def load(self, state: dict[str, Any]) -> None: ...
+
+    @abstractmethod
+    def open(self, epoch: int, offset: int, announce: bool) -> bool:
+        """Starts on the epoch, once, as iter(loader) does. With `announce`, it calls set_epoch().
+        False if the samples before `offset` are not the ones that were used."""
+
+    @abstractmethod
+    def advance(self, offset: int) -> None:
+        """The samples before `offset` have been committed, and need not be kept."""
+
+    @abstractmethod
+    def is_used_up(self, offset: int) -> bool: ...
+
+    @abstractmethod
+    def cut_short(self, offset: int) -> None: ...
+
+    @abstractmethod
+    def changed_in_epoch(self) -> str | None:
+        """What the script has changed, too late for the batches that have been read ahead."""
+
+    @abstractmethod
+    def leave(self, epoch: int, offset: int) -> None:
+        """Before the next epoch."""
+
+    @abstractmethod
+    def _batches_from(self, offset: int) -> Iterator[Sequence[Any]]: ...
+
+    @abstractmethod
+    def _digest(self, count: int) -> int:
+        """For the step whose batches have just been taken, and end at that offset."""
+
+    @abstractmethod
+    def _any_batch(self) -> Sequence[Any]: ...
+
+    def lacks_resizing(self) -> bool:
+        """Whether the script resized its data set in epochs that this rank has skipped."""
+        return False
+
+    def reseed(self, offset: int) -> bool:
+        """The ranks' orders differ. True if there is a new order to try."""
+        return False
+
+    def close(self) -> None:  # noqa: B027
+        """When the loop over the epoch's batches has run to its end."""
+
+    def release(self) -> None:  # noqa: B027
+        """Ends whatever is reading for it."""
+
+    def plan(self, offset: int, own: range, parts: int) -> Iterator[Plan]:
+        """The rest of the epoch, for the rank that takes `own` of the `parts` of each batch."""
+        source = self._batches_from(offset)
+        while batches := list(itertools.islice(source, self._accumulate)):
+            starts = list(itertools.accumulate(map(len, batches), initial=offset))
+            passes = []
+            for part, number in itertools.product(own, range(self._accumulate)):
+                batch = batches[number] if number < len(batches) else []
+                first, mine = self._part_of(batch, part, parts)
+                ends_part = number + 1 == self._accumulate
+                ends_step = ends_part and part + 1 == own.stop
+                position = starts[number] + first if mine else offset
+                weight = len(mine) / len(batch) if mine else 0
+                indices = mine or batches[0][:2]
+                passes.append(Pass(indices, position, weight, part, number, ends_part, ends_step))
+            yield Plan(starts[-1] - offset, passes, self._digest(starts[-1]))
+            offset = starts[-1]
+
+    def stand_in(self, parts: int) -> Plan:
+        """A pass that counts for nothing, on as many samples as is usual."""
+        indices = self._part_of(self._any_batch(), 0, parts)[1]
+        return Plan(0, [Pass(indices, 0, 0, 0, 0, ends_part=True, ends_step=True)])
+
+    def _part_of(self, batch: Sequence[Any], part: int, parts: int) -> tuple[int, Sequence[Any]]:
+        parts = max(min(parts, len(batch) // self._least), 1)
+        base, longer = divmod(len(batch), parts)
+        first = part * base + min(part, longer)
+        return first, batch[first : first + base + (part < longer)] if part < parts else []
+
+
+class SamplerOrder(Order):
+    """For a map-style data set."""
+
+    disagreement = agreement.ORDER
+    source = "the sampler or the data set"
+
+    def __init__(self, loader: Any, seeds: Seeds, accumulate: int, least: int) -> None:
+        super().__init__(loader, seeds, accumulate, least)
+        self._batches = loader.batch_sampler
+        self._sampler: Any = getattr(self._batches, "sampler", None)
+        self.samplers = SamplerState(loader)
+
         self._size: int | None = 0  # the samples that it uses; None if only the stream knows
         self._length = 0  # of the data set, when it began
         self._batch_size = 0  # likewise, if the order is computed
@@ -68,7 +172,6 @@ class Order:
         self._reseeded: int | None = None
 
     def steps_from(self, epoch: int, offset: int, epochs: int) -> int:
-        """How many are left, if the loader stays as it is. With uneven batches, an estimate."""
         steps = -(-len(self._batches) // self._accumulate)
         batch = self._loader.batch_size or len(self._loader.dataset) / max(len(self._batches), 1)
         return (epochs - epoch) * steps - math.ceil(offset / (max(batch, 1) * self._accumulate))
@@ -89,6 +192,10 @@ class Order:
         }
 
     def load(self, state: dict[str, Any]) -> None:
+        if "stream" in state:
+            # No length is enough to go on with an epoch that a stream began.
+            state = state | {"samplers": self.samplers.save(), "length": sys.maxsize}
+            state |= {"resized": (0, 0), "format_1": False}
         if state["epoch"] is None:
             self.samplers.load(state["samplers"])
             self.epoch = self._loaded = None
@@ -96,14 +203,11 @@ class Order:
             self._loaded = state
 
     def lacks_resizing(self) -> bool:
-        """Whether the script resized its data set in epochs that this rank has skipped."""
         first, then = self._loaded["resized"] if self._loaded else (0, 0)
         # With another first length it is new data, for which there is --resume.
         return bool(self._first_length == first != then != len(self._loader.dataset))
 
     def open(self, epoch: int, offset: int, announce: bool) -> bool:
-        """Starts the samplers on the epoch, once, as iter(loader) does. With `announce`, it calls
-        their set_epoch(). False if the samples before `offset` are not the ones that were used."""
         loaded, self._loaded = self._loaded, None
         if loaded is not None and loaded["epoch"] not in (epoch, -1 if offset else epoch):
             loaded = None
@@ -152,7 +256,6 @@ class Order:
         return self.open(epoch, 0, announce=False)
 
     def advance(self, offset: int) -> None:
-        """The samples before `offset` have been committed, and need not be kept."""
         if self._stream is not None:
             self._stream.skip_to(offset)
 
@@ -165,8 +268,10 @@ class Order:
     def cut_short(self, offset: int) -> None:
         self._size, self._cut_short = offset, True
 
+    def changed_in_epoch(self) -> str | None:
+        return "its sampler" if self.samplers.changed_while_yielding() else None
+
     def close(self) -> None:
-        """When the loop over the epoch's batches has run to its end."""
         self._end_epoch(cut_short=False)
 
     def leave(self, epoch: int, offset: int) -> None:
@@ -237,32 +342,5 @@ class Order:
             c.check(shuffle(seed, self.epoch, self._length, first, count, chosen))
             yield chosen[:]
 
-    def plan(self, offset: int, own: range, parts: int) -> Iterator[Plan]:
-        """The rest of the epoch, for the rank that takes `own` of the `parts` of each batch."""
-        source = self._batches_from(offset)
-        while batches := list(itertools.islice(source, self._accumulate)):
-            starts = list(itertools.accumulate(map(len, batches), initial=offset))
-            passes = []
-            for part, number in itertools.product(own, range(self._accumulate)):
-                batch = batches[number] if number < len(batches) else []
-                first, mine = self._part_of(batch, part, parts)
-                ends_part = number + 1 == self._accumulate
-                ends_step = ends_part and part + 1 == own.stop
-                position = starts[number] + first if mine else offset
-                weight = len(mine) / len(batch) if mine else 0
-                indices = mine or batches[0][:2]
-                passes.append(Pass(indices, position, weight, part, number, ends_part, ends_step))
-            yield Plan(starts[-1] - offset, passes, self._digest(starts[-1]))
-            offset = starts[-1]
-
-    def stand_in(self, parts: int) -> Plan:
-        """A pass that counts for nothing, on as many samples as is usual."""
-        batch = self._stream.first_batch if self._stream else next(self._batches_from(0))
-        indices = self._part_of(batch, 0, parts)[1]
-        return Plan(0, [Pass(indices, 0, 0, 0, 0, ends_part=True, ends_step=True)])
-
-    def _part_of(self, batch: Sequence[Any], part: int, parts: int) -> tuple[int, Sequence[Any]]:
-        parts = max(min(parts, len(batch) // self._least), 1)
-        base, longer = divmod(len(batch), parts)
-        first = part * base + min(part, longer)
-        return first, batch[first : first + base + (part < longer)] if part < parts else []
+    def _any_batch(self) -> Sequence[Any]:
+        return self._stream.first_batch if self._stream else next(self._batches_from(0))

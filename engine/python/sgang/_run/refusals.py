@@ -11,6 +11,7 @@ from torch.utils import data
 
 from sgang._batch_norm import SyncBatchNorm
 from sgang._optimizer import Distributed
+from sgang._run.stream_attributes import is_hugging_face, parts_of_stream
 
 _SUMS_ITSELF = "sgang.Run sums the gradients itself; give it the plain model and optimizer"
 _SHARDED = (
@@ -80,11 +81,31 @@ def check_models(holders: Sequence[Any]) -> None:
         raise TypeError(_SHARDED.format("some of its parameters have no values"))
 
 
+def _check_stream(loader: Any) -> None:
+    if "IterDataPipe" in _kinds(loader.dataset):
+        raise TypeError("sgang.Run cannot resume a DataPipe; give it a plain IterableDataset")
+    if getattr(loader, "next_iter_state", None):
+        raise TypeError("sgang.Run resumes the loader itself; drop its load_state_dict()")
+    for _, each in parts_of_stream(loader.dataset):
+        by_node = is_hugging_face(each) and getattr(each, "_distributed", None)
+        if (by_node and by_node.world_size > 1) or "IterableDatasetShard" in _kinds(each):
+            raise TypeError(
+                "sgang.Run shares out each batch itself; drop "
+                f"{'split_dataset_by_node()' if by_node else 'the IterableDatasetShard'}, and give "
+                "the loader the batch size of all ranks together"
+            )
+
+
 def check_loader(loader: Any) -> None:
     if not isinstance(loader, data.DataLoader):
         raise TypeError(f"sgang.Run takes a DataLoader, not a {type(loader).__name__}")
-    if isinstance(loader.dataset, data.IterableDataset) or loader.batch_sampler is None:
-        raise TypeError("sgang.Run needs a loader that makes batches of a map-style data set")
+    if loader.batch_sampler is None:
+        raise TypeError(
+            "sgang.Run shares out the samples of each batch; let the data set give single samples, "
+            "and give the loader a batch_size"
+        )
+    if isinstance(loader.dataset, data.IterableDataset):
+        return _check_stream(loader)
     for sampler in (loader.batch_sampler, getattr(loader.batch_sampler, "sampler", None)):
         if isinstance(sampler, data.DistributedSampler) or "BatchSamplerShard" in _kinds(sampler):
             raise TypeError(

@@ -22,17 +22,18 @@ from sgang._run.feed import Feed
 from sgang._run.format_1 import Format1Reader
 from sgang._run.gates import Gates
 from sgang._run.handle import RunHandle
-from sgang._run.order import Order, Plan
+from sgang._run.order import Order, Plan, SamplerOrder
 from sgang._run.pause import Pauses
 from sgang._run.seeds import Seeds
 from sgang._run.state import State
 from sgang._run.step import Step
+from sgang._run.stream_order import StreamFeed, StreamOrder
 from sgang._run.undo import Restore, keep_all
 from sgang._run.updates import UpdateChecks
 
 _OTHER_ORDER = (
-    "the samples that epoch {} has used cannot be told from the rest, since the sampler or the "
-    "data set is not as it was when the epoch began"
+    "the samples that epoch {} has used cannot be told from the rest, since {} is not as it "
+    "was when the epoch began"
 )
 
 
@@ -76,6 +77,11 @@ class Run:
         whole, holders = refusals.one_model(model), refusals.all_holders(optimizer, others)
         refusals.check_models([whole, *holders])
         refusals.check_loader(loader)
+        if is_stream := isinstance(loader.dataset, torch.utils.data.IterableDataset):
+            # Their own state is ahead of the training, and the order saves the right one.
+            holders = [
+                each for each in holders if each is not loader and each is not loader.dataset
+            ]
         if not isinstance(accumulate, int) or accumulate < 1:
             raise ValueError(f"accumulate must be a whole number from 1, not {accumulate!r}")
         state = self._state = State(whole, holders)
@@ -93,9 +99,17 @@ class Run:
         # Batch norm refuses a single sample.
         modules = nn.ModuleList(state.models).modules()
         norms = any(isinstance(each, nn.modules.batchnorm._BatchNorm) for each in modules)
-        self._order = Order(loader, self._seeds, accumulate, least=2 if norms else 1)
-        self._feed = Feed(loader, self._seeds, waits=self._ranks.supervised)
+        least, waits = 2 if norms else 1, self._ranks.supervised
+        self._order: Order
+        self._feed: Feed | StreamFeed
+        if is_stream:
+            self._order = StreamOrder(loader, self._seeds, accumulate, least, waits, self._logs)
+            self._feed = StreamFeed(loader, self._seeds)
+        else:
+            self._order = SamplerOrder(loader, self._seeds, accumulate, least)
+            self._feed = Feed(loader, self._seeds, waits)
         self._loader = loader
+        self._samples = None if is_stream else len(loader.dataset)
         self._settings = [settings.Settings(each, state) for each in state.optimizers]
 
         self._library = c.library()
@@ -120,7 +134,7 @@ class Run:
             "program_checks_shapes": 1,
             "setting.batch_size": loader.batch_size,
             "setting.accumulate": accumulate,
-            "setting.samples": len(loader.dataset),
+            "setting.samples": self._samples,
         }
         keys |= export_keys(whole)
         handle = RunHandle(
@@ -140,6 +154,10 @@ class Run:
             self._undo_signals = signals.save_when_warned(self._ranks.supervised)
         self._ranks.before_closing.append(self._close)
         self._join()
+
+    def _logs(self) -> bool:
+        """Whether it is for this rank to say how it resumes. After a checkpoint, all do alike."""
+        return rank() == 0 or not self._progress.went_back
 
     def _join(self) -> None:
         self._handle.call(self._library.sgang_run_join)
@@ -194,7 +212,8 @@ class Run:
         """In place of range(count), from where the run has got to. It calls finish() at its end."""
         self._aim_for(f"{count} epochs", (self._progress.epoch, self._progress.offset) > (count, 0))
         left = self._order.steps_from(self._progress.epoch, self._progress.offset, count)
-        self._handle.report("total_steps", self.step + max(left, 0))
+        if left is not None:
+            self._handle.report("total_steps", self.step + max(left, 0))
         while self._progress.epoch < count and not self._ending:
             self._epoch = self._progress.epoch
             self._seeds.set_all("epoch", self._epoch)
@@ -333,7 +352,7 @@ class Run:
         offset = self._progress.offset
         if self._order.open(self._progress.epoch, offset, announce=chained):
             return
-        cause = _OTHER_ORDER.format(self._progress.epoch)
+        cause = _OTHER_ORDER.format(self._progress.epoch, self._order.source)
         if not self._progress.went_back:
             self._handle.fail(f"{cause}; set them up in each epoch by its number alone")
         if self._handle.get("accept_changes") != "1":
@@ -349,7 +368,13 @@ class Run:
 
     def _stand_in(self, restore: Restore) -> Iterator[Any]:
         plan = self._order.stand_in(self._progress.shards or size())
-        batch = next(self._start_feed(iter([plan]))[1])
+        if not plan.passes[0].indices:
+            if self._unfinished:
+                self._handle.fail(f"the loader has no batch in epoch {self._epoch}")
+            return
+        plans, batches = self._start_feed(iter([plan]))
+        next(plans)
+        batch = next(batches)
         unfinished, self._unfinished = self._unfinished, None
         self._completes = unfinished is not None
         # A script that totals its steps may divide by their number, and so needs one. The sign is
@@ -399,9 +424,9 @@ class Run:
             if not step.uncommitted:
                 batches = None
             self._end_step()
-            if self._order.samplers.changed_while_yielding():
+            if changed := self._order.changed_in_epoch():
                 self._handle.fail(
-                    "the script has changed its sampler in the middle of an epoch, which "
+                    f"the script has changed {changed} in the middle of an epoch, which "
                     "sgang.Run reads ahead; change it between epochs"
                 )
 
@@ -446,7 +471,7 @@ class Run:
 
     def _load(self, reader: Reader) -> None:
         if reader.version == 1:
-            samples = int(self._handle.get("stored.samples") or len(self._loader.dataset))
+            samples = int(self._handle.get("stored.samples") or self._samples or 0)
             reader = Format1Reader(reader, self._state, self._settings, self._sections(), samples)
         self._state.load(reader)
         self._seeds.seed = reader.read("seed")
@@ -486,6 +511,7 @@ class Run:
 
     def _release(self) -> None:
         self._feed.close()
+        self._order.release()
         self._gates.remove()
         self._left_out.close()
         self._pauses.end_step()

@@ -189,6 +189,7 @@ class Sums:
                 if cause is agreement.ORDER and self._order.reseed(self._handle.progress.offset):
                     self._gradients.hand_out(1, all_used=False)
                     return None
+                cause = self._order.disagreement if cause is agreement.ORDER else cause
                 self._handle.fail(f"at step {self._handle.progress.step + 1}, {cause}")
             status = self._buffers.receive(self._ranks, int(high) * _PIECE + int(low))
         if status == c.BROKEN and self._ranks.supervised:
