@@ -21,6 +21,7 @@ namespace {
 constexpr Duration tick_interval = 100ms;
 // For a program's handler of SIGTSTP.
 constexpr Duration time_to_suspend = 500ms;
+constexpr Duration time_for_standby = 60s;
 
 std::string take_variable(const char* name) {
   const auto value = get_env(name);
@@ -56,7 +57,9 @@ class Agent {
 
  private:
   void turn() {
-    if (!supervisor_.open() && !leaving_ && now_ >= next_call_) call();
+    // A supervisor that has taken over must wait for the save too.
+    const bool needed = !leaving_ || (!lapsed_ && is_saving());
+    if (!supervisor_.open() && needed && now_ >= next_call_) call();
     std::vector<pollfd> fds = program_ ? program_->interests() : std::vector<pollfd>{};
     if (rescue_) std::ranges::copy(rescue_->interests(), std::back_inserter(fds));
     fds.push_back(signals_.interest());
@@ -71,6 +74,7 @@ class Agent {
       replay_.received(message);
       obey(message);
     }
+    start_if_due(warned_);
     if (rescue_) tend_rescue();
     if (program_) tend();
 
@@ -78,7 +82,7 @@ class Agent {
     if (now_ >= next_beat_) {
       next_beat_ = now_ + restart.beat_interval();
       protocol::Beat beat = program_ ? protocol::Beat{program_->gpu_use(), step_} : protocol::Beat{};
-      beat.saving = leaving_ && rescue_ && (rescue_->is_keeping() || rescue_->is_saving());
+      beat.saving = is_saving();
       supervisor_.send(beat);
       lease_.beat_sent(now_);
     }
@@ -86,6 +90,10 @@ class Agent {
       lapsed_ = leaving_ = true;
       supervisor_.close();
     }
+  }
+
+  bool is_saving() const {
+    return leaving_ && rescue_ && (rescue_->is_keeping() || rescue_->is_saving());
   }
 
   void take_signals() {
@@ -129,9 +137,13 @@ class Agent {
   }
 
   void obey(const protocol::Message& message) {
+    if (!std::holds_alternative<protocol::Beat>(message)) start_if_due(true);
     std::visit(protocol::Overloaded{
                    [&](const protocol::Beat&) { lease_.beat_answered(); },
-                   [&](const protocol::Start& order) { start(order); },
+                   [&](const protocol::Start& order) {
+                     hello_.member = order.member;
+                     waiting_start_ = {order, now_ + time_for_standby};
+                   },
                    [&](const protocol::Signal& signal) {
                      if (program_) program_->stop(signal.number);
                    },
@@ -153,9 +165,14 @@ class Agent {
                message);
   }
 
+  void start_if_due(bool at_once) {
+    if (!waiting_start_ || leaving_) return;
+    if (at_once || !rescue_ || !rescue_->standby_is_importing() || now_ > waiting_start_->second)
+      start(std::exchange(waiting_start_, std::nullopt)->first);
+  }
+
   void start(const protocol::Start& order) {
     step_ = 0;
-    hello_.member = order.member;
     try {
       submission_ = spec::decode_submission(order.job);
       program_.reset();
@@ -230,6 +247,8 @@ class Agent {
   std::optional<host::Scratch> scratch_;
   std::unique_ptr<rescue::Service> rescue_;
   std::unique_ptr<Program> program_;
+  // For a standby that has yet to end its imports, and until when.
+  std::optional<std::pair<protocol::Start, Clock::time_point>> waiting_start_;
 
   process::Stopwatch stopwatch_;
   Clock::time_point now_ = stopwatch_.now();

@@ -1,5 +1,6 @@
 """Runs the programs of tests/rescue through faults, beside an undisturbed run with no sgang."""
 
+import itertools
 import json
 import random
 import shutil
@@ -27,6 +28,11 @@ class Outcome:
     # For each start of the programs after the first, how many finished steps were taken again.
     repeated: list[int]
     events: list[list[Any]]  # rank 0's
+    # Those of `repeated` where some rank had outlived the fault.
+    repeated_with_a_survivor: list[int]
+
+    def most_repeated_with_a_survivor(self) -> int:
+        return max(self.repeated_with_a_survivor, default=0)
 
 
 def draw_faults(seed: int, count: int, gap: int, costly: int, ranks: int = 2) -> list[Fault]:
@@ -156,7 +162,12 @@ class Trial:
             raise AssertionError(f"{error}\n{self.cluster.logs()[-8000:]}") from None
         events = [self._events(rank) for rank in range(self.ranks)]
         results = self._results(self.folder) if job["state"] == "Succeeded" else []
-        return Outcome(job, results, _repeated(events), events[0])
+        repeated = _repeated(events)
+        deadly = [
+            attempt for attempt, _ in repeated if all(_dies(each, attempt) for each in events)
+        ]
+        survived = [count for attempt, count in repeated if attempt not in deadly]
+        return Outcome(job, results, [count for _, count in repeated], events[0], survived)
 
     def _events(self, rank: int) -> list[list[Any]]:
         path = self.folder / f"events.{rank}"
@@ -176,16 +187,21 @@ class Trial:
         return sum((self.folder / f"fault.{n}").exists() for n in range(len(self.faults)))
 
 
-def _repeated(events: list[list[list[Any]]]) -> list[int]:
+def _dies(events: list[list[Any]], attempt: int) -> bool:
+    return [attempt, "fault", "kill"] in events
+
+
+def _repeated(events: list[list[list[Any]]]) -> list[tuple[int, int]]:
+    """How many finished steps were taken again, after each attempt that took any."""
     steps: dict[int, list[list[int]]] = {}
     for rank, of_rank in enumerate(events):
         for attempt, kind, step in of_rank:
             if kind == "step":
                 steps.setdefault(attempt, [[] for _ in events])[rank].append(step)
-    repeated, finished = [], None
-    for attempt in sorted(steps):
-        if finished is not None:
-            repeated.append(max(finished + 1 - min(each[0] for each in steps[attempt] if each), 0))
+    repeated = []
+    for attempt, following in itertools.pairwise(sorted(steps)):
         # A step is finished when every rank has finished it.
-        finished = max(finished or 0, min(max(each, default=0) for each in steps[attempt]))
+        finished = min(max(each, default=0) for each in steps[attempt])
+        first = min(each[0] for each in steps[following] if each)
+        repeated.append((attempt, max(finished + 1 - first, 0)))
     return repeated

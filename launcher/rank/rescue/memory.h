@@ -22,7 +22,7 @@ std::shared_ptr<Bytes> memory_of_size(uint64_t size);
 
 // The Python package has the same numbers.
 enum class NoteKind : uint8_t {
-  beginning,  // of the loaders' passes; it holds for the commits that follow
+  beginning,  // of the loop, and of its loaders' passes; it holds for the commits that follow
   commit,
   backward,
 };

@@ -159,6 +159,7 @@ void Service::serve_local(Connection& caller) {
     standby_.adopt(std::move(caller), pid, command);
     lock.lock();
     log_.emplace_back("sgang: standby is ready");
+    wake();
     return;
   }
   const auto who = request.get<Label>();

@@ -30,6 +30,8 @@ class Service {
   const fs::path& socket_path() const { return path_; }
   // Starts the program of that attempt, from the standby if there is one.
   pid_t start(const process::Command& command, int attempt);
+  // It is then nearer to its end than a new process would be.
+  bool standby_is_importing() const { return standby_.is_importing(); }
   void set_stores(std::vector<protocol::Endpoint> stores) { peers_.set(std::move(stores)); }
 
   // Call it often, and at once when one of interests() is ready. Returns what the supervisor is to

@@ -29,6 +29,11 @@ bool Standby::is_wanted() const {
   return !given_up_ && pid_ == 0;
 }
 
+bool Standby::is_importing() const {
+  const std::scoped_lock lock(mutex_);
+  return pid_ != 0 && !ready_;
+}
+
 pid_t Standby::pid() const {
   const std::scoped_lock lock(mutex_);
   return pid_;
@@ -37,6 +42,7 @@ pid_t Standby::pid() const {
 void Standby::adopt(Connection caller, pid_t pid, const process::Command& command) {
   std::unique_lock lock(mutex_);
   if (given_up_ || (ready_ && !ready_->has_hung_up())) throw Error("no standby is wanted");
+  ready_.reset();
   set_aside(pid_ = pid);
   command_ = command;
   lock.unlock();

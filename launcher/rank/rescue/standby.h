@@ -20,6 +20,7 @@ class Standby {
 
   // Neither is there one, nor has one been given up.
   bool is_wanted() const;
+  bool is_importing() const;
   pid_t pid() const;
   // Takes the process that has called, and waits until it has done its imports. It was started by
   // the program of that `command`.

@@ -180,9 +180,10 @@ def send(agent: socket.socket, **message: object) -> None:
 
 
 def receive(agent: socket.socket) -> tuple[dict[str, str], list[int]]:
-    text, streams = b"", []
+    text = b""
+    streams: list[int] = []
     while not text.endswith(b"\n"):
-        data, descriptors, *_ = socket.recv_fds(agent, 1 << 16, 2)  # type: ignore[attr-defined,unused-ignore]
+        data, descriptors, *_ = socket.recv_fds(agent, 1 << 16, 2)
         if not data:
             raise EOFError
         text, streams = text + data, [*streams, *descriptors]

@@ -96,7 +96,9 @@ def train(x, y):
         at(kept.step, "updated")
         scheduler.step()
         optimizer.zero_grad()
-        for old, new in zip(average.parameters(), plain.parameters()) if average else ():
+        for old, new in (
+            zip(average.parameters(), plain.parameters(), strict=True) if average else ()
+        ):
             old.data.mul_(0.9).add_(new.data, alpha=0.1)
 
 

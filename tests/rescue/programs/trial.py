@@ -65,8 +65,8 @@ def resuming():
 class Noisy(torch.utils.data.Dataset):
     """Each sample draws from all the global generators, as augmentation does."""
 
-    def __init__(self, size=OPTIONS.get("samples", 52), tokens=False):
-        self.size, self.tokens = size, tokens
+    def __init__(self, size=None, tokens=False):
+        self.size, self.tokens = size or OPTIONS.get("samples", 52), tokens
 
     def __len__(self):
         return self.size

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import itertools
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -10,8 +11,9 @@ from typing import Any
 import torch
 
 from sgang._keep.keeper import Keeper
+from sgang._keep.models import is_a
 from sgang._keep.tensors import digest, sample
-from sgang._keep.values import UnsupportedError
+from sgang._keep.values import cause_of
 
 
 def unknown_release(
@@ -49,7 +51,9 @@ def data_marks(dataset: Any, depth: int = 3) -> str:
         return repr(dataset)[:200]
     if hasattr(dataset, "__array__") and hasattr(dataset, "flat"):
         return repr(dataset.flat[:32].tolist())
-    if hasattr(dataset, "_fingerprint"):
+    if is_a(dataset, "DatasetInfoMixin") and not hasattr(dataset, "_data"):
+        return repr((dataset.info.dataset_name, dataset.config_name, str(dataset.split)))
+    if is_a(dataset, "DatasetInfoMixin"):
         tables = [table for table in (dataset._data, dataset._indices) if table is not None]
         return repr([table.slice(0, 2).to_pydict() for table in tables])
     if depth == 0:
@@ -58,11 +62,16 @@ def data_marks(dataset: Any, depth: int = 3) -> str:
         parts = list(dataset[:: max(len(dataset) // 32, 1)])
     else:
         values = dataset if isinstance(dataset, dict) else getattr(dataset, "__dict__", {})
-        parts = [value for _, value in zip(range(32), values.values())]
+        # Other text may be an id that each process draws anew.
+        parts = [
+            value
+            for key, value in itertools.islice(values.items(), 32)
+            if not isinstance(value, str) or re.search("split|fold|path|root|dir|file", str(key))
+        ]
     return repr([data_marks(part, depth - 1) for part in parts])
 
 
-def give_way(keeper: Keeper, error: UnsupportedError) -> None:
-    keeper.agent.say(f"rescue is off for this loop: {error}", on_any_rank=True)
+def give_way(keeper: Keeper, error: Exception) -> None:
+    keeper.agent.say(f"rescue is off for this loop: {cause_of(error)}", on_any_rank=True)
     keeper.agent.tell("quit")
     keeper.close()

@@ -128,7 +128,7 @@ class Agent:
 
     @contextlib.contextmanager
     def store(self, size: int, **label: Any) -> Iterator[int]:
-        """Gives a descriptor of the agent's memory. What is written there counts once it is whole."""
+        """Gives a descriptor of the agent's memory. The copy counts once it is whole."""
         with contextlib.closing(Connection(self.path)) as connection:
             connection.ask("store", **self._who, bytes=size, **label)
             yield connection.descriptors[0]

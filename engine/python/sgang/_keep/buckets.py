@@ -49,7 +49,7 @@ class Buckets(Item):
         self._wanted = description
 
     def lay_out(self) -> None:
-        """Shows DDP a backward pass in the order that the first step had. All ranks must call it."""
+        """Shows DDP a backward pass in the first step's order. All ranks must call it."""
         if len(self._wanted) != len(self._weights) or not all(
             weight.requires_grad for weight in self._weights
         ):

@@ -17,7 +17,7 @@ import torch
 from sgang._keep.agent import Agent, AgentError
 from sgang._keep.state import State
 from sgang._keep.tensors import Layout
-from sgang._keep.values import UnsupportedError
+from sgang._keep.values import cause_of
 
 # Where the survivors have the state, a copy serves only if all ranks die. It may take this share of
 # the time, going by the bytes.
@@ -53,7 +53,7 @@ class Copies:
         self.replicated: bool | None = False if state.is_sharded() else None
         # False if the script changes large tensors before its update, which a copy would catch.
         self.steady = True
-        self._last = self._last_saved_step = step
+        self._last = self._copy_step = self._last_saved_step = step
         self._next = step + 1
         self._earliest = step + 1
         self._first = True
@@ -81,20 +81,22 @@ class Copies:
         every = self._agent.job["every_steps"]
         return bool(every and step // every > self._last_saved_step // every)
 
-    def is_due(self, step: int) -> bool:
-        """Alike on every rank."""
-        if step < self._earliest and not self._save_is_due(step):
+    def is_due(self, step: int, stride: int) -> bool:
+        """Alike on every rank. The next commit is likely to come after `stride` more steps."""
+        latest = step + max(stride - 1, 0)
+        if latest < self._earliest and not self._save_is_due(step):
             return False
         began = time.monotonic()
         self.wait()
         self._stall += time.monotonic() - began
-        return self._in_step and (step >= self._next or self._save_is_due(step))
+        return self._in_step and (latest >= self._next or self._save_is_due(step))
 
     def wait(self, seconds: float | None = None) -> None:
         if self._meeting is not None:
             self._meeting.join(seconds)
 
-    def before_update(self) -> None:
+    def await_copy(self) -> None:
+        """Before the large state changes."""
         if not self._copied.is_set():
             began = time.monotonic()
             self._copied.wait()
@@ -108,14 +110,13 @@ class Copies:
         copies = final or save or not self._first
         plan = layout() if copies else None
         self._copied.clear()
-        self._earliest = step + self._least_gap
+        self._copy_step = step if copies else self._copy_step
+        self._earliest = self._copy_step + self._least_gap
         arguments = step, label, plan, save, final, beside_training()
         self._meeting = threading.Thread(target=self._hold, args=arguments, daemon=True)
         self._meeting.start()
         if save:
             self._last_saved_step = step
-        if final or not self.steady:
-            self._copied.wait()
 
     def _hold(
         self,
@@ -141,9 +142,13 @@ class Copies:
             save |= self._agree(step, label["mark"], stored, size) and not final
             if save and layout is not None and self.newest_is_whole and agent.rank == 0:
                 self._save(wait=final)
-        except (AgentError, UnsupportedError):
-            # A rank has died or left, so there is nobody to meet any more.
+        except Exception as error:
+            # A rank has died or left, or this one cannot go on, so there are no more meetings.
             self._in_step = False
+            self.failure = cause_of(error)
+            if not isinstance(error, AgentError):
+                agent.say(f"the state is no longer copied: {self.failure}", on_any_rank=True)
+                agent.tell("quit")
         finally:
             self._copied.set()
 
@@ -181,7 +186,7 @@ class Copies:
                 f"every {gap} steps, and a death costs the steps since the last"
             )
             self._gap = gap
-        self._next = step + max(min(gap, least[1]), self._least_gap)
+        self._next = self._copy_step + max(min(gap, least[1]), self._least_gap)
         self.newest_is_whole = bool(least[3])
         self._last, self._met_at, self._stall, self._first = step, now, 0.0, False
         if most[2]:

@@ -109,7 +109,7 @@ class Stateful(Item):
 
 class Scheduler(Stateful):
     def settings(self) -> dict[str, str]:
-        # Those that count its steps depend on whether the script has loaded a checkpoint of its own.
+        # These count its steps, and the script may have loaded a checkpoint of its own.
         counters = ("last_", "num_bad_epochs", "cooldown_counter", "best", "T_cur", "T_i", "_")
         return super().settings() | {
             f"{self._name}.{key}": repr(value)
@@ -142,7 +142,7 @@ class Values(Item):
 
 def load_entry(values: MutableMapping[Any, Any], key: Any, value: Any) -> None:
     """In place where the script may have another name for the same object."""
-    present = values.get(key)
+    present: Any = values.get(key)
     if type(present) is not type(value):
         values[key] = value
     elif randomness.is_generator(value):

@@ -30,7 +30,7 @@ from sgang._keep.saved import Saved
 from sgang._keep.standby import start_standby
 from sgang._keep.state import State, changed
 from sgang._keep.tensors import Layout
-from sgang._keep.values import UnsupportedError, decode, encode
+from sgang._keep.values import UnsupportedError, cause_of, encode
 from sgang._keep.watcher import Watcher
 
 COPY_EVERY = 10
@@ -40,7 +40,7 @@ _TIME_TO_LEAVE = 30.0
 
 class Keeper:
     def __init__(self, agent: Agent, state: State, about: dict[str, Any], copy_every: int) -> None:
-        """`about` goes with each copy, and tells a later loop whether that is its own."""
+        """`about` goes with each rank's notes, and tells a later loop whether that is its own."""
         self.agent, self.about, self._copy_every = agent, about, copy_every
         self.state, self.patches = state, state.patches
         self.events = Events(self, self.state, self.patches)
@@ -77,11 +77,10 @@ class Keeper:
         )
         self.mark = commit.mark
         self.updates = self._committed_updates = commit.updates
-        self._handed_over = saved.about["mark"], saved.about["updates"]
+        self._handed_over = commit.mark, commit.updates
         self._after_update = saved.about["after_update"]
         self.state.load_small(states, random)
-        beginnings = [decode(note.content) for note in saved.notes if note.kind == notes.BEGINNING]
-        for position, state, beginning in zip(self.state.positions, positions, *beginnings):
+        for position, state, beginning in zip(self.state.positions, positions, saved.beginnings):
             position.load(state, beginning, saved.ranks / self.agent.ranks, multiple)
 
     def begin(self, step: int) -> None:
@@ -101,7 +100,7 @@ class Keeper:
         self._watcher.start()
         with self._stepping_aside_on_error(), self._lock:
             self._checks_steadiness = True
-            self._note(pinned=False)
+            self._note(pinned=False, is_first=True)
 
     def _resume(self, saved: Saved) -> None:
         agent, same_ranks = self.agent, saved.ranks == self.agent.ranks
@@ -150,7 +149,7 @@ class Keeper:
 
     def _commit(self, step: int, ending: str | None) -> None:
         copies, replay = self._copies, self._replay
-        copies.before_update()
+        copies.await_copy()
         if any(_joins(model) for model in self.state.wrapped):
             raise UnsupportedError("under Join its ranks take different numbers of steps")
         if self.state.has_unoptimized_model():
@@ -158,7 +157,7 @@ class Keeper:
         redone = replay is not None and replay.lacks_update()
         if ending is not None:
             copies.wait()
-        meets = not redone and (ending is not None or copies.is_due(step))
+        meets = not redone and (ending is not None or copies.is_due(step, step - self.step))
         with self._lock:
             self.step, self.mark, self.ending = step, self.mark + 1, ending
             self._committed_updates = self.updates
@@ -170,13 +169,16 @@ class Keeper:
                 copies.steady &= bool(self.state.optimizers or self.state.engines)
                 copies.meet(step, self._label(), self._layout, final=ending is not None)
                 self._probe, self._checks_steadiness = self.state.probe(anew=True), True
-        start_standby(self.agent)
+        if ending is not None or not copies.steady:
+            copies.await_copy()
+        if ending is None:
+            start_standby(self.agent)
         self._watcher.pass_by(self.mark)
 
-    def _note(self, pinned: bool) -> None:
+    def _note(self, pinned: bool, is_first: bool = False) -> None:
         positions, numbers = self.state.positions, {"mark": self.mark, "updates": self.updates}
-        if sum(position.take_beginning() for position in positions):
-            beginnings = encode([position.beginning() for position in positions])
+        if sum(position.take_beginning() for position in positions) or is_first:
+            beginnings = encode((self.about, [position.beginning() for position in positions]))
             self.agent.tell("note", beginnings, kind=notes.BEGINNING, **numbers)
         content = self.state.small((self.step, self.ending))
         progress = self._progress() if self.agent.rank == 0 else None
@@ -225,15 +227,17 @@ class Keeper:
         _wait_for_gpu()
         if self._losses:
             self._loss = sum(loss.item() * weight for loss, weight in self._losses)
-        self._copies.before_update()
+        self._copies.await_copy()
         self._watcher.pass_by()
         self._lock.acquire()
         self._updating = True
         if self._replay is not None:
             self._replay.before_update()
             self._end_replay_if_done()
-        elif self._checks_steadiness and changed(self._probe, self.state.probe()):
-            self._found_unsteady()
+        elif self._checks_steadiness:
+            with self._stepping_aside_on_error():
+                if changed(self._probe, self.state.probe()):
+                    self._found_unsteady()
         self._checks_steadiness = False
 
     def _found_unsteady(self) -> None:
@@ -252,8 +256,9 @@ class Keeper:
         if self._replay is not None:
             self._replay.after_update()
             self._end_replay_if_done()
-        self._after_update = self.state.after_update()
-        self._probe, self._context = self.state.probe(), beside_training()
+        with self._stepping_aside_on_error():
+            self._after_update = self.state.after_update()
+            self._probe, self._context = self.state.probe(), beside_training()
         self._updating = False
         self._lock.release()
 
@@ -264,7 +269,6 @@ class Keeper:
 
     def _layout(self, ahead: list[str] | None = None) -> Layout:
         private = {
-            **self.about,
             **self._label(),
             "ending": self.ending,
             "ahead": ahead or [],
@@ -298,8 +302,8 @@ class Keeper:
                     if is_first:
                         self._store()
                 self._handed_over = at
-        except (UnsupportedError, OSError) as error:
-            self.agent.say(f"the state cannot be rescued: {error}", on_any_rank=True)
+        except Exception as error:
+            self.agent.say(f"the state cannot be rescued: {cause_of(error)}", on_any_rank=True)
         finally:
             self._lock.release()
 
@@ -337,12 +341,14 @@ class Keeper:
             yield
         except AgentError:
             self.keeping = False
-        except UnsupportedError as error:
+        except Exception as error:
             self.keeping = False
             if self.agent.asked:
-                self.agent.tell("fail", text=f"sgang.keep cannot keep this loop: {error}")
+                self.agent.tell("fail", text=f"sgang.keep cannot keep this loop: {cause_of(error)}")
                 raise
-            self.agent.say(f"rescue is off from here on: {error}", on_any_rank=True)
+            if self._replay is not None:
+                raise
+            self.agent.say(f"rescue is off from here on: {cause_of(error)}", on_any_rank=True)
             self.agent.tell("quit")
 
     def finish(self, step: int, ending: str) -> str | None:
@@ -370,12 +376,12 @@ class Keeper:
             self.agent.tell("ended", early=self.ending is None)
         with contextlib.suppress(OSError):
             self.agent.line.socket.shutdown(socket.SHUT_RDWR)
-        self.forget_in_child()
+        self.forget()
         self.patches.undo()
         if self._saved is not None:
             self._saved.copy.close()
 
-    def forget_in_child(self) -> None:
+    def forget(self) -> None:
         self.keeping, self.closed = False, True
         self._watcher.close()
         self.agent.line.close()

@@ -24,7 +24,7 @@ from sgang._keep.opening import Identity, Opening
 from sgang._keep.patches import patched
 from sgang._keep.saved import Saved
 from sgang._keep.state import State
-from sgang._keep.values import UnsupportedError
+from sgang._keep.values import cause_of
 
 _RELEASES = range(5, 100), 2
 _STRATEGIES = ("SingleDeviceStrategy", "DDPStrategy", "ModelParallelStrategy")
@@ -40,7 +40,10 @@ _OTHER_LOOPS = (
     "StochasticWeightAveraging",
     "ModelPruning",
 )
-_OWN_ATTRIBUTES = ("training", "_current_fx_name", "_metric_attributes", "_trainer", "_device")
+_OWN_ATTRIBUTES = (
+    *("forward", "_current_fx_name", "_metric_attributes", "_trainer", "_device", "_hparams"),
+    *("_fabric_optimizers", "_param_requires_grad_state", "_hparams_initial"),
+)
 
 
 def _loops(loop: Any) -> Iterator[Any]:
@@ -150,7 +153,11 @@ class _Callback(Stateful):
 
 
 def run(original: Callable[[Any], None], loop: Any) -> None:
-    agent = opening.connect(asked=False, obstacle=_obstacle(loop))
+    try:
+        obstacle = _obstacle(loop)
+    except Exception as error:
+        obstacle = cause_of(error)
+    agent = opening.connect(asked=False, obstacle=obstacle)
     if agent is None:
         return original(loop)
     # The loader is needed first. Nothing has been read from it when Lightning looks for its state.
@@ -205,12 +212,13 @@ class _Fit:
     def open(self, load_own_states: Callable[[], None]) -> None:
         if self._keeper is not None:
             return load_own_states()
-        state, problem = State(), None
+        state, identity, problem = State(), Identity({}), None
         try:
             self._collect(state)
-        except UnsupportedError as error:
+            identity = self._identity(state)
+        except Exception as error:
             problem = error
-        door = Opening(self._agent, self._identity(state))
+        door = Opening(self._agent, identity)
         saved = self._saved = door.find(can_load=problem is None)
         keeper = self._keeper = door.keeper(saved, COPY_EVERY, state)
         if problem is not None:
@@ -258,7 +266,7 @@ class _Fit:
             "the model": type(module).__name__,
             "the seed": os.getenv("PL_GLOBAL_SEED", ""),
         }
-        # A checkpoint of the script's own has changed the optimizers by now, but not their defaults.
+        # The script's own checkpoint has changed the optimizers by now, but not their defaults.
         for number, optimizer in enumerate(trainer.optimizers):
             given = {"class": type(optimizer).__name__, **optimizer.defaults}
             given.pop("differentiable", None)

@@ -155,7 +155,7 @@ class Position(Item):
                 iterate = ().__iter__
             else:
                 self._reader.resume(self._beginning["reader"], resumed["reader"], self._same_ranks)
-        self._at_end = resumed and resumed["at_end"]
+        self._at_end = resumed["at_end"] if resumed else None
         self._slices = 0
         batches = _batches(iterate() if self._is_wrapper else self._read(iterate), self._take)
         self._in_use = weakref.ref(batches)
@@ -229,7 +229,7 @@ class Position(Item):
             return
         if not self._same_ranks:
             used = int(state["used"] * scale) // multiple * multiple
-            reader = {"used": used, "cursor": None, "read_ahead": {}, "indices": []}
+            reader: dict[str, Any] = {"used": used, "cursor": None, "read_ahead": {}, "indices": []}
             if self._dispatches and self.loader.state.process_index == 0:
                 reader = state["reader"]
             elif self._dispatches:

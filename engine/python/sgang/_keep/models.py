@@ -192,7 +192,7 @@ class Model(Item):
 
 
 class Optimizer(Item):
-    """It reads `state` itself, since state_dict() may need other ranks, and loading changes types."""
+    """It reads `state` itself, since state_dict() may need other ranks, and loading casts."""
 
     def __init__(self, name: str, optimizer: Any, models: list[Model]) -> None:
         self._name, self.optimizer = name, optimizer

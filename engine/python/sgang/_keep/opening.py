@@ -9,6 +9,7 @@ import secrets
 import sys
 import weakref
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import NoReturn
 
 import torch
@@ -19,12 +20,18 @@ from sgang._keep.agent import VARIABLE, Agent, AgentError, say
 from sgang._keep.keeper import Keeper
 from sgang._keep.saved import Saved, differences, short
 from sgang._keep.state import State
-from sgang._keep.values import UnsupportedError
 from sgang._library import Error
 
 _open: weakref.WeakSet[Keeper] = weakref.WeakSet()
-# A child, such as a loader's worker, has no part in the loop.
-os.register_at_fork(after_in_child=lambda: [keeper.forget_in_child() for keeper in _open])
+
+
+def _forget_in_child() -> None:
+    """A child, such as a loader's worker, has no part in the loop."""
+    for keeper in _open:
+        keeper.forget()
+
+
+os.register_at_fork(after_in_child=_forget_in_child)
 
 
 def is_open() -> bool:
@@ -63,9 +70,8 @@ def connect(asked: bool, obstacle: str | None = None) -> Agent | None:
 
 
 def _script() -> str:
-    with contextlib.suppress(OSError, AttributeError, TypeError):
-        with open(sys.modules["__main__"].__file__, "rb") as file:  # type: ignore[arg-type]
-            return hashlib.sha256(file.read()).hexdigest()
+    with contextlib.suppress(OSError, AttributeError):
+        return hashlib.sha256(Path(str(sys.modules["__main__"].__file__)).read_bytes()).hexdigest()
     return ""
 
 
@@ -172,7 +178,7 @@ def describe_for_export(keeper: Keeper) -> None:
 def load(keeper: Keeper, saved: Saved, multiple: int = 1) -> None:
     try:
         keeper.load(saved, multiple)
-    except (UnsupportedError, ValueError, KeyError, IndexError) as error:
+    except Exception as error:
         give_up(keeper, error)
 
 

@@ -11,7 +11,7 @@ import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch.utils.data
+import torch
 from torch.utils.data import DataLoader, IterableDataset, dataloader
 
 from sgang._keep.models import is_a
@@ -19,67 +19,22 @@ from sgang._keep.patches import Patches, patched
 from sgang._keep.randomness import Randomness, generators_in
 from sgang._keep.sampling import Sampling
 from sgang._keep.values import decode, encode
-from sgang._streams import has_exact_state
-
-
-def _stream_of(dataset: Any) -> Any:
-    """The part of it that has the position, if that is exact."""
-    if is_a(dataset, "IterableDatasetShard") and dataset.drop_last:
-        dataset = dataset.dataset
-    return dataset if isinstance(dataset, IterableDataset) and has_exact_state(dataset) else None
-
-
-def _stream_state(stream: Any) -> Any:
-    # Hugging Face's would begin every later pass where this one has begun.
-    if getattr(stream, "_starting_state_dict", None):
-        stream._starting_state_dict = None
-    return stream.state_dict()
-
-
-class _TagBatch:
-    """In a worker, sends with each batch all that the worker needs to go on after it."""
-
-    def __init__(self, collate: Callable[[Any], Any], has_position: bool) -> None:
-        self._collate, self._has_position = collate, has_position
-        self._randomness: Randomness | None = None
-
-    def randomness(self, dataset: Any) -> Randomness:
-        if self._randomness is None:
-            self._randomness = Randomness(generators_in([dataset, self._collate]))
-        return self._randomness
-
-    def __call__(self, samples: Any) -> Any:
-        batch = self._collate(samples)
-        worker: Any = torch.utils.data.get_worker_info()
-        position = _stream_state(_stream_of(worker.dataset)) if self._has_position else None
-        return [batch, worker.id, encode((self.randomness(worker.dataset).get(), position))]
-
-
-class _ResumeWorker:
-    def __init__(self, first: Any, tagger: _TagBatch, states: dict[int, bytes]) -> None:
-        self._first, self._tagger, self._states = first, tagger, states
-
-    def __call__(self, number: int) -> None:
-        if self._first is not None:
-            self._first(number)
-        if number in self._states:
-            worker: Any = torch.utils.data.get_worker_info()
-            states, position = decode(self._states[number])
-            self._tagger.randomness(worker.dataset).set(states)
-            if position is not None:
-                _stream_of(worker.dataset).load_state_dict(position)
+from sgang._keep.workers import ResumeWorker, TagBatch, load_position, position_of, stream_of
 
 
 class _Indices:
     """Stands in for the loader's sampler, in all the passes of its workers."""
 
-    def __init__(self, sampler: Any, reader: Reader) -> None:
-        self._sampler, self._reader = sampler, reader
+    def __init__(self, sampler: Any, reader: Reader, skips_first: bool) -> None:
+        self._sampler, self._reader, self._skips = sampler, reader, skips_first
 
     def __len__(self) -> int:
         return len(self._sampler)
 
     def __iter__(self) -> Iterator[Any]:
+        if self._skips:
+            self._skips = False
+            return iter(())
         return self._reader.draw(iter(self._sampler))
 
 
@@ -95,14 +50,18 @@ class Reader:
         )
         self._dataset = dataset = getattr(loader, "dataset", None)
         self._is_stream = isinstance(dataset, IterableDataset)
-        self._stream = _stream_of(dataset)
+        self._stream = stream_of(dataset)
         if self._is_stateful:
             self.replays = self._is_stream and self._stream is None
         else:
             self.replays = not self._is_plain or (self._is_stream and self._stream is None)
         self._workers = loader.num_workers if self._is_plain or self._is_stateful else 0
         self.randomness = Randomness(generators_in([dataset, getattr(loader, "collate_fn", None)]))
+        self._persists = bool(self._workers and loader.persistent_workers)
         self._worker_states: dict[int, bytes] = {}
+        self._earlier: set[int] = set()
+        self._before_fetch: Any = None
+        self._has_loaded_workers = False
         self.begin_pass()
 
     def begin_pass(self) -> None:
@@ -120,11 +79,8 @@ class Reader:
         self.started = False
 
     def lasting(self) -> dict[int, bytes]:
-        """The random states of workers that outlive a pass."""
-        if not getattr(self._loader, "persistent_workers", False):
-            return {}
-        states = self._worker_states.items()
-        return {worker: encode((decode(state)[0], None)) for worker, state in states}
+        """The last tags of workers that outlive a pass."""
+        return dict(self._worker_states) if self._persists else {}
 
     def load_lasting(self, states: dict[int, bytes]) -> None:
         self._worker_states = states
@@ -170,6 +126,8 @@ class Reader:
         for index in indices:
             self._drawn += 1
             self._indices.append(index)
+            if self._depth and not self._workers:
+                self._before_fetch = self.randomness.get()
             yield index
 
     def _seeks(self) -> bool:
@@ -182,7 +140,9 @@ class Reader:
     def start(self, iterate: Callable[[], Iterator[Any]]) -> Iterator[Any]:
         resumed, seeks = self._resumed, self._seeks()
         self.started = True
-        cursor = {"workers": self.lasting(), "turn": 0}
+        cursor: dict[str, Any] = {"workers": self.lasting(), "earlier": set(self.lasting())}
+        cursor = self.beginning.get("cursor", cursor) if self._same_ranks else cursor
+        self.beginning = {**self.beginning, "cursor": cursor}
         if resumed and seeks:
             cursor = resumed["cursor"] or cursor
             self.read = resumed["used"]
@@ -190,12 +150,13 @@ class Reader:
             self._indices.extend(resumed["indices"])
         if resumed:
             self._random_states = dict(resumed["read_ahead"])
-        self._worker_states = dict(cursor["workers"])
+        self._worker_states = dict(cursor.get("workers", {}))
+        self._earlier = set(cursor.get("earlier", ()))
         self._cursors[self.read] = cursor
-        with patched() as patches:
+        with self._as_at("start"), patched() as patches:
             self._prepare(cursor, patches)
-            with self._as_at("start"):
-                batches = iterate()
+            batches = iterate()
+        self._sampling.set_generators(cursor.get("generators", []))
         if resumed and not seeks and resumed["used"]:
             with self.randomness.borrowed(self.beginning["start"][0]):
                 for _ in range(resumed["used"]):
@@ -206,22 +167,30 @@ class Reader:
     def _prepare(self, cursor: dict[str, Any], patches: Patches) -> None:
         loader = self._loader
         if self._workers:
-            has_position = self._stream is not None and not self._is_stateful
-            tagger = _TagBatch(loader.collate_fn, has_position)
-            resume = _ResumeWorker(loader.worker_init_fn, tagger, cursor["workers"])
+            tagger = TagBatch(loader, self._stream is not None)
+            tags = self._worker_states, self._earlier
+            resume = ResumeWorker(loader.worker_init_fn, tagger, *tags, seeks=not self._is_stateful)
             patches.replace(loader, "collate_fn", tagger)
             patches.replace(loader, "worker_init_fn", resume)
+        # torchdata's workers remember in the next pass that their stream had ended in this one.
+        if self._has_loaded_workers:
+            loader._iterator = None
+        self._has_loaded_workers = self._persists and "loader" in cursor
+        # Workers that were there already had no seed drawn for them, and asked the sampler once.
+        were_there = bool(self.beginning["cursor"]["workers"]) and loader._iterator is None
+        if were_there:
+            patches.replace(loader, "generator", torch.Generator())
         if self._is_stateful:
             # Asking for its state has made it start workers that tag nothing.
             if "loader" in cursor or loader._initial_iter_for_state_dict:
                 loader.load_state_dict(decode(cursor["loader"]) if "loader" in cursor else {})
             return
         if "stream" in cursor:
-            self._stream.load_state_dict(decode(cursor["stream"]))
+            load_position(self._stream, decode(cursor["stream"]), patches)
         if self._is_plain and not self._is_stream:
             key = "sampler" if loader.batch_sampler is None else "batch_sampler"
-            patches.replace(loader, key, _Indices(getattr(loader, key), self))
-        if turns := list(range(cursor["turn"])):
+            patches.replace(loader, key, _Indices(getattr(loader, key), self, were_there))
+        if turns := list(range(cursor.get("turn", 0))):
 
             def from_that_worker(put_index: Callable[[Any], None], batches: Any) -> None:
                 while turns:
@@ -238,24 +207,31 @@ class Reader:
                 return self._next(batches)
         if not self._depth or self._workers:
             return self._next(batches)
-        states = self.randomness.get()
+        # A sampler's draw is not made again.
+        self._before_fetch = (
+            None if self._is_plain and not self._is_stream else self.randomness.get()
+        )
         batch = self._next(batches)
-        self._random_states[self.read - 1] = states
+        self._random_states[self.read - 1] = self._before_fetch
         self._random_states.pop(self.read - 1 - self._depth, None)
         return batch
 
     def _next(self, batches: Iterator[Any]) -> Any:
         batch = next(batches)
         self.read += 1
-        cursor: dict[str, Any] = {"workers": {}, "turn": 0}
+        cursor: dict[str, Any] = {}
         if self._workers:
             batch, worker, state = batch
             self._worker_states[worker] = state
-            cursor = {"workers": dict(self._worker_states), "turn": (worker + 1) % self._workers}
+            self._earlier = self._earlier - {worker}
+            cursor = {"workers": dict(self._worker_states), "earlier": self._earlier}
+            cursor["turn"] = (worker + 1) % self._workers
         if self._is_stateful and not self.replays:
             cursor["loader"] = encode(self._loader.state_dict())
+            cursor["generators"] = self._sampling.generators()
         elif self._stream is not None and not self._workers and not self.replays:
-            cursor["stream"] = encode(_stream_state(self._stream))
+            has_ended = batches._dataset_fetcher.ended  # type: ignore[attr-defined]
+            cursor["stream"] = encode(position_of(self._stream, has_ended))
         self._cursors[self.read] = cursor
         self._cursors.pop(self.read - 1 - self._depth, None)
         return batch

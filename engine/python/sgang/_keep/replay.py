@@ -21,7 +21,8 @@ from sgang._keep.values import decode
 class Replay:
     def __init__(self, saved: Saved, state: State, same_ranks: bool) -> None:
         self._saved, self._state = saved, state
-        self._mark, self._updates = saved.about["mark"], saved.about["updates"]
+        self._mark: int = saved.about["mark"]
+        self._updates: int = saved.about["updates"]
         # The groups of tensors that the script had changed by hand since then, and will again.
         self._ahead: list[str] = saved.about["ahead"]
         notes = saved.notes if same_ranks else []
@@ -35,12 +36,12 @@ class Replay:
 
     def lacks_update(self) -> bool:
         """Alike on every rank."""
-        return bool(self._at[1] < self._updates)
+        return self._at[1] < self._updates
 
     def before_backward(self, loss: Tensor) -> None:
         if self._backward and self._backward[0].updates == self._at[1]:
             content = self._backward.pop(0).content
-            first_loss, states = decode(content, lambda _: _Unknown)  # type: ignore[arg-type,return-value]
+            first_loss, states = decode(content, lambda _: _Unknown)
             if first_loss is not None and loss.numel() == 1:
                 loss.data.fill_(first_loss)
             for number, state in states.items():

@@ -47,6 +47,17 @@ class Sampling:
                 if same_ranks or orders or randomness.is_generator(value):
                     load_entry(vars(holder), key, value)
 
+    def _generators(self) -> list[Any]:
+        values = (value for holder in self._holders for value in vars(holder).values())
+        return [value for value in values if randomness.is_generator(value)]
+
+    def generators(self) -> list[Any]:
+        return [randomness.state_of(generator) for generator in self._generators()]
+
+    def set_generators(self, states: list[Any]) -> None:
+        for generator, state in zip(self._generators(), states):
+            randomness.set_state(generator, state)
+
     def resume(self, content: bytes, same_ranks: bool) -> None:
         """As set(), in the pass that the script takes for its first."""
         before = self._epochs()

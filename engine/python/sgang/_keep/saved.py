@@ -14,6 +14,7 @@ from typing import Any
 from sgang._keep.agent import Agent, AgentError
 from sgang._keep.state import State
 from sgang._keep.tensors import VERSION, Copy, StateFile
+from sgang._keep.values import decode
 
 # launcher/rank/rescue/memory.cpp writes each note as its kind, mark, updates and length, and then
 # its bytes.
@@ -37,7 +38,8 @@ class Saved:
     ranks: int
     replicated: bool
     copy: Copy
-    notes: list[Note]  # the beginnings of the passes, the commit to start at, and what followed it
+    notes: list[Note]  # the commit to start at, and what followed it
+    beginnings: list[Any]  # of the loaders' passes
     about: dict[str, Any]
 
     @property
@@ -46,7 +48,7 @@ class Saved:
 
     @property
     def commit(self) -> Note:
-        return next(note for note in self.notes if note.kind == COMMIT)
+        return self.notes[0]
 
 
 def short(settings: dict[str, str]) -> dict[str, str]:
@@ -103,8 +105,10 @@ def _fetch(agent: Agent, number: int, offer: dict[str, Any]) -> Saved:
         notes = _notes(agent.fetch(number, "notes", own))
         on_error.pop_all()
     copy = Copy(files)
-    facts = [offer[key] for key in ("from_disk", "own_submission", "ranks", "replicated")]
-    return Saved(number, *facts, copy, notes, State.private_of(copy))  # type: ignore[call-arg]
+    identity, beginnings = decode(notes.pop(0).content)
+    facts = {key: offer[key] for key in ("from_disk", "own_submission", "ranks", "replicated")}
+    about = identity | State.private_of(copy)
+    return Saved(number, copy=copy, notes=notes, beginnings=beginnings, about=about, **facts)
 
 
 def _offers(agent: Agent) -> Iterator[tuple[int, dict[str, Any]]]:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import json
-import os
 import re
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from sgang._keep import opening
@@ -19,7 +19,7 @@ from sgang._keep.opening import Identity, Opening
 from sgang._keep.saved import Saved
 from sgang._keep.state import State
 from sgang._keep.tensors import Copy
-from sgang._keep.values import UnsupportedError
+from sgang._keep.values import cause_of
 
 _RELEASES = range(100), 5
 _METHODS = {
@@ -83,10 +83,16 @@ def train(original: Callable[..., Any], trainer: Any, *arguments: Any, **options
     options = dict(
         zip(("resume_from_checkpoint", "trial", "ignore_keys_for_eval"), arguments), **options
     )
-    agent = opening.connect(asked=False, obstacle=_obstacle(trainer, options.get("trial")))
+    identity = Identity({})
+    try:
+        if not (obstacle := _obstacle(trainer, options.get("trial"))):
+            identity = _identity(trainer, options.get("resume_from_checkpoint"))
+    except Exception as error:
+        obstacle = cause_of(error)
+    agent = opening.connect(asked=False, obstacle=obstacle)
     if agent is None:
         return original(trainer, **options)
-    door = Opening(agent, _identity(trainer, options.get("resume_from_checkpoint")))
+    door = Opening(agent, identity)
     saved = door.find()
     keeper = door.keeper(saved, COPY_EVERY, State())
     if saved is not None:
@@ -119,7 +125,7 @@ def _obstacle(trainer: Any, trial: Any) -> str | None:
 
 
 def _own_step(trainer: Any, named: Any) -> int | None:
-    """It goes by the name, since a death may have left that checkpoint half written."""
+    """0 for one that a death has left half written."""
     if named is True:
         with contextlib.suppress(OSError):
             utilities = sys.modules["transformers.trainer_utils"]
@@ -127,8 +133,7 @@ def _own_step(trainer: Any, named: Any) -> int | None:
     if not named or named is True:
         return None
     with contextlib.suppress(OSError, ValueError, KeyError):
-        with open(os.path.join(named, "trainer_state.json"), encoding="utf-8") as file:
-            return int(json.load(file)["global_step"])
+        return int(json.loads(Path(named, "trainer_state.json").read_bytes())["global_step"])
     return 0
 
 
@@ -158,7 +163,7 @@ class _Loop:
         self._skipping = saved is not None
         self._epochs_begun = -1
         self._passes: int | None = None
-        for name, around in {
+        methods: dict[str, Callable[..., Any]] = {
             "_prepare_for_training": self._prepare,
             "_run_epoch": self._run_epoch,
             "get_resumed_dataloader": self._resume_loader,
@@ -166,7 +171,8 @@ class _Loop:
             "_load_rng_state": self._load_rng_state,
             "_evaluate": self._evaluate,
             "_finalize_training": self._finalize,
-        }.items():
+        }
+        for name, around in methods.items():
             keeper.patches.wrap(trainer, name, around)
         keeper.patches.wrap(trainer.callback_handler, "on_epoch_begin", self._begin_epoch)
 
@@ -175,7 +181,7 @@ class _Loop:
         keeper, trainer = self._keeper, self._trainer
         try:
             self._collect(model, loader)
-        except UnsupportedError as error:
+        except Exception as error:
             if self._saved is not None:
                 opening.give_up(keeper, error)
             give_way(keeper, error)

@@ -27,6 +27,10 @@ class UnsupportedError(TypeError):
     """State that cannot be rescued exactly."""
 
 
+def cause_of(error: Exception) -> str:
+    return str(error) if isinstance(error, UnsupportedError) else f"sgang has met {error!r}"
+
+
 def memory_of(tensor: Tensor) -> memoryview:
     """Of a contiguous tensor on the host, which the caller must keep."""
     size = tensor.numel() * tensor.element_size()
@@ -122,7 +126,7 @@ def _default_dict(factory: str, items: dict[Any, Any]) -> Any:
 
 _FACTORIES = {kind.__name__: kind for kind in (int, float, list, dict, set)}
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
-    function.__name__: function  # type: ignore[misc]
+    function.__name__: function
     for function in (
         *(_dtype, _tensor, _large, _array, _container, _default_dict),
         *(_torch_generator, _python_generator, _numpy_generator),

@@ -15,6 +15,7 @@ from sgang._run import seeds
 from sgang._run.outage import Outage
 from sgang._run.stream_attributes import Attributes, differing, has_state
 from sgang._run.stream_values import SCALARS, checksum, from_text, pack, to_text
+from sgang._streams import SHUFFLE_BUFFER, has_part
 
 
 class Place(NamedTuple):
@@ -61,15 +62,6 @@ class Reading(NamedTuple):
     logs: bool
 
 
-def _has_shuffle_buffer(examples: Any) -> bool:
-    """For the iterables inside a data set of Hugging Face's. Their state leaves the buffer out, so
-    that loading it would lose those samples."""
-    inner = [getattr(examples, "ex_iterable", None), *getattr(examples, "ex_iterables", ())]
-    return type(examples).__name__ == "BufferShuffledExamplesIterable" or any(
-        map(_has_shuffle_buffer, filter(None, inner))
-    )
-
-
 def _global_generators() -> dict[str, Any]:
     found = {"torch": torch.default_generator, "random": vars(random)["_inst"]}
     if numpy := sys.modules.get("numpy"):
@@ -92,8 +84,7 @@ class Cursor:
         self._began_with = self._left()
         self._first_values = self._last_values = attributes.values()
         self._buffered = any(
-            _has_shuffle_buffer(getattr(each, "_ex_iterable", None))
-            for each in attributes.hugging_face.values()
+            has_part(each, SHUFFLE_BUFFER) for each in attributes.hugging_face.values()
         )
         self._items: Iterator[Any] = iter(())
         self._samples = self._checksum = 0

@@ -1,0 +1,108 @@
+"""What a loader's workers send with each batch, so that new ones can go on after it."""
+
+from __future__ import annotations
+
+import collections
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import torch.utils.data
+from torch.utils.data import IterableDataset, dataloader
+
+from sgang._keep.models import is_a
+from sgang._keep.patches import Patches
+from sgang._keep.randomness import Randomness, generators_in
+from sgang._keep.values import decode, encode
+from sgang._streams import has_exact_state
+
+
+def stream_of(dataset: Any) -> Any:
+    """The part of it that has the position, if that is exact."""
+    if is_a(dataset, "IterableDatasetShard") and dataset.drop_last:
+        dataset = dataset.dataset
+    return dataset if isinstance(dataset, IterableDataset) and has_exact_state(dataset) else None
+
+
+def _forget_start(stream: Any) -> None:
+    """Hugging Face's would begin every later pass where this one has begun."""
+    if getattr(stream, "_starting_state_dict", None):
+        stream._starting_state_dict = None
+
+
+def position_of(stream: Any, has_ended: bool) -> tuple[Any, bool]:
+    """The state of one that has ended may be that of its next pass."""
+    _forget_start(stream)
+    return stream.state_dict(), has_ended
+
+
+def load_position(stream: Any, position: tuple[Any, bool], patches: Patches) -> None:
+    """For the next iterator that a loader makes."""
+    state, has_ended = position
+    stream.load_state_dict(state)
+    if not has_ended:
+        return
+    _forget_start(stream)
+    create, first = dataloader._DatasetKind.create_fetcher, [True]
+
+    def create_ended(*arguments: Any) -> Any:
+        fetcher = create(*arguments)
+        fetcher.ended = bool(first and first.pop())
+        return fetcher
+
+    patches.replace(dataloader._DatasetKind, "create_fetcher", staticmethod(create_ended))
+
+
+class TagBatch:
+    """Stands in for collate_fn."""
+
+    def __init__(self, loader: Any, has_position: bool) -> None:
+        self._collate: Callable[[Any], Any] = loader.collate_fn
+        self.batch_size: int | None = loader.batch_size
+        self._has_position = has_position
+        self._randomness: Randomness | None = None
+
+    def randomness(self, dataset: Any) -> Randomness:
+        if self._randomness is None:
+            self._randomness = Randomness(generators_in([dataset, self._collate]))
+        return self._randomness
+
+    def __call__(self, samples: Any) -> Any:
+        worker: Any = torch.utils.data.get_worker_info()
+        position = None
+        if self._has_position:
+            is_short = self.batch_size is not None and len(samples) < self.batch_size
+            position = position_of(stream_of(worker.dataset), is_short)
+        batch = self._collate(samples)
+        return [batch, worker.id, encode((self.randomness(worker.dataset).get(), position))]
+
+
+class ResumeWorker:
+    """Stands in for worker_init_fn. `earlier` are the workers whose tag is from the pass before.
+    Without `seeks`, the loader itself gives the others their streams' positions."""
+
+    def __init__(
+        self, first: Any, tagger: TagBatch, tags: dict[int, bytes], earlier: set[int], seeks: bool
+    ) -> None:
+        self._seeks = seeks
+        self._first, self._tagger, self._tags, self._earlier = first, tagger, tags, earlier
+
+    def __call__(self, number: int) -> None:
+        if self._first is not None:
+            self._first(number)
+        if number not in self._tags:
+            return
+        worker: Any = torch.utils.data.get_worker_info()
+        states, position = decode(self._tags[number])
+        self._tagger.randomness(worker.dataset).set(states)
+        if position is None:
+            return
+        stream = stream_of(worker.dataset)
+        if number not in self._earlier:
+            return load_position(stream, position, Patches()) if self._seeks else None
+        # It went on to read the samples that were too few for a batch.
+        state, has_ended = position
+        stream.load_state_dict(state)
+        rest = 0 if has_ended else self._tagger.batch_size or 1
+        collections.deque(itertools.islice(worker.dataset, rest), maxlen=0)
+        _forget_start(stream)
