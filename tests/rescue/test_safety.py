@@ -44,7 +44,7 @@ def test_small_state_survives_its_encoding_and_can_name_no_code(workspace, pytho
 
 def test_the_same_script_runs_alone_and_under_torchrun(workspace, python):
     alone = workspace.run(python, PROGRAMS / "small.py", env=PACKAGE).out
-    launcher = (python, "-m", "torch.distributed.run", "--standalone", "--nproc_per_node=1")
+    launcher = (python, "-m", "torch.distributed.run", "--standalone", "-r2", "-t2")
     assert workspace.run(*launcher, PROGRAMS / "small.py", env=PACKAGE).out == alone
     assert alone.count("first step") == 12
 

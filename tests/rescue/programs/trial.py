@@ -51,7 +51,9 @@ def _strike(number, kind):
 def at(step, phase):
     """`step` is how many are finished."""
     for number, (when, where, ranks, kind) in enumerate(OPTIONS.get("faults", [])):
-        if (when, where) == (step, phase) and RANK in ranks:
+        # Not every step has an evaluation.
+        is_due = step >= when if phase == "evaluating" else step == when
+        if is_due and where == phase and RANK in ranks:
             _strike(number, kind)
 
 
