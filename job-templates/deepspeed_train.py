@@ -1,10 +1,12 @@
-"""Fits a line with DeepSpeed's ZeRO."""
+"""Fits a line with DeepSpeed's ZeRO. With sgang.keep it outlives dead workers."""
 
 import argparse
 
 import deepspeed
 import torch
 import torch.distributed as dist
+
+import sgang
 
 
 def main() -> None:
@@ -25,7 +27,7 @@ def main() -> None:
     print(f"rank {rank} of {size}: the ranks add up to {total.item()}")
 
     torch.manual_seed(rank)
-    for _ in range(200):
+    for _ in sgang.keep(engine).steps(200):
         x = torch.randn(32, 1, device=engine.device)
         engine.backward(torch.nn.functional.mse_loss(engine(x), 3 * x))
         engine.step()

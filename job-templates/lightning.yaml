@@ -1,4 +1,4 @@
-# PyTorch Lightning with DDP on two nodes.
+# PyTorch Lightning with DDP on two nodes, which loses no step to a dead worker.
 name: lightning
 slurm: {time: 30m}
 roles:

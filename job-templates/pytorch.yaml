@@ -1,4 +1,4 @@
-# PyTorch DDP on two nodes, which saves when it is warned and resumes.
+# PyTorch DDP on two nodes, which loses no step to a dead worker or a preemption.
 name: pytorch
 slurm: {time: 30m}
 roles:
@@ -6,5 +6,4 @@ roles:
 framework: pytorch
 # modules: [cuda]
 # setup: source ~/venvs/pytorch/bin/activate
-command: [python3, pytorch_train.py, "--out=${SGANG_CHECKPOINT_DIR}"]
-restart: {requeue: 10}
+command: [python3, pytorch_train.py]

@@ -21,15 +21,12 @@ def debian(cluster):
 
 def test_the_pytorch_template_trains_through_a_preemption(cluster, debian):
     cluster.run("sgang", "new", "pytorch")
-    command = "command=python3 pytorch_train.py $(test -e ran || echo --steps 999999)"
-    cluster.run("sgang", "submit", "pytorch.yaml", "--set", command, env=debian)
-    wait_for(lambda: cluster.logs("pytorch").count("add up to 3") == 2, "both ranks")
-    (cluster.path / "ran").touch()
+    cluster.run("sgang", "submit", "pytorch.yaml", "--set", "args=[--steps=9999999]", env=debian)
+    before = cluster.wait_until(lambda job: job["step"] > 100, "pytorch")["step"]
     cluster.run("sbatch", "-p", "urgent", "-N4", "--exclusive", "-o", "/dev/null", "--wrap=true")
-    assert cluster.ended("pytorch")["state"] == "Succeeded"
-    log = cluster.logs("pytorch")
-    assert log.count("resumed from step") == 2
-    assert "slope 3.00" in log
+    job = cluster.wait_until(lambda job: job["step"] > (job["resumed_from"] or 10**9), "pytorch")
+    assert job["resumed_from"] >= before
+    assert job["metrics"]["loss"] < 1e-6
 
 
 @pytest.mark.parametrize("template", ["sbatch-run", "sbatch-plugin"])

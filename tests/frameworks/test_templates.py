@@ -1,6 +1,7 @@
 """Each template on the real package. `./dev test --frameworks` installs them and runs this."""
 
 import os
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,7 @@ import pytest
 from harness.ranks import assert_reduced
 
 ENVIRONMENTS = Path(os.environ["SGANG_ENVIRONMENTS"])
+HUB = os.environ.get("HF_HOME", Path.home() / ".cache/huggingface")
 
 
 def submit(cluster, template, *changes):
@@ -26,6 +28,15 @@ def test_the_template_reduces_and_trains(cluster, template):
     output = submit(cluster, template)
     assert_reduced(output, 2)
     assert "slope 3.00" in output
+
+
+def test_the_trainer_template_trains_and_is_watched(cluster):
+    fetch = "import transformers as t; t.pipeline('text-generation', 'distilbert/distilgpt2')"
+    subprocess.run([ENVIRONMENTS / "frameworks/bin/python", "-c", fetch], check=True)
+    hub = f"env={{HF_HUB_OFFLINE: '1', HF_HOME: '{HUB}'}}"
+    submit(cluster, "trainer", hub, "args=[--steps=3]")
+    assert cluster.get("trainer")["step"] == 3
+    assert (cluster.path / "finetuned/model.safetensors").exists()
 
 
 def test_tensorflow_trains_with_every_role(cluster):

@@ -137,7 +137,8 @@ class Trial:
             if kind == "node":
                 self.cluster.node("kill", node)
             elif kind == "cancel":
-                self.cluster.run("sgang", "cancel", "job")
+                self.cluster.start("sgang cancel job", "cancel")
+                self._await_warning(0)
             else:
                 warnings = self._warnings()
                 urgent = ("--partition=urgent", f"--nodelist={node}", "--exclusive", "--wrap=true")

@@ -76,7 +76,7 @@ class Kept:
         """The numbers of the steps that are left, from the first that has not been taken."""
         self._use(total)
         try:
-            self._go_on(self.step < total)
+            self._go_on("step", self.step, total)
             while self.step < total:
                 if self._keeper is not None:
                     self._keeper.commit(self.step)
@@ -98,7 +98,7 @@ class Kept:
         position.before_batch = lambda: self._before_batch(position)
         self._taken = position.batches
         try:
-            self._go_on(self.epoch < total)
+            self._go_on("epoch", self.epoch, total)
             while self.epoch < total:
                 yield self.epoch
                 self._count_steps(position)
@@ -126,8 +126,11 @@ class Kept:
         if self._keeper is not None:
             self._keeper.total = total
 
-    def _go_on(self, has_more: bool) -> None:
-        if self._keeper is not None and has_more:
+    def _go_on(self, unit: str, done: int, total: int) -> None:
+        if self._keeper is not None and done > total:
+            text = f"the checkpoint is at {unit} {done}, past the loop's {total}; --fresh starts again"
+            opening.fail(self._keeper.agent, text)
+        if self._keeper is not None and done < total:
             self._keeper.ending = None
 
     def _finish(self) -> None:
@@ -139,6 +142,8 @@ class Kept:
         if self._keeper is not None:
             self._keeper.close()
         self._state.patches.undo()
+        # The script may be waiting for the last reference to its model to go.
+        self._keeper, self._state = None, State()
 
 
 def _length(position: Position) -> int:
