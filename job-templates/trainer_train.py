@@ -26,7 +26,9 @@ def main() -> None:
     tokens = torch.tensor(tokenizer(options.text.read_text(), verbose=False)["input_ids"])
     samples = [{"input_ids": row, "labels": row} for row in tokens.unfold(0, 64, 64)]
     model = transformers.AutoModelForCausalLM.from_pretrained(options.model)
-    trainer = transformers.Trainer(model, arguments, train_dataset=samples, processing_class=tokenizer)
+    trainer = transformers.Trainer(
+        model, arguments, train_dataset=samples, processing_class=tokenizer
+    )
     trainer.train()
     trainer.save_model()
 

@@ -81,7 +81,8 @@ class Agent {
     const spec::Restart& restart = submission_.job.restart;
     if (now_ >= next_beat_) {
       next_beat_ = now_ + restart.beat_interval();
-      protocol::Beat beat = program_ ? protocol::Beat{program_->gpu_use(), step_} : protocol::Beat{};
+      protocol::Beat beat =
+          program_ ? protocol::Beat{program_->gpu_use(), step_} : protocol::Beat{};
       beat.saving = is_saving();
       supervisor_.send(beat);
       lease_.beat_sent(now_);

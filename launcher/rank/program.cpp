@@ -22,8 +22,8 @@ constexpr Duration time_to_terminate = spec::Restart::time_to_terminate;
 }  // namespace
 
 Program::Program(const protocol::Start& start, const spec::Submission& submission,
-                 const host::Scratch& scratch, const std::string& secret,
-                 rescue::Service* rescue, Clock::time_point now)
+                 const host::Scratch& scratch, const std::string& secret, rescue::Service* rescue,
+                 Clock::time_point now)
     : member_(start.member),
       in_place_(submission.job.train.has_value()),
       silence_(submission.job.restart.silence),
@@ -62,8 +62,8 @@ Program::Program(const protocol::Start& start, const spec::Submission& submissio
   // Only the terminal's own group may read it.
   command.own_group = !terminal && !submission.keeps_group;
 
-  pid_ = rescue_ != nullptr ? rescue_->start(command, start.place.restarts)
-                            : process::spawn(command);
+  pid_ =
+      rescue_ != nullptr ? rescue_->start(command, start.place.restarts) : process::spawn(command);
   // A Slurm that tracks tasks by their process group would kill only the agent.
   if (command.own_group) group_.emplace(pid_);
   output_.handed_over();

@@ -21,8 +21,8 @@ class Program {
  public:
   // Throws Error if it cannot be started. `rescue` is null where the job has none.
   Program(const protocol::Start& start, const spec::Submission& submission,
-          const host::Scratch& scratch, const std::string& secret,
-          rescue::Service* rescue, Clock::time_point now);
+          const host::Scratch& scratch, const std::string& secret, rescue::Service* rescue,
+          Clock::time_point now);
   Program(const Program&) = delete;
   Program& operator=(const Program&) = delete;
   ~Program();

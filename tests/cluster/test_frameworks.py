@@ -6,7 +6,6 @@ import sys
 import pytest
 
 from harness.ranks import REPORT, assert_reduced, column
-from harness.workspace import wait_for
 
 
 @pytest.fixture

@@ -89,8 +89,8 @@ def test_a_new_submission_goes_on_only_from_its_own_state(cluster):
     assert first == 1
     cluster.run("sgang", "checkpoint", "export", "job.ckpt", "adapter/")
     load = (
-        "import peft, transformers as t; "
-        "peft.PeftModel.from_pretrained(t.GPT2LMHeadModel.from_pretrained('trial/base.0'), 'adapter')"
+        "import peft, transformers as t; base = t.GPT2LMHeadModel.from_pretrained('trial/base.0'); "
+        "peft.PeftModel.from_pretrained(base, 'adapter')"
     )
     cluster.run(PYTHON, "-W", "error:Found missing", "-c", load)
 
@@ -122,7 +122,9 @@ def test_the_time_limit_requeues_an_unchanged_script(cluster):
 def test_an_unknown_release_is_left_alone(cluster):
     trial = Trial(cluster, PYTHON, "hf_trainer.py", steps=8)
     script = cluster.path / "hf_trainer.py"
-    script.write_text(script.read_text().replace("\nweights,", "\ntransformers.__version__ = '6.0'\nweights,"))
+    script.write_text(
+        script.read_text().replace("\nweights,", "\ntransformers.__version__ = '6.0'\nweights,")
+    )
     assert trial.run([(5, "forward", [1], "kill")]).repeated == [5]
     assert re.search("rescue is off for this loop: .* transformers 6.0", cluster.logs())
 

@@ -58,7 +58,8 @@ def test_one_rank_goes_on_from_its_last_copy(cluster, python):
 
 def test_the_real_torchrun_with_two_workers_under_one_agent(cluster, python):
     trial = Trial(cluster, python, "loop.py", style="ddp", steps=20)
-    line = f"echo before; {python} -m torch.distributed.run -r2 -t2 --nproc_per_node 2 loop.py; echo after"
+    torchrun = f"{python} -m torch.distributed.run -r2 -t2 --nproc_per_node 2"
+    line = f"echo before; {torchrun} loop.py; echo after"
     roles = {"worker": {"nodes": 1, "per_node": 2}}
     outcome = trial.run(
         [(9, "backward", [1], "kill")], command=line, roles=roles, launch="per-node"

@@ -90,7 +90,7 @@ def test_a_checkpoint_is_not_loaded_into_other_settings(cluster, submit):
 
 def test_a_handler_of_the_script_still_gets_the_warning(cluster, submit):
     top = "signal.signal(signal.SIGTERM, lambda *_: (print('warned', flush=True), os._exit(0)))"
-    each = "step == 4 and rank == 0 and os.system('scancel --signal=TERM $SLURM_JOB_ID'); time.sleep(.1)"
+    each = "(step, rank) == (4, 0) and os.system('scancel -s TERM $SLURM_JOB_ID'); time.sleep(.1)"
     output = submit(top + "; steps = 10**6", each, status=75)
     assert output.count("] warned") == 2
     assert cluster.saved_steps() == [steps_in(output)[-1]]

@@ -53,7 +53,8 @@ struct Agents {
 
 }  // namespace
 
-TEST_CASE("the survivor with the most updates wins, from the last commit that all ranks have made") {
+TEST_CASE(
+    "the survivor with the most updates wins, from the last commit that all ranks have made") {
   for (unsigned seed = 0; seed < 300; ++seed) {
     CAPTURE(seed);
     std::mt19937 random(seed);
@@ -99,7 +100,8 @@ TEST_CASE("of sharded copies the newest that is whole wins, and two are kept") {
       for (uint64_t mark = 0; mark <= last; ++mark) {
         agents.commit(rank, 0, mark, mark % 10 == 0);
         for (unsigned n = 0; n < 2 && mark % 10 == 0 && (mark < last || n < reached); ++n)
-          agents.copy((rank + static_cast<int>(n)) % agents.ranks, agents.label(rank, 0, mark, mark));
+          agents.copy((rank + static_cast<int>(n)) % agents.ranks,
+                      agents.label(rank, 0, mark, mark));
       }
     }
     const auto choice = agents.choose_without(lost);

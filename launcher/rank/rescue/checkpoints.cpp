@@ -62,7 +62,8 @@ void for_each_agent(const std::vector<int>& agents, const std::function<void(int
 }
 
 fs::path Checkpoints::directory_of(const Label& label) const {
-  if (directory_.empty()) throw Error("checkpoint.dir is in a volume that each rank has its own of");
+  if (directory_.empty())
+    throw Error("checkpoint.dir is in a volume that each rank has its own of");
   const fs::path first = label.asked ? directory_ : directory_ / checkpoint::rescue_folder;
   return label.loop == 0 ? first : first / fmt::format("loop-{}", label.loop + 1);
 }
@@ -97,8 +98,8 @@ Json Checkpoints::write(const Json& request, const Memory& memory) const {
   std::vector<std::pair<std::string, SharedBytes>> files;
   // All at once, since the ranks go on and their notes are dropped.
   for (const auto& [kind, rank] : request.at("parts").get<Wanted>()) {
-    files.emplace_back(file_of(kind, rank),
-                       kind == PartKind::state ? memory.copy(choice, rank) : memory.notes(choice, rank));
+    files.emplace_back(file_of(kind, rank), kind == PartKind::state ? memory.copy(choice, rank)
+                                                                    : memory.notes(choice, rank));
   }
   const fs::path folder = directory_of(choice.copy) / request.at("folder").get<std::string>();
   refresh_if_missing(folder);
@@ -135,7 +136,9 @@ std::vector<Part> Checkpoints::have_written(const Choice& choice, const std::str
 
 bool Checkpoints::save(const Choice& choice) {
   const Label& label = choice.copy;
-  const auto progress = [](const Label& one) { return std::tie(one.attempt, one.updates, one.mark); };
+  const auto progress = [](const Label& one) {
+    return std::tie(one.attempt, one.updates, one.mark);
+  };
   if (const auto last = saved_.find(label.loop);
       last != saved_.end() && progress(last->second) >= progress(label)) {
     return false;

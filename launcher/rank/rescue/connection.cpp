@@ -58,9 +58,11 @@ void Connection::await(short event) const {
   if (fds[1].revents != 0 || fds[2].revents != 0) throw Error("the call has been given up");
 }
 
-void Connection::send(const Json& message, std::string_view payload, std::span<const int> files) {
-  std::string text = dump_json(message) + '\n';
-  text += payload;
+void Connection::send(const Json& message, std::span<const int> files) {
+  send_text(dump_json(message) + '\n', files);
+}
+
+void Connection::send_text(std::string text, std::span<const int> files) {
   alignas(cmsghdr) std::array<char, CMSG_SPACE(2 * sizeof(int))> control{};
   for (size_t sent = 0; sent < text.size();) {
     iovec rest{&text[sent], text.size() - sent};
@@ -95,7 +97,8 @@ void Connection::send_bytes(const Bytes& bytes) {
 }
 
 size_t Connection::read_some(char* into, size_t most) {
-  for (;; await(POLLIN)) {
+  for (;;) {
+    await(POLLIN);
     const ssize_t got = ::recv(socket(), into, most, 0);
     if (got > 0) return static_cast<size_t>(got);
     if (!should_wait(got)) throw Error("the connection is closed");
@@ -110,7 +113,7 @@ size_t Connection::take(char* into, size_t most) {
 }
 
 Json Connection::receive(size_t longest) {
-  std::array<char, 16384> block;  // NOLINT(*-member-init)
+  std::array<char, 32768> block;
   size_t end = unread_.find('\n');
   while (end == std::string::npos) {
     const size_t searched = unread_.size();
@@ -140,7 +143,8 @@ void Connection::receive_bytes(const Bytes& into) {
   std::string block(block_size, '\0');
   for (uint64_t at = 0; at < into.size;) {
     const size_t got = take(block.data(), std::min<uint64_t>(block.size(), into.size - at));
-    if (std::cmp_not_equal(::pwrite(into.file.get(), block.data(), got, static_cast<off_t>(at)), got))
+    if (std::cmp_not_equal(::pwrite(into.file.get(), block.data(), got, static_cast<off_t>(at)),
+                           got))
       throw_errno("cannot fill the memory for a copy");
     at += got;
   }

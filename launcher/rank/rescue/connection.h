@@ -23,7 +23,8 @@ class Connection {
   void depend_on(const Connection& other) { caller_ = other.socket(); }
   void set_deadline(std::optional<Clock::time_point> deadline) { deadline_ = deadline; }
 
-  void send(const Json& message, std::string_view payload = {}, std::span<const int> files = {});
+  void send(const Json& message, std::span<const int> files = {});
+  void send_text(std::string text, std::span<const int> files = {});
   void send_bytes(const Bytes& bytes);
   Json receive(size_t longest = size_t{16} << 20);
   // Throws the error that the answer has, if any.

@@ -21,7 +21,9 @@ std::vector<int> agents_of(const ByRank& held) {
 
 // The copies that were made after the same number of updates.
 std::optional<Choice> cover_ranks(const std::vector<Held>& copies) {
-  const auto order = [](const Held& one) { return std::pair(one.label.replicated, one.label.mark); };
+  const auto order = [](const Held& one) {
+    return std::pair(one.label.replicated, one.label.mark);
+  };
   const Label& best = std::ranges::max_element(copies, {}, order)->label;
   Choice choice{.copy = best};
   ByRank own;
@@ -65,6 +67,10 @@ std::optional<Choice> choose(const std::vector<Holdings>& agents, uint64_t loop)
           std::cmp_not_equal(ranks.size(), choice->copy.ranks)) {
         continue;
       }
+      const auto is_elsewhere = [&first = ranks.begin()->second.label](const auto& other) {
+        return other.second.label.updates != first.updates;
+      };
+      if (std::ranges::any_of(ranks, is_elsewhere)) continue;
       // The notes that follow a commit are kept only while it is among the last few.
       if (at.second + most_replayed_commits < choice->copy.mark) break;
       choice->mark = at.second;

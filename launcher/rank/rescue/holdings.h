@@ -30,7 +30,8 @@ struct Label {
 
   bool operator==(const Label&) const = default;
 };
-SGANG_JSON_FIELDS(Label, loop, attempt, rank, ranks, asked, mark, updates, step, bytes, in_step, replicated)
+SGANG_JSON_FIELDS(Label, loop, attempt, rank, ranks, asked, mark, updates, step, bytes, in_step,
+                  replicated)
 
 struct Holdings {
   std::vector<Label> copies;

@@ -7,7 +7,7 @@ namespace sgang::rank::rescue {
 
 Meetings::Result Meetings::meet(const Label& who, int agent, const std::string& topic,
                                 const std::vector<int64_t>& values,
-                                const std::function<bool()>& gives_up) {
+                                const std::function<Wait()>& wait) {
   std::unique_lock lock(mutex_);
   const Loop loop{who.attempt, who.loop};
   std::erase_if(open_, [&](const auto& each) { return each.first.first.first < who.attempt; });
@@ -31,8 +31,12 @@ Meetings::Result Meetings::meet(const Label& who, int agent, const std::string& 
     open_.erase({loop, topic});
     changed_.notify_all();
   }
-  while (!changed_.wait_for(lock, 100ms, [&] { return meeting->complete || broken_.contains(loop); })) {
-    if (gives_up()) throw Error("some ranks have not come to it");
+  while (!changed_.wait_for(lock, 100ms,
+                            [&] { return meeting->complete || broken_.contains(loop); })) {
+    const Wait verdict = wait();
+    if (verdict == Wait::abandoned) throw Error("the rank has gone");
+    // One that comes later must not count on this one.
+    if (verdict == Wait::too_long) broken_.try_emplace(loop, "some ranks have not come to it");
   }
   if (!meeting->complete) throw Error("{}", broken_.at(loop));
   return meeting->result;

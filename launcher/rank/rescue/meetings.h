@@ -19,9 +19,10 @@ class Meetings {
     std::vector<int64_t> least;
     std::vector<int64_t> most;
   };
-  // Waits for the values of all the ranks. Throws Error if they cannot come, or once `gives_up`.
+  enum class Wait : uint8_t { goes_on, abandoned, too_long };
+  // Waits for the values of all the ranks. Throws Error if they cannot come, or `wait` ends.
   Result meet(const Label& who, int agent, const std::string& topic,
-              const std::vector<int64_t>& values, const std::function<bool()>& gives_up);
+              const std::vector<int64_t>& values, const std::function<Wait()>& wait);
   // That rank will come to no more of its loop's.
   void quit(const Label& who);
 

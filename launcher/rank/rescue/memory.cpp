@@ -91,6 +91,11 @@ bool Memory::drop_older_copies() {
   return std::exchange(copies_, newest).size() > newest.size();
 }
 
+void Memory::drop_copies() {
+  const std::scoped_lock lock(mutex_);
+  copies_.clear();
+}
+
 uint64_t Memory::size() const {
   const std::scoped_lock lock(mutex_);
   uint64_t total = 0;

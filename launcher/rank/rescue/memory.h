@@ -38,6 +38,7 @@ class Memory {
   void add_copy(const Label& label, std::shared_ptr<Bytes> bytes);
   // False if there was none. The newest of each rank is never among them.
   bool drop_older_copies();
+  void drop_copies();
   uint64_t size() const;
 
   Holdings holdings() const;
@@ -45,7 +46,8 @@ class Memory {
   SharedBytes copy(const Choice& choice, int rank) const;
   SharedBytes notes(const Choice& choice, int rank) const;
 
-  // An attempt goes on from `chosen`, or from nothing that is here. Drops all that is of no more use.
+  // An attempt goes on from `chosen`, or from nothing that is here. Drops all that is of no more
+  // use.
   void begin(uint64_t loop, int attempt, const std::optional<Label>& chosen);
   void clear();
 

@@ -1,6 +1,8 @@
 #include "launcher/rank/rescue/service.h"
 
+#include <fcntl.h>
 #include <sys/eventfd.h>
+#include <sys/file.h>
 #include <sys/socket.h>
 
 #include <cmath>
@@ -18,12 +20,12 @@ namespace sgang::rank::rescue {
 namespace {
 
 constexpr int most_strangers = 512;
-// For all ranks to come to a loop. One may be preparing the data.
-constexpr int seconds_to_open = 600;
+constexpr Duration progress_interval = 1s;
 constexpr Duration memory_check_interval = 2s;
-// The share of the memory that must stay free beside a standby, and beside a copy.
+// The share of the memory that must stay free beside a standby, a new copy, and any copy.
 constexpr uint64_t standby_margin = 10;
-constexpr uint64_t copy_margin = 20;
+constexpr uint64_t copy_margin = 15;
+constexpr uint64_t least_margin = 40;
 
 fs::path checkpoint_directory(const spec::JobSpec& job) {
   const process::Environment environment =
@@ -39,12 +41,12 @@ std::string request_text(const spec::JobSpec& job) {
 }
 
 protocol::Stepped progress_in(const Json& figures) {
-  const Json& loss = figures.at("loss");
-  return {.step = figures.at("step"),
-          .total = figures.at("total"),
+  const Json& loss = figures.at(2);
+  return {.step = figures.at(0),
+          .total = figures.at(1),
           .loss = loss.is_null() ? NAN : loss.get<double>(),
-          .samples_per_second = figures.at("samples_per_second"),
-          .lr = figures.at("lr")};
+          .samples_per_second = figures.at(3),
+          .lr = figures.at(4)};
 }
 
 }  // namespace
@@ -59,7 +61,7 @@ Service::Service(spec::Submission submission, const protocol::Place& place, cons
       peers_(place.rank, place.size, secret, submission_.job.restart.silence, closing_.get()),
       store_(submission_, checkpoint_directory(submission_.job), peers_,
              {.tell = [this](protocol::Message message) { tell(std::move(message)); },
-              .require_memory = [this](uint64_t bytes) { require_memory(bytes); },
+              .reserve_memory = [this](uint64_t bytes) { return reserve_memory(bytes); },
               .await_settled = [this](const Connection& caller) { await_settled(caller); }}) {
   if (!local_) throw_errno("cannot create the socket {}", path_.native());
 }
@@ -76,7 +78,8 @@ pid_t Service::start(const process::Command& command, int attempt) {
   command_ = command;
   attempt_ = attempt;
   stopped_ = false;
-  loops_.clear();
+  loops_ = 0;
+  in_loop_.clear();
   runs_.clear();
   const std::optional<pid_t> forked = standby_.fork(command);
   return pid_ = forked ? *forked : process::spawn(command);
@@ -92,12 +95,15 @@ std::vector<protocol::Message> Service::tend(Clock::time_point now) {
   ::eventfd_read(wake_.get(), &ignored);
   if (now >= next_memory_check_) {
     next_memory_check_ = now + memory_check_interval;
-    if (standby_.pid() != 0) give_up_standby_unless(0);
+    relieve_memory();
   }
   const std::scoped_lock lock(mutex_);
   accept_from(local_, true);
   accept_from(remote_, false);
-  if (progress_) outbox_.emplace_back(*std::exchange(progress_, std::nullopt));
+  if (progress_ && (now >= next_progress_ || stopped_ || lines_.empty())) {
+    next_progress_ = now + progress_interval;
+    outbox_.emplace_back(*std::exchange(progress_, std::nullopt));
+  }
   return std::exchange(outbox_, {});
 }
 
@@ -123,14 +129,15 @@ void Service::accept_from(const Fd& listener, bool local) {
   while (Fd socket{::accept4(listener.get(), nullptr, nullptr, SOCK_CLOEXEC)}) {
     if (!local && strangers_ >= most_strangers + peers_.count()) continue;
     strangers_ += local ? 0 : 1;
-    in_thread([this, local, caller = std::make_shared<Connection>(std::move(socket), closing_.get())] {
-      try {
-        local ? serve_local(*caller) : serve_remote(*caller);
-      } catch (const std::exception& error) {
-        const std::string answer = dump_json({{"error", error.what()}}) + '\n';
-        ::send(caller->socket(), answer.data(), answer.size(), MSG_NOSIGNAL);
-      }
-    });
+    in_thread(
+        [this, local, caller = std::make_shared<Connection>(std::move(socket), closing_.get())] {
+          try {
+            local ? serve_local(*caller) : serve_remote(*caller);
+          } catch (const std::exception& error) {
+            const std::string answer = dump_json({{"error", error.what()}}) + '\n';
+            ::send(caller->socket(), answer.data(), answer.size(), MSG_NOSIGNAL);
+          }
+        });
   }
 }
 
@@ -196,28 +203,31 @@ Json Service::open(Line& line, pid_t pid) {
     throw Error("another process of this rank is training at the same time");
   }
   if (!remote_) remote_ = protocol::listen_anywhere();
-  if (loops_.empty()) outbox_.emplace_back(protocol::Keeping{protocol::port_of(remote_.get())});
+  if (loops_ == 0) outbox_.emplace_back(protocol::Keeping{protocol::port_of(remote_.get())});
   wake();
   who.attempt = attempt_;
-  who.loop = loops_[who.rank]++;
+  if (std::exchange(loop_size_, who.ranks) != who.ranks || in_loop_.contains(who.rank))
+    in_loop_.clear();
+  if (in_loop_.empty()) ++loops_;
+  in_loop_.insert(who.rank);
+  who.loop = loops_ - 1;
   return {{"loop", who.loop},
           {"attempt", who.attempt},
           {"follows", who.loop == 0 ? 0 : runs_[who.loop - 1]},
           {"obstacle", given_up_ ? Json("it has been given up for this job") : Json()},
-          {"patience", seconds_to_open},
           {"every_steps", job.checkpoint.every_steps},
           {"every_seconds", job.checkpoint.every_seconds},
           {"grace", job.restart.grace.count()},
           {"accepts_changes", submission_.resume},
           {"request", request_text(job)},
-          {"wants_standby", pid == pid_ && command_.own_group && allows_standby(job) &&
-                                standby_.is_wanted()}};
+          {"wants_standby",
+           pid == pid_ && command_.own_group && allows_standby(job) && standby_.is_wanted()}};
 }
 
 void Service::serve_line(Connection& caller, const Json& request, pid_t pid) {
   std::unique_lock lock(mutex_);
-  const auto line =
-      lines_.insert(lines_.end(), {.who = request.get<Label>(), .pid = pid, .socket = caller.socket()});
+  const auto line = lines_.insert(
+      lines_.end(), {.who = request.get<Label>(), .pid = pid, .socket = caller.socket()});
   const std::shared_ptr<void> listed(nullptr, [&](void*) {
     if (!lock) lock.lock();
     lines_.erase(line);
@@ -231,24 +241,24 @@ void Service::serve_line(Connection& caller, const Json& request, pid_t pid) {
 }
 
 void Service::hear(Line& line, Connection& caller, Partner& partner) {
-  Json message = caller.receive();
-  const std::string name = message.at("request");
-  if (name == "note") {
-    std::string content = caller.receive_text(message.at("payload"));
-    store_.memory().add_note(message.get<Label>(), message.at("kind"),
-                             message.value("pinned", false), true, content);
-    partner.send(peers_, message, content);
-    if (message["progress"].is_null()) return;
+  const Json message = caller.receive();
+  if (message.contains("note")) {
+    partner.unsent += store_.take_note(caller, message, line.who, true);
+    if (message["note"].at(4) == 0) partner.send(peers_, line.who);
+    if (message.at("progress").is_null()) return;
     const std::scoped_lock lock(mutex_);
     progress_ = progress_in(message["progress"]);
     return;
   }
+  const std::string name = message.at("request");
+  partner.send(peers_, line.who);
   if (name == "quit" || (name == "ended" && message.at("early"))) store_.quit(line.who);
   const std::scoped_lock lock(mutex_);
   if (progress_) outbox_.emplace_back(*std::exchange(progress_, std::nullopt));
   const bool leads = line.who.rank == 0;
   if (name == "began") {
     line.keeping = true;
+    next_progress_ = {};
     if (leads) {
       outbox_.emplace_back(protocol::LoopBegan{line.who.loop, message.at("step"),
                                                message.at("total"), message.at("from_disk")});
@@ -266,14 +276,19 @@ void Service::hear(Line& line, Connection& caller, Partner& partner) {
   wake();
 }
 
-void Service::Partner::send(const Peers& peers, const Json& note, std::string_view content) {
-  const std::optional<int> agent = lost ? std::nullopt : peers.partner();
-  if (!agent) return;
+void Service::Partner::send(const Peers& peers, const Label& who) {
+  std::string notes = std::exchange(unsent, {});
+  if (lost || notes.empty()) return;
   try {
-    if (!connection) connection = peers.call(*agent);
+    if (!connection) {
+      const std::optional<int> agent = peers.partner();
+      if (!agent) return;
+      connection = peers.call(*agent);
+      connection->send(request_of("notes", who));
+    }
     // Training does not wait for a node that has died.
     connection->set_deadline(Clock::now() + 5s);
-    connection->send(note, content);
+    connection->send_text(std::move(notes));
   } catch (const Error&) {
     lost = true;
   }
@@ -361,15 +376,33 @@ void Service::give_up_standby_unless(uint64_t spare_bytes) {
     tell(protocol::Notice{"memory is short, so a standby process has been ended"});
 }
 
-void Service::require_memory(uint64_t bytes) {
+void Service::relieve_memory() {
+  if (standby_.pid() != 0) return give_up_standby_unless(0);
+  if (store_.memory().size() == 0) return;
+  const auto [available, total] = spare_memory();
+  if (available < total / least_margin && !store_.memory().drop_older_copies()) {
+    store_.memory().drop_copies();
+    tell(protocol::Notice{"memory is short, so a copy of the state has been dropped"});
+  }
+}
+
+std::shared_ptr<Bytes> Service::reserve_memory(uint64_t bytes) {
+  // The node's other agents ask at the same step, and must not count on the same room.
+  const Fd turn = open_file(path_.parent_path() / "rescue.lock", O_RDWR | O_CREAT);
+  ::flock(turn.get(), LOCK_EX);
   const auto fits = [&] {
     const auto [available, total] = spare_memory();
     return available >= bytes + total / copy_margin;
   };
   if (standby_.pid() != 0) give_up_standby_unless(bytes);
-  if (fits() || (store_.memory().drop_older_copies() && fits())) return;
-  throw Error("it has {} MB, and only {} MB of memory are free", bytes / 1'000'000,
-              spare_memory().available / 1'000'000);
+  if (!fits() && !(store_.memory().drop_older_copies() && fits())) {
+    throw Error("it has {} MB, and only {} MB of memory are free", bytes / 1'000'000,
+                spare_memory().available / 1'000'000);
+  }
+  std::shared_ptr<Bytes> memory = memory_of_size(bytes);
+  if (::fallocate(memory->file.get(), 0, 0, static_cast<off_t>(bytes)) != 0)
+    throw_errno("cannot set memory aside");
+  return memory;
 }
 
 }  // namespace sgang::rank::rescue

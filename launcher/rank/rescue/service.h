@@ -14,10 +14,10 @@ namespace sgang::rank::rescue {
 // An agent's part in rescue. It outlives the agent's programs. Each caller gets a thread, so the
 // agent's own loop never waits for a copy or for the file system.
 //
-// A rank calls at a named socket. Its first request, `open`, makes that connection the *line* of one
-// loop. There it sends `began`, `note`, `notice`, `fail`, `quit`, `parked` and `ended`, which have
-// no answer, and gets the orders `stop`, `halt` and `go`. Each other request has a connection of its
-// own: `choose`, `give up`, `standby`, and those of the Store.
+// A rank calls at a named socket. Its first request, `open`, makes that connection the *line* of
+// one loop. There it sends its notes, `began`, `notice`, `fail`, `quit`, `parked` and `ended`,
+// which have no answer, and gets the orders `stop`, `halt` and `go`. Each other request has a
+// connection of its own: `choose`, `give up`, `standby`, and those of the Store.
 class Service {
  public:
   // Throws Error.
@@ -65,9 +65,10 @@ class Service {
   // Where a line's notes go on to.
   struct Partner {
     std::optional<Connection> connection;
+    std::string unsent;
     bool lost = false;
 
-    void send(const Peers& peers, const Json& note, std::string_view content);
+    void send(const Peers& peers, const Label& who);
   };
 
   // These two need `mutex_` to be held.
@@ -82,7 +83,8 @@ class Service {
   void tell(protocol::Message message);
   void wake() const;
   void await_settled(const Connection& caller);
-  void require_memory(uint64_t bytes);
+  std::shared_ptr<Bytes> reserve_memory(uint64_t bytes);
+  void relieve_memory();
   host::SpareMemory spare_memory();
   void give_up_standby_unless(uint64_t spare_bytes);
 
@@ -105,6 +107,7 @@ class Service {
   std::vector<protocol::Message> outbox_;
   std::vector<std::string> log_;
   std::optional<protocol::Stepped> progress_;
+  Clock::time_point next_progress_;
   bool given_up_ = false;
   bool stopped_ = false;  // no loop will hand over anything that it has not been ordered to
   bool saving_ = false;
@@ -113,7 +116,10 @@ class Service {
   process::Command command_;
   pid_t pid_ = 0;
   int attempt_ = 0;
-  std::map<int, uint64_t> loops_;  // how many each rank has opened
+  uint64_t loops_ = 0;
+  // Of the last of them.
+  int loop_size_ = 0;
+  std::set<int> in_loop_;
   std::map<uint64_t, uint64_t> runs_;  // the number that tells each loop's run from any other
 };
 

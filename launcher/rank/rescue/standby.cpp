@@ -59,8 +59,7 @@ void Standby::adopt(Connection caller, pid_t pid, const process::Command& comman
 
 std::optional<pid_t> Standby::fork(const process::Command& command) {
   const std::scoped_lock lock(mutex_);
-  if (!ready_ || command.arguments != command_.arguments || !command.own_group)
-    return std::nullopt;
+  if (!ready_ || command.arguments != command_.arguments || !command.own_group) return std::nullopt;
   process::Environment changes;
   std::ranges::set_difference(command.environment, command_.environment,
                               std::inserter(changes, changes.end()));
@@ -68,7 +67,7 @@ std::optional<pid_t> Standby::fork(const process::Command& command) {
     const std::array streams{command.descriptors.at(STDOUT_FILENO),
                              command.descriptors.at(STDERR_FILENO)};
     ready_->set_deadline(Clock::now() + 2s);
-    ready_->send({{"environment", changes}}, {}, streams);
+    ready_->send({{"environment", changes}}, streams);
     return ready_->receive().at("pid").get<pid_t>();
   } catch (const Error&) {
     // It is killed with whatever it has forked, as any process that a program leaves behind.

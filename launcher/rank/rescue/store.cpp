@@ -5,15 +5,12 @@
 #include "base/error.h"
 
 namespace sgang::rank::rescue {
-namespace {
 
 Json request_of(std::string_view name, const Label& label) {
   Json request = label;
   request["request"] = name;
   return request;
 }
-
-}  // namespace
 
 Store::Store(const spec::Submission& submission, fs::path checkpoint_directory, const Peers& peers,
              Host host)
@@ -25,11 +22,8 @@ Store::Store(const spec::Submission& submission, fs::path checkpoint_directory, 
 void Store::serve_agent(Connection& caller, const Json& request) {
   const std::string name = request.at("request");
   const auto who = request.get<Label>();
-  if (name == "note") {
-    for (Json note = request;; note = caller.receive()) {
-      memory_.add_note(note.get<Label>(), note.at("kind"), note.value("pinned", false), false,
-                       caller.receive_text(note.at("payload")));
-    }
+  if (name == "notes") {
+    for (;;) take_note(caller, caller.receive(), who, false);
   } else if (name == "put") {
     const std::shared_ptr<Bytes> bytes = allocate(who);
     caller.send(Json::object());
@@ -64,6 +58,22 @@ void Store::serve_agent(Connection& caller, const Json& request) {
   }
 }
 
+std::string Store::take_note(Connection& caller, const Json& header, Label who, bool own) {
+  const Json& numbers = header.at("note");
+  const NoteKind kind = numbers.at(0);
+  who.mark = numbers.at(1);
+  who.updates = numbers.at(2);
+  const int pinned = numbers.at(3);
+  std::string content = caller.receive_text(header.at("payload"));
+  std::string onward;
+  if (own) {
+    onward = fmt::format("{{\"note\":[{},{},{},{}],\"payload\":{}}}\n{}", static_cast<int>(kind),
+                         who.mark, who.updates, pinned, content.size(), content);
+  }
+  memory_.add_note(who, kind, pinned != 0, own, std::move(content));
+  return onward;
+}
+
 void Store::serve_rank(Connection& caller, const Json& request) {
   const std::string name = request.at("request");
   if (name == "meet") {
@@ -92,11 +102,12 @@ Json Store::ask_first(const Connection& caller, Json request) const {
 
 Json Store::meet(const Connection& caller, const Json& request) {
   const auto seconds = request.at("seconds").get<double>();
-  const auto gives_up = [&, began = Clock::now()] {
-    return caller.has_hung_up() || (seconds > 0 && to_seconds(Clock::now() - began) > seconds);
+  const auto wait = [&, began = Clock::now()] {
+    if (seconds > 0 && to_seconds(Clock::now() - began) > seconds) return Meetings::Wait::too_long;
+    return caller.has_hung_up() ? Meetings::Wait::abandoned : Meetings::Wait::goes_on;
   };
   const auto [least, most] = meetings_.meet(request.get<Label>(), request.at("agent"),
-                                            request.at("topic"), request.at("values"), gives_up);
+                                            request.at("topic"), request.at("values"), wait);
   return {{"least", least}, {"most", most}};
 }
 
@@ -167,7 +178,7 @@ void Store::fetch(Connection& caller, const Json& request) {
   const PartKind kind = request.at("part");
   const int rank = request.at("of_rank");
   const auto give = [&](const SharedBytes& bytes) {
-    caller.send(Json::object(), {}, std::array{bytes->file.get()});
+    caller.send(Json::object(), std::array{bytes->file.get()});
   };
   if (!found.choice) return give(checkpoints_.read(request.get<Label>(), found, kind, rank));
 
@@ -175,7 +186,7 @@ void Store::fetch(Connection& caller, const Json& request) {
   const bool is_state = kind == PartKind::state;
   const std::vector<int>& holders = is_state ? choice.copies : choice.notes;
   int holder = holders.at(rank % holders.size());
-  for (const int other : is_state && choice.copy.replicated ? holders : std::vector<int>{}) {
+  for (const int other : is_state&& choice.copy.replicated ? holders : std::vector<int>{}) {
     if (holder != peers_.own() && peers_.share_node(other, peers_.own())) holder = other;
   }
   if (holder == peers_.own())
@@ -202,14 +213,13 @@ std::shared_ptr<Bytes> Store::allocate(const Label& label) {
     return bytes;
   }
   bytes.reset();
-  host_.require_memory(size);
-  return memory_of_size(size);
+  return host_.reserve_memory(size);
 }
 
 void Store::take_copy(Connection& caller, const Json& request) {
   const auto label = request.get<Label>();
   const std::shared_ptr<Bytes> bytes = allocate(label);
-  caller.send(Json::object(), {}, std::array{bytes->file.get()});
+  caller.send(Json::object(), std::array{bytes->file.get()});
   caller.receive();
   memory_.add_copy(label, bytes);
   const std::optional<int> partner = peers_.partner();

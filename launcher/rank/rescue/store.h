@@ -5,12 +5,14 @@
 
 namespace sgang::rank::rescue {
 
+Json request_of(std::string_view name, const Label& label);
+
 // The rescued state of a launch, as one agent serves it. The first agent that can be reached holds
 // the meetings, makes the choices and publishes the checkpoints. Any thread may call it.
 //
 // Each request carries the fields of its sender's Label. From another agent:
 //
-//   note      a partner's note; any number follow on the same connection, and have no answer
+//   notes     a partner's notes follow on the same connection, and have no answer
 //   put       a partner's copy
 //   get       a part of a Choice
 //   write     parts of a Choice, into a checkpoint
@@ -20,8 +22,8 @@ class Store {
  public:
   // What the store needs of its agent.
   struct Host {
-    std::function<void(protocol::Message)> tell;  // the supervisor
-    std::function<void(uint64_t)> require_memory;  // throws Error
+    std::function<void(protocol::Message)> tell;                     // the supervisor
+    std::function<std::shared_ptr<Bytes>(uint64_t)> reserve_memory;  // throws Error
     std::function<void(const Connection&)> await_settled;
   };
 
@@ -31,6 +33,9 @@ class Store {
   Memory& memory() { return memory_; }
   // Throws Error.
   void serve_agent(Connection& caller, const Json& request);
+  // `header` has its kind, mark and updates, and whether it is pinned. For a note of this agent's
+  // `own` ranks, returns what the partner is to be sent.
+  std::string take_note(Connection& caller, const Json& header, Label who, bool own);
   // A rank's request, other than those of its line.
   void serve_rank(Connection& caller, const Json& request);
 

@@ -40,11 +40,13 @@ class Connection:
             self.socket.close()
             raise AgentError(f"cannot reach the agent: {error}") from None
 
-    def send(self, request: str, payload: bytes = b"", **fields: Any) -> None:
-        header = json.dumps({"request": request, "payload": len(payload), **fields})
+    def send(self, request: str, **fields: Any) -> None:
+        self.send_line(json.dumps({"request": request, **fields}).encode() + b"\n")
+
+    def send_line(self, line: bytes) -> None:
         try:
             with self._sending:
-                self.socket.sendall(header.encode() + b"\n" + payload, socket.MSG_NOSIGNAL)
+                self.socket.sendall(line, socket.MSG_NOSIGNAL)
         except OSError as error:
             raise AgentError(f"cannot reach the agent: {error}") from None
 
@@ -85,7 +87,7 @@ class Agent:
         self._told_of_unshared = False
         self.line = Connection(path)
         try:
-            self.job = self.line.ask("open", rank=rank, ranks=ranks)
+            self.job = self.line.ask("open", rank=rank, ranks=ranks, asked=asked)
         except AgentError:
             self.line.close()
             raise
@@ -97,8 +99,14 @@ class Agent:
             "asked": asked,
         }
 
-    def tell(self, request: str, payload: bytes = b"", **fields: Any) -> None:
-        self.line.send(request, payload, **self._who, **fields)
+    def tell(self, request: str, **fields: Any) -> None:
+        self.line.send(request, **fields)
+
+    def note(self, content: bytes, *numbers: int, progress: str = "null") -> None:
+        """`numbers` are its kind, mark and updates, whether it is pinned, and whether another will
+        follow in this step, with which it can go on to the partner."""
+        header = f'{{"note":{list(numbers)},"payload":{len(content)},"progress":{progress}}}\n'
+        self.line.send_line(header.encode() + content)
 
     def ask(self, request: str, **fields: Any) -> dict[str, Any]:
         with contextlib.closing(Connection(self.path)) as connection:

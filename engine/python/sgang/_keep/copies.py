@@ -11,22 +11,24 @@ import math
 import threading
 import time
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
 from sgang._keep.agent import Agent, AgentError
-from sgang._keep.state import State
+from sgang._keep.state import Probe, State, changed
 from sgang._keep.tensors import Layout
-from sgang._keep.values import cause_of
+from sgang._keep.values import UnsupportedError, cause_of
 
 # Where the survivors have the state, a copy serves only if all ranks die. It may take this share of
 # the time, going by the bytes.
 _SPARE_COPY_SHARE = 0.001
-_BYTES_PER_SECOND = 1e9
+_BYTES_PER_SECOND = 5e8
 _MEETING_SECONDS = 0.003
 # Copies that hold training up for longer than this, and for more than this share, are made rarer.
 _LONGEST_STALL = 0.25
 _STALL_SHARE = 0.03
+_TIME_TO_COME = 30.0
 _NEVER = 2**40
 
 
@@ -57,6 +59,8 @@ class Copies:
         self._next = step + 1
         self._earliest = step + 1
         self._first = True
+        self._meetings = 0
+        self._comparing = False
         self._met_at = self._saved_at = time.monotonic()
         self._stall = 0.0
         self._gap = least_gap
@@ -95,10 +99,13 @@ class Copies:
         if self._meeting is not None:
             self._meeting.join(seconds)
 
-    def await_copy(self) -> None:
+    def await_copy(self, in_step: bool = False) -> None:
         """Before the large state changes."""
         if not self._copied.is_set():
             began = time.monotonic()
+            # The others have made this step, so one that has not come will not.
+            if not self._copied.wait(_TIME_TO_COME) and self._comparing and in_step:
+                self._agent.tell("quit")
             self._copied.wait()
             self._stall += time.monotonic() - began
 
@@ -110,9 +117,10 @@ class Copies:
         copies = final or save or not self._first
         plan = layout() if copies else None
         self._copied.clear()
+        self._meetings += 1
         self._copy_step = step if copies else self._copy_step
         self._earliest = self._copy_step + self._least_gap
-        arguments = step, label, plan, save, final, beside_training()
+        arguments = step, label, plan, save, final, self._state.probe(), beside_training()
         self._meeting = threading.Thread(target=self._hold, args=arguments, daemon=True)
         self._meeting.start()
         if save:
@@ -125,18 +133,19 @@ class Copies:
         layout: Layout | None,
         save: bool,
         final: bool,
+        probe: Probe,
         context: Callable[[], contextlib.AbstractContextManager[object]],
     ) -> None:
         agent = self._agent
         try:
             with context():
                 if self.replicated is not False:
-                    self._compare(label["mark"])
+                    self._compare()
                 stored = True
                 if layout is not None and (agent.rank == 0 or not self.replicated):
                     self.newest_is_whole = False
                     share = final or not self.survivors_have_it()
-                    stored = self.store(layout, label, share, self._copied.set)
+                    stored = self.store(layout, label, share, lambda: self._check(probe))
                 size = self._state.size() if layout is None else layout.size
             self._copied.set()
             save |= self._agree(step, label["mark"], stored, size) and not final
@@ -152,17 +161,26 @@ class Copies:
         finally:
             self._copied.set()
 
-    def _compare(self, mark: object) -> None:
+    def _check(self, probe: Probe) -> None:
+        """The script may have changed a tensor by hand while it was being copied."""
+        is_torn = bool(changed(probe, self._state.probe()))
+        self._copied.set()
+        if is_torn:
+            self.steady = False
+            raise OSError("the loop changed its tensors meanwhile")
+
+    def _compare(self) -> None:
         digest = self._state.digest() if self._agent.ranks > 1 else 0
-        least, most = self._agent.meet(f"digests {mark}", [digest])
-        self.replicated = least == most
+        self._comparing = True
+        least, most = self._agent.meet(f"digests {self._meetings}", [digest])
+        self._comparing, self.replicated = False, least == most
         if not self.replicated:
             self._agent.say(
                 "the ranks' weights or optimizers differ, so each copies its own every "
                 f"{self._least_gap} steps, and a death costs the steps since then"
             )
 
-    def _agree(self, step: int, mark: object, stored: bool, size: int) -> bool:
+    def _agree(self, step: int, mark: Any, stored: bool, size: int) -> bool:
         """Sets the next meeting. True if it is time for a checkpoint."""
         now = time.monotonic()
         pace = max(now - self._met_at - self._stall, 1e-6) / max(step - self._last, 1)
@@ -177,7 +195,9 @@ class Copies:
         due = not job["every_steps"] and left <= 0 and not self._first
         until_due = math.ceil((job["every_seconds"] if due else left) / pace)
         values = [gap, _NEVER if job["every_steps"] else until_due, due, stored, self.steady]
-        least, most = self._agent.meet(f"copies {mark}", values)
+        least, most = self._agent.meet(f"copies {self._meetings}", [*values, mark])
+        if least[-1] != most[-1]:
+            raise UnsupportedError("the ranks do not come to the ends of their steps together")
         self.steady &= bool(least[4])
         gap = most[0] if least[4] or not self.replicated else self._least_gap
         if not self.survivors_have_it() and gap > max(self._gap, self._least_gap) * 1.5:

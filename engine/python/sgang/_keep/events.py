@@ -37,10 +37,13 @@ class Events:
         self.weight: float | None = None
         # The loss is told of by someone else.
         self.hears_backward = True
+        # Only the loop's own, and not one that a callback makes for a figure.
+        self.hears_any_backward = True
 
     def listen(self) -> None:
         patches = self._patches
-        patches.wrap(Tensor, "backward", _uncompiled(self._backward))
+        if self.hears_backward and self.hears_any_backward:
+            patches.wrap(Tensor, "backward", _uncompiled(self._backward))
         for accelerator in self._state.accelerators:
             self._wrap_backward(accelerator, accelerator.gradient_accumulation_steps)
         for scaler in self._state.scalers:
@@ -56,6 +59,11 @@ class Events:
             # Accelerate keeps the method that it has found, and so would pass a wrapper by.
             patches.on_undo(optimizer.register_step_pre_hook(_uncompiled(self._before)).remove)
             patches.on_undo(optimizer.register_step_post_hook(_uncompiled(self._after)).remove)
+
+    def is_left_in_update(self) -> bool:
+        """Between steps. An exception that the script has caught may have left step()."""
+        is_left, self._updating, self._steps = self._updating, False, 0
+        return is_left
 
     def _wrap_backward(self, owner: Any, accumulated: int) -> None:
         def around(backward: Callable[..., Any], loss: Tensor, *more: Any, **options: Any) -> Any:

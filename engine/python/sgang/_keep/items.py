@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from sgang._keep import randomness
 from sgang._keep.tensors import Copy, Piece
-from sgang._keep.values import can_encode
+from sgang._keep.values import is_plain
 
 _SCALARS = (bool, int, float, str, type(None))
 
@@ -182,6 +182,14 @@ class Attributes(Item):
         self._has_new_object = False
         self.not_restored: list[str] = []
 
+    def values(self) -> dict[str, Any]:
+        return {key: each for key, each in vars(self._owner).items() if key not in self._ignored}
+
+    def unfit(self) -> dict[str, Any]:
+        """Those that cannot be kept as attributes, by their full names."""
+        kind = type(self._owner).__name__
+        return {f"{kind}.{k}": each for k, each in self.values().items() if not self._fits(k, each)}
+
     def _look(self) -> None:
         values = vars(self._owner)
         if self._first is None:
@@ -205,13 +213,9 @@ class Attributes(Item):
                 self._has_new_object |= not isinstance(value, (list, dict, set, tuple, Tensor))
 
     def _fits(self, key: str, value: Any) -> bool:
-        if key in self._ignored or getattr(value, "requires_grad", False):
+        if key in self._ignored:
             return False
-        if isinstance(value, dict) and type(value) is not dict:
-            return False
-        return isinstance(value, _SCALARS) or (
-            _length(value) <= self._LONGEST and can_encode(value)
-        )
+        return isinstance(value, _SCALARS) or (_length(value) <= self._LONGEST and is_plain(value))
 
     def small(self) -> Any:
         self._look()

@@ -28,7 +28,7 @@ from sgang._keep.items import Attributes
 from sgang._keep.replay import Replay
 from sgang._keep.saved import Saved
 from sgang._keep.standby import start_standby
-from sgang._keep.state import State, changed
+from sgang._keep.state import Probe, State, changed, is_optimized
 from sgang._keep.tensors import Layout
 from sgang._keep.values import UnsupportedError, cause_of, encode
 from sgang._keep.watcher import Watcher
@@ -36,6 +36,7 @@ from sgang._keep.watcher import Watcher
 COPY_EVERY = 10
 # For the last meeting, when the script leaves its loop early.
 _TIME_TO_LEAVE = 30.0
+_MOST_UNCOMMITTED = 100
 
 
 class Keeper:
@@ -49,6 +50,7 @@ class Keeper:
         self.samples: Callable[[], int] = lambda: 0  # in a step, on all ranks
         self.exported: dict[str, str] = {}
         self.ending: str | None = None
+        self.commits_at_will = False  # its caller never commits while gradients are added up
         self.keeping = self.closed = False
         # Held while the state changes, and while it is copied for a rescue.
         self._lock = threading.Lock()
@@ -56,10 +58,12 @@ class Keeper:
         self._saved: Saved | None = None
         self._replay: Replay | None = None
         self._began = self._updating = self._has_gradients = False
+        # Whether this step has had a note of a backward pass, and the agent is waiting for one.
+        self._notes_backward = self._is_held = False
         self._committed_updates = 0
         self._handed_over: tuple[int, int] | None = (0, 0)
         self._after_update: list[Any] = []
-        self._probe: dict[str, list[Tensor]] = {}
+        self._probe: Probe = []
         self._context = beside_training()
         self._checks_steadiness = False
         self._losses: list[tuple[Tensor, float]] = []
@@ -96,9 +100,10 @@ class Keeper:
         agent.tell("began", step=step, total=self.total, from_disk=bool(saved and saved.from_disk))
         self.keeping = True
         self._timed = time.monotonic(), step
-        self.events.listen()
         self._watcher.start()
         with self._stepping_aside_on_error(), self._lock:
+            self.state.require_all_kept()
+            self.events.listen()
             self._checks_steadiness = True
             self._note(pinned=False, is_first=True)
 
@@ -139,13 +144,26 @@ class Keeper:
             return self.begin(step)
         if not self.keeping:
             return
+        if self.events.is_left_in_update():
+            return self._abandon_update()
         has_updater = bool(self.state.optimizers or self.state.engines)
         moved = self.updates > self._committed_updates if has_updater else step > self.step
         # Gradients that are still being added up are no part of the state.
-        if ending is None and ((self._has_gradients and has_updater) or not (moved or new_pass)):
+        adds_up = self._has_gradients and has_updater and not self.commits_at_will
+        if adds_up and self.updates == self._committed_updates + _MOST_UNCOMMITTED:
+            self.agent.say(
+                "every step ends after a backward pass, so a rescue has no step to start at"
+            )
+        if ending is None and (adds_up or not (moved or new_pass)):
             return
         with self._stepping_aside_on_error():
             self._commit(step, ending)
+
+    def _abandon_update(self) -> None:
+        self._updating = False
+        self._lock.release()
+        with self._stepping_aside_on_error():
+            raise UnsupportedError("the script has gone on after an error in its optimizer")
 
     def _commit(self, step: int, ending: str | None) -> None:
         copies, replay = self._copies, self._replay
@@ -176,32 +194,29 @@ class Keeper:
         self._watcher.pass_by(self.mark)
 
     def _note(self, pinned: bool, is_first: bool = False) -> None:
-        positions, numbers = self.state.positions, {"mark": self.mark, "updates": self.updates}
+        positions, at = self.state.positions, (self.mark, self.updates)
         if sum(position.take_beginning() for position in positions) or is_first:
             beginnings = encode((self.about, [position.beginning() for position in positions]))
-            self.agent.tell("note", beginnings, kind=notes.BEGINNING, **numbers)
+            self.agent.note(beginnings, notes.BEGINNING, *at, 0, 1)
         content = self.state.small((self.step, self.ending))
-        progress = self._progress() if self.agent.rank == 0 else None
-        self.agent.tell(
-            "note", content, kind=notes.COMMIT, pinned=pinned, progress=progress, **numbers
-        )
-        self._losses, self._loss = [], None
+        progress = self._progress() if self.agent.rank == 0 else "null"
+        is_held, self._notes_backward = self._notes_backward and not pinned, False
+        self.agent.note(content, notes.COMMIT, *at, int(pinned), int(is_held), progress=progress)
+        self._losses, self._loss, self._is_held = [], None, is_held
         self._probe, self._context = self.state.probe(), beside_training()
 
-    def _progress(self) -> dict[str, Any] | None:
+    def _progress(self) -> str:
+        """JSON of the step, the total, the loss, the samples a second and the learning rate."""
         (then, step), now = self._timed, time.monotonic()
         if self.step == step:
-            return None
+            return "null"
         self._timed = now, self.step
-        groups = [group for each in self.state.optimizers for group in each.optimizer.param_groups]
-        rate = groups[0].get("lr") if groups else None
-        return {
-            "step": self.step,
-            "total": self.total,
-            "loss": self._loss if self._loss is not None and math.isfinite(self._loss) else None,
-            "samples_per_second": self.samples() * (self.step - step) / (now - then),
-            "lr": rate if isinstance(rate, float) and math.isfinite(rate) else 0,
-        }
+        optimizers = self.state.optimizers
+        rate = optimizers[0].optimizer.param_groups[0].get("lr") if optimizers else None
+        rate = float(rate) if isinstance(rate, float) and math.isfinite(rate) else 0
+        loss = self._loss if self._loss is not None and math.isfinite(self._loss) else "null"
+        speed = self.samples() * (self.step - step) / (now - then)
+        return f"[{self.step},{self.total},{loss},{speed},{rate}]"
 
     def before_backward(self, loss: Tensor, weight: float) -> None:
         if not self.keeping:
@@ -216,9 +231,10 @@ class Keeper:
         value = loss.item() if is_number and loss.device.type == "cpu" else None
         with self._stepping_aside_on_error():
             states = self.state.after_forward()
-            if value is not None or states:
-                numbers = {"mark": self.mark, "updates": self.updates}
-                self.agent.tell("note", encode((value, states), []), kind=notes.BACKWARD, **numbers)
+            if value is not None or states or self._is_held:
+                content = encode((value, states), [])
+                self.agent.note(content, notes.BACKWARD, self.mark, self.updates, 0, 0)
+                self._notes_backward, self._is_held = value is not None or bool(states), False
 
     def before_update(self) -> None:
         if not self.keeping:
@@ -227,7 +243,7 @@ class Keeper:
         _wait_for_gpu()
         if self._losses:
             self._loss = sum(loss.item() * weight for loss, weight in self._losses)
-        self._copies.await_copy()
+        self._copies.await_copy(in_step=True)
         self._watcher.pass_by()
         self._lock.acquire()
         self._updating = True
@@ -311,7 +327,11 @@ class Keeper:
         """Again, if the script has changed a tensor meanwhile. It soon comes to rest."""
         probe = self.state.probe()
         while True:
-            layout = self._layout(changed(self._probe, probe))
+            ahead = changed(self._probe, probe)
+            # Such as averaged weights, which the script has swapped in for an evaluation.
+            if any(is_optimized(group) for group in ahead):
+                raise _SkippedError
+            layout = self._layout(ahead)
             if not self._copies.store(layout, self._label(), share=False):
                 raise _SkippedError
             before, probe = probe, self.state.probe()
@@ -388,7 +408,7 @@ class Keeper:
 
 
 class _SkippedError(Exception):
-    """The copy did not fit."""
+    """No copy has been made."""
 
 
 def _joins(model: Any) -> bool:

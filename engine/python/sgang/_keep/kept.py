@@ -128,7 +128,9 @@ class Kept:
 
     def _go_on(self, unit: str, done: int, total: int) -> None:
         if self._keeper is not None and done > total:
-            text = f"the checkpoint is at {unit} {done}, past the loop's {total}; --fresh starts again"
+            text = (
+                f"the checkpoint is at {unit} {done}, past the loop's {total}; --fresh starts again"
+            )
             opening.fail(self._keeper.agent, text)
         if self._keeper is not None and done < total:
             self._keeper.ending = None

@@ -166,6 +166,7 @@ def run(original: Callable[[Any], None], loop: Any) -> None:
         patches.wrap(loop, "_load_combined_loader_states", fit.open)
         with contextlib.closing(fit):
             loop.setup_data()
+            fit.reads_for_training(False)
             if fit.has_ended():
                 return fit.end_again()
             original(loop)
@@ -187,6 +188,8 @@ def _obstacle(loop: Any) -> str | None:
     }
     if unknown := unknown_release("Lightning", package.__version__, _RELEASES, methods):
         return unknown
+    if not hasattr(loop, "is_resuming"):
+        return f"sgang does not know the loop of Lightning {package.__version__}"
     if type(trainer.strategy).__name__ not in _STRATEGIES:
         return f"its strategy is {type(trainer.strategy).__name__}"
     for callback in trainer.callbacks:
@@ -242,11 +245,8 @@ class _Fit:
         for loader in self._loop._combined_loader.flattened:
             state.add_loader(loader, held=int(_is_unsized(loader)))
         self._logged = _Logged(self._loop.epoch_loop._results)
-        state.items += [
-            _Progress(trainer),
-            self._logged,
-            Attributes(module, _OWN_ATTRIBUTES, forward=True),
-        ]
+        state.items += [_Progress(trainer), self._logged]
+        state.add_holder(Attributes(module, _OWN_ATTRIBUTES, forward=True))
         state.items += [_Metric(each) for each in module.modules() if is_a(each, "Metric")]
         if trainer.datamodule is not None:
             state.items.append(Stateful("the data module", trainer.datamodule))
@@ -254,9 +254,9 @@ class _Fit:
             if is_a(callback, "ProgressBar") or is_a(callback, "ModelSummary"):
                 continue
             state.items.append(_Callback(f"callback {len(state.items)}", callback))
-            if "lightning" not in type(callback).__module__.partition(".")[0]:
-                state.items.append(Attributes(callback))
-                state.add_trained_modules(callback)
+            of_library = "lightning" in type(callback).__module__.partition(".")[0]
+            if not of_library or is_a(callback, "WeightAveraging"):
+                state.add_holder(Attributes(callback))
 
     def _identity(self, state: State) -> Identity:
         trainer, module = self._trainer, self._trainer.lightning_module
@@ -282,6 +282,7 @@ class _Fit:
         trainer, patches, epoch_loop = self._trainer, keeper.patches, self._loop.epoch_loop
         patches.wrap(epoch_loop, "on_run_start", self._start_epoch)
         patches.wrap(epoch_loop, "advance", self._advance)
+        patches.wrap(epoch_loop, "_on_after_fetch", self._after_fetch)
         patches.wrap(self._loop, "on_run_end", self._end)
         patches.wrap(epoch_loop._results, "update_metrics", self._logged.update)
         if trainer.lightning_module.automatic_optimization:
@@ -299,7 +300,16 @@ class _Fit:
             self._keeper.before_backward(loss, 1 / self._trainer.accumulate_grad_batches)
         return output
 
+    def reads_for_training(self, does: bool) -> None:
+        for position in self._keeper.state.positions if self._keeper else ():
+            position.is_for_training = does
+
+    def _after_fetch(self, after: Callable[[], None]) -> None:
+        self.reads_for_training(False)
+        after()
+
     def _start_epoch(self, start: Callable[[Any], None], fetcher: Any) -> None:
+        self.reads_for_training(True)
         if not self._resuming or self._keeper is None:
             return start(fetcher)
         self._resuming = False
@@ -333,6 +343,7 @@ class _Fit:
                 self._begin(keeper)
             keeper.commit(self._trainer.global_step, new_pass=self._passes not in (None, epoch))
             self._passes = epoch
+        self.reads_for_training(True)
         return advance(fetcher)
 
     def _end(self, end: Callable[[], None]) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import sys
 import weakref
@@ -80,6 +81,9 @@ class Position(Item):
         self._name, self._patches, self._held = name, patches, held
         self.before_batch: Callable[[], None] = lambda: None
         self.unused: Callable[[], int] = lambda: 0
+        # False while an iterator would be a look at the data, as from a callback.
+        self.is_for_training = True
+        self._awaits_inner = False
         self.notices: list[str] = []
         self.passes = self.taken = 0
         self.batches = 0  # that this process has taken
@@ -116,7 +120,7 @@ class Position(Item):
         self._attached.append(loader)
         _intercept(loader, self._iterate, self._patches)
         if self._is_wrapper:
-            _intercept(inner, self._read, self._patches)
+            _intercept(inner, self._read_inner, self._patches)
         if self._dispatches and not loader._drop_last:
             self._patches.wrap(loader, "slice_fn", self._slice)
         # Workers that are there already tag nothing, and those that stay would go on doing so.
@@ -140,7 +144,13 @@ class Position(Item):
     def _read(self, iterate: Iterate) -> Iterator[Any]:
         return _batches(self._reader.start(iterate), self._reader.next)
 
+    def _read_inner(self, iterate: Iterate) -> Iterator[Any]:
+        """A wrapper makes its loader's iterator when its own first batch is taken."""
+        return self._read(iterate) if self._awaits_inner else self._reader.iterate_aside(iterate)
+
     def _iterate(self, iterate: Iterate) -> Iterator[Any]:
+        if not self.is_for_training:
+            return iterate() if self._is_wrapper else self._reader.iterate_aside(iterate)
         resumed, self._resumed = self._resumed, None
         self._reader.begin_pass()
         if resumed is None:
@@ -163,11 +173,14 @@ class Position(Item):
 
     def _take(self, batches: Iterator[Any]) -> Any:
         self.before_batch()
+        self._awaits_inner = True
         try:
             batch = next(batches)
         except StopIteration:
             self.end_pass()
             raise
+        finally:
+            self._awaits_inner = False
         self.taken += 1
         self.batches += 1
         # A wrapper that is given nothing to read does not end its pass as it otherwise would.
@@ -177,11 +190,14 @@ class Position(Item):
 
     def _slice(self, cut: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         """The dispatcher pads its last batch with samples of its first."""
-        self._slices += 1
-        if self._slices > 1:
+        self._slices += self._awaits_inner
+        if self._slices > 1 or not self._awaits_inner:
             return cut(*arguments, **options)
         if "padding" not in self._beginning or not self._same_ranks:
-            self._beginning = {**self._beginning, "padding": encode(cut(*arguments, **options))}
+            padding = cut(*arguments, **options)
+            with contextlib.suppress(UnsupportedError):
+                self._beginning = {**self._beginning, "padding": encode(padding)}
+            return padding
         return decode(self._beginning["padding"])
 
     def in_pass(self) -> bool:
@@ -236,7 +252,7 @@ class Position(Item):
                 reader["used"] = 0
             state = state | {"used": used, "reader": reader}
         self._resumed, self.taken = state, state["used"]
-        if self._reader.replays and state["reader"]["used"]:
+        if state["reader"]["used"] and self._reader.would_replay(state["reader"]):
             self.notices.append(
                 f"{self._name} has no exact position to go back to, so it is replayed: "
                 f"{state['reader']['used']} batches are read again and skipped"

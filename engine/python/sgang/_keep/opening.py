@@ -22,6 +22,8 @@ from sgang._keep.saved import Saved, differences, short
 from sgang._keep.state import State
 from sgang._library import Error
 
+# For all ranks to come to a loop, by whether the script has asked. One may be preparing the data.
+_TIME_TO_OPEN = {True: 3600, False: 180}
 _open: weakref.WeakSet[Keeper] = weakref.WeakSet()
 
 
@@ -46,20 +48,25 @@ def place() -> tuple[int, int]:
 
 
 def connect(asked: bool, obstacle: str | None = None) -> Agent | None:
-    """None outside a job that rescues, and where any rank has an `obstacle`."""
+    """None outside a job that rescues, and where there is an `obstacle`."""
     path = os.environ.get(VARIABLE)
     if not path or is_open():
         return None
     rank, ranks = place()
+    # The others have the same, or are not in this loop.
+    if obstacle is not None:
+        if rank == 0:
+            say(f"rescue is off for this loop: {obstacle}")
+        return None
     try:
         agent = Agent(path, rank, ranks, asked)
     except AgentError as error:
         if rank == 0:
             say(f"rescue is off for this loop: {error}")
         return None
-    obstacle = obstacle or agent.job["obstacle"]
+    obstacle = agent.job["obstacle"]
     try:
-        (all_can,), _ = agent.meet("open", [obstacle is None], agent.job["patience"])
+        (all_can,), _ = agent.meet("open", [obstacle is None], _TIME_TO_OPEN[asked])
     except AgentError as error:
         all_can, obstacle = False, str(error)
     if all_can:
@@ -109,8 +116,9 @@ class Opening:
         if found:
             self._refusal = "; ".join(list(found.values())[:5])
             return self._refusal
-        if about["ending"] and not agent.asked and about["data"] != self._data:
-            return "it is that of a loop which has ended, and which had other data"
+        may_be_other = about["ending"] or not saved.own_submission
+        if may_be_other and not agent.asked and about["data"] != self._data:
+            return "its loop had other data, or another folder for its output"
         if about["ending"] == "paused" and saved.from_disk:
             return "the script stopped that loop by itself, and has its own way to go on"
         if own_step is not None and not saved.own_submission:
@@ -140,7 +148,14 @@ class Opening:
                 )
             return objection is None
 
-        saved, damaged = finding.find(agent, is_wanted)
+        try:
+            saved, damaged = finding.find(agent, is_wanted)
+        except AgentError as error:
+            # A job that has yet to take a step loses nothing by going on without.
+            if agent.asked or agent.job["attempt"] > 0:
+                raise
+            agent.say(f"no saved state can be looked for: {error}")
+            return None
         if agent.asked and (self._refusal or damaged):
             cause = self._refusal or "every checkpoint is damaged"
             fail(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import random
 import sys
 from collections.abc import Iterator, Sequence
@@ -60,19 +61,26 @@ class Randomness:
 
     def get(self) -> dict[str, Any]:
         numpy = sys.modules.get("numpy")
+        # As bytes where that is quicker to encode, since this runs at every step.
+        of_numpy, of_torch = numpy and numpy.random.get_state(legacy=False), torch.get_rng_state()
+        if of_numpy and of_numpy["bit_generator"] == "MT19937":
+            of_numpy["state"]["key"] = of_numpy["state"]["key"].tobytes()
         return {
             "python": random.getstate(),
-            "numpy": numpy and numpy.random.get_state(),
-            "torch": torch.get_rng_state(),
+            "numpy": of_numpy,
+            "torch": ctypes.string_at(of_torch.data_ptr(), of_torch.numel()),
             "cuda": torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None,
             "others": self.others(),
         }
 
     def set(self, states: dict[str, Any]) -> None:
         random.setstate(states["python"])
-        if states["numpy"] is not None:
-            __import__("numpy").random.set_state(states["numpy"])
-        torch.set_rng_state(states["torch"])
+        if (of_numpy := states["numpy"]) is not None:
+            numpy, inner = __import__("numpy"), dict(of_numpy["state"])
+            if isinstance(inner.get("key"), bytes):
+                inner["key"] = numpy.frombuffer(inner["key"], "uint32")
+            numpy.random.set_state({**of_numpy, "state": inner})
+        torch.set_rng_state(torch.frombuffer(bytearray(states["torch"]), dtype=torch.uint8))
         if states["cuda"] is not None and torch.cuda.is_initialized():
             torch.cuda.set_rng_state(states["cuda"])
         self.set_others(states["others"])

@@ -48,6 +48,7 @@ class Reader:
             kind is DataLoader or not issubclass(kind, DataLoader) or _is_ours(kind)
             for kind in own_iter
         )
+        self._is_plain = self._is_plain and type(loader)._get_iterator is DataLoader._get_iterator
         self._dataset = dataset = getattr(loader, "dataset", None)
         self._is_stream = isinstance(dataset, IterableDataset)
         self._stream = stream_of(dataset)
@@ -62,6 +63,7 @@ class Reader:
         self._earlier: set[int] = set()
         self._before_fetch: Any = None
         self._has_loaded_workers = False
+        self._is_lost = False  # the stream's state could not be had, so it has to be replayed
         self.begin_pass()
 
     def begin_pass(self) -> None:
@@ -132,10 +134,7 @@ class Reader:
 
     def _seeks(self) -> bool:
         """Whether a resumed pass can do without reading what it skips."""
-        if self._resumed is None or self.replays:
-            return False
-        by_index = self._is_plain and not self._is_stream
-        return by_index or self._resumed["cursor"] is not None
+        return self._resumed is not None and not self.would_replay(self._resumed)
 
     def start(self, iterate: Callable[[], Iterator[Any]]) -> Iterator[Any]:
         resumed, seeks = self._resumed, self._seeks()
@@ -226,15 +225,38 @@ class Reader:
             self._earlier = self._earlier - {worker}
             cursor = {"workers": dict(self._worker_states), "earlier": self._earlier}
             cursor["turn"] = (worker + 1) % self._workers
-        if self._is_stateful and not self.replays:
-            cursor["loader"] = encode(self._loader.state_dict())
-            cursor["generators"] = self._sampling.generators()
-        elif self._stream is not None and not self._workers and not self.replays:
-            has_ended = batches._dataset_fetcher.ended  # type: ignore[attr-defined]
-            cursor["stream"] = encode(position_of(self._stream, has_ended))
-        self._cursors[self.read] = cursor
+            self._is_lost |= not state
+        try:
+            cursor |= self._stream_cursor(batches)
+        except Exception:
+            self._is_lost = True
+        if not self._is_lost:
+            self._cursors[self.read] = cursor
         self._cursors.pop(self.read - 1 - self._depth, None)
         return batch
+
+    def _stream_cursor(self, batches: Any) -> dict[str, Any]:
+        if self.replays or self._is_lost:
+            return {}
+        if self._is_stateful:
+            state = encode(self._loader.state_dict())
+            return {"loader": state, "generators": self._sampling.generators()}
+        if self._stream is None or self._workers:
+            return {}
+        return {"stream": encode(position_of(self._stream, batches._dataset_fetcher.ended))}
+
+    def would_replay(self, position: dict[str, Any]) -> bool:
+        by_index = self._is_plain and not self._is_stream
+        return self.replays or not (by_index or position["cursor"] is not None)
+
+    def iterate_aside(self, iterate: Callable[[], Iterator[Any]]) -> Iterator[Any]:
+        """For a look at the data that is no part of training. It gets no workers of ours."""
+        with patched() as patches:
+            if self._persists or self._is_stateful:
+                patches.replace(self._loader, "persistent_workers", False)
+                kept = self._loader._iterator
+                patches.on_undo(lambda: setattr(self._loader, "_iterator", kept))
+            return iterate()
 
 
 def _is_ours(kind: type) -> bool:

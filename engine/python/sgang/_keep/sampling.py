@@ -6,7 +6,7 @@ from typing import Any
 
 from sgang._keep import randomness
 from sgang._keep.items import load_entry
-from sgang._keep.values import can_encode, decode, encode
+from sgang._keep.values import decode, encode, is_plain
 
 _INNER = ("base_dataloader", "batch_sampler", "sampler", "_sampler")
 _OF_LOADERS = ("generator", "synchronized_generator", "iteration")
@@ -33,7 +33,7 @@ class Sampling:
         return {
             key: value
             for key, value in values.items()
-            if value is not self._data and key != "data_source" and can_encode(value)
+            if value is not self._data and key != "data_source" and is_plain(value)
         }
 
     def get(self) -> bytes:

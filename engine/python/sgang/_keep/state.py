@@ -13,11 +13,13 @@ from sgang._keep.buckets import Buckets
 from sgang._keep.loaders import Position
 from sgang._keep.models import Model, Optimizer, is_a
 from sgang._keep.patches import Patches
-from sgang._keep.tensors import WEIGHTS, Copy, Layout, Piece, checksum, digest, piece_of, sample
+from sgang._keep.tensors import WEIGHTS, Copy, Layout, Piece, Sampler, checksum, digest, piece_of
 from sgang._keep.values import UnsupportedError, decode, encode, memory_of
 
 _DESCRIPTION = "description"
 _WATCHED_PER_GROUP = 3
+# Samples of large tensors, each with the name of its group.
+Probe = list[tuple[str, Any]]
 
 
 def is_scaler(value: Any) -> bool:
@@ -27,6 +29,16 @@ def is_scaler(value: Any) -> bool:
 def _is_loader(value: Any) -> bool:
     is_value = isinstance(value, (Tensor, str)) or hasattr(value, "__array__")
     return hasattr(value, "__iter__") and not hasattr(value, "__next__") and not is_value
+
+
+def _has_state(value: Any) -> bool:
+    return hasattr(type(value), "state_dict") and hasattr(type(value), "load_state_dict")
+
+
+def _contents(value: Any) -> list[Any]:
+    if isinstance(value, dict):
+        return list(value.values())
+    return list(value) if isinstance(value, (list, tuple)) else [value]
 
 
 class State:
@@ -42,8 +54,9 @@ class State:
         self.wrapped: list[nn.Module] = []  # the models as they were given
         self._randoms = items.Randoms()
         self._seen: list[Any] = []
+        self._holders: list[items.Attributes] = []
         self._from_small: list[Tensor] = []  # the large tensors in the items' small state
-        self._watched: dict[str, list[Tensor]] | None = None
+        self._watched: list[tuple[str, Sampler]] | None = None
 
     def add(self, *objects: Any) -> None:
         """Raises UnsupportedError for an object whose state cannot be found."""
@@ -79,7 +92,7 @@ class State:
             self.items.append(items.Generator(kept))
         elif _is_loader(kept):
             self.add_loader(kept)
-        elif hasattr(kept, "state_dict") and hasattr(kept, "load_state_dict"):
+        elif _has_state(kept):
             schedules = hasattr(kept, "optimizer") and hasattr(kept, "step")
             kind = items.Scheduler if schedules else items.Stateful
             self.items.append(kind(f"{type(kept).__name__} {len(self.items)}", kept))
@@ -108,20 +121,37 @@ class State:
 
     def _add_optimizer(self, optimizer: Any) -> None:
         name = f"optimizer {len(self.optimizers)}"
-        if type(optimizer).state_dict is not torch.optim.Optimizer.state_dict and any(
-            isinstance(value, torch.optim.Optimizer) for value in vars(optimizer).values()
-        ):
+        parts = [one for each in vars(optimizer).values() for one in _contents(each)]
+        if any(isinstance(part, torch.optim.Optimizer) for part in parts):
             raise UnsupportedError(f"{type(optimizer).__name__} wraps another optimizer")
         self.optimizers.append(Optimizer(name, optimizer, self.models))
         self.items.append(self.optimizers[-1])
 
-    def add_trained_modules(self, holder: Any) -> None:
-        """Those among its attributes that are no part of a model which is kept already."""
-        for module in list(vars(holder).values()):
-            if isinstance(module, nn.Module) and not deepspeed.is_engine(module):
-                known = {id(each) for model in self.models for each in model.weights.values()}
-                if any(id(weight) not in known for weight in module.parameters()):
-                    self.add(module)
+    def add_holder(self, attributes: items.Attributes) -> None:
+        """Keeps them, and among them such things as a teacher or an average."""
+        self.items.append(attributes)
+        self._holders.append(attributes)
+        for value in attributes.values().values():
+            if _has_state(value) and self._is_unkept(value):
+                self.add(value)
+
+    def _is_unkept(self, value: Any) -> bool:
+        if any(value is each for each in self._seen) or deepspeed.is_engine(value):
+            return False
+        if _is_loader(value) and _has_state(value) and not isinstance(value, nn.Module):
+            return False
+        known = {id(each) for model in self.models for each in model.weights.values()}
+        if isinstance(value, nn.Module):
+            return any(id(weight) not in known for weight in value.parameters())
+        tensors = [each for each in _contents(value) if isinstance(each, Tensor)]
+        return _has_state(value) or any(id(each) not in known for each in tensors)
+
+    def require_all_kept(self) -> None:
+        """A script may make more as its training begins, when the saved state has been loaded."""
+        for attributes in self._holders:
+            for name, value in attributes.unfit().items():
+                if self._is_unkept(value):
+                    raise UnsupportedError(f"{name} has state that cannot be kept")
 
     def add_loader(self, loader: Any, held: int = 0) -> Position:
         name = f"loader {len(self.positions)}" if self.positions else "the loader"
@@ -188,10 +218,10 @@ class State:
                 if weights is None:
                     group = "others"
                 else:
-                    kind = id(weights[name]) in optimized if name in weights else "buffers"
+                    kind = "optimized" if id(weights.get(name)) in optimized else "other"
                     # The layers of a teacher or an average may be among the model's own.
-                    top = "" if kind is True else name.partition(".")[0]
-                    group = f"{name.partition('/')[0]} {kind} {top}"
+                    top = "" if kind == "optimized" else name.partition(".")[0]
+                    group = f"{kind} {name.partition('/')[0]} {top}"
                 groups.setdefault(group, {})[name] = piece
         groups["values"] = {f"value {n}": piece_of(each) for n, each in enumerate(self._from_small)}
         return groups
@@ -207,20 +237,17 @@ class State:
         """Equal on ranks whose large tensors are."""
         return digest(checksum(piece.values) for piece in self.large().values())
 
-    def probe(self, anew: bool = False) -> dict[str, list[Tensor]]:
+    def probe(self, anew: bool = False) -> Probe:
         """A few values of each group, which tell whether the script has changed it by hand."""
         if self._watched is None or anew:
             by_name = {name: each for model in self.models for name, each in model.watchable()}
-            self._watched = {
+            groups = {
                 group: _spread([by_name[name] for name in pieces if name in by_name])
                 for group, pieces in self.groups().items()
             }
-        watched = self._watched | {"values": _spread(self._from_small)}
-        return {
-            group: [sample(piece_of(each).values) for each in tensors]
-            for group, tensors in watched.items()
-            if tensors
-        }
+            self._watched = [(group, Sampler(each)) for group in groups for each in groups[group]]
+        watched = self._watched + [("values", Sampler(each)) for each in _spread(self._from_small)]
+        return [(group, take()) for group, take in watched]
 
     def layout(self, about: dict[str, Any], private: Any) -> Layout:
         """`about` is for sgang's commands, and `private` for the loop that resumes."""
@@ -258,11 +285,14 @@ class State:
             item.loaded()
 
 
-def changed(before: dict[str, list[Tensor]], now: dict[str, list[Tensor]]) -> list[str]:
+def changed(before: Probe, now: Probe) -> list[str]:
     """The groups in which two probes differ."""
-    return [
-        group for group in before.keys() & now.keys() if digest(before[group]) != digest(now[group])
-    ]
+    pairs = zip(before, now)
+    return list({old[0] for old, new in pairs if digest([old[1]]) != digest([new[1]])})
+
+
+def is_optimized(group: str) -> bool:
+    return group.startswith("optimized")
 
 
 def _spread(tensors: list[Tensor]) -> list[Tensor]:

@@ -48,20 +48,44 @@ def piece_of(tensor: Tensor) -> Piece:
     return Piece(local.data, tuple(tensor.shape), first_row * math.prod(tensor.shape[1:]))
 
 
-def sample(tensor: Tensor) -> Tensor:
-    """A copy of a few values from all over it, made without waiting for a GPU."""
+def _spread_view(tensor: Tensor) -> Tensor:
     count = min(tensor.numel(), 32)
     if not tensor.is_contiguous() and tensor.dim():
-        return tensor[(0,) * (tensor.dim() - 1)][:count].clone()
-    return tensor.as_strided((count,), (tensor.numel() // max(count, 1),)).clone()
+        return tensor[(0,) * (tensor.dim() - 1)][:count]
+    return tensor.as_strided((count,), (tensor.numel() // max(count, 1),))
 
 
-def digest(tensors: Iterable[Tensor]) -> int:
+def sample(tensor: Tensor) -> Tensor:
+    """A copy of a few values from all over it, made without waiting for a GPU."""
+    return _spread_view(tensor).clone()
+
+
+class Sampler:
+    """Samples one tensor at every step, so it must take only microseconds."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._tensor = getattr(tensor, "_local_tensor", tensor)
+        self._address = -1
+        self._memory: memoryview | None = None
+
+    def __call__(self) -> Tensor | bytes:
+        tensor = self._tensor
+        if (address := tensor.data_ptr()) != self._address:
+            self._address, self._view = address, _spread_view(tensor.data)
+            self._memory = None
+            if _on_cpu(tensor) and tensor.is_contiguous() and tensor.numel() >= 8:
+                memory = memory_of(on_host(tensor))
+                words = memory[: len(memory) // 8 * 8].cast("Q")
+                self._memory = words[:: len(words) // 32 | 1]
+        return self._view.clone() if self._memory is None else self._memory.tobytes()
+
+
+def digest(tensors: Iterable[Tensor | bytes]) -> int:
     """Of their bytes."""
     hashed = hashlib.blake2b(digest_size=7)
     for tensor in tensors:
-        dense = on_host(tensor)
-        hashed.update(memory_of(dense))
+        dense = tensor if isinstance(tensor, bytes) else on_host(tensor)
+        hashed.update(dense if isinstance(dense, bytes) else memory_of(dense))
     return int.from_bytes(hashed.digest(), "little")
 
 

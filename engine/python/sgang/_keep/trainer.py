@@ -42,6 +42,7 @@ _PLACES = re.compile(
 _OWN_ATTRIBUTES = (
     *("state", "control", "is_in_train", "_signature_columns"),
     *("_initial_num_input_tokens_seen", "_eval_dataloaders", "_trial", "label_names"),
+    *("optimizer", "lr_scheduler", "train_dataset", "eval_dataset", "accelerator"),
 )
 _TOTALS = ("_initial_global_step", "_globalstep_last_logged", "_total_loss_scalar", "current_flos")
 # Of TrainerState, what follows from the arguments or the number of ranks, and the log.
@@ -142,6 +143,7 @@ def _identity(trainer: Any, named: Any) -> Identity:
     given = {key: value for key, value in vars(args).items() if not _PLACES.search(key)}
     settings = plain_settings("", given) | structure(model)
     settings |= {"the trainer": type(trainer).__name__, "the model": type(model).__name__}
+    settings["the pretrained model"] = repr(getattr(model, "name_or_path", None))
     if hasattr(getattr(model, "config", None), "to_json_string"):
         settings["the model's config"] = model.config.to_json_string()
     for name, config in getattr(model, "peft_config", {}).items():
@@ -204,15 +206,14 @@ class _Loop:
         state.add(trainer.lr_scheduler, trainer.accelerator.scaler)
         state.accelerators.append(trainer.accelerator)
         self._position = state.add_loader(loader)
-        own = Attributes(trainer, _OWN_ATTRIBUTES, always=_TOTALS, careful=False)
-        state.items += [self._progress, own]
+        self._position.is_for_training = False
+        state.items.append(self._progress)
+        state.add_holder(Attributes(trainer, _OWN_ATTRIBUTES, always=_TOTALS, careful=False))
         for callback in trainer.callback_handler.callbacks:
             of_library = type(callback).__module__.startswith("transformers.")
             if not of_library or is_a(callback, "ExportableState"):
-                state.items.append(Attributes(callback))
-        # Such as a teacher or an average, which a subclass or a callback holds.
-        for holder in (trainer, *trainer.callback_handler.callbacks):
-            state.add_trained_modules(holder)
+                state.add_holder(Attributes(callback))
+        self._keeper.commits_at_will, self._keeper.events.hears_any_backward = True, False
 
     def _is_skipped(self, epoch: int) -> bool:
         return self._skipping and (self._keeper.ending is not None or epoch < self._progress.epoch)
@@ -239,6 +240,7 @@ class _Loop:
         else:
             progress.epoch, progress.skipped = epoch, 0
             self._position.attach(loader)
+        self._position.is_for_training = True
         return run(**options)
 
     def _resume_loader(self, resume: Callable[..., Any], loader: Any, batches: int) -> Any:
@@ -254,6 +256,7 @@ class _Loop:
 
     def _get_batches(self, get: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         step = self._trainer.state.global_step
+        self._position.is_for_training = False
         # After its own checkpoint, Trainer sets the random states once it has the first batches.
         if not self._progress.skipped or self._saved is not None or self._position.batches:
             self._keeper.commit(step, new_pass=self._is_new_pass())

@@ -13,6 +13,7 @@ import pathlib
 import pickle
 import random
 import sys
+import types
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -42,7 +43,13 @@ def memory_of(tensor: Tensor) -> memoryview:
 def on_host(tensor: Tensor) -> Tensor:
     if tensor.is_quantized or tensor.layout != torch.strided:
         raise UnsupportedError("a tensor is quantized or sparse")
-    return tensor.detach().resolve_conj().resolve_neg().cpu().contiguous()
+    dense = tensor.detach().resolve_conj().resolve_neg().cpu().contiguous()
+    # One that wraps others has no memory of its own.
+    if type(dense) is not Tensor and (
+        dense.data_ptr() == 0 or hasattr(dense, "__tensor_flatten__")
+    ):
+        raise UnsupportedError(f"it has a {type(dense).__name__}, which cannot be saved")
+    return dense
 
 
 def device_named(kind: str) -> torch.device:
@@ -182,7 +189,7 @@ class _Pickler(pickle.Pickler):
 
     def reducer_override(self, value: Any) -> Any:
         if not isinstance(value, Tensor):
-            if _FUNCTIONS.get(getattr(value, "__name__", "")) is value:
+            if type(value) is types.FunctionType and _FUNCTIONS.get(value.__name__) is value:
                 return NotImplemented
             return _reduce(value)
         if hasattr(value, "_local_tensor"):
@@ -219,9 +226,22 @@ def decode(content: bytes, large: Callable[[int], Tensor] = _large) -> Any:
     return unpickler.load()
 
 
-def can_encode(value: Any) -> bool:
+class _StrictPickler(_Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        is_weight = isinstance(value, torch.nn.Parameter) or (
+            isinstance(value, Tensor) and value.requires_grad
+        )
+        if is_weight or (isinstance(value, Mapping) and type(value).__module__ != "collections"):
+            raise UnsupportedError
+        return super().reducer_override(value)
+
+
+def is_plain(value: Any) -> bool:
+    """Whether what its bytes give can take its place."""
+    pickler = _StrictPickler(io.BytesIO(), protocol=4)
+    pickler.large = []
     try:
-        encode(value, [])
-    except (UnsupportedError, RecursionError):
+        pickler.dump(value)
+    except Exception:
         return False
     return True

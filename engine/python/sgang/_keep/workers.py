@@ -54,7 +54,7 @@ def load_position(stream: Any, position: tuple[Any, bool], patches: Patches) -> 
 
 
 class TagBatch:
-    """Stands in for collate_fn."""
+    """Stands in for collate_fn. The tag is empty if the stream's state cannot be had."""
 
     def __init__(self, loader: Any, has_position: bool) -> None:
         self._collate: Callable[[Any], Any] = loader.collate_fn
@@ -69,12 +69,15 @@ class TagBatch:
 
     def __call__(self, samples: Any) -> Any:
         worker: Any = torch.utils.data.get_worker_info()
-        position = None
-        if self._has_position:
-            is_short = self.batch_size is not None and len(samples) < self.batch_size
-            position = position_of(stream_of(worker.dataset), is_short)
+        is_short = self._has_position and self.batch_size and len(samples) < self.batch_size
         batch = self._collate(samples)
-        return [batch, worker.id, encode((self.randomness(worker.dataset).get(), position))]
+        try:
+            stream = stream_of(worker.dataset) if self._has_position else None
+            position = None if stream is None else position_of(stream, bool(is_short))
+            tag = encode((self.randomness(worker.dataset).get(), position))
+        except Exception:
+            tag = b""
+        return [batch, worker.id, tag]
 
 
 class ResumeWorker:
@@ -90,7 +93,7 @@ class ResumeWorker:
     def __call__(self, number: int) -> None:
         if self._first is not None:
             self._first(number)
-        if number not in self._tags:
+        if not self._tags.get(number):
             return
         worker: Any = torch.utils.data.get_worker_info()
         states, position = decode(self._tags[number])
