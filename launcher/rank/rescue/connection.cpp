@@ -51,9 +51,17 @@ bool Connection::has_hung_up() const {
   return ::poll(fds.data(), fds.size(), 0) > 0;
 }
 
+void Connection::read_in_batches() {
+  const int least = 64 << 10;
+  ::setsockopt(socket(), SOL_SOCKET, SO_RCVLOWAT, &least, sizeof least);
+  longest_wait_ms_ = 500;
+}
+
 void Connection::await(short event) const {
   std::array<pollfd, 3> fds{{{socket(), event, 0}, {closing_, POLLIN, 0}, {caller_, POLLRDHUP, 0}}};
-  if (::poll(fds.data(), fds.size(), deadline_ ? poll_timeout(*deadline_) : -1) == 0)
+  if (::poll(fds.data(), fds.size(), deadline_ ? poll_timeout(*deadline_) : longest_wait_ms_) ==
+          0 &&
+      deadline_)
     throw Error("an agent does not answer");
   if (fds[1].revents != 0 || fds[2].revents != 0) throw Error("the call has been given up");
 }
@@ -97,8 +105,9 @@ void Connection::send_bytes(const Bytes& bytes) {
 }
 
 size_t Connection::read_some(char* into, size_t most) {
-  for (;;) {
-    await(POLLIN);
+  // The rest of a batch is there already.
+  for (bool waits = longest_wait_ms_ < 0;; waits = true) {
+    if (waits) await(POLLIN);
     const ssize_t got = ::recv(socket(), into, most, 0);
     if (got > 0) return static_cast<size_t>(got);
     if (!should_wait(got)) throw Error("the connection is closed");

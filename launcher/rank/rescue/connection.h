@@ -22,6 +22,8 @@ class Connection {
   // Waiting also ends when that other connection's far end has gone.
   void depend_on(const Connection& other) { caller_ = other.socket(); }
   void set_deadline(std::optional<Clock::time_point> deadline) { deadline_ = deadline; }
+  // What arrives then wakes the reader only now and then, or when the other end closes.
+  void read_in_batches();
 
   void send(const Json& message, std::span<const int> files = {});
   void send_text(std::string text, std::span<const int> files = {});
@@ -40,6 +42,7 @@ class Connection {
   Fd socket_;
   int closing_;
   int caller_ = -1;
+  int longest_wait_ms_ = -1;
   std::optional<Clock::time_point> deadline_;
   std::string unread_;
 };

@@ -243,15 +243,13 @@ void Service::serve_line(Connection& caller, const Json& request, pid_t pid) {
 void Service::hear(Line& line, Connection& caller, Partner& partner) {
   const Json message = caller.receive();
   if (message.contains("note")) {
-    partner.unsent += store_.take_note(caller, message, line.who, true);
-    if (message["note"].at(4) == 0) partner.send(peers_, line.who);
+    partner.send(peers_, line.who, store_.take_note(caller, message, line.who, true));
     if (message.at("progress").is_null()) return;
     const std::scoped_lock lock(mutex_);
     progress_ = progress_in(message["progress"]);
     return;
   }
   const std::string name = message.at("request");
-  partner.send(peers_, line.who);
   if (name == "quit" || (name == "ended" && message.at("early"))) store_.quit(line.who);
   const std::scoped_lock lock(mutex_);
   if (progress_) outbox_.emplace_back(*std::exchange(progress_, std::nullopt));
@@ -276,9 +274,8 @@ void Service::hear(Line& line, Connection& caller, Partner& partner) {
   wake();
 }
 
-void Service::Partner::send(const Peers& peers, const Label& who) {
-  std::string notes = std::exchange(unsent, {});
-  if (lost || notes.empty()) return;
+void Service::Partner::send(const Peers& peers, const Label& who, std::string note) {
+  if (lost) return;
   try {
     if (!connection) {
       const std::optional<int> agent = peers.partner();
@@ -288,7 +285,7 @@ void Service::Partner::send(const Peers& peers, const Label& who) {
     }
     // Training does not wait for a node that has died.
     connection->set_deadline(Clock::now() + 5s);
-    connection->send_text(std::move(notes));
+    connection->send_text(std::move(note));
   } catch (const Error&) {
     lost = true;
   }

@@ -65,10 +65,9 @@ class Service {
   // Where a line's notes go on to.
   struct Partner {
     std::optional<Connection> connection;
-    std::string unsent;
     bool lost = false;
 
-    void send(const Peers& peers, const Label& who);
+    void send(const Peers& peers, const Label& who, std::string note);
   };
 
   // These two need `mutex_` to be held.

@@ -23,6 +23,8 @@ void Store::serve_agent(Connection& caller, const Json& request) {
   const std::string name = request.at("request");
   const auto who = request.get<Label>();
   if (name == "notes") {
+    // They are safe in this node's buffers, and needed only once their own agent has gone.
+    caller.read_in_batches();
     for (;;) take_note(caller, caller.receive(), who, false);
   } else if (name == "put") {
     const std::shared_ptr<Bytes> bytes = allocate(who);

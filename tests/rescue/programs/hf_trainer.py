@@ -23,7 +23,8 @@ class Phases(TrainerCallback):
 
     def on_step_end(self, args, state, control, **_):
         at(state.global_step - 1, "end")
-        trial.record("step", state.global_step)
+        if run == OPTIONS.get("faulty_run", 0):
+            trial.record("step", state.global_step)
 
     def on_prediction_step(self, args, state, control, **_):
         at(state.global_step - 1, "evaluating")

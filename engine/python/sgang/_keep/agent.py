@@ -103,8 +103,7 @@ class Agent:
         self.line.send(request, **fields)
 
     def note(self, content: bytes, *numbers: int, progress: str = "null") -> None:
-        """`numbers` are its kind, mark and updates, whether it is pinned, and whether another will
-        follow in this step, with which it can go on to the partner."""
+        """`numbers` are its kind, mark and updates, and whether it is pinned."""
         header = f'{{"note":{list(numbers)},"payload":{len(content)},"progress":{progress}}}\n'
         self.line.send_line(header.encode() + content)
 

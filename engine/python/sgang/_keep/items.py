@@ -11,6 +11,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from sgang._generators import is_own_generator, set_state, state_of
 from sgang._keep import randomness
 from sgang._keep.tensors import Copy, Piece
 from sgang._keep.values import is_plain
@@ -80,10 +81,10 @@ class Generator(Item):
         self._generator = generator
 
     def small(self) -> Any:
-        return randomness.state_of(self._generator)
+        return state_of(self._generator)
 
     def load_small(self, state: Any) -> None:
-        randomness.set_state(self._generator, state)
+        set_state(self._generator, state)
 
 
 class Stateful(Item):
@@ -145,8 +146,8 @@ def load_entry(values: MutableMapping[Any, Any], key: Any, value: Any) -> None:
     present: Any = values.get(key)
     if type(present) is not type(value):
         values[key] = value
-    elif randomness.is_generator(value):
-        randomness.set_state(present, randomness.state_of(value))
+    elif is_own_generator(value):
+        set_state(present, state_of(value))
     elif isinstance(present, list):
         present[:] = value
     elif isinstance(present, dict):
@@ -199,7 +200,7 @@ class Attributes(Item):
             }
             for key, value in values.items():
                 changes_in_place = isinstance(value, (list, dict, set, Tensor))
-                if (changes_in_place or randomness.is_generator(value)) and self._fits(key, value):
+                if (changes_in_place or is_own_generator(value)) and self._fits(key, value):
                     self._changed.add(key)
         for key in values.keys() - self._changed - self._left_out:
             value = values[key]

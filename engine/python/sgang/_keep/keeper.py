@@ -58,8 +58,6 @@ class Keeper:
         self._saved: Saved | None = None
         self._replay: Replay | None = None
         self._began = self._updating = self._has_gradients = False
-        # Whether this step has had a note of a backward pass, and the agent is waiting for one.
-        self._notes_backward = self._is_held = False
         self._committed_updates = 0
         self._handed_over: tuple[int, int] | None = (0, 0)
         self._after_update: list[Any] = []
@@ -170,8 +168,8 @@ class Keeper:
         copies.await_copy()
         if any(_joins(model) for model in self.state.wrapped):
             raise UnsupportedError("under Join its ranks take different numbers of steps")
-        if self.state.has_unoptimized_model():
-            _wait_for_gpu()
+        # The step is not over while a collective of it may yet fail.
+        _wait_for_gpu()
         redone = replay is not None and replay.lacks_update()
         if ending is not None:
             copies.wait()
@@ -197,12 +195,11 @@ class Keeper:
         positions, at = self.state.positions, (self.mark, self.updates)
         if sum(position.take_beginning() for position in positions) or is_first:
             beginnings = encode((self.about, [position.beginning() for position in positions]))
-            self.agent.note(beginnings, notes.BEGINNING, *at, 0, 1)
+            self.agent.note(beginnings, notes.BEGINNING, *at, 0)
         content = self.state.small((self.step, self.ending))
         progress = self._progress() if self.agent.rank == 0 else "null"
-        is_held, self._notes_backward = self._notes_backward and not pinned, False
-        self.agent.note(content, notes.COMMIT, *at, int(pinned), int(is_held), progress=progress)
-        self._losses, self._loss, self._is_held = [], None, is_held
+        self.agent.note(content, notes.COMMIT, *at, int(pinned), progress=progress)
+        self._losses, self._loss = [], None
         self._probe, self._context = self.state.probe(), beside_training()
 
     def _progress(self) -> str:
@@ -231,10 +228,9 @@ class Keeper:
         value = loss.item() if is_number and loss.device.type == "cpu" else None
         with self._stepping_aside_on_error():
             states = self.state.after_forward()
-            if value is not None or states or self._is_held:
+            if value is not None or states:
                 content = encode((value, states), [])
-                self.agent.note(content, notes.BACKWARD, self.mark, self.updates, 0, 0)
-                self._notes_backward, self._is_held = value is not None or bool(states), False
+                self.agent.note(content, notes.BACKWARD, self.mark, self.updates, 0)
 
     def before_update(self) -> None:
         if not self.keeping:

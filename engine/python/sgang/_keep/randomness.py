@@ -11,46 +11,13 @@ from typing import Any
 
 import torch
 
-
-def _kinds() -> tuple[type, ...]:
-    numpy = sys.modules.get("numpy")
-    of_numpy = (numpy.random.RandomState, numpy.random.Generator) if numpy else ()
-    return (torch.Generator, random.Random, *of_numpy)
+from sgang._generators import is_own_generator, set_state, state_of
+from sgang._parts import parts_of
 
 
-def is_generator(value: Any) -> bool:
-    return isinstance(value, _kinds()) and not isinstance(value, random.SystemRandom)
-
-
-def state_of(generator: Any) -> Any:
-    if isinstance(generator, random.Random):
-        return generator.getstate()
-    bits = getattr(generator, "bit_generator", None)
-    return generator.get_state() if bits is None else bits.state
-
-
-def set_state(generator: Any, state: Any) -> None:
-    if isinstance(generator, random.Random):
-        generator.setstate(state)
-    elif hasattr(generator, "bit_generator"):
-        generator.bit_generator.state = state
-    else:
-        generator.set_state(state)
-
-
-def generators_in(value: Any, depth: int = 5) -> list[Any]:
+def generators_in(root: Any) -> list[Any]:
     """Those that a data set or its transforms hold, in an order that every process repeats."""
-    if is_generator(value):
-        return [value]
-    if depth == 0 or isinstance(value, (type, type(sys))):
-        return []
-    parts = value if isinstance(value, (list, tuple, dict)) else getattr(value, "__dict__", ())
-    # A long one holds samples.
-    if len(parts) > 64:
-        return []
-    inner = parts.values() if hasattr(parts, "values") else parts
-    found = {id(each): each for part in inner for each in generators_in(part, depth - 1)}
-    return list(found.values())
+    return [part for _, part in parts_of(root) if is_own_generator(part)]
 
 
 class Randomness:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from sgang._keep import randomness
+from sgang._generators import is_own_generator, set_state, state_of
 from sgang._keep.items import load_entry
 from sgang._keep.values import decode, encode, is_plain
 
@@ -44,19 +44,19 @@ class Sampling:
             for key, value in values.items():
                 # The rest may be this rank's number, or its share of the samples.
                 orders = any(word in key for word in ("epoch", "seed", "iteration"))
-                if same_ranks or orders or randomness.is_generator(value):
+                if same_ranks or orders or is_own_generator(value):
                     load_entry(vars(holder), key, value)
 
     def _generators(self) -> list[Any]:
         values = (value for holder in self._holders for value in vars(holder).values())
-        return [value for value in values if randomness.is_generator(value)]
+        return [value for value in values if is_own_generator(value)]
 
     def generators(self) -> list[Any]:
-        return [randomness.state_of(generator) for generator in self._generators()]
+        return [state_of(generator) for generator in self._generators()]
 
     def set_generators(self, states: list[Any]) -> None:
         for generator, state in zip(self._generators(), states):
-            randomness.set_state(generator, state)
+            set_state(generator, state)
 
     def resume(self, content: bytes, same_ranks: bool) -> None:
         """As set(), in the pass that the script takes for its first."""

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sgang._keep import deepspeed, items, randomness
+from sgang._generators import is_own_generator
+from sgang._keep import deepspeed, items
 from sgang._keep.buckets import Buckets
 from sgang._keep.loaders import Position
 from sgang._keep.models import Model, Optimizer, is_a
@@ -88,7 +89,7 @@ class State:
             self._add_optimizer(kept)
         elif isinstance(kept, MutableMapping):
             self.items.append(items.Values(kept))
-        elif randomness.is_generator(kept):
+        elif is_own_generator(kept):
             self.items.append(items.Generator(kept))
         elif _is_loader(kept):
             self.add_loader(kept)
@@ -163,9 +164,6 @@ class State:
 
     def is_portable(self) -> bool:
         return all(item.portable for item in self.items)
-
-    def has_unoptimized_model(self) -> bool:
-        return len(self.models) > len(self.optimizers) + len(self.engines)
 
     def settings(self) -> dict[str, str]:
         parts = [*self.items, *self.positions]

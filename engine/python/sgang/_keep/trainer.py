@@ -229,6 +229,8 @@ class _Loop:
     def _run_epoch(self, run: Callable[..., Any], **options: Any) -> Any:
         epoch, progress = options["epoch"], self._progress
         if self._is_skipped(epoch):
+            # A stream has epochs without end.
+            self._trainer.control.should_training_stop = self._keeper.ending is not None
             return None
         loader = options["train_dataloader"]
         if self._skipping:

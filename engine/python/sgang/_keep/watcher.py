@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import os
-import select
+import selectors
 import signal
 import socket
 import sys
@@ -89,12 +89,15 @@ class Watcher:
 
     def _watch(self) -> None:
         with contextlib.suppress(AgentError, OSError, ValueError), self._wake:
+            sockets = selectors.PollSelector()
+            for each in (self._agent.line.socket, self._wake):
+                sockets.register(each, selectors.EVENT_READ)
             terminated_at = None
             while True:
                 left = terminated_at and max(terminated_at + _TIME_FOR_ORDER - time.monotonic(), 0)
                 line = self._agent.line
-                ready = [line.socket] if line.has_unread() else []
-                ready = ready or select.select([line.socket, self._wake], [], [], left)[0]
+                ready: list[object] = [line.socket] if line.has_unread() else []
+                ready = ready or [key.fileobj for key, _ in sockets.select(left)]
                 if line.socket in ready:
                     self._obey(line.receive()["order"])
                     terminated_at = None

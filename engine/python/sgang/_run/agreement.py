@@ -8,7 +8,7 @@ import struct
 import zlib
 from typing import Any
 
-from sgang._run.objects import sample_of
+from sgang._parts import sample_of
 from sgang._run.state import State
 
 FIGURES = 7

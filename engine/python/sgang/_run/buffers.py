@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from sgang import _library as c
 from sgang._group import Group, rank
-from sgang._run.objects import bytes_of
+from sgang._parts import bytes_of
 from sgang._tensors import broadcast_in_step, buffer_of
 
 # By the number of the module, and the name.

@@ -10,10 +10,11 @@ from typing import Any
 import torch
 from torch.utils import data
 
-from sgang._run.objects import parts_of
+from sgang._generators import is_own_generator
+from sgang._parts import parts_of
 from sgang._run.order import STEPS_PER_BURST, Plan
 from sgang._run.outage import Outage
-from sgang._run.seeds import Seeds, derive, is_own_generator, seed_each, seed_host
+from sgang._run.seeds import Seeds, derive, seed_each, seed_host
 
 
 def _generators_of(dataset: Any) -> list[Any]:

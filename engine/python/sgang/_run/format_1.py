@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from sgang._codec import FLOATS, Reader
-from sgang._run.objects import copy_state
+from sgang._parts import copy_state
 from sgang._run.settings import Settings
 from sgang._run.state import State
 

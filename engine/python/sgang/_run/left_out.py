@@ -16,10 +16,10 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer, swa_utils
 
+from sgang._parts import parts_of, same
 from sgang._run.dispatch import Dispatch
 from sgang._run.gates import Gates
 from sgang._run.handle import RunHandle
-from sgang._run.objects import parts_of, same
 from sgang._run.state import State, is_scaler
 from sgang._run.undo import samples_of
 

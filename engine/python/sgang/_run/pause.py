@@ -9,9 +9,9 @@ from torch.optim import Optimizer
 
 from sgang import _library as c
 from sgang._group import rank
+from sgang._parts import same
 from sgang._run.evaluation import EvaluationWatch
 from sgang._run.handle import RunHandle
-from sgang._run.objects import same
 from sgang._run.state import State
 from sgang._run.step import Step
 from sgang._run.undo import plain_values, samples_of

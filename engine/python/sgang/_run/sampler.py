@@ -15,8 +15,9 @@ import torch
 from torch import Tensor
 from torch.utils import data
 
+from sgang._generators import is_own_generator, set_state, state_of
+from sgang._parts import bytes_of, copy_state, parts_of
 from sgang._run import seeds
-from sgang._run.objects import bytes_of, copy_state, parts_of
 
 _SCALARS = (int, float, str, type(None))
 
@@ -43,7 +44,7 @@ class _Snapshot:
     def __init__(self, samplers: list[Any], generators: list[Any]) -> None:
         self._samplers, self._generators = samplers, generators
         self._attributes = [dict(vars(each)) for each in samplers]
-        self.states = [seeds.state_of(each) for each in generators]
+        self.states = [state_of(each) for each in generators]
 
     def taken_again(self) -> _Snapshot:
         return _Snapshot(self._samplers, self._generators)
@@ -56,7 +57,7 @@ class _Snapshot:
 
     def restore_generators(self) -> None:
         for generator, state in zip(self._generators, self.states):
-            seeds.set_state(generator, state)
+            set_state(generator, state)
 
     def apply_changes_since(self, before: _Snapshot) -> None:
         """Assigns its attributes, except those that the script has assigned since `before`."""
@@ -102,10 +103,10 @@ class SamplerState:
             for name, each in vars(sampler).items()
         }
         found["loader"] = self._loader.generator
-        return {path: each for path, each in found.items() if seeds.is_own_generator(each)}
+        return {path: each for path, each in found.items() if is_own_generator(each)}
 
     def _generator_states(self) -> dict[str, Any]:
-        return {path: seeds.state_of(each) for path, each in self.generators().items()}
+        return {path: state_of(each) for path, each in self.generators().items()}
 
     def save(self) -> dict[str, Any]:
         changed = {
@@ -132,7 +133,7 @@ class SamplerState:
                 own[name] = deque(value, queue.maxlen) if isinstance(queue, deque) else value
         for path, each in state["generators"].items():
             if path in generators:
-                seeds.set_state(generators[path], each)
+                set_state(generators[path], each)
 
     def _scalars(self) -> list[Any]:
         return [v for each in self._watched for v in vars(each).values() if isinstance(v, _SCALARS)]

@@ -16,7 +16,7 @@ from torch.optim import Optimizer, lr_scheduler
 
 from sgang import _library as c
 from sgang._codec import Reader
-from sgang._run.objects import copy_state, parts_of
+from sgang._parts import copy_state, parts_of
 from sgang._run.state import State
 
 # These choose an implementation, or are not settings.

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from sgang._codec import Reader
+from sgang._parts import refill
 from sgang._run import leftovers
-from sgang._run.objects import refill
 from sgang._run.weights import Weights
 
 

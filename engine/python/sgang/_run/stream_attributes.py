@@ -12,8 +12,8 @@ from typing import Any
 from torch import nn
 from torch.utils import data
 
-from sgang._run import seeds
-from sgang._run.objects import parts_of
+from sgang._generators import is_own_generator, set_state, state_of
+from sgang._parts import parts_of
 from sgang._run.stream_values import SCALARS, from_text, to_text
 
 _MOST_ITEMS = 1 << 16  # A larger attribute holds data, and not a position.
@@ -55,7 +55,7 @@ class Attributes:
         """Call it when the data set may have got other parts."""
         parts = dict(parts_of_stream(self.dataset))
         self._streams = {path: each for path, each in parts.items() if _is_stream(each)}
-        self.generators = {path: v for path, v in parts.items() if seeds.is_own_generator(v)}
+        self.generators = {path: v for path, v in parts.items() if is_own_generator(v)}
         self.hugging_face = {path: v for path, v in self._streams.items() if is_hugging_face(v)}
 
     def values(self) -> dict[str, Any]:
@@ -92,7 +92,7 @@ class Attributes:
         return {
             "changed": {key: text for key, text in changed.items() if text not in left_out},
             "unchanged": [key for key in texts if key not in changed],
-            "generators": {path: seeds.state_of(each) for path, each in self.generators.items()},
+            "generators": {path: state_of(each) for path, each in self.generators.items()},
             "epochs": {path: each.epoch for path, each in self.hugging_face.items()},
         }
 
@@ -104,7 +104,7 @@ class Attributes:
             if text is not None and text != present.get(key):
                 self.put(key, {key: from_text(text)})
         for path in state["generators"].keys() & self.generators.keys():
-            seeds.set_state(self.generators[path], state["generators"][path])
+            set_state(self.generators[path], state["generators"][path])
         for path in state["epochs"].keys() & self.hugging_face.keys():
             self.hugging_face[path].set_epoch(state["epochs"][path])
 

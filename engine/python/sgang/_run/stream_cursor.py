@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from sgang._run import seeds
+from sgang._generators import set_state, state_of
 from sgang._run.outage import Outage
 from sgang._run.stream_attributes import Attributes, differing, has_state
 from sgang._run.stream_values import SCALARS, checksum, from_text, pack, to_text
@@ -247,12 +247,12 @@ class Cursor:
         return _global_generators() | self._attributes.generators
 
     def _generator_states(self) -> dict[str, Any]:
-        return {name: seeds.state_of(each) for name, each in self._generators().items()}
+        return {name: state_of(each) for name, each in self._generators().items()}
 
     def _set_generators(self, states: dict[str, Any]) -> None:
         for name, generator in self._generators().items():
             if name in states:
-                seeds.set_state(generator, states[name])
+                set_state(generator, states[name])
 
     def _left(self) -> dict[str, Any]:
         return {"attributes": self._attributes.save(), "generators": self._generator_states()}

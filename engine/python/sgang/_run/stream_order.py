@@ -17,6 +17,7 @@ from typing import Any
 import torch
 from torch.utils import data
 
+from sgang._generators import set_state, state_of
 from sgang._run import seeds
 from sgang._run.order import Order, Pass, Plan
 from sgang._run.seeds import Seeds, derive
@@ -69,7 +70,7 @@ class StreamOrder(Order):
         self._attributes.find()
         return {
             "attributes": self._attributes.save(),
-            "generator": generator and seeds.state_of(generator),
+            "generator": generator and state_of(generator),
             "workers": self._loader.num_workers,
             "workers_seed": self._workers_seed,
             "left": self._left,
@@ -78,7 +79,7 @@ class StreamOrder(Order):
     def _restore(self, state: dict[str, Any]) -> None:
         self._attributes.load(state["attributes"])
         if self._loader.generator and state["generator"]:
-            seeds.set_state(self._loader.generator, state["generator"])
+            set_state(self._loader.generator, state["generator"])
         if self._loader.persistent_workers and state["workers"] == self._loader.num_workers:
             self._workers_seed, self._left = state["workers_seed"], state["left"]
 
@@ -141,7 +142,7 @@ class StreamOrder(Order):
     def _read_from(self, start: Position) -> StreamReader:
         loader, generator = self._loader, torch.Generator()
         if self._workers_seed is not None:
-            seeds.set_state(generator, self._workers_seed)
+            set_state(generator, self._workers_seed)
         elif loader.generator is None:
             generator.manual_seed(derive(self._seeds.seed, "order", self.epoch or 0))
         else:
@@ -149,7 +150,7 @@ class StreamOrder(Order):
             # A DataLoader draws a seed for its workers, which moves its generator on.
             torch.empty((), dtype=torch.int64).random_(generator=loader.generator)
         if loader.persistent_workers:
-            self._workers_seed = seeds.state_of(generator)
+            self._workers_seed = state_of(generator)
         persists = loader.persistent_workers or not loader.num_workers
         reading = Reading(loader.batch_size, loader.drop_last, persists, self._waits, self._logs())
         return StreamReader(loader, self._attributes, reading, generator, start, self._left)

@@ -18,7 +18,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sgang._run.objects import bytes_of
+from sgang._parts import bytes_of
 
 SCALARS = (bool, int, float, str, type(None))
 _SEQUENCES = {kind.__name__: kind for kind in (tuple, set, frozenset)}

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from sgang._parts import copy_state, same, sample_of
 from sgang._run.buffers import Buffers
-from sgang._run.objects import copy_state, same, sample_of
 from sgang._run.state import Entry, State, is_scaler
 from sgang._run.weights import Weights
 
