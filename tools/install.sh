@@ -117,9 +117,15 @@ install_frameworks() {
   install_container_tools
   install_pytorch
   install_horovod
-  local list=tests/frameworks/requirements.txt
-  cmp --silent "$list" "$cache/frameworks/requirements.txt" && return
-  "$pytorch/bin/python" -m venv --system-site-packages "$cache/frameworks"
-  "$cache/frameworks/bin/pip" install --quiet --requirement "$list"
-  cp "$list" "$cache/frameworks/requirements.txt"
+  local list=tests/frameworks/requirements.txt pip=$cache/frameworks/bin/pip packages
+  if ! cmp --silent "$list" "$cache/frameworks/requirements.txt"; then
+    "$pytorch/bin/python" -m venv --system-site-packages "$cache/frameworks"
+    "$pip" install --quiet --requirement "$list"
+    cp "$list" "$cache/frameworks/requirements.txt"
+  fi
+  # Each line is a folder for PYTHONPATH, which is named after its first package.
+  while read -ra packages; do
+    [[ -d $cache/older/${packages[0]} ]] ||
+      "$pip" install --quiet --no-deps --target "$cache/older/${packages[0]}" "${packages[@]}"
+  done <tests/frameworks/older.txt
 }

@@ -162,6 +162,8 @@ class ProcessMembership final : public Membership {
   }
 
   void listen() {
+    // Ahead of the first beat, at which the agent begins to watch it.
+    const std::scoped_lock alive(self_.lifeline);
     std::unique_lock lock(mutex_);
     for (auto next_beat = Clock::now(); agent_.open();) {
       if (Clock::now() >= next_beat) {
@@ -240,6 +242,7 @@ std::optional<Identity> Identity::from_agent() {
   if (!protocol::ask_for_line(socket.get())) return std::nullopt;
   Identity self;
   self.agent = socket.release();
+  self.lifeline = protocol::Lifeline::open(*path);
   self.id = number_in<MemberId>(variables::member).value_or(0);
   self.pmix_generation = number_in<uint64_t>(variables::pmix_generation).value_or(0);
   self.saved_step = number_in<uint64_t>(variables::saved_step).value_or(0);

@@ -6,6 +6,7 @@
 
 #include "comm/bootstrap/rendezvous.h"
 #include "comm/core/communicator.h"
+#include "comm/protocol/lifeline.h"
 #include "comm/protocol/messages.h"
 
 namespace sgang::comm {
@@ -50,6 +51,7 @@ struct Identity {
   uint64_t pmix_generation = 0;
   // The socket to the rank agent, or -1. The membership takes it over.
   int agent = -1;
+  protocol::Lifeline lifeline;
   // What holds until it reports Declare.
   protocol::Recovery recovery = protocol::Recovery::in_place;
   // In place of PMIx.

@@ -86,7 +86,7 @@ constexpr auto type_names = std::to_array<std::string_view>(
     {"beat",  "hello",   "started",    "exited",     "warned",    "start",   "signal", "release",
      "ready", "joined",  "resumed",    "stepped",    "evaluated", "saved",   "failed", "issue",
      "abort", "regroup", "stop",       "dismiss",    "concluded", "declare", "fetch",  "addresses",
-     "peers", "keeping", "loop_began", "loop_ended", "notice",    "stores",  "halt"});
+     "peers", "keeping", "loop_began", "loop_ended", "notice",    "stores",  "halt",   "died"});
 static_assert(type_names.size() == std::variant_size_v<Message>);
 
 template <size_t Index = 0>

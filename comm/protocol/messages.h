@@ -87,6 +87,8 @@ struct Exited {
   std::vector<std::string> last_lines;
   bool out_of_memory = false;  // the kernel killed it, or a process that it started
 };
+// The process that has the rank's line has died, and Exited will follow. See lifeline.h.
+struct Died {};
 // The task has been told to end, by Slurm or by hand. The engine sends this too.
 struct Warned {};
 // The program has opened its first kept loop, and the agent's store of rescued state listens here.
@@ -264,7 +266,7 @@ struct Peers {
 using Message = std::variant<Beat, Hello, Started, Exited, Warned, Start, Signal, Release, Ready,
                              Joined, Resumed, Stepped, Evaluated, Saved, Failed, Issue, Abort,
                              Regroup, Stop, Dismiss, Concluded, Declare, Fetch, Addresses, Peers,
-                             Keeping, LoopBegan, LoopEnded, Notice, Stores, Halt>;
+                             Keeping, LoopBegan, LoopEnded, Notice, Stores, Halt, Died>;
 
 std::string encode(const Message& message);
 // Throws Error for anything that is not a message.

@@ -24,7 +24,8 @@ void Replay::sent(const Message& message) {
     const auto began = [](const Message& old) { return std::holds_alternative<LoopBegan>(old); };
     if (std::ranges::any_of(messages_, began)) forget<LoopBegan, LoopEnded, Stepped, Saved>();
   }
-  if (std::holds_alternative<Exited>(message)) forget<Ready, Fetch>();
+  if (std::holds_alternative<Died>(message) || std::holds_alternative<Exited>(message))
+    forget<Ready, Fetch, Died>();
   // Several threads may each be waiting for an address. Of any other kind only the last counts.
   if (!std::holds_alternative<Fetch>(message))
     std::erase_if(messages_, [&](const Message& old) { return old.index() == message.index(); });

@@ -221,6 +221,8 @@ class Agent {
   }
 
   void relay() {
+    // First, so that all that it has said is passed on ahead of this.
+    const bool has_died = program_->take_death();
     if (const auto reason = program_->take_failure(now_)) tell(protocol::Failed{*reason});
     for (const protocol::Message& message : program_->channel().pump()) {
       program_->heard(now_);
@@ -229,10 +231,12 @@ class Agent {
       if (std::holds_alternative<protocol::Concluded>(message)) program_->conclude();
       if (const auto* beat = std::get_if<protocol::Beat>(&message)) {
         step_ = beat->step;
+        program_->watch_lifeline();
       } else {
         tell(message);
       }
     }
+    if (has_died) tell(protocol::Died{});
   }
 
   process::Signals signals_{SIGCHLD, SIGTERM, SIGINT,  SIGHUP,   SIGQUIT, SIGUSR1, SIGUSR2,

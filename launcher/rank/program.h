@@ -33,6 +33,9 @@ class Program {
   void heard(Clock::time_point now) {
     if (in_place_) heard_ = now;
   }
+  void watch_lifeline() { socket_.watch_lifeline(); }
+  // True once, when that process has died. It may be long before check() gives an end.
+  bool take_death() { return socket_.take_death(); }
   // Answers the processes that have called the agent. One without channel() may have said why a
   // restart would not help: this returns the first such reason, once. It also ends a program
   // that has started a launcher where none may run, and returns why.

@@ -1,6 +1,9 @@
 #include "launcher/rank/program_socket.h"
 
+#include <sys/eventfd.h>
 #include <sys/socket.h>
+
+#include <thread>
 
 #include "base/text.h"
 #include "comm/protocol/agent_socket.h"
@@ -14,7 +17,10 @@ ProgramSocket::ProgramSocket(const fs::path& directory, comm::MemberId member, b
       member_(member),
       line_free_(offers_line) {}
 
-ProgramSocket::~ProgramSocket() { ::unlink(path_.c_str()); }
+ProgramSocket::~ProgramSocket() {
+  ::unlink(path_.c_str());
+  ::unlink(protocol::Lifeline::path_beside(path_).c_str());
+}
 
 std::optional<std::string> ProgramSocket::answer() {
   while (Fd socket{::accept4(listener_.get(), nullptr, nullptr, SOCK_CLOEXEC)}) {
@@ -40,9 +46,24 @@ std::optional<std::string> ProgramSocket::answer() {
 
 void ProgramSocket::give_line(Caller& caller) {
   line_free_ = false;
+  lifeline_ = protocol::Lifeline::create(path_);
   line_ = std::exchange(caller.channel, {});
   line_.send(protocol::Started{member_, caller.pid});
   if (stopping_) line_.send(protocol::Stop{});
+}
+
+void ProgramSocket::watch_lifeline() {
+  if (!lifeline_) return;
+  death_ = std::make_shared<Fd>(::eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
+  // A process that is stuck in the kernel may outlast this object.
+  std::thread([lifeline = *std::exchange(lifeline_, std::nullopt), death = death_] {
+    if (lifeline.await_death()) ::eventfd_write(death->get(), 1);
+  }).detach();
+}
+
+bool ProgramSocket::take_death() {
+  eventfd_t count = 0;
+  return death_ && ::eventfd_read(death_->get(), &count) == 0;
 }
 
 void ProgramSocket::send_stop() {
@@ -52,6 +73,7 @@ void ProgramSocket::send_stop() {
 
 std::vector<pollfd> ProgramSocket::interests() const {
   std::vector<pollfd> fds{{listener_.get(), POLLIN, 0}, line_.interest()};
+  if (death_) fds.push_back({death_->get(), POLLIN, 0});
   for (const Caller& caller : callers_) fds.push_back(caller.channel.interest());
   return fds;
 }

@@ -4,6 +4,7 @@
 
 #include "base/file.h"
 #include "comm/protocol/channel.h"
+#include "comm/protocol/lifeline.h"
 
 namespace sgang::rank {
 
@@ -29,6 +30,10 @@ class ProgramSocket {
   bool fails_rank() const { return fails_rank_; }
   // Sends Stop on the line, now or as soon as a process takes it.
   void send_stop();
+  // The process that has the line holds its lifeline by now.
+  void watch_lifeline();
+  // Whether that process has died holding it. True once.
+  bool take_death();
   // What to poll for before the next answer() and line().pump().
   std::vector<pollfd> interests() const;
 
@@ -46,6 +51,8 @@ class ProgramSocket {
   bool line_free_;
   std::list<Caller> callers_;  // who have yet to say what they want
   protocol::Channel line_;
+  std::optional<protocol::Lifeline> lifeline_;  // until it is watched
+  std::shared_ptr<Fd> death_;                   // an eventfd
   bool stopping_ = false;
   bool fails_rank_ = false;
   bool failed_ = false;

@@ -10,7 +10,9 @@ from harness.cluster import Cluster
 from harness.paths import BUILD
 from harness.trials import PROGRAMS, Trial, draw_faults
 
-PYTHON = str(Path(os.environ["SGANG_ENVIRONMENTS"]) / "frameworks/bin/python")
+ENVIRONMENTS = Path(os.environ["SGANG_ENVIRONMENTS"])
+PYTHON = str(ENVIRONMENTS / "frameworks/bin/python")
+OLDER = [line.split()[0] for line in Path(__file__).with_name("older.txt").read_text().splitlines()]
 SEED = int(os.environ.get("SGANG_FAULT_SEED", 1))
 KILLS = [
     (3, "forward", [1], "kill"),
@@ -64,6 +66,18 @@ def test_unchanged_scripts(cluster, program, options):
     is_replayed = options.get("stream") in (True, "shuffled")
     assert ("so it is replayed" in cluster.logs()) == is_replayed
     assert not (cluster.path / "job.ckpt/.sgang-rescue").exists()
+
+
+@pytest.mark.parametrize("release", OLDER)
+def test_older_releases(cluster, release):
+    """An epoch has 13 batches, so its last step is a short one."""
+    program = "hf_trainer.py" if release.startswith("transformers") else "lightning_fit.py"
+    samples = 52 if release.startswith("transformers") else 104
+    trial = Trial(cluster, PYTHON, program, steps=24, samples=samples, workers=1, resumes=True)
+    trial.env = {"PYTHONPATH": str(ENVIRONMENTS / "older" / release), "USE_TF": "0"}
+    outcome = trial.run(KILLS)
+    assert max(outcome.repeated) <= 1
+    assert release.endswith(outcome.results[0]["release"])
 
 
 def test_trainer_on_deepspeed(cluster):
@@ -123,12 +137,14 @@ def test_an_unknown_release_is_left_alone(cluster):
     trial = Trial(cluster, PYTHON, "hf_trainer.py", steps=8)
     script = cluster.path / "hf_trainer.py"
     script.write_text(
-        script.read_text().replace("\nweights,", "\ntransformers.__version__ = '6.0'\nweights,")
+        script.read_text().replace(
+            "\nweights,", "\nimport sys; sys.modules['transformers'].__version__ = '6'\nweights,"
+        )
     )
     assert trial.run([(5, "forward", [1], "kill")]).repeated == [5]
-    assert re.search("rescue is off for this loop: .* transformers 6.0", cluster.logs())
+    assert re.search("rescue is off for this loop: .* transformers 6", cluster.logs())
 
 
 def test_drawn_loaders_of_torchdata_datasets_and_accelerate(workspace):
     package = {"PYTHONPATH": str(BUILD / "share/sgang/python"), "OMP_NUM_THREADS": "1"}
-    workspace.run(PYTHON, PROGRAMS / "positions.py", 1, 150, "more", env=package, seconds=600)
+    workspace.run(PYTHON, PROGRAMS / "positions.py", 1, 400, "more", env=package, seconds=600)

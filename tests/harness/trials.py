@@ -65,6 +65,7 @@ class Trial:
     ) -> None:
         self.cluster, self.python, self.program, self.ranks = cluster, python, program, ranks
         self.options = options
+        self.env: dict[str, str] = {}
         self.folder = cluster.path / "trial"
         shutil.copytree(PROGRAMS, cluster.path, dirs_exist_ok=True)
 
@@ -79,9 +80,11 @@ class Trial:
         """With the variables that torchrun would give, and no job."""
         folder = self.cluster.path / "undisturbed"
         self._prepare(folder, [])
+        packages = [self.env.get("PYTHONPATH"), str(BUILD / "share/sgang/python")]
         shared = self.cluster.env | {
+            **self.env,
             "TRIAL": str(folder),
-            "PYTHONPATH": str(BUILD / "share/sgang/python"),
+            "PYTHONPATH": ":".join(filter(None, packages)),
             "PATH": f"{Path(self.python).parent}:{self.cluster.env['PATH']}",
             "OMP_NUM_THREADS": "1",
             "GLOO_SOCKET_IFNAME": "lo",
@@ -119,7 +122,7 @@ class Trial:
             "roles": {"worker": {"nodes": self.ranks, "per_node": 1}},
             "framework": "lightning" if "lightning" in self.program else "pytorch",
             "command": [self.python, self.program],
-            "env": {"TRIAL": str(self.folder), "PATH": path},
+            "env": {"TRIAL": str(self.folder), "PATH": path} | self.env,
             "checkpoint": {"dir": "job.ckpt"},
             **sections,
             "restart": {"silence": "5s", "max": 4, **sections.get("restart", {})},

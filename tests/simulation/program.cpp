@@ -330,6 +330,7 @@ void Program::fail(int code, std::string last_line, Ms delay) {
   world_.oracle.loses_state(*this, Death::by_fault);
   has_state = false;
   if (generation != nullptr) generation->break_for(this, true);
+  if (world_.random.chance(50)) agent_.tell(protocol::Died{});
   world_.clock.after(delay, [this, code, line = std::move(last_line)] {
     if (alive_) exit(Death::by_fault, {.code = code, .last_lines = {line}});
   });

@@ -1,5 +1,9 @@
 #include "launcher/rank/program_socket.h"
 
+#include <sys/wait.h>
+
+#include <csignal>
+
 #include "base/text.h"
 #include "comm/protocol/agent_socket.h"
 #include "launcher/process/process.h"
@@ -38,6 +42,34 @@ TEST_CASE("only a program's first process gets the line, however long the socket
   socket.line().pump();
   CHECK_FALSE(socket.line().open());
   CHECK_FALSE(gets_line(socket));
+}
+
+TEST_CASE("the lifeline tells of a death before the process is reaped, and not of a leaving") {
+  const TemporaryDirectory directory;
+  rank::ProgramSocket socket(directory.path(), 7, true);
+  REQUIRE(gets_line(socket));
+  const bool dies = GENERATE(true, false);
+  const auto lifeline = protocol::Lifeline::open(socket.path());
+  const pid_t child = ::fork();
+  if (child == 0) {
+    lifeline.lock();
+    ::raise(SIGSTOP);
+    lifeline.unlock();
+    ::_exit(0);
+  }
+  ::waitpid(child, nullptr, WUNTRACED);
+  if (dies) socket.watch_lifeline();
+  CHECK_FALSE(socket.take_death());
+  ::kill(child, dies ? SIGKILL : SIGCONT);
+  if (dies) {
+    pollfd death = socket.interests().back();
+    REQUIRE(::poll(&death, 1, 30'000) == 1);
+    CHECK(socket.take_death());
+    CHECK_FALSE(socket.take_death());
+  } else {
+    CHECK_FALSE(lifeline.await_death());
+  }
+  ::waitpid(child, nullptr, 0);
 }
 
 TEST_CASE("a process that is not below the agent does not get the line") {

@@ -35,6 +35,7 @@ const std::vector<protocol::Message> samples{
     protocol::Saved{20, 1},
     protocol::Stores{{{"n1", "10.0.0.1", 4000}, {"n2", "10.0.0.2", 4001}}},
     protocol::Halt{},
+    protocol::Died{},
 };
 
 Fd dial_loopback(int port) {

@@ -196,6 +196,7 @@ void Gang::hear(const Slot& slot, const protocol::Message& message) {
                    edit->state = store::State::Running;
                    context_.status_changed = true;
                  },
+                 [&](const protocol::Died&) { policy_->died(slot); },
                  [&](const protocol::Exited& exit) {
                    context_.status_changed = true;
                    broken_generations_.clear();

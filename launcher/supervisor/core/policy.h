@@ -47,6 +47,8 @@ class Policy {
   virtual void admit(const Slot& slot) = 0;
   // The slot's program waits for a generation.
   virtual Decision ready(const Slot& slot, const protocol::Ready& ready) = 0;
+  // The process that takes its steps has died. Its cause comes with exited().
+  virtual void died(const Slot& /*slot*/) {}
   virtual Decision exited(const Slot& slot, const protocol::Exited& exit) = 0;
   // Its agent has gone or is to be evicted, or the policy before this one has left this unanswered.
   virtual Decision failed(const Slot& slot, const Failure& failure) = 0;

@@ -29,6 +29,11 @@ Decision Regroup::ready(const Slot& slot, const protocol::Ready& ready) {
   return {};
 }
 
+// The survivors need not wait to hear what is to become of the slot.
+void Regroup::died(const Slot& slot) {
+  if (context_.running() && slot.joined) agents_.roster.lose(slot.member, "lost " + slot.name);
+}
+
 Decision Regroup::exited(const Slot& slot, const protocol::Exited& exit) {
   const bool engine = context_.job.train.has_value();
   // A command that has not left its loop has failed, whatever a shell around it makes of that.

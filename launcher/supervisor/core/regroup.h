@@ -14,6 +14,7 @@ class Regroup final : public Policy {
   void take_over() override;
   void admit(const Slot& slot) override { agents_.start(slot); }
   Decision ready(const Slot& slot, const protocol::Ready& ready) override;
+  void died(const Slot& slot) override;
   Decision exited(const Slot& slot, const protocol::Exited& exit) override;
   Decision failed(const Slot& slot, const Failure& failure) override;
   Decision unreachable(const Slot& slot, Ending ending) override;

@@ -109,5 +109,7 @@ for run in range(OPTIONS.get("runs", 1)):
     logs += [[entry["step"], entry.get("loss"), entry.get("eval_loss")] for entry in history]
     counts += [phases.evaluations, trainer.batches, result.training_loss]
 at(STEPS, "after")
-trial.report(weights, logs=logs, counts=counts, draw=torch.rand(1).item())
+trial.report(
+    weights, release=transformers.__version__, logs=logs, counts=counts, draw=torch.rand(1).item()
+)
 trial.leave()

@@ -96,5 +96,11 @@ named = last if OPTIONS.get("resumes") and last.exists() else None
 trainer.fit(model, loader, DataLoader(trial.Noisy(8), 4), ckpt_path=named)
 at(STEPS, "after")
 best = float(saver.best_model_score)
-trial.report(model.state_dict(), batches=model.batches, epochs=model.epochs[-3:], best=best)
+trial.report(
+    model.state_dict(),
+    release=lightning.__version__,
+    batches=model.batches,
+    epochs=model.epochs[-3:],
+    best=best,
+)
 trial.leave()

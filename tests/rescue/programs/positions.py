@@ -4,6 +4,7 @@ batches and the script's own draws must be those of a loader that nobody has tou
     positions.py FIRST LAST [more]       `more` adds torchdata, datasets and Accelerate
 """
 
+import faulthandler
 import itertools
 import random
 import sys
@@ -122,7 +123,10 @@ def draw_case(seed):
     }
     # Its own state leaves out what such a sampler has drawn ahead.
     if case["wrapper"] == "torchdata" and case["data"] == "lazy":
-        case["data"] = "shuffle"
+        case["workers"] = 0
+    # Accelerate fails if no worker has a whole batch.
+    if case["wrapper"] == "accelerate" and case["size"] < 4 * case["batch"]:
+        case["drop_last"] = False
     return case
 
 
@@ -199,6 +203,7 @@ def check(seed):
 
 failures = 0
 for seed in range(int(sys.argv[1]), int(sys.argv[2]) + 1):
+    faulthandler.dump_traceback_later(60, exit=True)
     try:
         check(seed)
     except Exception as error:

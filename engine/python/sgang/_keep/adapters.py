@@ -15,24 +15,28 @@ from sgang._keep.models import is_a
 from sgang._keep.tensors import digest, sample
 from sgang._keep.values import cause_of
 
+Release = tuple[int, int]
+
 
 def unknown_release(
-    name: str, version: str, known: tuple[range, int], methods: Mapping[Any, Mapping[str, str]]
+    name: str,
+    version: str,
+    known: tuple[Release, Release],
+    methods: Mapping[Any, Mapping[str, str]],
 ) -> str | None:
     """Why the adapter must step aside, if it must.
 
-    `known` is the minor releases and the major one. `methods` has the arguments of those that the
-    adapter wraps, by class and name.
+    `known` is the first release that it knows, and the first that it does not. `methods` has the
+    arguments of those that the adapter wraps, by class and name.
     """
-    minors, major = known
-    numbers = [int(number) for number in re.findall(r"\d+", version)[:2]]
+    release = tuple(int(number) for number in re.findall(r"\d+", f"{version}.0")[:2])
     alike = all(
         hasattr(kind, method)
         and " ".join(inspect.signature(getattr(kind, method)).parameters).startswith(arguments)
         for kind, of_kind in methods.items()
         for method, arguments in of_kind.items()
     )
-    if alike and len(numbers) == 2 and numbers[0] == major and numbers[1] in minors:
+    if alike and known[0] <= release < known[1]:
         return None
     return f"sgang does not know the loop of {name} {version}"
 

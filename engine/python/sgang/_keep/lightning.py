@@ -26,7 +26,7 @@ from sgang._keep.saved import Saved
 from sgang._keep.state import State
 from sgang._keep.values import cause_of
 
-_RELEASES = range(5, 100), 2
+_RELEASES = (2, 2), (3, 0)
 _STRATEGIES = ("SingleDeviceStrategy", "DDPStrategy", "ModelParallelStrategy")
 _SETTINGS = (
     *("max_epochs", "max_steps", "min_epochs", "min_steps", "accumulate_grad_batches", "precision"),
@@ -176,11 +176,7 @@ def _obstacle(loop: Any) -> str | None:
     trainer = loop.trainer
     package = sys.modules[type(loop).__module__.rpartition(".loops.")[0]]
     methods = {
-        type(loop): {
-            "_load_combined_loader_states": "self",
-            "on_run_end": "self",
-            "on_iteration_done": "self",
-        },
+        type(loop): {"_load_combined_loader_states": "self", "on_run_end": "self"},
         type(loop.epoch_loop): {
             "advance": "self data_fetcher",
             "on_run_start": "self data_fetcher",
@@ -188,8 +184,6 @@ def _obstacle(loop: Any) -> str | None:
     }
     if unknown := unknown_release("Lightning", package.__version__, _RELEASES, methods):
         return unknown
-    if not hasattr(loop, "is_resuming"):
-        return f"sgang does not know the loop of Lightning {package.__version__}"
     if type(trainer.strategy).__name__ not in _STRATEGIES:
         return f"its strategy is {type(trainer.strategy).__name__}"
     for callback in trainer.callbacks:
@@ -230,7 +224,9 @@ class _Fit:
             load_own_states()
         else:
             for loop in _loops(self._loop):
-                loop.on_iteration_done()
+                loop.restarting = False
+                if hasattr(loop, "on_iteration_done"):
+                    loop.on_iteration_done()
             opening.load(keeper, saved, self._trainer.accumulate_grad_batches)
             self._resuming = True
         if problem is None:
@@ -322,7 +318,7 @@ class _Fit:
             vars(done).update(dict.fromkeys(vars(done), taken))
         # Otherwise it would drop the iterator that has the position, and make another.
         with patched() as patches:
-            patches.replace(self._loop, "_resuming_from_checkpoint", True)
+            patches.replace(self._loop.epoch_loop, "_restarting", True)
             start(fetcher)
         if fetcher.length is not None:
             fetcher.done = fetcher.fetched >= fetcher.length

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, IterableDataset, dataloader
 
+from sgang._keep import torchdata
 from sgang._keep.models import is_a
 from sgang._keep.patches import Patches, patched
 from sgang._keep.randomness import Randomness, generators_in
@@ -56,6 +57,8 @@ class Reader:
             self.replays = self._is_stream and self._stream is None
         else:
             self.replays = not self._is_plain or (self._is_stream and self._stream is None)
+        knows_indices = self._is_plain or (self._is_stateful and not hasattr(dataset, "state_dict"))
+        self._by_index = knows_indices and not self._is_stream
         self._workers = loader.num_workers if self._is_plain or self._is_stateful else 0
         self.randomness = Randomness(generators_in([dataset, getattr(loader, "collate_fn", None)]))
         self._persists = bool(self._workers and loader.persistent_workers)
@@ -91,7 +94,8 @@ class Reader:
         if self._resumed is not None and not self.started:
             return self._resumed
         used = min(used, self.read)
-        unused = self._drawn - used
+        # torchdata counts them in its own state, so there they are drawn again.
+        unused = 0 if self._is_stateful else self._drawn - used
         return {
             "used": used,
             "cursor": self._cursors.get(used),
@@ -155,6 +159,10 @@ class Reader:
         with self._as_at("start"), patched() as patches:
             self._prepare(cursor, patches)
             batches = iterate()
+        if self._is_stateful and self._by_index:
+            torchdata.count_as_read(batches, self.read)
+            if not self._workers:
+                torchdata.draw_through(batches, self.draw)
         self._sampling.set_generators(cursor.get("generators", []))
         if resumed and not seeks and resumed["used"]:
             with self.randomness.borrowed(self.beginning["start"][0]):
@@ -168,37 +176,43 @@ class Reader:
         if self._workers:
             tagger = TagBatch(loader, self._stream is not None)
             tags = self._worker_states, self._earlier
-            resume = ResumeWorker(loader.worker_init_fn, tagger, *tags, seeks=not self._is_stateful)
+            resume = ResumeWorker(loader.worker_init_fn, tagger, *tags)
             patches.replace(loader, "collate_fn", tagger)
             patches.replace(loader, "worker_init_fn", resume)
-        # torchdata's workers remember in the next pass that their stream had ended in this one.
-        if self._has_loaded_workers:
-            loader._iterator = None
-        self._has_loaded_workers = self._persists and "loader" in cursor
+        if "stream" in cursor:
+            load_position(self._stream, decode(cursor["stream"]), patches)
+        if self._is_stateful:
+            return self._prepare_stateful(cursor, patches)
         # Workers that were there already had no seed drawn for them, and asked the sampler once.
         were_there = bool(self.beginning["cursor"]["workers"]) and loader._iterator is None
         if were_there:
             patches.replace(loader, "generator", torch.Generator())
-        if self._is_stateful:
-            # Asking for its state has made it start workers that tag nothing.
-            if "loader" in cursor or loader._initial_iter_for_state_dict:
-                loader.load_state_dict(decode(cursor["loader"]) if "loader" in cursor else {})
-            return
-        if "stream" in cursor:
-            load_position(self._stream, decode(cursor["stream"]), patches)
-        if self._is_plain and not self._is_stream:
+        if self._by_index:
             key = "sampler" if loader.batch_sampler is None else "batch_sampler"
             patches.replace(loader, key, _Indices(getattr(loader, key), self, were_there))
-        if turns := list(range(cursor.get("turn", 0))):
+        _begin_at_worker(cursor.get("turn", 0), dataloader._MultiProcessingDataLoaderIter, patches)
 
-            def from_that_worker(put_index: Callable[[Any], None], batches: Any) -> None:
-                while turns:
-                    next(batches._worker_queue_idx_cycle)
-                    turns.pop()
-                put_index(batches)
+    def _prepare_stateful(self, cursor: dict[str, Any], patches: Patches) -> None:
+        loader = self._loader
+        if "own state" not in self.beginning:
+            self.beginning = {**self.beginning, "own state": encode(torchdata.own_state(loader))}
+        own = decode(self.beginning["own state"]) if self._same_ranks else {}
+        # Its workers remember in the next pass that their stream had ended in this one.
+        if self._has_loaded_workers:
+            loader._iterator = None
+        self._has_loaded_workers = self._persists and "loader" in cursor
+        torchdata.start_from(loader, decode(cursor["loader"]) if "loader" in cursor else own)
+        if self.beginning["cursor"]["workers"] and loader._iterator is None:
+            torchdata.before_reset(patches, self._return_to_start)
+        if self._by_index and self._workers:
+            torchdata.draw_ahead_through(patches, self.draw)
+            turn = self.read % self._workers
+            _begin_at_worker(turn, torchdata.iterator_with_workers(), patches)
 
-            iterator = dataloader._MultiProcessingDataLoaderIter
-            patches.wrap(iterator, "_try_put_index", from_that_worker)
+    def _return_to_start(self) -> None:
+        states, sampling = self.beginning["start"]
+        self._sampling.set(sampling, self._same_ranks)
+        self.randomness.set(states)
 
     def next(self, batches: Iterator[Any]) -> Any:
         if self.read in self._random_states:
@@ -207,9 +221,7 @@ class Reader:
         if not self._depth or self._workers:
             return self._next(batches)
         # A sampler's draw is not made again.
-        self._before_fetch = (
-            None if self._is_plain and not self._is_stream else self.randomness.get()
-        )
+        self._before_fetch = None if self._by_index else self.randomness.get()
         batch = self._next(batches)
         self._random_states[self.read - 1] = self._before_fetch
         self._random_states.pop(self.read - 1 - self._depth, None)
@@ -238,16 +250,16 @@ class Reader:
     def _stream_cursor(self, batches: Any) -> dict[str, Any]:
         if self.replays or self._is_lost:
             return {}
-        if self._is_stateful:
-            state = encode(self._loader.state_dict())
-            return {"loader": state, "generators": self._sampling.generators()}
-        if self._stream is None or self._workers:
-            return {}
-        return {"stream": encode(position_of(self._stream, batches._dataset_fetcher.ended))}
+        cursor: dict[str, Any] = {}
+        if self._is_stateful and not self._by_index:
+            cursor["loader"] = encode(self._loader.state_dict())
+            cursor["generators"] = self._sampling.generators()
+        if self._stream is not None and not self._workers:
+            cursor["stream"] = encode(position_of(self._stream, batches._dataset_fetcher.ended))
+        return cursor
 
     def would_replay(self, position: dict[str, Any]) -> bool:
-        by_index = self._is_plain and not self._is_stream
-        return self.replays or not (by_index or position["cursor"] is not None)
+        return self.replays or not (self._by_index or position["cursor"] is not None)
 
     def iterate_aside(self, iterate: Callable[[], Iterator[Any]]) -> Iterator[Any]:
         """For a look at the data that is no part of training. It gets no workers of ours."""
@@ -262,3 +274,16 @@ class Reader:
 def _is_ours(kind: type) -> bool:
     """Its __iter__ is only there to be intercepted, and it has none of its own."""
     return bool(getattr(vars(kind)["__iter__"], "inherited", False))
+
+
+def _begin_at_worker(turn: int, iterator: Any, patches: Patches) -> None:
+    turns = list(range(turn))
+
+    def from_that_worker(put_index: Callable[[Any], None], batches: Any) -> None:
+        while turns:
+            next(batches._worker_queue_idx_cycle)
+            turns.pop()
+        put_index(batches)
+
+    if turns:
+        patches.wrap(iterator, "_try_put_index", from_that_worker)

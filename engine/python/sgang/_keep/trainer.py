@@ -1,13 +1,21 @@
-"""Keeps the loop of Hugging Face's Trainer. The start-up hook sends Trainer.train here."""
+"""Keeps the loop of Hugging Face's Trainer. The start-up hook sends Trainer.train here.
+
+Trainer has no way to begin in mid-epoch but to read a checkpoint of its own, so the variables in
+which its loop would have put that position are set directly.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import ctypes
+import inspect
 import json
 import re
 import sys
+import traceback
 from collections.abc import Callable
 from pathlib import Path
+from types import FrameType
 from typing import Any
 
 from sgang._keep import opening
@@ -16,23 +24,21 @@ from sgang._keep.items import Attributes, Item
 from sgang._keep.keeper import COPY_EVERY, Keeper
 from sgang._keep.models import is_a, structure
 from sgang._keep.opening import Identity, Opening
+from sgang._keep.patches import Patches
 from sgang._keep.saved import Saved
 from sgang._keep.state import State
 from sgang._keep.tensors import Copy
 from sgang._keep.values import cause_of
 
-_RELEASES = range(100), 5
+_RELEASES = (4, 47), (6, 0)
 _METHODS = {
-    "_prepare_for_training": "self max_steps train_dataloader resume_from_checkpoint",
-    "_run_epoch": "self model epoch train_dataloader steps_in_epoch num_update_steps_per_epoch "
-    "trial ignore_keys_for_eval start_time resume_from_checkpoint epochs_trained "
-    "steps_trained_in_current_epoch",
-    "get_resumed_dataloader": "self",
     "get_batch_samples": "self epoch_iterator num_batches",
     "_load_rng_state": "self checkpoint",
     "_evaluate": "self trial",
-    "_finalize_training": "self trial",
+    "_maybe_log_save_evaluate": "self tr_loss",
 }
+# The variables of _inner_training_loop that say where it begins.
+_BEGINNING = ("epochs_trained", "steps_trained_in_current_epoch", "resume_from_checkpoint")
 # Arguments that say where things go and who runs them, and not what is computed.
 _PLACES = re.compile(
     r"^_|^(hub|push_to_hub|trackio|ddp)_|_dir$|token$|^(run_name|project|report_to|local_rank|"
@@ -42,7 +48,7 @@ _PLACES = re.compile(
 _OWN_ATTRIBUTES = (
     *("state", "control", "is_in_train", "_signature_columns"),
     *("_initial_num_input_tokens_seen", "_eval_dataloaders", "_trial", "label_names"),
-    *("optimizer", "lr_scheduler", "train_dataset", "eval_dataset", "accelerator"),
+    *("_tr_loss", "optimizer", "lr_scheduler", "train_dataset", "eval_dataset", "accelerator"),
 )
 _TOTALS = ("_initial_global_step", "_globalstep_last_logged", "_total_loss_scalar", "current_flos")
 # Of TrainerState, what follows from the arguments or the number of ranks, and the log.
@@ -59,16 +65,18 @@ class _Progress(Item):
         self._trainer = trainer
         self.epoch = 0
         self.skipped = 0  # the batches of this epoch that the script's own checkpoint had taken
+        self.loss: Any = None  # the loop's sum since it last logged one
         self._history: list[Any] = []
 
     def small(self) -> Any:
         state = vars(self._trainer.state)
         kept = {key: value for key, value in state.items() if key not in _GIVEN}
         logged = len(state["log_history"])
-        return kept, logged, vars(self._trainer.control), self.epoch, self.skipped
+        return kept, logged, vars(self._trainer.control), self.epoch, self.skipped, self.loss.item()
 
     def load_small(self, state: Any) -> None:
-        kept, logged, control, self.epoch, self.skipped = state
+        kept, logged, control, self.epoch, self.skipped, loss = state
+        self.loss.fill_(loss)
         vars(self._trainer.state).update(kept, log_history=self._history[:logged])
         vars(self._trainer.control).update(control)
 
@@ -112,8 +120,11 @@ def _obstacle(trainer: Any, trial: Any) -> str | None:
     ):
         return unknown
     for name in ("_inner_training_loop", "_run_epoch"):
-        if getattr(type(trainer), name) is not getattr(base, name):
+        if getattr(type(trainer), name, None) is not getattr(base, name, None):
             return f"{type(trainer).__name__} has a {name} of its own"
+    code = inspect.unwrap(base._inner_training_loop).__code__
+    if code.co_name != "_inner_training_loop" or not {*_BEGINNING} <= {*code.co_varnames}:
+        return "Trainer's loop is not one that sgang knows"
     if trial is not None:
         return "it is a trial of a search"
     if args.auto_find_batch_size:
@@ -161,52 +172,52 @@ class _Loop:
     def __init__(self, trainer: Any, keeper: Keeper, saved: Saved | None) -> None:
         self._trainer, self._keeper, self._saved = trainer, keeper, saved
         self._progress = _Progress(trainer)
-        # Until the epoch in which the saved state goes on.
-        self._skipping = saved is not None
-        self._epochs_begun = -1
+        self._resuming = saved is not None
         self._passes: int | None = None
-        methods: dict[str, Callable[..., Any]] = {
-            "_prepare_for_training": self._prepare,
-            "_run_epoch": self._run_epoch,
-            "get_resumed_dataloader": self._resume_loader,
-            "get_batch_samples": self._get_batches,
-            "_load_rng_state": self._load_rng_state,
-            "_evaluate": self._evaluate,
-            "_finalize_training": self._finalize,
-        }
-        for name, around in methods.items():
-            keeper.patches.wrap(trainer, name, around)
-        keeper.patches.wrap(trainer.callback_handler, "on_epoch_begin", self._begin_epoch)
+        # The step of the batches that were last taken. While it lasts, gradients are added up.
+        self._fed_step: int | None = None
+        self._updates_to_pass = self._batches_to_pass = 0
+        self._ends_epoch = False
+        self._until_batches = Patches()
+        keeper.patches.on_undo(self._until_batches.undo)
+        keeper.patches.wrap(trainer.callback_handler, "on_train_begin", self._begin_training)
 
-    def _prepare(self, prepare: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-        model, loader = prepare(*arguments, **options)
-        keeper, trainer = self._keeper, self._trainer
+    def _begin_training(self, begin: Callable[..., Any], *arguments: Any) -> Any:
+        keeper, trainer, saved = self._keeper, self._trainer, self._saved
         try:
-            self._collect(model, loader)
+            loop = _loop_frame()
+            self._collect(loop.f_locals)
         except Exception as error:
-            if self._saved is not None:
+            if saved is not None:
                 opening.give_up(keeper, error)
             give_way(keeper, error)
-            return model, loader
-        if (saved := self._saved) is not None:
-            accumulated = trainer.args.gradient_accumulation_steps
-            opening.load(keeper, saved, accumulated)
+            return begin(*arguments)
+        if saved is not None:
+            opening.load(keeper, saved, trainer.args.gradient_accumulation_steps)
+            self._set_beginning(loop)
+        self._epoch = loop.f_locals["epochs_trained"] - 1
         opening.describe_for_export(keeper)
-        keeper.total = arguments[0] if arguments else options["max_steps"]
-        samples = trainer.get_total_train_batch_size(trainer.args)
+        samples = loop.f_locals["total_train_batch_size"]
+        keeper.total = trainer.state.max_steps
         keeper.samples, keeper.events.weight = lambda: samples, 1
-        return model, loader
+        self._wrap()
+        control = begin(*arguments)
+        if keeper.ending is not None:
+            keeper.begin(keeper.step)
+        return control
 
-    def _collect(self, model: Any, loader: Any) -> None:
+    def _collect(self, variables: dict[str, Any]) -> None:
         state, trainer = self._keeper.state, self._trainer
         if trainer.is_deepspeed_enabled:
-            state.add(model)
+            state.add(variables["model"])
         else:
-            state.add(model, trainer.optimizer)
+            state.add(variables["model"], trainer.optimizer)
         state.add(trainer.lr_scheduler, trainer.accelerator.scaler)
         state.accelerators.append(trainer.accelerator)
-        self._position = state.add_loader(loader)
+        self._loader = variables["train_dataloader"]
+        self._position = state.add_loader(self._loader)
         self._position.is_for_training = False
+        self._progress.loss = variables.get("tr_loss", getattr(trainer, "_tr_loss", None))
         state.items.append(self._progress)
         state.add_holder(Attributes(trainer, _OWN_ATTRIBUTES, always=_TOTALS, careful=False))
         for callback in trainer.callback_handler.callbacks:
@@ -215,35 +226,46 @@ class _Loop:
                 state.add_holder(Attributes(callback))
         self._keeper.commits_at_will, self._keeper.events.hears_any_backward = True, False
 
-    def _is_skipped(self, epoch: int) -> bool:
-        return self._skipping and (self._keeper.ending is not None or epoch < self._progress.epoch)
+    def _set_beginning(self, loop: FrameType) -> None:
+        trainer, progress, taken = self._trainer, self._progress, self._position.taken
+        epoch = progress.epoch if self._keeper.ending is None else trainer.state.num_train_epochs
+        # Before 5.3, an epoch that is resumed does not end as a whole one does. So it is begun as
+        # it first was, and given no batches for the updates that have been made.
+        if not hasattr(trainer, "_run_epoch"):
+            self._updates_to_pass = taken // trainer.args.gradient_accumulation_steps
+            self._batches_to_pass, taken = taken, 0
+        batches = progress.skipped + taken
+        _assign(loop, dict(zip(_BEGINNING, (epoch, batches, self if batches else None))))
 
-    def _begin_epoch(self, begin: Callable[..., Any], args: Any, state: Any, control: Any) -> Any:
-        self._epochs_begun += 1
-        return control if self._is_skipped(self._epochs_begun) else begin(args, state, control)
+    def _wrap(self) -> None:
+        trainer, wrap = self._trainer, self._keeper.patches.wrap
+        wrap(trainer.callback_handler, "on_epoch_begin", self._begin_epoch)
+        wrap(trainer.callback_handler, "on_epoch_end", self._end_epoch)
+        wrap(trainer, "get_batch_samples", self._get_batches)
+        wrap(trainer, "_load_rng_state", self._load_rng_state)
+        wrap(trainer, "_evaluate", self._evaluate)
+        wrap(trainer, "_maybe_log_save_evaluate", self._report)
+        if hasattr(trainer, "get_resumed_dataloader"):
+            wrap(trainer, "get_resumed_dataloader", self._resume_loader)
+        else:
+            wrap(sys.modules["transformers.trainer"], "skip_first_batches", self._resume_loader)
 
     def _evaluate(self, evaluate: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         """For eval_on_start, which has been done."""
-        return {} if self._skipping else evaluate(*arguments, **options)
+        return {} if self._resuming else evaluate(*arguments, **options)
 
-    def _run_epoch(self, run: Callable[..., Any], **options: Any) -> Any:
-        epoch, progress = options["epoch"], self._progress
-        if self._is_skipped(epoch):
-            # A stream has epochs without end.
-            self._trainer.control.should_training_stop = self._keeper.ending is not None
-            return None
-        loader = options["train_dataloader"]
-        if self._skipping:
-            self._skipping = False
-            taken = progress.skipped + self._position.taken
-            options |= {"epochs_trained": epoch, "steps_trained_in_current_epoch": taken}
-            options["resume_from_checkpoint"] = self if taken else None
+    def _begin_epoch(self, begin: Callable[..., Any], *arguments: Any) -> Any:
+        control = begin(*arguments)
+        self._epoch += 1
+        if self._resuming:
+            self._resuming = False
             self._keeper.begin(self._keeper.step)
+            self._until_batches.replace(self._trainer.args, "ignore_data_skip", False)
         else:
-            progress.epoch, progress.skipped = epoch, 0
-            self._position.attach(loader)
+            self._progress.epoch, self._progress.skipped = self._epoch, 0
+            self._position.attach(self._loader)
         self._position.is_for_training = True
-        return run(**options)
+        return control
 
     def _resume_loader(self, resume: Callable[..., Any], loader: Any, batches: int) -> Any:
         if self._saved is None:
@@ -257,18 +279,42 @@ class _Loop:
         return None if checkpoint is self else load(checkpoint)
 
     def _get_batches(self, get: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-        step = self._trainer.state.global_step
         self._position.is_for_training = False
+        self._until_batches.undo()
+        if self._updates_to_pass:
+            self._updates_to_pass -= 1
+            return [], None
+        if self._batches_to_pass:
+            loop = _loop_frame()
+            _assign(loop, {"step": loop.f_locals["step"] + self._batches_to_pass})
+            self._batches_to_pass = 0
+        step = self._trainer.state.global_step
         # After its own checkpoint, Trainer sets the random states once it has the first batches.
-        if not self._progress.skipped or self._saved is not None or self._position.batches:
+        awaits_states = self._progress.skipped and not (self._saved or self._position.batches)
+        if not awaits_states and step != self._fed_step:
             self._keeper.commit(step, new_pass=self._is_new_pass())
-        return get(*arguments, **options)
+        batches, items = get(*arguments, **options)
+        self._fed_step = step if batches else self._fed_step
+        return batches, items
 
     def _is_new_pass(self) -> bool:
         passes, self._passes = self._passes, self._position.passes
         return passes is not None and passes != self._passes
 
-    def _finalize(self, finalize: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    def _end_epoch(self, end: Callable[..., Any], *arguments: Any) -> Any:
+        self._ends_epoch = True
+        return end(*arguments)
+
+    def _report(self, report: Callable[..., Any], loss: Any, *more: Any, **options: Any) -> None:
+        """It follows each step and each epoch."""
+        self._progress.loss = loss
+        report(loss, *more, **options)
+        trainer, ends_epoch, self._ends_epoch = self._trainer, self._ends_epoch, False
+        is_last = self._epoch + 1 >= trainer.state.num_train_epochs
+        if ends_epoch and (is_last or trainer.control.should_training_stop):
+            self._finish()
+
+    def _finish(self) -> None:
         trainer, state = self._trainer, self._trainer.state
         # A script that stops for the time limit means to go on in the next allocation.
         has_converged = any(
@@ -277,7 +323,17 @@ class _Loop:
             for each in trainer.callback_handler.callbacks
         )
         is_over = state.global_step >= state.max_steps or not trainer.control.should_training_stop
-        self._skipping = False
         self._keeper.finish(state.global_step, "finished" if is_over or has_converged else "paused")
         self._keeper.close()
-        return finalize(*arguments, **options)
+
+
+def _loop_frame() -> FrameType:
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    return next(frame for frame in frames if frame.f_code.co_name == "_inner_training_loop")
+
+
+def _assign(frame: FrameType, values: dict[str, Any]) -> None:
+    """To variables of a function that is running, as a debugger does."""
+    frame.f_locals.update(values)
+    if sys.hexversion < 0x030D0000:
+        ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))

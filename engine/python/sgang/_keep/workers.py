@@ -24,33 +24,43 @@ def stream_of(dataset: Any) -> Any:
     return dataset if isinstance(dataset, IterableDataset) and has_exact_state(dataset) else None
 
 
-def _forget_start(stream: Any) -> None:
-    """Hugging Face's would begin every later pass where this one has begun."""
-    if getattr(stream, "_starting_state_dict", None):
-        stream._starting_state_dict = None
+def _start_restorer(stream: Any) -> Callable[[], None]:
+    """Hugging Face's would begin every later pass at a state that it has once been given."""
+    start = {key: value for key, value in vars(stream).items() if key == "_starting_state_dict"}
+    return lambda: vars(stream).update(start)
 
 
 def position_of(stream: Any, has_ended: bool) -> tuple[Any, bool]:
     """The state of one that has ended may be that of its next pass."""
-    _forget_start(stream)
     return stream.state_dict(), has_ended
 
 
 def load_position(stream: Any, position: tuple[Any, bool], patches: Patches) -> None:
-    """For the next iterator that a loader makes."""
+    """For the next iterator that a loader makes, and after whatever torchdata loads itself."""
     state, has_ended = position
-    stream.load_state_dict(state)
-    if not has_ended:
-        return
-    _forget_start(stream)
-    create, first = dataloader._DatasetKind.create_fetcher, [True]
+    create, restore_start = dataloader._DatasetKind.create_fetcher, _start_restorer(stream)
+    is_first = [True]
 
-    def create_ended(*arguments: Any) -> Any:
+    def create_resumed(*arguments: Any) -> Any:
+        if not (is_first and is_first.pop()):
+            restore_start()
+            return create(*arguments)
+        stream.load_state_dict(state)
         fetcher = create(*arguments)
-        fetcher.ended = bool(first and first.pop())
+        if has_ended:
+            fetcher.dataset_iter = iter(())
+
+        def fetch_first(indices: Any) -> Any:
+            del fetcher.fetch
+            try:
+                return fetcher.fetch(indices)
+            finally:
+                restore_start()
+
+        fetcher.fetch = fetch_first
         return fetcher
 
-    patches.replace(dataloader._DatasetKind, "create_fetcher", staticmethod(create_ended))
+    patches.replace(dataloader._DatasetKind, "create_fetcher", staticmethod(create_resumed))
 
 
 class TagBatch:
@@ -81,13 +91,11 @@ class TagBatch:
 
 
 class ResumeWorker:
-    """Stands in for worker_init_fn. `earlier` are the workers whose tag is from the pass before.
-    Without `seeks`, the loader itself gives the others their streams' positions."""
+    """Stands in for worker_init_fn. `earlier` are the workers whose tag is from the pass before."""
 
     def __init__(
-        self, first: Any, tagger: TagBatch, tags: dict[int, bytes], earlier: set[int], seeks: bool
+        self, first: Any, tagger: TagBatch, tags: dict[int, bytes], earlier: set[int]
     ) -> None:
-        self._seeks = seeks
         self._first, self._tagger, self._tags, self._earlier = first, tagger, tags, earlier
 
     def __call__(self, number: int) -> None:
@@ -102,10 +110,10 @@ class ResumeWorker:
             return
         stream = stream_of(worker.dataset)
         if number not in self._earlier:
-            return load_position(stream, position, Patches()) if self._seeks else None
+            return load_position(stream, position, Patches())
         # It went on to read the samples that were too few for a batch.
-        state, has_ended = position
+        (state, has_ended), restore_start = position, _start_restorer(stream)
         stream.load_state_dict(state)
         rest = 0 if has_ended else self._tagger.batch_size or 1
         collections.deque(itertools.islice(worker.dataset, rest), maxlen=0)
-        _forget_start(stream)
+        restore_start()
