@@ -68,16 +68,20 @@ def test_unchanged_scripts(cluster, program, options):
     assert not (cluster.path / "job.ckpt/.sgang-rescue").exists()
 
 
-@pytest.mark.parametrize("release", OLDER)
-def test_older_releases(cluster, release):
-    """An epoch has 13 batches, so its last step is a short one."""
-    program = "hf_trainer.py" if release.startswith("transformers") else "lightning_fit.py"
-    samples = 52 if release.startswith("transformers") else 104
-    trial = Trial(cluster, PYTHON, program, steps=24, samples=samples, workers=1, resumes=True)
-    trial.env = {"PYTHONPATH": str(ENVIRONMENTS / "older" / release), "USE_TF": "0"}
-    outcome = trial.run(KILLS)
+@pytest.mark.parametrize("own_checkpoint", [False, True])
+@pytest.mark.parametrize("release", ["transformers", "lightning", *OLDER])
+def test_each_release(cluster, release, own_checkpoint):
+    """An epoch has 13 batches, so its last step is a short one. Step 9 is in its middle."""
+    program, options = "lightning_fit.py", {"samples": 104}
+    if release.startswith("transformers"):
+        program, options = "hf_trainer.py", {"runs": 2, "faulty_run": 1} if own_checkpoint else {}
+    options |= {"goes_on_from": 9} if own_checkpoint else {"workers": 1, "resumes": True}
+    trial = Trial(cluster, PYTHON, program, steps=24, **options)
+    if release in OLDER:
+        trial.env = {"PYTHONPATH": str(ENVIRONMENTS / "older" / release), "USE_TF": "0"}
+    outcome = trial.run(KILLS[2:] if own_checkpoint else KILLS)
     assert max(outcome.repeated) <= 1
-    assert release.endswith(outcome.results[0]["release"])
+    assert release not in OLDER or release.endswith(outcome.results[0]["release"])
 
 
 def test_trainer_on_deepspeed(cluster):

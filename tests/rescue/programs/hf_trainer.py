@@ -70,6 +70,10 @@ def make_model():
     return peft.get_peft_model(GPT2LMHeadModel.from_pretrained(base), lora)
 
 
+# Older releases load their checkpoints to "cpu:0", which PyTorch does not know.
+torch.serialization.register_package(
+    99, lambda _: None, lambda storage, place: storage if place == "cpu:0" else None
+)
 weights, logs, counts = {}, [], []
 for run in range(OPTIONS.get("runs", 1)):
     transformers.set_seed(1 + run)
@@ -86,8 +90,8 @@ for run in range(OPTIONS.get("runs", 1)):
         eval_strategy="steps",
         eval_steps=3,
         logging_steps=4,
-        save_steps=OPTIONS.get("save_steps", 25),
-        save_total_limit=2,
+        save_steps=OPTIONS.get("goes_on_from") or OPTIONS.get("save_steps", 25),
+        save_total_limit=3,
         disable_tqdm=True,
         report_to=[],
         deepspeed=OPTIONS.get("deepspeed"),
@@ -101,6 +105,8 @@ for run in range(OPTIONS.get("runs", 1)):
     trial.hook_phases(model, lambda trainer=trainer: trainer.state.global_step)
     trial.resuming()
     named = get_last_checkpoint(out) if OPTIONS.get("resumes") and out.is_dir() else None
+    if "goes_on_from" in OPTIONS and run == 1:
+        named = str(FOLDER / f"out0/checkpoint-{OPTIONS['goes_on_from']}")
     result = trainer.train(resume_from_checkpoint=named)
     if run != OPTIONS.get("faulty_run", 0):
         OPTIONS["faults"] = faults or []

@@ -65,35 +65,46 @@ class Endless(torch.utils.data.IterableDataset):
         return (trial.Noisy()[index] for index in range(trial.RANK, 48, trial.RANKS))
 
 
-lightning.seed_everything(1)
-model = Classifier()
-trial.hook_phases(model, lambda: model.global_step)
-saver = ModelCheckpoint(FOLDER / "out", monitor="val", save_last=True)
-trainer = lightning.Trainer(
-    accelerator="cpu",
-    strategy="ddp" if trial.RANKS > 1 else "auto",
-    num_nodes=trial.RANKS,
-    devices=1,
-    max_steps=STEPS,
-    accumulate_grad_batches=OPTIONS.get("accumulate", 2),
-    gradient_clip_val=1.0,
-    val_check_interval=OPTIONS.get("validate_every", 1.0),
-    callbacks=[saver],
-    logger=False,
-    enable_progress_bar=False,
-    enable_model_summary=False,
-)
-workers = OPTIONS.get("workers", 0)
-if OPTIONS.get("stream"):
-    loader = DataLoader(Endless(), 4)
-else:
-    loader = DataLoader(
-        trial.Noisy(), 4, shuffle=True, num_workers=workers, persistent_workers=workers > 0
+def fit(steps, named):
+    lightning.seed_everything(1)
+    model = Classifier()
+    trial.hook_phases(model, lambda: model.global_step)
+    saver = ModelCheckpoint(FOLDER / "out", monitor="val", save_last=True)
+    trainer = lightning.Trainer(
+        accelerator="cpu",
+        strategy="ddp" if trial.RANKS > 1 else "auto",
+        num_nodes=trial.RANKS,
+        devices=1,
+        max_steps=steps,
+        accumulate_grad_batches=OPTIONS.get("accumulate", 2),
+        gradient_clip_val=1.0,
+        val_check_interval=OPTIONS.get("validate_every", 1.0),
+        callbacks=[saver],
+        logger=False,
+        enable_progress_bar=False,
+        enable_model_summary=False,
     )
+    workers = OPTIONS.get("workers", 0)
+    if OPTIONS.get("stream"):
+        loader = DataLoader(Endless(), 4)
+    else:
+        loader = DataLoader(
+            trial.Noisy(), 4, shuffle=True, num_workers=workers, persistent_workers=workers > 0
+        )
+    trial.resuming()
+    trainer.fit(model, loader, DataLoader(trial.Noisy(8), 4), ckpt_path=named)
+    return trainer, model, saver
+
+
 last = FOLDER / "out/last.ckpt"
-trial.resuming()
 named = last if OPTIONS.get("resumes") and last.exists() else None
-trainer.fit(model, loader, DataLoader(trial.Noisy(8), 4), ckpt_path=named)
+if "goes_on_from" in OPTIONS:
+    named = FOLDER / "first.ckpt"
+    is_new = not named.exists()
+    first, *_ = fit(OPTIONS["goes_on_from"], None)
+    if is_new:
+        first.save_checkpoint(named)
+_, model, saver = fit(STEPS, named)
 at(STEPS, "after")
 best = float(saver.best_model_score)
 trial.report(

@@ -63,6 +63,8 @@ def _counters(progress: Any) -> Iterator[Any]:
 class _Progress(Item):
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
+        # In the epoch that has begun at the script's own checkpoint, which ends in its own way.
+        self.was_restarting = False
         self._counters = [
             (counter, [key for key, value in vars(counter).items() if isinstance(value, int)])
             for loop in _loops(trainer.fit_loop)
@@ -76,13 +78,12 @@ class _Progress(Item):
         counts = [[vars(counter)[key] for key in keys] for counter, keys in self._counters]
         stepped = trainer.fit_loop.epoch_loop._batches_that_stepped
         metrics = trainer._logger_connector._callback_metrics
-        return counts, stepped, trainer.should_stop, metrics
+        return counts, stepped, trainer.should_stop, metrics, trainer.fit_loop.restarting
 
     def load_small(self, state: Any) -> None:
         trainer = self._trainer
-        counts, trainer.fit_loop.epoch_loop._batches_that_stepped, trainer.should_stop, metrics = (
-            state
-        )
+        counts, stepped, trainer.should_stop, metrics, self.was_restarting = state
+        trainer.fit_loop.epoch_loop._batches_that_stepped = stepped
         for (counter, keys), values in zip(self._counters, counts):
             vars(counter).update(zip(keys, values))
         trainer._logger_connector._callback_metrics.update(metrics)
@@ -224,7 +225,7 @@ class _Fit:
             load_own_states()
         else:
             for loop in _loops(self._loop):
-                loop.restarting = False
+                loop._restarting = False
                 if hasattr(loop, "on_iteration_done"):
                     loop.on_iteration_done()
             opening.load(keeper, saved, self._trainer.accumulate_grad_batches)
@@ -241,7 +242,8 @@ class _Fit:
         for loader in self._loop._combined_loader.flattened:
             state.add_loader(loader, held=int(_is_unsized(loader)))
         self._logged = _Logged(self._loop.epoch_loop._results)
-        state.items += [_Progress(trainer), self._logged]
+        self._progress = _Progress(trainer)
+        state.items += [self._progress, self._logged]
         state.add_holder(Attributes(module, _OWN_ATTRIBUTES, forward=True))
         state.items += [_Metric(each) for each in module.modules() if is_a(each, "Metric")]
         if trainer.datamodule is not None:
@@ -310,6 +312,7 @@ class _Fit:
             return start(fetcher)
         self._resuming = False
         self._begin(self._keeper)
+        self._loop._restarting = self._progress.was_restarting
         done = self._loop.epoch_loop.batch_progress.current
         if self._saved is not None and self._saved.ranks != self._agent.ranks:
             taken = max(
@@ -333,7 +336,7 @@ class _Fit:
     def _advance(self, advance: Callable[[Any], None], fetcher: Any) -> None:
         keeper, loop = self._keeper, self._loop
         # After its own checkpoint, Lightning's counters are in order only after a batch.
-        if keeper is not None and not loop.restarting and not loop.epoch_loop.restarting:
+        if keeper is not None and not loop.epoch_loop.restarting:
             epoch = self._trainer.current_epoch
             if self._passes is None and self._saved is None:
                 self._begin(keeper)
