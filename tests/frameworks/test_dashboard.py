@@ -1,12 +1,15 @@
 """The dashboard in headless Chromium. It leaves pictures of each page in its directory."""
 
 import json
+import os
+from pathlib import Path
 
 import pytest
 
 from harness.browser import Browser
 from harness.cluster import Cluster
 from harness.paths import BUILD, FASHION
+from harness.trials import Trial
 from harness.workspace import wait_for
 
 MARKUP = '<b id="injected">bold</b> & <img src="x"> </script>'
@@ -96,6 +99,21 @@ def test_every_page(site):
     assert all(url.startswith(server["url"]) for url in urls)
     cluster.kill(server["pid"], "TERM")
     browser.wait("#trouble", "The server has ended")
+
+
+def test_an_unchanged_trainer_script_shows_its_figures_and_its_rescue(cluster):
+    python = Path(os.environ["SGANG_ENVIRONMENTS"]) / "frameworks/bin/python"
+    Trial(cluster, str(python), "hf_trainer.py", steps=10**5).submit([(40, "forward", [1], "kill")])
+    cluster.wait_until(lambda job: job["step"] > 100, seconds=180)
+    browser = Browser(cluster)
+    serve(cluster, browser, "dashboard")
+    follow(browser, "#/job/job")
+    browser.wait(".curve")
+    browser.wait("line.restart", "worker-1 on n2 was killed by SIGKILL")
+    browser.resize(1280, 900)
+    look(cluster, browser, "rescued")
+    text = " ".join(browser.texts("main")).lower()
+    assert all(word in text for word in ("100,000", "loss", "samples/s", "left", "rescue")), text
 
 
 def test_a_programs_words_stay_text_in_the_logviewer(site):

@@ -21,6 +21,7 @@ from harness.manifests import job as job_manifest
 from harness.manifests import pods, write
 from harness.paths import SGANG
 from harness.servers import Store, files_holding, login_address, serve, spy_on
+from harness.trials import PROGRAMS
 from harness.workspace import wait_for
 
 TOOLS = Path(os.environ["SGANG_ENVIRONMENTS"]) / "apptainer/bin"
@@ -273,6 +274,28 @@ def test_the_package_works_in_an_image_that_has_none_of_its_libraries(cluster, i
         **job,
     )
     assert output.count("sum 2.0" if way == "collectives" else "] trained") == 2
+
+
+def test_a_loop_in_an_image_is_rescued(cluster, image):
+    shutil.copy(PROGRAMS / "small.py", cluster.path)
+    python = TOOLS.parents[1] / "pytorch"
+    output = submit(
+        cluster,
+        name=f"rescued-{len(image)}",
+        image=image,
+        framework="pytorch",
+        command=[
+            f"{python}/bin/python",
+            "small.py",
+            "",
+            "if (step, rank) == (6, 1 - 2 * attempt): die()",
+        ],
+        volumes=[f"{python}:{python}:ro"],
+        roles={"worker": {"nodes": 2, "per_node": 1}},
+        restart={"max": 1},
+    )
+    assert re.findall(r"worker-1\] first step (\d+)", output) == [str(n) for n in range(1, 13)]
+    assert len(set(re.findall(r"ends with .*", output))) == 1
 
 
 def test_a_rank_keeps_the_gpu_driver(cluster, image):

@@ -152,3 +152,23 @@ def test_an_unknown_release_is_left_alone(cluster):
 def test_drawn_loaders_of_torchdata_datasets_and_accelerate(workspace):
     package = {"PYTHONPATH": str(BUILD / "share/sgang/python"), "OMP_NUM_THREADS": "1"}
     workspace.run(PYTHON, PROGRAMS / "positions.py", 1, 400, "more", env=package, seconds=600)
+
+
+def test_a_copy_that_does_not_fit_on_the_disk_never_stops_the_job(tmp_path):
+    mount = 'mkdir small; mount -t tmpfs -o size=128k none small; exec "$@"'
+    under = ("unshare", "--map-current-user", "--keep-caps", "--mount", "sh", "-ec", mount, "-")
+    with Cluster(tmp_path, under=under) as cluster:
+        trial = Trial(cluster, PYTHON, "hf_trainer.py", steps=24)
+        outcome = trial.run(KILLS[:2], checkpoint={"dir": "small/ckpt", "every": 4})
+        assert max(outcome.repeated) == 0
+        assert re.search("skipped.* MB are free in", cluster.logs())
+
+
+def test_delete_takes_the_copy_and_leaves_the_scripts_own_checkpoints(cluster):
+    trial = Trial(cluster, PYTHON, "hf_trainer.py", steps=10**4, save_steps=4)
+    trial.submit([(5, "loaded", [0], "cancel")])
+    assert trial.finish().job["state"] == "Cancelled"
+    assert (cluster.path / "job.ckpt/.sgang-rescue").exists()
+    cluster.run("sgang", "delete", "--checkpoints", "job")
+    assert not (cluster.path / "job.ckpt").exists()
+    assert (trial.folder / "out0/checkpoint-4").exists()

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -13,11 +14,12 @@ ENDED = ("Succeeded", "Failed", "Cancelled")
 
 
 class Cluster(Workspace):
-    def __init__(self, path: Path, *options: Argument) -> None:
+    def __init__(self, path: Path, *options: Argument, under: Sequence[str] = ()) -> None:
+        """`under` is a command that runs the sandbox."""
         super().__init__(path)
         relay = (Path(__file__).parent / "relay.py").read_text()
         self.sandbox = subprocess.Popen(
-            [SGANG, "sandbox", *map(str, options), "--", sys.executable, "-c", relay],
+            [*under, SGANG, "sandbox", *map(str, options), "--", sys.executable, "-c", relay],
             cwd=path,
             env=self.env,
             stdin=subprocess.PIPE,
