@@ -23,6 +23,7 @@ def main() -> None:
         use_cpu=not torch.cuda.is_available(),
     )
     tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     tokens = torch.tensor(tokenizer(options.text.read_text(), verbose=False)["input_ids"])
     samples = [{"input_ids": row, "labels": row} for row in tokens.unfold(0, 64, 64)]
     model = transformers.AutoModelForCausalLM.from_pretrained(options.model)

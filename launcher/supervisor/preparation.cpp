@@ -1,6 +1,7 @@
 #include "launcher/supervisor/preparation.h"
 
 #include "base/outage.h"
+#include "engine/checkpoint/directory.h"
 #include "engine/checkpoint/parts.h"
 #include "launcher/host/buckets.h"
 #include "launcher/host/volumes.h"
@@ -117,12 +118,14 @@ std::optional<HookFailure> Preparation::leave_checkpoints(bool succeeded, bool t
   return std::nullopt;
 }
 
-void Preparation::remove_rescued_state() {
+bool Preparation::remove_rescued_state() {
   try {
     const fs::path directory = directory_.empty() ? "" : real_directory();
-    if (!directory.empty()) fs::remove_all(directory / checkpoint::rescue_folder);
+    return !directory.empty() && fs::remove_all(directory / checkpoint::rescue_folder) > 0 &&
+           checkpoint::Directory(directory).committed().empty();
   } catch (const std::exception& error) {
     hooks_.note(fmt::format("cannot remove the rescued state: {}", error.what()));
+    return false;
   }
 }
 
@@ -149,7 +152,7 @@ event::TornDown Preparation::tear_down(const action::TearDown& order, const stor
                         order.took_steps));
   // If it kept no state itself, what is there is that of another job which shares the directory.
   if (order.state == store::State::Succeeded && done.failures.empty() && order.kept_state)
-    remove_rescued_state();
+    done.removed_checkpoints = remove_rescued_state();
   add(hooks_.stage_out());
   return done;
 }

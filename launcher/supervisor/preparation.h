@@ -29,7 +29,8 @@ class Preparation {
   fs::path real_directory() const;
   std::optional<bool> holds_files() const;
   bool open_history();
-  void remove_rescued_state();
+  // True if it has left no checkpoint.
+  bool remove_rescued_state();
   void take_up_checkpoints(bool again);
   std::optional<HookFailure> leave_checkpoints(bool succeeded, bool took_steps);
 

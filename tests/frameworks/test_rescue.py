@@ -66,6 +66,7 @@ def test_unchanged_scripts(cluster, program, options):
     is_replayed = options.get("stream") in (True, "shuffled")
     assert ("so it is replayed" in cluster.logs()) == is_replayed
     assert not (cluster.path / "job.ckpt/.sgang-rescue").exists()
+    assert outcome.job["saved_step"] is None
 
 
 @pytest.mark.parametrize("own_checkpoint", [False, True])
@@ -100,7 +101,7 @@ def test_a_new_submission_goes_on_only_from_its_own_state(cluster):
         trial.submit([(stop, "loaded", [0], "cancel")], *flags)
         outcome = trial.finish()
         assert outcome.job["state"] == "Cancelled"
-        assert cluster.saved_steps() == [outcome.job["step"]]
+        assert cluster.saved_steps()[-1] == outcome.job["step"]
         return outcome.events[0][2], outcome.job["step"]
 
     first, last = first_step(9)
@@ -118,12 +119,17 @@ def test_a_new_submission_goes_on_only_from_its_own_state(cluster):
 
     trial.options["resumes"] = True
     named = max(int(path.name.split("-")[1]) for path in trial.folder.glob("out0/checkpoint-*"))
-    assert first_step(last + 5)[0] == named + 1
+    first, last = first_step(last + 5)
+    assert first == named + 1
+    assert cluster.saved_steps() == [last]
     assert "the script names a checkpoint" in cluster.logs()
 
     trial.options |= {"resumes": False, "lr": 0.02}
     assert first_step(3)[0] == 1
     assert "learning_rate was 0.01, and is now 0.02" in cluster.logs()
+    trial.options["lr"] = 0.01
+    assert first_step(last + 2)[0] == last + 1
+    assert len(cluster.saved_steps()) == 1
     assert first_step(3, "--fresh")[0] == 1
 
 

@@ -39,6 +39,12 @@ def test_three_ranks_add_their_gradients_in_the_same_order(cluster, python):
     trial.run([(5, "updated", [2], "kill"), (8, "backward", [0, 1], "kill")])
     assert trial.struck() == 2
 
+    # Two ranks need no record of that order, and go on from the same checkpoint.
+    fewer = Trial(cluster, python, "loop.py", style="ddp", steps=14, width=600, accumulate=2)
+    fewer.submit()
+    assert [step for _, _, step in fewer.finish().events[-3:]] == [12, 13, 14], cluster.logs()
+    assert "going on from the checkpoint of step 12" in cluster.logs()
+
 
 def test_a_killed_agent_loses_no_step(cluster, python):
     trial = Trial(cluster, python, "loop.py", style="manual", steps=12)

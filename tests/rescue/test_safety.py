@@ -57,6 +57,19 @@ def test_an_exception_fails_the_job_though_the_steps_go_on(cluster, submit):
     assert job["restarts"] == 2
 
 
+def test_what_the_loop_has_not_kept_is_named(cluster, submit, new_python):
+    top = (
+        "batches = iter(torch.utils.data.DataLoader(range(99)))\n"
+        "weight = torch.ones(1, requires_grad=True); other = torch.optim.Adam([weight])"
+    )
+    each = "next(batches); weight.sum().backward(); step > 2 and other.step()"
+    output = submit(status=1, ranks=1, command=[new_python, "small.py", top, each])
+    assert "a DataLoader that sgang.keep was not given" in output
+    job = cluster.get()
+    assert "the loop's Adam has state that a rescue would lose" in job["reason"]
+    assert job["restarts"] == 0
+
+
 def test_each_loop_of_a_script_gets_its_own_state(submit, workspace, python):
     each = "if (name, step, rank, attempt) == ('second', 6, 1, 0): die()"
     output = submit("", each, "train('second')")

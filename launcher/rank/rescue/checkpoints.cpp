@@ -47,6 +47,18 @@ void require_space(const fs::path& directory, uint64_t bytes, bool asked) {
                 directory.native());
 }
 
+// A run that was passed over, as for a mistyped setting, stays until this one has come as far.
+void remove_all_but(const checkpoint::Directory& directory, const checkpoint::Id& newest) {
+  const std::vector<checkpoint::Entry> entries = directory.committed();
+  checkpoint::Id furthest = newest;
+  for (const checkpoint::Entry& entry : entries) {
+    if (entry.id.step > furthest.step) furthest = entry.id;
+  }
+  for (const checkpoint::Entry& entry : entries) {
+    if (entry.id < newest && entry.id != furthest) directory.remove(entry.id);
+  }
+}
+
 }  // namespace
 
 void for_each_agent(const std::vector<int>& agents, const std::function<void(int)>& work) {
@@ -163,7 +175,11 @@ bool Checkpoints::save(const Choice& choice) {
     throw;
   }
   saved_[label.loop] = label;
-  directory.prune(label.asked ? submission_.job.checkpoint.keep : 1);
+  if (label.asked) {
+    directory.prune(submission_.job.checkpoint.keep);
+  } else {
+    remove_all_but(directory, id);
+  }
   directory.abandon_before(id);
   return true;
 }

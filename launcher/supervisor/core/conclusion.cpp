@@ -162,6 +162,7 @@ void Conclusion::tear_down() {
 void Conclusion::on(const event::TornDown& torn_down) {
   queue::Verdict& verdict = *context_.state.verdict;
   if (torn_down.has_checkpoints) context_.ledger().had_checkpoints = *torn_down.has_checkpoints;
+  if (torn_down.removed_checkpoints) context_.status.saved_step.reset();
   for (const HookFailure& failure : torn_down.failures) {
     if (verdict.state == State::Succeeded) {
       verdict = {State::Failed, failure.reason, failure.exit_code};

@@ -103,6 +103,7 @@ struct Prepared {
 struct TornDown {
   std::vector<HookFailure> failures;
   std::optional<bool> has_checkpoints;  // of a command, if its directory can be seen
+  bool removed_checkpoints = false;     // they were all rescued state, which nobody had asked for
 };
 struct Flushed {
   bool written = true;

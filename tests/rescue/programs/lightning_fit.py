@@ -106,7 +106,7 @@ if "goes_on_from" in OPTIONS:
         first.save_checkpoint(named)
 _, model, saver = fit(STEPS, named)
 at(STEPS, "after")
-best = float(saver.best_model_score)
+best = [float(saver.best_model_score), float(saver.current_score), saver._last_global_step_saved]
 trial.report(
     model.state_dict(),
     release=lightning.__version__,

@@ -20,7 +20,7 @@ class Listener(Protocol):
     def after_update(self) -> None: ...
 
 
-def _uncompiled(function: Callable[..., Any]) -> Any:
+def uncompiled(function: Callable[..., Any]) -> Any:
     compiler = getattr(torch, "compiler", None)
     return function if compiler is None else compiler.disable(function)
 
@@ -43,7 +43,7 @@ class Events:
     def listen(self) -> None:
         patches = self._patches
         if self.hears_backward and self.hears_any_backward:
-            patches.wrap(Tensor, "backward", _uncompiled(self._backward))
+            patches.wrap(Tensor, "backward", uncompiled(self._backward))
         for accelerator in self._state.accelerators:
             self._wrap_backward(accelerator, accelerator.gradient_accumulation_steps)
         for scaler in self._state.scalers:
@@ -57,8 +57,8 @@ class Events:
                 patches.wrap(optimizer, "step", self._step)
                 continue
             # Accelerate keeps the method that it has found, and so would pass a wrapper by.
-            patches.on_undo(optimizer.register_step_pre_hook(_uncompiled(self._before)).remove)
-            patches.on_undo(optimizer.register_step_post_hook(_uncompiled(self._after)).remove)
+            patches.on_undo(optimizer.register_step_pre_hook(uncompiled(self._before)).remove)
+            patches.on_undo(optimizer.register_step_post_hook(uncompiled(self._after)).remove)
 
     def is_left_in_update(self) -> bool:
         """Between steps. An exception that the script has caught may have left step()."""

@@ -20,7 +20,7 @@ import torch
 from torch import Tensor
 
 from sgang._keep import saved as notes
-from sgang._keep.agent import Agent, AgentError
+from sgang._keep.agent import Agent, AgentError, say
 from sgang._keep.buckets import Buckets
 from sgang._keep.copies import Copies, beside_training
 from sgang._keep.events import Events
@@ -119,6 +119,8 @@ class Keeper:
         self._end_replay_if_done()
         if self.ending is not None:
             return agent.say(f"this loop had ended at step {self.step}, and has that state again")
+        if saved.from_disk and (agent.asked or saved.own_submission) and agent.rank == 0:
+            say(f"going on from the checkpoint of step {saved.step}")
         if not same_ranks:
             agent.say(
                 f"step {saved.step} was saved by {saved.ranks} ranks and goes on with "

@@ -10,6 +10,7 @@ from sgang._keep import opening
 from sgang._keep.items import Values
 from sgang._keep.keeper import COPY_EVERY, Keeper
 from sgang._keep.loaders import Position
+from sgang._keep.omissions import Omissions
 from sgang._keep.opening import Identity, Opening
 from sgang._keep.state import State
 from sgang._keep.values import UnsupportedError
@@ -62,6 +63,7 @@ class Kept:
             opening.load(keeper, saved)
             self.step = keeper.step
         opening.describe_for_export(keeper)
+        Omissions(keeper, lambda: self.step)
         self._counted = self.step, 0
 
     def _samples(self) -> int:

@@ -251,10 +251,12 @@ class _Fit:
         for callback in trainer.callbacks:
             if is_a(callback, "ProgressBar") or is_a(callback, "ModelSummary"):
                 continue
-            state.items.append(_Callback(f"callback {len(state.items)}", callback))
+            state.items.append(_Callback(f"callback {len(state.counted())}", callback))
             of_library = "lightning" in type(callback).__module__.partition(".")[0]
             if not of_library or is_a(callback, "WeightAveraging"):
                 state.add_holder(Attributes(callback))
+            elif is_a(callback, "ModelCheckpoint"):
+                state.items.append(Attributes(callback, ["_last_time_checked"], careful=False))
 
     def _identity(self, state: State) -> Identity:
         trainer, module = self._trainer, self._trainer.lightning_module

@@ -134,6 +134,9 @@ def find(agent: Agent, is_wanted: Callable[[Saved], bool]) -> tuple[Saved | None
             return saved, False
         if saved is not None:
             saved.copy.close()
+        # It may be that of a changed script, which has been changed back.
+        if all_read and not agent.asked and not offer["own_submission"]:
+            continue
         if all_read:
             return None, False
         damaged = True

@@ -96,7 +96,7 @@ class State:
         elif _has_state(kept):
             schedules = hasattr(kept, "optimizer") and hasattr(kept, "step")
             kind = items.Scheduler if schedules else items.Stateful
-            self.items.append(kind(f"{type(kept).__name__} {len(self.items)}", kept))
+            self.items.append(kind(f"{type(kept).__name__} {len(self.counted())}", kept))
             self.scalers += [kept] if is_scaler(kept) else []
         else:
             raise UnsupportedError(
