@@ -31,6 +31,7 @@ TORCHFT = ENVIRONMENTS / "torchft/bin"
 SECONDS_BETWEEN_KILLS = 30
 # A block has as many steps as lie between two copies of sharded state, so each pays for one.
 BLOCK = 10
+BLOCKS = 5  # of each side, in one launch
 # Untimed steps after a pause, in which the caches warm and the other side's copies end.
 LEAD_IN = 2
 
@@ -272,17 +273,24 @@ def block_rate(side: Side) -> float:
     return BLOCK / (steps[-1].time - steps[-1 - BLOCK].time)
 
 
-def overhead(case: str, parallelism: str, target: float, rounds: int) -> bench.Row:
-    """The machine drifts by more than rescue costs, so a block is held against both neighbours."""
-    rates: dict[bool, list[float]] = {True: [], False: []}
-    with sandbox() as cluster:
-        jobs = {on: Job(cluster, bench.peer_python(), "loop", parallelism, on) for on in rates}
-        for _ in range(rounds):
-            for on, job in jobs.items():
-                rates[on].append(block_rate(job))
-    ours, theirs = rates[True], rates[False]
-    pairs = zip(ours + ours[1:], theirs + theirs[:-1], strict=True)
-    ratios = [mine / other for mine, other in pairs]
+def overhead(case: str, parallelism: str, target: float, launches: int) -> bench.Row:
+    """The machine drifts by more than rescue costs, so a block is held against both neighbours.
+    Two launches of one job differ by as much, so there are several."""
+    ours: list[float] = []
+    theirs: list[float] = []
+    ratios: list[float] = []
+    for launch in range(launches):
+        rates: dict[bool, list[float]] = {on: [] for on in (launch % 2 == 0, launch % 2 != 0)}
+        with sandbox() as cluster:
+            jobs = {on: Job(cluster, bench.peer_python(), "loop", parallelism, on) for on in rates}
+            for _ in range(BLOCKS):
+                for on, job in jobs.items():
+                    rates[on].append(block_rate(job))
+        first, second = rates.values()
+        pairs = zip(first + first[1:], second + second[:-1], strict=True)
+        own = [a / b if first is rates[True] else b / a for a, b in pairs]
+        bench.note(f"{case}: {statistics.median(own):.3f}")
+        ours, theirs, ratios = ours + rates[True], theirs + rates[False], ratios + own
     low, middle, high = (round(cut, 3) for cut in statistics.quantiles(ratios))
     return bench.compare(case, "rescue off", ours, theirs, "steps/s", target=target) | {
         "ratio": middle,
@@ -361,15 +369,17 @@ def main() -> None:
         "trainer": lambda: recovery("trainer", 6, options.rounds or 5, options.start_method),
         "lightning": lambda: recovery("lightning", 5, options.rounds or 5, options.start_method),
         "goodput": lambda: goodput(options.rounds or 3, options.start_method),
-        "overhead": lambda: overhead("overhead", "ddp", 0.99, options.rounds or 24),
+        "overhead": lambda: overhead("overhead", "ddp", 0.99, options.rounds or 8),
         "overhead-sharded": lambda: overhead(
-            "overhead-sharded", "fsdp2", 0.97, options.rounds or 16
+            "overhead-sharded", "fsdp2", 0.97, options.rounds or 4
         ),
         "torchft": lambda: torchft(options.rounds or 5),
     }
     parser = bench.arguments(__doc__)
     parser.add_argument("cases", nargs="*", metavar="CASE", help=f"of {', '.join(cases)}")
-    parser.add_argument("--rounds", type=int, help="turns for each side, in place of a case's own")
+    parser.add_argument(
+        "--rounds", type=int, help="turns or launches for each side, in place of a case's own"
+    )
     parser.add_argument(
         "--start-method",
         choices=["fork", "spawn"],
