@@ -15,6 +15,7 @@ import socket
 import sys
 import tempfile
 import threading
+import time
 from typing import IO, TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -25,6 +26,7 @@ STANDBY = "SGANG_STANDBY"
 # Open once a GPU's driver has been initialized, which a fork would not survive.
 GPU_DEVICES = ("/dev/nvidia-uvm", "/dev/kfd")
 OOM_SCORE = "/proc/self/oom_score_adj"
+ATTEMPTS_TO_CALL = 200  # they take 20 s
 
 
 def spawn(start: Start) -> None:
@@ -84,6 +86,7 @@ def serve_until_forked(start: Start) -> None:
         usual_score = file.read()
     set_score("1000")
     import_all(plan, start, agent)
+    hasten_rendezvous()
     gc.collect()
     gc.freeze()
     send(agent, request="ready")
@@ -138,6 +141,28 @@ def import_all(plan: list[dict[str, Any]], start: Start, agent: socket.socket) -
     set_environment(lasting)
     sys.stdout.flush()
     sys.stderr.flush()
+
+
+def hasten_rendezvous() -> None:
+    """A rank that calls before rank 0 listens would sleep for half a second, and then for more."""
+    module: Any = sys.modules.get("torch.distributed.rendezvous")
+    create = getattr(module, "_create_c10d_store", None)
+    if create is None:
+        return
+
+    def create_when_heard(hostname: str, port: int, rank: int, *more: Any, **options: Any) -> Any:
+        for attempt in range(ATTEMPTS_TO_CALL if rank != 0 else 0):
+            try:
+                socket.create_connection((hostname, port), 1).close()
+            except ConnectionRefusedError:
+                time.sleep(0.001 * (attempt + 1))
+                continue
+            except OSError:
+                pass
+            break
+        return create(hostname, port, rank, *more, **options)
+
+    module._create_c10d_store = create_when_heard
 
 
 def start_again(plan: list[dict[str, Any]], start: Start) -> None:
