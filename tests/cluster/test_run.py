@@ -126,7 +126,7 @@ def test_every_way_of_starting_gives_the_same_environment(cluster, reports):
         varying = r"SLURM(?!_NTASKS_PER)|_SLURM|SRUN|PMI|.*MASTER_"
         varying += r"|SGANG_(TMPDIR|JOB|CHECK|MEET)|_$|SHLVL|HOSTN|ENVIRONM|TMPDIR|OLDPWD"
         varying += "|TORCH_ELASTIC_SHUTDOWN_TIMEOUT"  # Only a job has a grace time.
-        varying += "|SGANG_(AGENT_SOCKET|MEMBER|SAVED_STEP)"  # Or an agent.
+        varying += "|SGANG_((AGENT|RESCUE)_SOCKET|MEMBER|SAVED_STEP)"  # Or an agent.
         varying += "|PATH|SGANG_(LAUNCH_CONTEXT|MOUNT|PLACE_VARIABLES)"  # These name the step.
         seen.append([{k: v for k, v in r.items() if not re.match(varying, k)} for r in ranks])
         assert seen[-1] == seen[0], script

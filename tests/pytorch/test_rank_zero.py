@@ -46,7 +46,7 @@ def test_the_others_wait_for_rank_0_which_then_reports_and_saves(tmp_path):
         """
     outcome = run_job(tmp_path, text, ranks=3, least=2, every=100)
     assert (outcome.state, outcome.generations) == ("succeeded", [[1, 2, 3], [4, 2, 3]]), outcome
-    assert (4, {"type": "saved", "step": 6}) in outcome.messages
+    assert (4, {"type": "saved", "step": 6, "loop": None}) in outcome.messages
     assert outcome.said("stepped")[-1]["step"] == 6
 
 
