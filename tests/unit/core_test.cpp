@@ -70,6 +70,17 @@ class SupervisedJob {
     for (size_t rank = 0; rank < agents_.size(); ++rank) happen(event::Disconnected{rank + 1});
     happen(event::SrunEnded{1});
   }
+  // The last agent falls silent, and the others leave as they are then told to.
+  void lose_last_node() {
+    const int last = static_cast<int>(agents_.size()) - 1;
+    while (state().stage == supervisor::Stage::running) {
+      for (int rank = 0; rank < last; ++rank) say(rank, protocol::Beat{});
+      wait(1s);
+    }
+    for (int rank = 0; rank < last; ++rank) kill(rank);
+    hang_up();
+  }
+  spec::Restart& restart() { return spec_.restart; }
   const store::Status& status() const { return core_->status(); }
   const supervisor::JobState& state() const { return core_->state(); }
   // What the agents have been sent of that kind.
@@ -100,6 +111,8 @@ class SupervisedJob {
         if (const auto* order = std::get_if<action::StartProgram>(&each))
           deliver(order->agent, *order->start);
         if (const auto* log = std::get_if<action::Log>(&each)) story += log->text + '\n';
+        request_cleared |= std::holds_alternative<action::ClearSuspendRequest>(each);
+        exited |= std::holds_alternative<action::Exit>(each);
       }
     }
   }
@@ -107,6 +120,8 @@ class SupervisedJob {
   size_t bytes_sent = 0;
   size_t slots_stored = 0;
   int aborts = 0;
+  bool request_cleared = false;
+  bool exited = false;
   std::vector<protocol::Address> fetched;
   std::string story;
 
@@ -319,6 +334,30 @@ TEST_CASE("a later loop or stage has its own steps and checkpoints") {
   for (const int rank : {0, 1}) job.connect(rank);
   CHECK(job.state().recovery == protocol::Recovery::restart);
   CHECK_FALSE(job.status().saved_step);
+}
+
+TEST_CASE("a failure that a preemption may excuse also outwaits the ranks that are cut off") {
+  SupervisedJob job(9, false, false);
+  job.restart().max = GENERATE(0, 3);
+  job.lose_last_node();
+  job.wait(1s);
+  CHECK(job.state().stage == supervisor::Stage::draining);
+  job.wait(job.restart().lease());
+  CHECK(job.state().stage == supervisor::Stage::over);
+}
+
+TEST_CASE("a request to suspend stays unless Slurm holds the job, which it could yet requeue") {
+  SupervisedJob job(9, false, false);
+  job.lose_last_node();
+  job.wait(60s);
+  for (int answer = 0; answer < 2; ++answer)
+    job.happen(event::JobQueried{slurm::JobInfo{.state = "RUNNING"}});
+  job.happen(event::RequestRead{{.suspend = true}, true});
+  job.happen(event::TornDown{});
+  job.happen(event::Flushed{});
+  REQUIRE(job.exited);
+  CHECK(job.status().state == store::State::Suspended);
+  CHECK(!job.request_cleared);
 }
 
 TEST_CASE("launches that fail while Slurm does not answer back off, though they do not count") {

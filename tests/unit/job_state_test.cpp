@@ -142,6 +142,14 @@ TEST_CASE("a job that has lost its batch host") {
     CHECK(job.asked == store::Request{});
     CHECK(job.state() == State::Restarting);
   }
+  SECTION("has not failed if Slurm ends it while an agent is moving it") {
+    job.pause(31s);
+    job.jobs[1] = {.state = GENERATE("FAILED", "TIMEOUT", "PREEMPTED", "NODE_FAIL"),
+                   .end_ms = job.clock_ms};
+    CHECK(job.state() == State::Failed);
+    job.claim({1});
+    CHECK(job.state() == State::Restarting);
+  }
   SECTION("stays suspended if resume cannot submit it") {
     job.suspend();
     job.submit_fails = true;

@@ -77,7 +77,7 @@ bool is_being_handed_over(const store::Status& status, const Evidence& evidence)
 // An agent has claimed the batch job as that was ending, and has yet to write the status.
 bool is_about_to_move(const Evidence& evidence) {
   return evidence.claimed && !evidence.request.cancel && !evidence.request.suspend &&
-         evidence.end && evidence.end->state == "FAILED" &&
+         evidence.end && evidence.end->state != "COMPLETED" && evidence.end->state != "CANCELLED" &&
          evidence.now_ms - evidence.end->end_ms < handover_ms;
 }
 

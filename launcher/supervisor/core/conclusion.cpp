@@ -250,12 +250,10 @@ void Conclusion::give_up(const std::string& error) {
 void Conclusion::finish() {
   const queue::Verdict& verdict = *context_.state.verdict;
   // The request stays where it is all that shows the job as suspended, or where Slurm may start the
-  // job again, for the next supervisor to obey.
+  // job again, for the next supervisor to obey. A preemption can requeue any job that is not held.
   const std::optional<slurm::JobInfo>& job = slurm_.last_answer().job;
   const bool stays_at_rest =
-      store::has_ended(verdict.state) ||
-      (job &&
-       (verdict.action == Next::hold ? job->held() : job->running() && !context_.state.terminated));
+      store::has_ended(verdict.state) || (job && verdict.action == Next::hold && job->held());
   if (context_.request.suspend && verdict.state != State::Restarting && recorded_ && stays_at_rest)
     context_.act(action::ClearSuspendRequest{});
   awaiting_ = Awaiting::nothing;

@@ -45,11 +45,13 @@ bool Drain::finished() {
   return true;
 }
 
-// A job that will go on must not run beside what is left of it. But once Slurm is ending the job,
-// there is no time to wait for that.
+// A job that may go on must not run beside what is left of it, and a doubtful failure may yet turn
+// out to be a preemption. But once Slurm is ending the job, there is no time to wait for that.
 bool Drain::must_fence() const {
   const JobState& state = context_.state;
-  return !state.ending || (state.ending->kind > Ending::Kind::cancelled && !state.terminated);
+  if (!state.ending) return true;
+  const bool may_go_on = state.ending->kind > Ending::Kind::cancelled || state.ending->doubtful;
+  return may_go_on && !state.terminated;
 }
 
 // A released agent that has fallen silent is taken for a lost node, as any other would be.
