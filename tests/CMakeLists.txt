@@ -85,4 +85,5 @@ set_target_properties(nvml-double PROPERTIES OUTPUT_NAME nvidia-ml SUFFIX .so.1 
 
 sgang_python_tests("*/test_*.py")
 # The longest start first.
-set_tests_properties(cluster-requeue cluster-recovery cluster-collectives cluster-site PROPERTIES COST 100)
+set_tests_properties(cluster-requeue cluster-recovery cluster-collectives cluster-site rescue-faults
+  pytorch-loops PROPERTIES COST 100)
