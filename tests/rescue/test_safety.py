@@ -42,6 +42,10 @@ def test_small_state_survives_its_encoding_and_can_name_no_code(workspace, pytho
     workspace.run(python, PROGRAMS / "encoding.py", env=PACKAGE)
 
 
+def test_two_threads_see_no_change_in_an_unchanged_tensor(workspace, python):
+    assert workspace.run(python, PROGRAMS / "sampler.py", env=PACKAGE).out == "right\n"
+
+
 def test_the_same_script_runs_alone_and_under_torchrun(workspace, python):
     alone = workspace.run(python, PROGRAMS / "small.py", env=PACKAGE).out
     launcher = (python, "-m", "torch.distributed.run", "--standalone", "-r2", "-t2")

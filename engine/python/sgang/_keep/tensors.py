@@ -65,19 +65,22 @@ class Sampler:
 
     def __init__(self, tensor: Tensor) -> None:
         self._tensor = getattr(tensor, "_local_tensor", tensor)
-        self._address = -1
-        self._memory: memoryview | None = None
+        # The address, how to sample there, and what keeps that memory alive. They change in one
+        # assignment, since two threads take samples.
+        self._known: tuple[int, Callable[[], Tensor | bytes], Tensor | None] = -1, bytes, None
 
     def __call__(self) -> Tensor | bytes:
-        tensor = self._tensor
-        if (address := tensor.data_ptr()) != self._address:
-            self._address, self._view = address, _spread_view(tensor.data)
-            self._memory = None
-            if _on_cpu(tensor) and tensor.is_contiguous() and tensor.numel() >= 8:
-                memory = memory_of(on_host(tensor))
+        address, take, held = self._known
+        if self._tensor.data_ptr() != address:
+            held = self._tensor.data
+            if _on_cpu(self._tensor) and held.is_contiguous() and held.numel() >= 8:
+                memory = memory_of(on_host(held))
                 words = memory[: len(memory) // 8 * 8].cast("Q")
-                self._memory = words[:: len(words) // 32 | 1]
-        return self._view.clone() if self._memory is None else self._memory.tobytes()
+                take = words[:: len(words) // 32 | 1].tobytes
+            else:
+                take = _spread_view(held).clone
+            self._known = held.data_ptr(), take, held
+        return take()
 
 
 def digest(tensors: Iterable[Tensor | bytes]) -> int:
