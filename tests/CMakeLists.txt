@@ -17,7 +17,7 @@ endfunction()
 # environment that pytest runs in.
 function(sgang_python_tests pattern)
   file(GLOB suites CONFIGURE_DEPENDS "${pattern}")
-  list(FILTER suites EXCLUDE REGEX /tests/frameworks/)
+  list(FILTER suites EXCLUDE REGEX "/tests/(frameworks|vm)/")
   foreach(suite IN LISTS suites)
     string(REGEX REPLACE ".*/([^/]+)/test_([^/]+)\\.py" "\\1-\\2" name "${suite}")
     add_test(NAME ${name} WORKING_DIRECTORY "${PROJECT_SOURCE_DIR}"

@@ -17,6 +17,11 @@ test_packages=(
 )
 # For `./dev test --frameworks` alone.
 heavy_packages=(chromium slurmdbd mariadb-server-core)
+# For `./dev test --cluster` alone.
+vm_packages=(
+  qemu-system-x86 busybox-static cpio kmod e2fsprogs ibverbs-providers nfs-kernel-server procps
+  openmpi-bin python3-torch curl
+)
 lint_packages=(clang-format-22 clang-tidy-22 libomp-22-dev shellcheck)
 
 venv=$PWD/build/venv
@@ -72,6 +77,18 @@ unpack_environment_modules() (
   cd build/download || exit
   apt-get download --quiet environment-modules
   dpkg-deb --extract environment-modules_*.deb ../environment-modules
+)
+
+# The virtual machines' kernel. Installing it would make it this machine's.
+unpack_kernel() (
+  [[ -d build/kernel ]] && exit
+  mkdir -p build/download
+  cd build/download || exit
+  image=$(apt-cache depends linux-image-amd64 | awk '$1 == "Depends:" {print $2; exit}')
+  apt-get download --quiet "$image"
+  dpkg-deb --extract "$image"_*.deb ../kernel.new
+  /usr/sbin/depmod --basedir ../kernel.new "${image#linux-image-}"
+  mv ../kernel.new ../kernel
 )
 
 # conda_environment PREFIX MODULE PACKAGE...
