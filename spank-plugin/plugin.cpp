@@ -2,12 +2,18 @@
 //
 // None of the hooks that run as root on a node is here but init, which reads no file and cannot
 // fail: a failure there would drain the node.
+//
+// The plugin is `optional`, and Slurm discards what such a plugin's hooks return. So a hook that
+// fails ends its process, as Slurm does for a `required` one: the user's command before it has
+// asked for anything, or one task before its program starts.
 
 #include "plugin.h"
 
 #include <dlfcn.h>
+#include <unistd.h>
 
 #include <cstdint>
+#include <cstdlib>
 #include <filesystem>
 #include <string_view>
 
@@ -47,12 +53,12 @@ void add_option(spank_t spank, Option id, std::string name, std::string value, s
 
 // No exception may reach Slurm.
 template <typename Hook>
-int guarded(const Hook& hook) noexcept {
+bool succeeds(const Hook& hook) noexcept {
   try {
-    return (given.job.empty() && given.framework.empty()) || hook() ? 0 : -1;
+    return (given.job.empty() && given.framework.empty()) || hook();
   } catch (const std::exception& error) {
     slurm_error("sgang: %s", error.what());
-    return -1;
+    return false;
   }
 }
 
@@ -81,9 +87,12 @@ extern "C" int slurm_spank_init(spank_t spank, int count, char** arguments) {
 
 extern "C" int slurm_spank_init_post_opt(spank_t /*spank*/, int /*count*/, char** /*arguments*/) {
   if (spank_context() != S_CTX_LOCAL && spank_context() != S_CTX_ALLOCATOR) return 0;
-  return guarded([] { return check_submission(given); });
+  if (!succeeds([] { return check_submission(given); })) std::exit(EXIT_FAILURE);
+  return 0;
 }
 
 extern "C" int slurm_spank_task_init(spank_t spank, int /*count*/, char** /*arguments*/) {
-  return guarded([&] { return set_up_task(given, spank); });
+  // This is a fork of slurmstepd, whose exit handlers are not the task's to run.
+  if (!succeeds([&] { return set_up_task(given, spank); })) ::_exit(EXIT_FAILURE);
+  return 0;
 }

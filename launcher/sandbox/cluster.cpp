@@ -82,6 +82,18 @@ std::string write_gpus(const std::vector<std::string>& kinds) {
   return " Gres=" + join(resources, ",") + "\nGresTypes=gpu";
 }
 
+// Returns the line that we ship for plugstack.conf, or nothing if the plugin is not installed. Its
+// prefix is made of links, since that file cannot hold a path with a space.
+std::string link_plugin() {
+  if (!fs::exists(process::spank_plugin())) return "";
+  const fs::path plugin = state("prefix/lib/sgang/spank_sgang.so");
+  const fs::path command = state("prefix/bin/sgang");
+  for (const fs::path& link : {plugin, command}) make_directories(link.parent_path());
+  fs::create_symlink(process::spank_plugin(), plugin);
+  fs::create_symlink(process::sgang_program(), command);
+  return fmt::format("optional {}\n", plugin.native());
+}
+
 // The far end of the host's cable lands in the network of process 1, where the switch is. A fixed
 // hardware address lets a node that comes back be reached at once.
 std::string cable(int host) {
@@ -179,14 +191,7 @@ void Cluster::write_files(const std::string& account) const {
                     fmt::arg("extra", join(options_.conf, "\n"))));
   // Otherwise slurmd looks for a cgroup file system, and stops when it finds none.
   write("cgroup.conf", "CgroupPlugin=cgroup/v1\n");
-  // By links, since plugstack.conf cannot hold a path with a space. The plugin may not be
-  // installed.
-  fs::create_symlink(process::spank_plugin(), state("spank_sgang.so"));
-  fs::create_symlink(process::sgang_program(), state("sgang"));
-  write("plugstack.conf",
-        fs::exists(process::spank_plugin())
-            ? fmt::format("required {0}/spank_sgang.so sgang={0}/sgang\n", state_directory)
-            : "");
+  write("plugstack.conf", link_plugin());
   write_fully(open_file(state("munge.key"), O_WRONLY | O_CREAT, 0400).get(), random_hex(64));
 }
 

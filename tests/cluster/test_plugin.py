@@ -1,5 +1,7 @@
 import pytest
 
+from harness.paths import ROOT
+
 SHOW = 'echo "$SGANG_ROLE-$SGANG_ROLE_INDEX $SGANG_RANK/$SGANG_WORLD_SIZE $WORD ${LANG-unset}"'
 SHOWN = [
     "chief-0 0/3 a 'b' $(c) 0 unset",
@@ -40,6 +42,12 @@ def test_a_batch_job_gets_the_file_as_it_was_at_submission(cluster, job):
 def test_without_its_option_it_does_nothing(cluster):
     assert "SGANG_ROLE" not in cluster.run("srun", "env").out
     assert "--sgang-job=FILE" in cluster.run("sbatch", "--help").out
+
+
+def test_the_sandbox_loads_it_with_the_line_that_is_shipped(cluster):
+    shipped = (ROOT / "spank-plugin/plugstack.conf.in").read_text().splitlines()[-1]
+    loaded = cluster.run("cat", "/run/sgang/plugstack.conf").out.strip()
+    assert loaded == shipped.replace("@CMAKE_INSTALL_PREFIX@", "/run/sgang/prefix")
 
 
 @pytest.mark.parametrize("line", ["srun {} true", "salloc {} true", "sbatch {} --wrap true"])
