@@ -98,16 +98,14 @@ int train(Config config) {
     std::signal(number, [](int) { comm::request_stop(); });
   }
   std::signal(SIGUSR1, [](int) { comm::save_requested = true; });
-  const comm::Identity self =
-      comm::Identity::from_agent().value_or(comm::Identity::from_environment());
+  comm::Identity self = comm::Identity::from_agent().value_or(comm::Identity::from_environment());
   if (self.agent < 0 && get_env(protocol::variables::agent_socket))
     throw Error("the rank's agent has turned the engine away");
   const Hardware hardware(config);
   // Parameter servers have no GPU, which NCCL needs at both ends.
-  const auto membership = comm::make_membership(
-      make_backend(self, hardware.gpu.get(), config.train.strategy != StrategyKind::ps,
-                   config.threads > 1),
-      self);
+  auto backend = make_backend(self, hardware.gpu.get(), config.train.strategy != StrategyKind::ps,
+                              config.threads > 1);
+  const auto membership = comm::make_membership(std::move(backend), self);
   try {
     use_threads(config.threads);
     Job job(std::move(config));

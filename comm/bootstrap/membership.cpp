@@ -38,8 +38,10 @@ class ProcessMembership final : public Membership {
  public:
   ProcessMembership(std::unique_ptr<Backend> backend, Identity identity)
       : backend_(std::move(backend)), self_(std::move(identity)), agent_(Fd(self_.agent)) {
-    // At once, before anything that might fail: see pmix_allgather().
-    if (self_.pmix_generation != 0 || self_.rendezvous) {
+    if (self_.first_generation) {
+      first_ = backend_->open()->connect(*self_.first_generation, self_.id);
+    } else if (self_.pmix_generation != 0 || self_.rendezvous) {
+      // At once, before anything that might fail: see pmix_allgather().
       const std::unique_ptr<Endpoint> endpoint = backend_->open();
       const Member self = member_at(*endpoint);
       first_ =

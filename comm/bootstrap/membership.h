@@ -56,6 +56,8 @@ struct Identity {
   protocol::Recovery recovery = protocol::Recovery::in_place;
   // In place of PMIx.
   std::optional<Rendezvous> rendezvous;
+  // In place of either, where the back end has found the members itself.
+  std::optional<Generation> first_generation;
   // Membership::saved_step() as of the start of this process.
   uint64_t saved_step = 0;
 

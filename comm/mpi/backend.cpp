@@ -2,10 +2,13 @@
 
 #define OMPI_SKIP_MPICXX
 #include <mpi.h>
+#include <unistd.h>
 
 #include <array>
+#include <cstdlib>
 #include <deque>
 #include <numeric>
+#include <set>
 
 #include "base/memory.h"
 #include "comm/core/address_book.h"
@@ -31,6 +34,7 @@ struct Mpi {
   SGANG_IMPORT(MPI_Init_thread);
   SGANG_IMPORT(MPI_Initialized);
   SGANG_IMPORT(MPI_Finalize);
+  SGANG_IMPORT(MPI_Finalized);
   SGANG_IMPORT(MPI_Error_string);
   SGANG_IMPORT(MPI_Comm_rank);
   SGANG_IMPORT(MPI_Comm_size);
@@ -59,6 +63,7 @@ struct Mpi {
 
   // An operation was given up. MPI would go on with it, in freed memory, if it were called again.
   bool spoiled = false;
+  pid_t owner = 0;  // the process in which this back end has initialized it
 
   MPI_Datatype type(const std::string& name) const {
     return object.find<MPI_Datatype>(("ompi_mpi_" + name).c_str());
@@ -107,6 +112,11 @@ class MpiLibrary final : public Library {
     std::iota(everyone.begin(), everyone.end(), 0);
     for (const std::string& address : addresses_of(generation, everyone))
       ranks.push_back(std::stoi(address));
+    if (std::set(ranks.begin(), ranks.end()).size() != ranks.size()) {
+      throw InputError(
+          "Open MPI has made a world of each rank; it must be built with the PMIx or PMI-2 that "
+          "srun offers");
+    }
     MPI_Group all = nullptr;
     MPI_Group chosen = nullptr;
     mpi_.check(mpi_.MPI_Comm_group(mpi_.world, &all));
@@ -118,7 +128,10 @@ class MpiLibrary final : public Library {
     mpi_.MPI_Group_free(&all);
   }
   ~MpiLibrary() override {
-    if (!mpi_.spoiled) mpi_.MPI_Comm_free(&comm_);
+    // A program that has initialized MPI itself may have ended it.
+    int finalized = 0;
+    if (!mpi_.spoiled && mpi_.MPI_Finalized(&finalized) == MPI_SUCCESS && finalized == 0)
+      mpi_.MPI_Comm_free(&comm_);
   }
 
   std::string name() const override { return "mpi"; }
@@ -231,27 +244,34 @@ class MpiEndpoint final : public Endpoint {
   }
 };
 
+// Slurm ends a step in which a task leaves without this, and it waits for all the ranks. So a rank
+// that fails must go without it, since the others may be waiting for that rank in a collective.
+void finalize_after_success(int status, void* /*unused*/) {
+  int finalized = 0;
+  if ((status == 0 || status == exit_resumable) && mpi().owner == ::getpid() && !mpi().spoiled &&
+      mpi().MPI_Finalized(&finalized) == MPI_SUCCESS && finalized == 0) {
+    mpi().MPI_Finalize();
+  }
+}
+
 class MpiBackend final : public Backend {
  public:
   MpiBackend() {
-    int provided = 0;
-    mpi().check(mpi().MPI_Initialized(&borrowed_));
-    if (borrowed_ == 0)
+    int initialized = 0;
+    mpi().check(mpi().MPI_Initialized(&initialized));
+    if (initialized == 0) {
+      int provided = 0;
       mpi().check(mpi().MPI_Init_thread(nullptr, nullptr, MPI_THREAD_SERIALIZED, &provided));
+      mpi().owner = ::getpid();
+      ::on_exit(finalize_after_success, nullptr);
+    }
     mpi().make_operators();
-  }
-  // After an error the others may never come to finalize. Exiting without it has MPI end them.
-  ~MpiBackend() override {
-    if (borrowed_ == 0 && std::uncaught_exceptions() == 0 && !mpi().spoiled) mpi().MPI_Finalize();
   }
 
   std::unique_ptr<Endpoint> open() override {
     if (mpi().spoiled) throw Error("MPI cannot go on after an operation was given up");
     return std::make_unique<MpiEndpoint>();
   }
-
- private:
-  int borrowed_ = 0;  // the program has initialized MPI itself
 };
 
 }  // namespace

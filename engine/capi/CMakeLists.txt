@@ -33,7 +33,7 @@ if(TARGET sgang_cuda_module)
   add_dependencies(libraries sgang_cuda_module)
 endif()
 
-foreach(part base cuda comm fabric ucx nccl protocol bootstrap config checkpoint metrics network step
+foreach(part base cuda comm fabric ucx nccl mpi protocol bootstrap config checkpoint metrics network step
         capi capi_edge)
   if(TARGET sgang_${part})
     set_target_properties(sgang_${part} PROPERTIES POSITION_INDEPENDENT_CODE ON)

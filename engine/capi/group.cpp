@@ -150,8 +150,9 @@ bool Group::declare() {
   const bool first = !std::exchange(declared_, true);
   // A replacement would join the others from the program's first run, whichever they are in.
   const bool in_place = first && !restart_required_;
-  // The job's keys show that the user expects better.
-  if (first && !in_place && config_ && !dismissed() && communicator_->rank() == 0)
+  // The job's keys show that the user expects better. If they choose MPI, the supervisor tells.
+  if (first && !in_place && config_ && !dismissed() && communicator_->rank() == 0 &&
+      get_env(engine::collectives_variable) != "mpi")
     log_line(fmt::format("sgang: a death will restart every rank, since {}", restart_cause_));
   membership_->report(
       protocol::Declare{in_place ? protocol::Recovery::in_place : protocol::Recovery::restart});

@@ -26,6 +26,12 @@ SGANG_ENUM_NAMES(WarmupShape, "linear", "log")
 enum class Precision : uint8_t { fp32, bf16, fp16 };
 SGANG_ENUM_NAMES(Precision, "fp32", "bf16", "fp16")
 
+// The back end that carries a job's collectives.
+enum class Collectives : uint8_t { automatic, ucx, nccl, mpi };
+SGANG_ENUM_NAMES(Collectives, "auto", "ucx", "nccl", "mpi")
+// Tells a rank, unless it is auto. It is no part of the Config, which not every program gets.
+inline constexpr const char* collectives_variable = "SGANG_COLLECTIVES";
+
 // The type in which gradients travel.
 enum class Compression : uint8_t { none, fp16, bf16 };
 SGANG_ENUM_NAMES(Compression, "none", "fp16", "bf16")

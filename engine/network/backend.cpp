@@ -4,16 +4,16 @@
 #include "base/text.h"
 #include "comm/core/staging.h"
 #include "comm/core/timeline.h"
+#include "comm/mpi/backend.h"
 #include "comm/nccl/backend.h"
 #include "comm/ucx/backend.h"
 #include "comm/ucx/signals.h"
+#include "engine/config/config.h"
 
 namespace sgang::engine {
 namespace {
 
-std::unique_ptr<comm::Backend> make_transport(cuda::Device* gpu, bool all_have_one,
-                                              bool spare_thread) {
-  if (gpu != nullptr && all_have_one) return comm::make_nccl_backend(*gpu);
+std::unique_ptr<comm::Backend> on_ucx(bool spare_thread) {
   comm::UcxOptions options{.background_progress = spare_thread};
   if (const auto text = get_env("SGANG_STALL_WARNING")) {
     const auto seconds =
@@ -23,7 +23,35 @@ std::unique_ptr<comm::Backend> make_transport(cuda::Device* gpu, bool all_have_o
                        quote(*text));
     options.stall_warning = std::chrono::seconds(*seconds);
   }
-  auto backend = comm::make_ucx_backend(options);
+  return comm::make_ucx_backend(options);
+}
+
+std::unique_ptr<comm::Backend> on_mpi(comm::Identity& self) {
+  // Open MPI would abort, or make a world of each rank.
+  if (get_env("SGANG_WORLD_SIZE").value_or("1") != "1" && !get_env("PMIX_RANK") &&
+      !get_env("PMI_RANK")) {
+    throw InputError(
+        "the job has collectives: mpi, and srun has given its ranks neither PMIx nor PMI-2; see "
+        "`srun --mpi=list`");
+  }
+  auto backend = comm::make_mpi_backend();
+  self.recovery = protocol::Recovery::restart;
+  if (std::exchange(self.pmix_generation, 0) != 0 || self.rendezvous) {
+    self.rendezvous.reset();
+    std::tie(self.first_generation, self.id) = comm::mpi_world();
+  }
+  return backend;
+}
+
+std::unique_ptr<comm::Backend> make_transport(comm::Identity& self, cuda::Device* gpu,
+                                              bool all_have_one, bool spare_thread) {
+  const auto chosen = parse_enum<Collectives>(get_env(collectives_variable).value_or("auto"));
+  const bool can_use_nccl = gpu != nullptr && all_have_one;
+  if (chosen == Collectives::nccl && !can_use_nccl)
+    throw InputError("the job has collectives: nccl, and {} is not on a GPU", self.name);
+  if (chosen == Collectives::nccl || (chosen == Collectives::automatic && can_use_nccl))
+    return comm::make_nccl_backend(*gpu);
+  auto backend = chosen == Collectives::mpi ? on_mpi(self) : on_ucx(spare_thread);
   return gpu != nullptr ? comm::with_staging(std::move(backend), *gpu) : std::move(backend);
 }
 
@@ -45,10 +73,10 @@ std::unique_ptr<comm::Backend> with_any_timeline(std::unique_ptr<comm::Backend> 
 
 }  // namespace
 
-std::unique_ptr<comm::Backend> make_backend(const comm::Identity& self, cuda::Device* gpu,
+std::unique_ptr<comm::Backend> make_backend(comm::Identity& self, cuda::Device* gpu,
                                             bool all_have_one, bool spare_thread) {
   comm::ucx::release_hangup();
-  return with_any_timeline(make_transport(gpu, all_have_one, spare_thread), self);
+  return with_any_timeline(make_transport(self, gpu, all_have_one, spare_thread), self);
 }
 
 void leave_signals_to_program() {

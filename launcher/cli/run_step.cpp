@@ -221,8 +221,9 @@ int run_step(RunArguments run) {
   process::Command srun{{"srun"}, plan::without_plugin(process::current_environment())};
   for (Component& component : run.components) {
     const std::vector<std::string>& command = component.command.empty() ? last : component.command;
-    if (plan::needs_mpi(shared.framework) && !has_option(component, {"mpi"})) {
-      const std::string mpi = slurm::mpi_for(command, srun.environment, ".");
+    if ((shared.on_mpi() || plan::needs_mpi(shared.framework)) && !has_option(component, {"mpi"})) {
+      const std::string mpi = shared.on_mpi() ? slurm::mpi_for_open_mpi(srun.environment)
+                                              : slurm::mpi_for(command, srun.environment, ".");
       if (!mpi.empty()) component.options.push_back({"mpi", mpi});
     }
     if (!last.empty() && !has_option(component, {"job-name"}) &&

@@ -198,6 +198,7 @@ struct JobSpec {
   std::optional<Code> code;
   std::optional<TensorBoard> tensorboard;
   Fabric fabric = Fabric::automatic;
+  engine::Collectives collectives = engine::Collectives::automatic;
   Restart restart;
   std::optional<Seconds> deadline;
   std::string success = "all";    // or a role, or a replica
@@ -225,6 +226,8 @@ struct JobSpec {
   }
   // Whether the ranks pass through generations, and sgang writes their checkpoints.
   bool takes_steps() const { return train || stepping; }
+  // MPI ends every rank when one dies, and lets none join later.
+  bool on_mpi() const { return collectives == engine::Collectives::mpi; }
   // Whether the job's settings let survivors go on without a restart, if the program can.
   bool allows_recovery_in_place() const;
   // Whether they let the programs start again from state that their agents have kept.

@@ -64,7 +64,7 @@ SGANG_JSON_FIELDS(JobSpec, name, policy, array_index, slurm, srun, gpu_request, 
                   stepping, checkpoint, command, framework, per_node, modules, setup, node_setup,
                   teardown, teardown_timeout, env, workdir, args, secrets, image, volumes, code,
                   tensorboard, fabric, restart, deadline, success, linger, once, launchers,
-                  whole_nodes, setup_programs)
+                  whole_nodes, setup_programs, collectives)
 
 std::string encode_submission(const Submission& submission) {
   const JobSpec& job = submission.job;

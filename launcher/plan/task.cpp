@@ -103,6 +103,9 @@ Environment task_environment(const spec::JobSpec& job, const Place& place, Envir
   set("SGANG_NODE_RANK", place.node_rank);
   set("SGANG_NODES", place.nodes);
   set("SGANG_RESTART_COUNT", place.restarts);
+  inherited.erase(engine::collectives_variable);
+  if (job.collectives != engine::Collectives::automatic)
+    set(engine::collectives_variable, job.collectives);
   if (!place.address.empty()) set("SGANG_NODE_ADDR", place.address);
   if (place.master.port != 0) {
     set("SGANG_MASTER_ADDR", place.master.address);

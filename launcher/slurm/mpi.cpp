@@ -38,11 +38,16 @@ bool is_mpich(const std::vector<std::string>& command, const std::string& path,
 
 }  // namespace
 
+std::string mpi_for_open_mpi(const process::Environment& environment) {
+  if (environment.contains("SLURM_MPI_TYPE")) return "";
+  return has_mpi("pmix") ? "pmix" : has_mpi("pmi2") ? "pmi2" : "";
+}
+
 std::string mpi_for(const std::vector<std::string>& command,
                     const process::Environment& environment, const fs::path& directory) {
   if (environment.contains("SLURM_MPI_TYPE")) return "";
-  if (!is_mpich(command, spec::value_of(environment, "PATH"), directory) && has_mpi("pmix"))
-    return "pmix";
+  if (!is_mpich(command, spec::value_of(environment, "PATH"), directory))
+    return mpi_for_open_mpi(environment);
   return has_mpi("pmi2") ? "pmi2" : "";
 }
 

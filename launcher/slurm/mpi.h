@@ -8,5 +8,6 @@ namespace sgang::slurm {
 // MPICH starts every task as a world of its own, with no error.
 std::string mpi_for(const std::vector<std::string>& command,
                     const process::Environment& environment, const fs::path& directory);
+std::string mpi_for_open_mpi(const process::Environment& environment);
 
 }  // namespace sgang::slurm

@@ -48,6 +48,7 @@ std::optional<HookFailure> prepare_srun_files(const Hooks& hooks, bool foregroun
 
 std::string mpi_of(const spec::JobSpec& job, process::Environment environment) {
   if (const auto* chosen = spec::find_option(job.srun, "mpi")) return chosen->value.value_or("");
+  if (job.on_mpi()) return slurm::mpi_for_open_mpi(environment);
   // PMIx loads its parts from where they are on the host.
   if (job.train && !spec::all_images(job).empty()) return "none";
   // Slurm's plugin mixes up the nodes when a later component has an earlier one.

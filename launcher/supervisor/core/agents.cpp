@@ -66,7 +66,9 @@ void Agents::enlist(const Slot& slot) {
 void Agents::launch_all() {
   const int size = context_.allocation.ranks;
   const uint64_t launch = ++context_.ledger().launches;
-  const bool pmix = context_.job.train && context_.state.mpi.starts_with("pmix");
+  // On MPI, PMIx is that library's.
+  const bool pmix =
+      context_.job.train && !context_.job.on_mpi() && context_.state.mpi.starts_with("pmix");
   placement_.reset();
   reset_roster();
   roster.set_quorum({.members = static_cast<size_t>(size)});

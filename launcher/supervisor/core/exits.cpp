@@ -21,6 +21,7 @@ constexpr auto words_for_a_lost_peer = std::to_array<std::string_view>({
     "UnavailableError",            // TensorFlow
     "JAX distributed service detected fatal errors",
     ".Broken: ",             // sgang.Run
+    "MPI failed: ",          // collectives: mpi
     "HorovodInternalError",  // Horovod, and sgang.torch
 });
 

@@ -265,10 +265,14 @@ void Gang::joined(const Slot& slot, const protocol::Joined& joined) {
     return;
   }
   // One rank can get this far only if all have finalized PMIx.
-  const bool in_place = context_.job.train || slot.declared == Recovery::in_place;
-  if (!context_.job.train && (in_place || context_.job.stepping)) {
+  const spec::JobSpec& job = context_.job;
+  const bool in_place = !job.on_mpi() && (job.train || slot.declared == Recovery::in_place);
+  if (job.on_mpi())
+    context_.note(
+        "collectives are on MPI, so a death restarts every rank from the last checkpoint");
+  if (!job.train && (in_place || job.stepping || job.on_mpi())) {
     // What was saved before is then another run's.
-    if (!context_.saves_steps() && joined.step == 0 && !context_.job.stepping)
+    if (!context_.saves_steps() && joined.step == 0 && !job.stepping)
       context_.status.saved_step.reset();
     context_.ledger().takes_steps = true;
   }

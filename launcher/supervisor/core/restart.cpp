@@ -59,7 +59,13 @@ Decision Restart::ready(const Slot& slot, const protocol::Ready& ready) {
 Decision Restart::exited(const Slot& slot, const protocol::Exited& exit) {
   if (!context_.running()) return exited_in_a_stop(slot, exit);
   const spec::JobSpec& job = context_.job;
-  if (succeeded(exit) && !job.train) {
+  // The engine is past its first generation here only on MPI. Its last checkpoint is published.
+  const bool engine_ended = job.train && context_.state.formed && exit.signal == 0;
+  if (engine_ended && exit.code == exit_resumable) {
+    agents_.slots.edit(slot)->phase = Phase::done;
+    return Decision::stop({Kind::warned, "told to stop"});
+  }
+  if (succeeded(exit) && (!job.train || engine_ended)) {
     if (job.restart_policy(*slot.role) == RestartPolicy::always && !slot.decides) {
       context_.status.count_restart(context_.now.unix_ms,
                                     slot.name + " exited, and its policy is always",

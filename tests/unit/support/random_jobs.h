@@ -103,6 +103,7 @@ class RandomJobs {
         {"framework", "pytorch|tensorflow|deepspeed|horovod|mpi|lightning|jax"},
         {"launch", "per-node"},
         {"modules", "[m/1, n]|{purge: true, use: [d], load: [m]}"},
+        {"collectives", "ucx|nccl|mpi"},
         {"fabric", "infiniband|roce|tcp|none"},
         {"success", "worker|worker-0"},
         {"signal", "USR1"}};

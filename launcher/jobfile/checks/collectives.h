@@ -1,0 +1,10 @@
+#pragma once
+
+#include "launcher/jobfile/job_file.h"
+
+namespace sgang::spec {
+
+// Refuses a job that its `collectives` cannot carry. After its roles are complete.
+void check_collectives(const JobFile& file);
+
+}  // namespace sgang::spec
