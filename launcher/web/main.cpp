@@ -1,48 +1,33 @@
 // The server behind `sgang dashboard` and `sgang logviewer`. It is a program of its own so that
 // `sgang`, which every task starts, does not need the HTTP library and what that loads.
 
+#include <fcntl.h>
 #include <httplib.h>
-#include <poll.h>
 
-#include <array>
-#include <atomic>
 #include <csignal>
-#include <thread>
 
 #include "base/text.h"
 #include "launcher/process/signals.h"
 #include "launcher/report/tunnel.h"
 #include "launcher/web/api.h"
 #include "launcher/web/assets.h"
+#include "launcher/web/reception.h"
 
 namespace sgang::web {
 namespace {
 
-// The library holds a request of any length in memory, and waits for a slow one for ever, before it
-// can be refused. So requests are read here, within limits, and it only gets to answer them.
+// The library holds a request of any length in memory, and a thread for as long as it takes to
+// come. So it only gets to answer those that Reception has read, and that have the token.
 class Http final : public httplib::Server {
-  bool process_and_close_socket(int socket) override {
-    constexpr size_t longest_request = 32 << 10;
-    const Fd connection(socket);
-    const auto deadline = Clock::now() + 5s;
-    std::string request;
-    while (request.find("\r\n\r\n") == std::string::npos) {
-      std::array<char, 4096> block{};
-      pollfd input{socket, POLLIN, 0};
-      if (request.size() > longest_request || Clock::now() > deadline ||
-          ::poll(&input, 1, poll_timeout(deadline)) <= 0) {
-        return false;
-      }
-      const ssize_t got = ::read(socket, block.data(), block.size());
-      if (got <= 0) return false;
-      request.append(block.data(), static_cast<size_t>(got));
-    }
+ public:
+  std::string response_to(const std::string& request) {
     httplib::detail::BufferStream stream;
     stream.write(request.data(), request.size());
     respond(*this, stream);
-    return write_fully(socket, std::string_view(stream.get_buffer()).substr(request.size()));
+    return stream.get_buffer().substr(request.size());
   }
 
+ private:
   // Later releases of the library also take the addresses of both ends.
   template <typename Self>
   static void respond(Self& self, httplib::Stream& stream) {
@@ -64,13 +49,6 @@ class Server {
          {"X-Content-Type-Options", "nosniff"},
          {"Referrer-Policy", "no-referrer"},
          {"Cache-Control", "no-store"}});
-    // The library's default would let two servers share a port.
-    http_.set_socket_options([](int socket) {
-      const int on = 1;
-      ::setsockopt(socket, SOL_SOCKET, SO_REUSEADDR, &on, sizeof on);
-    });
-    // An open connection holds one of the threads.
-    http_.new_task_queue = [] { return new httplib::ThreadPool(8); };
     // Before any body is read.
     http_.set_pre_routing_handler(
         [this](const httplib::Request& request, httplib::Response& response) {
@@ -79,38 +57,45 @@ class Server {
         });
   }
 
-  // Returns the port.
-  int bind(int wanted) {
-    const int port = wanted == 0                               ? http_.bind_to_any_port("127.0.0.1")
-                     : http_.bind_to_port("127.0.0.1", wanted) ? wanted
-                                                               : -1;
-    if (port < 0)
-      throw Error("cannot listen on port {}; choose another, or leave out --port", wanted);
-    return port;
-  }
-
   const std::string& root() const { return root_; }
 
   // False if it was a signal that ended it.
-  bool serve_until_idle(Duration idle, process::Signals& signals) {
-    std::atomic<bool> stopped = false;
-    const std::jthread listener([&] {
-      http_.listen_after_bind();
-      stopped = true;
-    });
+  bool serve_until_idle(Reception& reception, Duration idle, process::Signals& signals) {
+    httplib::ThreadPool threads(8);
     bool signalled = false;
-    while (!signalled && !stopped && Clock::now() < used_.load() + idle) {
-      signalled = !signals.wait(poll_timeout(used_.load() + idle)).empty();
+    for (auto used = Clock::now(); !signalled && Clock::now() < used + idle;) {
+      for (Reception::Request& request : reception.wait(used + idle, signals.interest())) {
+        if (!has_token(request.text)) {
+          write_fully(request.connection.get(), refusal);
+          continue;
+        }
+        used = Clock::now();
+        threads.enqueue([this, held = std::make_shared<Reception::Request>(std::move(request))] {
+          send(held->connection.get(), http_.response_to(held->text));
+        });
+      }
+      signalled = !signals.take().empty();
     }
-    // It takes no notice of stop() until it has begun to listen.
-    while (!stopped && !http_.is_running()) std::this_thread::sleep_for(1ms);
-    http_.stop();
+    threads.shutdown();
     return !signalled;
   }
 
  private:
-  // Compares in constant time.
-  bool has_token(std::string_view path) const {
+  static constexpr std::string_view refusal =
+      "HTTP/1.1 403 Forbidden\r\nContent-Type: application/json\r\nConnection: close\r\n\r\n"
+      R"({"error":"open the whole address that sgang printed"})";
+
+  static void send(int connection, std::string_view response) {
+    const timeval patience{.tv_sec = 5};
+    ::setsockopt(connection, SOL_SOCKET, SO_SNDTIMEO, &patience, sizeof patience);
+    ::fcntl(connection, F_SETFL, 0);
+    write_fully(connection, response);
+  }
+
+  // The request begins "METHOD /TOKEN/...". Compares in constant time.
+  bool has_token(std::string_view request) const {
+    request.remove_prefix(request.find(' ') + 1);
+    const std::string path = std::string(request.substr(0, request.find_first_of(" ?"))) + "/";
     if (path.size() < root_.size()) return false;
     int difference = 0;
     for (size_t i = 0; i < root_.size(); ++i) difference |= path[i] ^ root_[i];
@@ -123,10 +108,6 @@ class Server {
       // With no charset the library would compress it, and its Brotli takes seconds.
       response.set_content(dump_json(body), "application/json; charset=utf-8");
     };
-    if (!has_token(request.path + "/")) {
-      return reply(403, {{"error", "open the whole address that sgang printed"}});
-    }
-    used_ = Clock::now();
     if (request.method != "GET" && request.method != "HEAD") {
       return reply(405, {{"error", "the dashboard only shows"}});
     }
@@ -164,7 +145,6 @@ class Server {
   // In the path, and not in a cookie, which a browser would also send to the host's other ports.
   std::string root_ = "/" + random_hex(16) + "/";
   Api api_;
-  std::atomic<Clock::time_point> used_ = Clock::now();
   Http http_;
 };
 
@@ -172,7 +152,8 @@ int serve(const Json& settings) {
   process::Signals signals{SIGINT, SIGTERM, SIGHUP};
   const spec::Seconds idle(settings.at("idle").get<int64_t>());
   Server server(settings.at("only"), spec::Seconds(settings.at("poll").get<int64_t>()));
-  const int port = server.bind(settings.at("port"));
+  Reception reception(settings.at("port"));
+  const int port = reception.port();
   const std::string url = fmt::format("http://127.0.0.1:{}{}", port, server.root());
   const std::string ssh = report::tunnel_to("127.0.0.1", port);
   if (settings.at("json") == true) {
@@ -184,7 +165,7 @@ int serve(const Json& settings) {
         url, ssh, spec::format_duration(idle));
   }
   std::fflush(stdout);
-  if (server.serve_until_idle(idle, signals)) {
+  if (server.serve_until_idle(reception, idle, signals)) {
     log_line(
         fmt::format("sgang: the dashboard has ended after {} unused", spec::format_duration(idle)));
   }

@@ -7,7 +7,7 @@ import subprocess
 import sys
 import urllib.error
 import urllib.request
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -84,6 +84,18 @@ def test_the_dashboard_is_on_loopback_behind_its_token_and_needs_nothing_else(wo
         assert f"cannot listen on port {port}" in error
         server.terminate()
         assert server.wait() == 0
+
+
+def test_connections_that_never_finish_hold_up_nobody(workspace):
+    with serving(workspace, "dashboard") as (_, url), ExitStack() as stack:
+        address = ("127.0.0.1", urlsplit(url).port)
+        idlers = [stack.enter_context(socket.create_connection(address)) for _ in range(700)]
+        for idler in idlers:
+            idler.sendall(b"GET /")
+        assert ask(url + "api/jobs")["total"] == 0
+        # The answer did not wait for them to be dropped.
+        with pytest.raises(BlockingIOError):
+            idlers[-1].recv(1, socket.MSG_DONTWAIT)
 
 
 def test_its_answers_are_bounded_and_a_logviewer_has_only_its_job(workspace):
