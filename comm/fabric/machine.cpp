@@ -1,5 +1,7 @@
 #include "comm/fabric/machine.h"
 
+#include <sys/resource.h>
+
 #include <algorithm>
 #include <cstring>
 
@@ -94,6 +96,15 @@ Machine discover(const fs::path& root) {
     }
   }
   return machine;
+}
+
+std::string memlock_advice() {
+  rlimit limit{};
+  if (::getrlimit(RLIMIT_MEMLOCK, &limit) != 0 || limit.rlim_cur == RLIM_INFINITY) return "";
+  return fmt::format(
+      "the memlock limit (ulimit -l) is {} KiB, which is too low for RDMA; have an admin set "
+      "LimitMEMLOCK=infinity for slurmd, or use fabric: tcp",
+      limit.rlim_cur >> 10);
 }
 
 std::vector<int> parse_cpu_list(std::string_view text) {

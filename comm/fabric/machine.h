@@ -45,6 +45,9 @@ struct Machine {
 fs::path sysfs();
 Machine discover(const fs::path& root);
 
+// What to tell of a failure to register memory for RDMA, or empty if this process has no limit.
+std::string memlock_advice();
+
 // "0-3,8"
 std::vector<int> parse_cpu_list(std::string_view text);
 std::string format_cpu_list(std::vector<int> cpus);

@@ -30,7 +30,7 @@ Links::Links(const Context& context, const std::string& host) : memory_(host), w
 
 std::string Links::address() const {
   return std::string(reinterpret_cast<const char*>(&memory_.address()), sizeof(MemoryAddress)) +
-         worker_.address();
+         own_ports() + '\0' + worker_.address();
 }
 
 uint64_t Links::host_in(const std::string& address) { return memory_in(address).host; }
@@ -66,7 +66,9 @@ void Links::set_address(int peer, const std::string& address) {
   if (place(peer) >= 0) {
     memory_.set_address(place(peer), memory);
   } else {
-    worker_.set_address(peer, address.substr(sizeof memory));
+    const size_t end = address.find('\0', sizeof memory);
+    if (end > sizeof memory) ports_[peer] = address.substr(sizeof memory, end - sizeof memory);
+    worker_.set_address(peer, address.substr(end + 1));
   }
   known_[peer] = true;
   --unknown_;
@@ -93,7 +95,14 @@ Signature Links::signature_in(ucp_tag_t tag) { return Signature{tag & signature_
 
 const char* Links::trouble(int peer) {
   if (place(peer) >= 0) return memory_.alive(place(peer)) ? nullptr : "it has gone";
+  worker_.watch(peer);
   return worker_.health(peer) == UCS_OK ? nullptr : ucs_status_string(worker_.health(peer));
+}
+
+std::string Links::route(int peer) const {
+  const auto theirs = ports_.find(peer);
+  if (theirs == ports_.end() || own_ports().empty()) return "";
+  return fmt::format(" between {} and {}", own_ports(), theirs->second);
 }
 
 void Links::sleep(Duration longest) {

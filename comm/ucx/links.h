@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <list>
+#include <map>
 #include <set>
 
 #include "comm/ucx/shared_memory.h"
@@ -59,6 +60,8 @@ class Links {
   bool progress() { return has_network_ && worker_.progress(); }
   // Why the peer cannot be reached, or null.
   const char* trouble(int peer);
+  // For a message about such trouble: " between port A of X and port B of Y", or empty.
+  std::string route(int peer) const;
   // Returns when there may be something to do, after Worker::wake(), or after `longest`.
   void sleep(Duration longest);
 
@@ -82,6 +85,7 @@ class Links {
   Worker worker_;
   const Generation* generation_ = nullptr;
   std::vector<bool> known_;
+  std::map<int, std::string> ports_;  // of the peers on RDMA
   size_t unknown_ = 0;
   std::optional<Topology> topology_;
   std::vector<int> places_;

@@ -3,10 +3,12 @@
 #include <poll.h>
 #include <sched.h>
 #include <sys/eventfd.h>
+#include <sys/utsname.h>
 #include <ucs/debug/log_def.h>
 
 #include <algorithm>
 #include <array>
+#include <atomic>
 #include <cstdio>
 #include <cstdlib>
 #include <mutex>
@@ -19,6 +21,7 @@ namespace sgang::comm::ucx {
 namespace {
 
 void check(ucs_status_t status, const char* action) {
+  require_locked_memory();
   if (status != UCS_OK) throw Error("UCX cannot {}: {}", action, ucs_status_string(status));
 }
 
@@ -27,26 +30,84 @@ void set_default(const char* name, const char* value) { ::setenv(name, value, 0)
 // A broken generation leaves messages unmatched and unsent, and UCX warns of each as it goes.
 thread_local bool discarding_worker = false;
 
+std::atomic<bool> out_of_locked_memory = false;
+
 ucs_log_func_rc_t filter_log(const char* /*file*/, unsigned /*line*/, const char* /*function*/,
                              ucs_log_level_t level, const ucs_log_component_config_t* /*component*/,
-                             const char* /*format*/, va_list /*arguments*/) {
+                             const char* format, va_list arguments) {
+  if (level == UCS_LOG_LEVEL_ERROR) {
+    std::array<char, 1024> text{};
+    va_list copy;
+    va_copy(copy, arguments);
+    std::vsnprintf(text.data(), text.size(), format, copy);
+    va_end(copy);
+    // UCX returns no status for a pool of buffers that cannot grow.
+    if (std::string_view(text.data()).find("ulimit -l") != std::string::npos &&
+        !fabric::memlock_advice().empty()) {
+      out_of_locked_memory = true;
+    }
+  }
   return discarding_worker && level == UCS_LOG_LEVEL_WARN ? UCS_LOG_FUNC_RC_STOP
                                                           : UCS_LOG_FUNC_RC_CONTINUE;
 }
 
+// Its keepalive takes a datagram endpoint, which then also sets up the connection. If the peer does
+// not answer that, the process fails an assertion.
+bool is_1_13() {
+  unsigned major = 0;
+  unsigned minor = 0;
+  unsigned release = 0;
+  ucp_get_version(&major, &minor, &release);
+  return major == 1 && minor == 13;
+}
+
+// Where that would happen, the keepalive is off, and a rank pings the peers that it waits for.
+bool pings() {
+  static const bool needed = is_1_13() && !own_ports().empty();
+  return needed;
+}
+constexpr unsigned ping_id = 0;
+constexpr auto ping_interval = 1s;
+
+bool may_use_verbs() { return !get_env("UCX_TLS").value_or("").starts_with("^ib"); }
+
+std::string describe_ports() {
+  const std::vector<std::string> allowed = split(get_env("UCX_NET_DEVICES").value_or("all"), ',');
+  std::vector<std::string> names;
+  for (const fabric::Port& port : fabric::discover("/sys").ports) {
+    if (port.active && (allowed[0] == "all" || std::ranges::count(allowed, port.name()) > 0))
+      names.push_back(port.name());
+  }
+  if (names.empty() || !may_use_verbs()) return "";
+  utsname system{};
+  ::uname(&system);
+  return fmt::format("port {} of {}", join(names, " or "),
+                     get_env("SLURMD_NODENAME").value_or(system.nodename));
+}
+
 }  // namespace
+
+void require_locked_memory() {
+  if (out_of_locked_memory)
+    throw InputError("UCX cannot register memory on {}: {}", own_ports(), fabric::memlock_advice());
+}
+
+const std::string& own_ports() {
+  static const std::string ports = describe_ports();
+  return ports;
+}
 
 Context make_context() {
   // Without this, asking to hear of dead peers makes UCX give up shared memory in silence.
   set_default("UCX_MM_ERROR_HANDLING", "y");
   // A dead peer on shared memory is found only by the keepalive, by default after 20 s.
-  set_default("UCX_KEEPALIVE_INTERVAL", "1s");
+  set_default("UCX_KEEPALIVE_INTERVAL", pings() ? "inf" : "1s");
   // Receivers fetch large messages, so a rank that was given up for dead cannot write to ours.
   set_default("UCX_RNDV_SCHEME", "get_zcopy");
   // Without RDMA a handshake saves no copy. Its first use on a connection also starts an exchange
   // in which UCX 1.13 fails an assertion if the peer dies or leaves.
-  const bool rdma = !fabric::usable_ports(fabric::discover("/sys"), "auto").empty() &&
-                    !get_env("UCX_TLS").value_or("").starts_with("^ib");
+  const bool rdma =
+      !fabric::usable_ports(fabric::discover("/sys"), "auto").empty() && may_use_verbs();
   if (!rdma) set_default("UCX_RNDV_THRESH", "inf");
   // Handling one socket's event can close another's, when a peer dies while both sides are
   // connecting. If that one's event is in the same batch, UCX 1.13 fails an assertion.
@@ -69,7 +130,7 @@ Context make_context() {
   check(ucp_config_read(nullptr, nullptr, &config), "read its configuration");
   ucp_params_t params{};
   params.field_mask = UCP_PARAM_FIELD_FEATURES | UCP_PARAM_FIELD_MT_WORKERS_SHARED;
-  params.features = UCP_FEATURE_TAG | UCP_FEATURE_WAKEUP;
+  params.features = UCP_FEATURE_TAG | UCP_FEATURE_WAKEUP | (is_1_13() ? UCP_FEATURE_AM : 0);
   params.mt_workers_shared = 1;
   ucp_context_h context = nullptr;
   const ucs_status_t status = ucp_init(&params, config, &context);
@@ -117,6 +178,14 @@ Worker::Worker(Context context)
   params.thread_mode = UCS_THREAD_MODE_SERIALIZED;
   check(ucp_worker_create(context_.get(), &params, &worker_), "create a worker");
   check(ucp_worker_get_efd(worker_, &events_), "give a worker's event descriptor");
+  if (!is_1_13()) return;
+  const ucp_am_handler_param_t ignoring{
+      .field_mask = UCP_AM_HANDLER_PARAM_FIELD_ID | UCP_AM_HANDLER_PARAM_FIELD_CB,
+      .id = ping_id,
+      .cb = [](void*, const void*, size_t, void*, size_t, const ucp_am_recv_param_t*) {
+        return UCS_OK;
+      }};
+  check(ucp_worker_set_am_recv_handler(worker_, &ignoring), "take pings");
 }
 
 Worker::~Worker() {
@@ -170,6 +239,18 @@ void Worker::connect(int peer) {
     target.endpoint = nullptr;
     target.health = status;
   }
+}
+
+// The port reports an error if nothing acknowledges the ping.
+void Worker::watch(int peer) {
+  Peer& target = peers_[peer];
+  if (!pings() || target.endpoint == nullptr || target.health != UCS_OK) return;
+  const auto now = Clock::now();
+  if (now < target.next_ping) return;
+  target.next_ping = now + ping_interval;
+  const ucp_request_param_t params{};
+  void* const sending = ucp_am_send_nbx(target.endpoint, ping_id, nullptr, 0, nullptr, 0, &params);
+  if (UCS_PTR_IS_PTR(sending)) ucp_request_free(sending);
 }
 
 // UCX before 1.14 tells which transport it chose only in a report for people, with lines such as

@@ -14,6 +14,10 @@ namespace sgang::comm::ucx {
 
 using Context = std::shared_ptr<ucp_context>;
 Context make_context();
+// Throws InputError once UCX has run out of locked memory, which it would try again for ever.
+void require_locked_memory();
+// The RDMA ports that UCX may use here, for messages: "port mlx5_0:1 of node7". Empty if none.
+const std::string& own_ports();
 
 // A send or receive in flight. An empty one has finished.
 class Request {
@@ -53,6 +57,8 @@ class Worker {
   bool connected(int peer) const { return peers_[peer].endpoint != nullptr; }
   // UCS_OK until the connection has failed.
   ucs_status_t health(int peer) const { return peers_[peer].health; }
+  // For a peer that is being waited for: sees to it that health() notices its loss.
+  void watch(int peer);
   std::string transport(int peer);
 
   Request send(int peer, ucp_tag_t tag, const void* data, size_t bytes);
@@ -75,6 +81,7 @@ class Worker {
     std::string address;
     ucp_ep_h endpoint = nullptr;
     ucs_status_t health = UCS_OK;
+    Clock::time_point next_ping;
   };
 
   Context context_;

@@ -4,6 +4,7 @@
 
 #include "base/text.h"
 #include "launcher/job/expand.h"
+#include "launcher/jobfile/checks/collectives.h"
 #include "launcher/jobfile/checks/consistency.h"
 #include "launcher/jobfile/checks/secret_uses.h"
 #include "launcher/jobfile/checks/sizes.h"
@@ -158,6 +159,7 @@ JobFile read_job(yaml::Node root, const fs::path& directory, const fs::path& che
                     std::ranges::none_of(job.roles, [&](const Role& role) {
                       return file.given({"roles", role.name, "cpus"});
                     });
+  check_collectives(file);
   if (job.workdir.empty()) job.workdir = escape_variables(job.directory);
   if (job.checkpoint.dir.empty()) {
     job.checkpoint.dir = escape_variables((checkpoint_root / job.name).native());

@@ -7,6 +7,7 @@
 
 #include "base/error.h"
 #include "base/text.h"
+#include "comm/fabric/machine.h"
 #include "comm/protocol/variables.h"
 #include "launcher/rank/process_tree.h"
 #include "launcher/rank/secret_file.h"
@@ -18,6 +19,17 @@ namespace sgang::rank {
 namespace {
 
 constexpr Duration time_to_terminate = spec::Restart::time_to_terminate;
+
+// NCCL, UCX and MPI all name the call of libibverbs that failed, and few say why it may have.
+void add_memlock_advice(std::vector<std::string>& last_lines) {
+  const auto mentions = [&](std::string_view words) {
+    return std::ranges::any_of(
+        last_lines, [&](const std::string& line) { return line.find(words) != std::string::npos; });
+  };
+  const std::string advice = fabric::memlock_advice();
+  if (!advice.empty() && !mentions(advice) && (mentions("ibv_reg_mr") || mentions("ibv_create_")))
+    last_lines.push_back("sgang: " + advice);
+}
 
 }  // namespace
 
@@ -203,8 +215,9 @@ std::optional<protocol::Exited> Program::check(Clock::time_point now) {
   if (exit_->ok() && socket_.fails_rank()) exit_->code = exit_bad_input;
   const bool starved =
       !exit_->ok() && !frozen_ && memory_kills_.explain(exit_->status() == 128 + SIGKILL);
-  return protocol::Exited{member_, exit_->code,          exit_->signal,
-                          frozen_, output_.last_lines(), starved};
+  std::vector<std::string> lines = output_.last_lines();
+  if (!exit_->ok()) add_memlock_advice(lines);
+  return protocol::Exited{member_, exit_->code, exit_->signal, frozen_, std::move(lines), starved};
 }
 
 }  // namespace sgang::rank

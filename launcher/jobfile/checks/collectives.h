@@ -4,7 +4,7 @@
 
 namespace sgang::spec {
 
-// Refuses a job that its `collectives` cannot carry. After its roles are complete.
+// Refuses a job that its `collectives` cannot carry. After its roles and Slurm options are read.
 void check_collectives(const JobFile& file);
 
 }  // namespace sgang::spec

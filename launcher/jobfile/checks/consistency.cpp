@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "base/text.h"
-#include "launcher/jobfile/checks/collectives.h"
 #include "launcher/jobfile/checks/launcher_checks.h"
 #include "launcher/jobfile/checks/programs.h"
 #include "launcher/jobfile/checks/stepping.h"
@@ -97,9 +96,9 @@ void complete_roles(JobFile& file, const Environment& environment) {
 void complete_and_check(JobFile& file) {
   const JobSpec& job = file.job;
   complete_stepping(file);
-  job.train ? complete_train(file) : complete_program(file);
-  check_collectives(file);
-  if (!job.train && !job.restart.requeue_on_exit.empty() && !job.restart.requeue) {
+  if (job.train) return complete_train(file);
+  complete_program(file);
+  if (!job.restart.requeue_on_exit.empty() && !job.restart.requeue) {
     file.where("restart.requeue_on_exit").refuse("requeue_on_exit needs restart.requeue, its cap");
   }
 }
