@@ -20,7 +20,7 @@ heavy_packages=(chromium slurmdbd mariadb-server-core)
 # For `./dev test --cluster` alone.
 vm_packages=(
   qemu-system-x86 busybox-static cpio kmod e2fsprogs ibverbs-providers nfs-kernel-server procps
-  openmpi-bin python3-torch curl
+  openmpi-bin python3-torch curl ucx-utils
 )
 lint_packages=(clang-format-22 clang-tidy-22 libomp-22-dev shellcheck)
 
