@@ -43,7 +43,7 @@ class User:
         return int(self.run("bash", "-c", wrapper, script, output).out)
 
     def write(self, name: str, text: str) -> None:
-        self.run("install", "--mode=600", "/dev/stdin", name, stdin=text)
+        self.run("sh", "-c", 'umask 077; cat >"$0"', name, stdin=text)
 
     def submit(self, name: str, **sections: Any) -> None:
         # The default is for machines that answer at once.

@@ -13,6 +13,9 @@ mount_system() {
   mount -t devpts devpts /dev/pts
   for folder in /dev/shm /run /tmp /var/tmp /var/lib/nfs; do mount -t tmpfs tmpfs $folder; done
   ln -s /proc/self/fd /dev/fd
+  ln -s fd/0 /dev/stdin
+  ln -s fd/1 /dev/stdout
+  ln -s fd/2 /dev/stderr
   mount --bind /site/modules /lib/modules
   mount --bind /site/sgang /opt/sgang
   mkdir /logs
