@@ -1,4 +1,5 @@
 import shlex
+import subprocess
 
 import pytest
 
@@ -24,6 +25,14 @@ def reports(tmp_path):
     """Writes report.py. Calling it gives what the ranks that ran it have reported."""
     (tmp_path / "report.py").write_text(PROGRAM)
     return lambda: take_reports(tmp_path)
+
+
+@pytest.fixture
+def no_locks(tmp_path):
+    """The variables under which files have no locks."""
+    library, source = tmp_path / "no_locks.so", ROOT / "tests/harness/no_locks.c"
+    subprocess.run(["cc", "-shared", "-fPIC", "-o", library, source], check=True)
+    return {"LD_PRELOAD": str(library)}
 
 
 @pytest.fixture(params=["lmod", "environment-modules"])

@@ -8,6 +8,7 @@
 
 #include <array>
 #include <memory>
+#include <random>
 
 #include "base/error.h"
 #include "base/text.h"
@@ -49,17 +50,38 @@ auto parse_address(const std::string& address, int port) {
   return std::unique_ptr<addrinfo, decltype(&::freeaddrinfo)>(found, ::freeaddrinfo);
 }
 
-}  // namespace
-
-Fd listen_anywhere() {
+// Empty if the port is taken. Without SO_REUSEADDR that includes one with connections that are
+// still closing, which a program that is handed the port could not bind.
+Fd listen_unless_taken(int port) {
   Fd socket(::socket(AF_INET6, socket_type, 0));
   const int off = 0;
-  if (!socket || ::setsockopt(socket.get(), IPPROTO_IPV6, IPV6_V6ONLY, &off, sizeof off) != 0) {
-    socket.reset(::socket(AF_INET, socket_type, 0));
+  const bool both =
+      socket && ::setsockopt(socket.get(), IPPROTO_IPV6, IPV6_V6ONLY, &off, sizeof off) == 0;
+  if (!both) socket.reset(::socket(AF_INET, socket_type, 0));
+  const auto any = parse_address(both ? "::" : "0.0.0.0", port);
+  if (socket && ::bind(socket.get(), any->ai_addr, any->ai_addrlen) == 0 &&
+      ::listen(socket.get(), 4096) == 0) {
+    return socket;
   }
-  // Listening on an unbound socket binds it to any address and a free port.
-  if (!socket || ::listen(socket.get(), 4096) != 0) throw_errno("cannot listen for the ranks");
-  return socket;
+  if (errno != EADDRINUSE || port == 0) throw_errno("cannot listen for the ranks");
+  return {};
+}
+
+}  // namespace
+
+Fd listen_anywhere(int first_port, int last_port) {
+  const int count = last_port - first_port + 1;
+  // A port that is kept for a program is free until that binds it. Open MPI takes a range
+  // from the bottom up, so this goes down, from a random place in the upper half.
+  std::random_device random;
+  const int start = std::uniform_int_distribution(0, count / 2)(random);
+  for (int i = 0; i < count; ++i) {
+    if (Fd socket = listen_unless_taken(last_port - (start + i) % count)) return socket;
+  }
+  throw Error(
+      "cannot listen for the ranks: every port of {}-{} is taken; that is Slurm's SrunPortRange "
+      "unless the site file has `ports`, so give a wider range there, or `ports: any`",
+      first_port, last_port);
 }
 
 Fd listen_at(const std::string& address, int port) {

@@ -6,8 +6,9 @@
 
 namespace sgang::protocol {
 
-// On every address of this host, at a port that the kernel chooses.
-Fd listen_anywhere();
+// On every address of this host, at a free port of that range, or with 0, one that the kernel
+// chooses.
+Fd listen_anywhere(int first_port = 0, int last_port = 0);
 Fd listen_at(const std::string& address, int port);
 // Looks no name up. The socket may still be connecting, and is empty if that failed at once.
 Fd dial(const std::string& address, int port);

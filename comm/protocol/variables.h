@@ -7,9 +7,10 @@ inline constexpr const char* port = "SGANG_SUPERVISOR_PORT";
 inline constexpr const char* secret = "SGANG_SECRET";
 inline constexpr const char* launch = "SGANG_LAUNCH";
 inline constexpr const char* record = "SGANG_AGENT_RECORD";
+inline constexpr const char* ports = "SGANG_AGENT_PORTS";  // the range in which it listens
 
 // To the tasks of a step that has no supervisor. Slurm passes SLURM_* on even under --export=NONE.
-inline constexpr const char* rendezvous = "SLURM_SGANG_RENDEZVOUS";  // PORT:SECRET
+inline constexpr const char* rendezvous = "SLURM_SGANG_RENDEZVOUS";  // PORT:RANGE:SECRET
 inline constexpr const char* framework = "SLURM_SGANG_FRAMEWORK";
 inline constexpr const char* job = "SLURM_SGANG_JOB";
 

@@ -18,6 +18,7 @@
 #include "launcher/queue/state/attempt.h"
 #include "launcher/queue/state/commands.h"
 #include "launcher/secrets/values.h"
+#include "launcher/slurm/config.h"
 #include "launcher/store/command_lock.h"
 
 namespace sgang::cli {

@@ -6,6 +6,7 @@
 #include "comm/protocol/variables.h"
 #include "launcher/cli/continuing.h"
 #include "launcher/cli/job_files.h"
+#include "launcher/cli/site_settings.h"
 #include "launcher/cli/unsupervised.h"
 #include "launcher/command/srun_arguments.h"
 #include "launcher/plan/request.h"
@@ -66,6 +67,7 @@ int plugin_meet(const std::string& framework, int srun, const std::vector<std::s
   if (!framework.empty()) job.framework = checked_framework("--sgang-framework", framework);
   if (srun != 0 && has_job) start_step(job, step_command(command));
   if (srun != 0 && rank::needs_rendezvous(job.framework, has_job)) {
+    job.ports = site_ports();
     fmt::print("{}", supervisor::open_rendezvous(job, srun));
   }
   return 0;

@@ -4,9 +4,11 @@
 #include "launcher/cli/job_files.h"
 #include "launcher/host/tool.h"
 #include "launcher/host/volumes.h"
+#include "launcher/plan/inheritance.h"
 #include "launcher/plan/limits.h"
 #include "launcher/plan/task.h"
 #include "launcher/slurm/client.h"
+#include "launcher/slurm/config.h"
 
 namespace sgang::cli {
 namespace {
@@ -84,16 +86,31 @@ void check_with_engine(const spec::JobFile& file, spec::Submission submission,
 void require_within_limits(const spec::JobFile& file) {
   const std::string otherwise = get_env("SBATCH_PARTITION").value_or("");
   std::optional<plan::Excess> excess;
+  bool may_be_lifted = false;
   try {
     excess = plan::find_excess(file.job, slurm::describe_partitions(), otherwise);
+    may_be_lifted = excess && slurm::may_adjust_jobs();
   } catch (const slurm::Refusal&) {
     return;  // The submission will say why.
   }
   if (!excess) return;
   const yaml::Location where = file.where(excess->key);
-  if (!excess->has_qos) where.refuse("this job could never start: {}", excess->cause);
-  log_line(fmt::format("{}: warning: it can start only if its QOS lifts the limit: {}",
-                       where.text(), excess->cause));
+  if (!excess->has_qos) {
+    if (!may_be_lifted) where.refuse("this job could never start: {}", excess->cause);
+    try {
+      const std::string partition =
+          slurm::test_submission(plan::as_arguments(plan::sbatch_options(file.job)),
+                                 plan::outside_any_job(process::current_environment()));
+      if (!partition.empty() && partition != excess->partition) return;
+    } catch (const slurm::Refusal& refusal) {
+      if (!slurm::is_no_answer(refusal.what()))
+        where.refuse("this job could never start: {}\n{}", excess->cause, refusal.what());
+    }
+  }
+  // The test passes a job that is over MaxTime, which then waits for ever.
+  log_line(fmt::format("{}: warning: it can start only if its QOS{} lifts the limit: {}",
+                       where.text(), excess->has_qos ? "" : " or the site's filter",
+                       excess->cause));
 }
 
 void preflight(const spec::JobFile& file, const spec::Submission& submission) {

@@ -6,6 +6,7 @@
 #include "launcher/cli/job_files.h"
 #include "launcher/cli/run.h"
 #include "launcher/cli/site_files.h"
+#include "launcher/cli/site_settings.h"
 #include "launcher/cli/unsupervised.h"
 #include "launcher/command/launch_choice.h"
 #include "launcher/jobfile/field.h"
@@ -248,6 +249,7 @@ int run_step(RunArguments run) {
   }
   const bool meets = shared.once || (launches && shared.framework != spec::Framework::mpi);
   if (meets || rank::needs_rendezvous(shared.framework, job.has_value())) {
+    shared.ports = site_ports();
     srun.environment[protocol::variables::rendezvous] =
         supervisor::open_rendezvous(shared, ::getpid());
   }

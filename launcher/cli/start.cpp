@@ -8,12 +8,14 @@
 #include "launcher/cli/job_files.h"
 #include "launcher/cli/progress.h"
 #include "launcher/cli/resources.h"
+#include "launcher/cli/site_settings.h"
 #include "launcher/cli/table.h"
 #include "launcher/host/buckets.h"
 #include "launcher/provenance/default_folder.h"
 #include "launcher/queue/array.h"
 #include "launcher/queue/batch_job.h"
 #include "launcher/queue/observer.h"
+#include "launcher/queue/state/attempt.h"
 #include "launcher/queue/state/inference.h"
 #include "launcher/rank/command.h"
 #include "launcher/slurm/nodes.h"
@@ -130,7 +132,7 @@ spec::Submission prepare(const spec::JobFile& file, const JobArguments& argument
     }
   }
   require_resources(file);
-  submission.keeps_group = slurm::limits_memory_by_process_group();
+  fit_to_site(submission);
   const store::Owner owner = store::Owner::here(file.job.directory);
   choose_checkpoints(file, submission, owner);
   bool first = true;
@@ -224,7 +226,9 @@ int batch(const std::string& record, const std::string& foreground_job) {
   }
   if (foreground) return keep_in_foreground(create_in_foreground(submission, owner, *id));
   provenance::take_default_folder(submission, owner);
-  submission.keeps_group = slurm::limits_memory_by_process_group();
+  // The job has waited for its nodes, and most sites need none of this.
+  if (const auto failure = queue::failure_of([&] { fit_to_site(submission); }))
+    log_line("sgang: warning: cannot read the site's settings: " + *failure);
   freeze_code(submission.job, {});
   return supervisor::keep(
       Record::create(submission, {id->number, store::sandbox_id(), false, id->task}));

@@ -1,9 +1,9 @@
 #include "launcher/host/hook.h"
 
 #include <fcntl.h>
-#include <sys/file.h>
 
 #include "base/error.h"
+#include "launcher/host/node_lock.h"
 #include "launcher/host/stage.h"
 #include "launcher/host/volumes.h"
 #include "launcher/plan/hooks.h"
@@ -58,8 +58,7 @@ std::string hook_directory(const spec::JobSpec& job, const process::Environment&
 
 void set_up_node(const std::string& lines, const process::Environment& environment) {
   const fs::path scratch = fs::path(spec::value_of(environment, "SGANG_TMPDIR")).parent_path();
-  const Fd lock = open_file(scratch / "lock", O_RDWR | O_CREAT);
-  if (::flock(lock.get(), LOCK_EX) != 0) throw_errno("cannot lock {}", scratch.native());
+  const Fd lock = lock_on_node(scratch / "lock");
   if (fs::exists(scratch / "ready")) return;
   Hook hook("node_setup", lines, environment);
   // The rank's standard output is its program's alone.

@@ -2,7 +2,6 @@
 
 #include <fcntl.h>
 #include <sched.h>
-#include <sys/file.h>
 #include <sys/mount.h>
 #include <sys/stat.h>
 #include <sys/statvfs.h>
@@ -12,8 +11,10 @@
 
 #include "base/error.h"
 #include "base/text.h"
+#include "launcher/host/node_lock.h"
 #include "launcher/host/scratch.h"
 #include "launcher/host/tool.h"
+#include "launcher/process/user_namespaces.h"
 
 namespace sgang::host {
 namespace {
@@ -34,8 +35,8 @@ bool create_user_namespace() {
 // Each line of the file is a process, and the namespace that it had: its id may be another's by
 // now.
 bool share_user_namespace(const fs::path& lock_file) {
-  const Fd file = open_file(lock_file, O_RDWR | O_CREAT | O_APPEND, 0600);
-  ::flock(file.get(), LOCK_EX);
+  const Fd lock = lock_on_node(lock_file);
+  const Fd file = open_file(lock_file, O_RDWR | O_APPEND);
   const auto line_for = [](const std::string& pid) {
     std::error_code ignored;
     return pid + " " + fs::read_symlink("/proc/" + pid + "/ns/user", ignored).native();
@@ -78,8 +79,8 @@ int namespace_error() {
   }
   throw InputError(
       "{} gives users no mount namespace ({}), so use an image, or the real paths in place of the "
-      "volumes:{}",
-      node_name(), errno_text(cause), paths);
+      "volumes:{}\nThere, {}.",
+      node_name(), errno_text(cause), paths, process::advice_on_user_namespaces());
 }
 
 std::string path_of(const Fd& handle) { return fmt::format("/proc/self/fd/{}", handle.get()); }

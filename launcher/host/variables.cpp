@@ -10,23 +10,19 @@
 #include "base/text.h"
 #include "comm/fabric/choice.h"
 #include "comm/protocol/sockets.h"
+#include "launcher/plan/gpus.h"
 
 namespace sgang::host {
 namespace {
 
-// Slurm numbers a task's GPUs from 0 where cgroups hide the others.
-std::optional<size_t> gpu_on_the_node(const plan::Environment& environment) {
-  const auto list = [&](const char* name) { return split(spec::value_of(environment, name), ','); };
-  const std::vector<std::string> visible = list("CUDA_VISIBLE_DEVICES");
-  const std::vector<std::string> given = list("SLURM_STEP_GPUS");
-  const auto own = to_number<size_t>(list("SGANG_GPUS").front());
-  const auto number =
-      own && *own < visible.size() ? to_number<size_t>(visible[*own]) : std::nullopt;
-  const bool renumbered = std::ranges::any_of(
-      visible, [&](const auto& id) { return std::ranges::count(given, id) == 0; });
-  return number && renumbered && *number < given.size() && !given[0].empty()
-             ? to_number<size_t>(given[*number])
-             : number;
+// NCCL and gloo have no such setting.
+void add_port_range(const spec::JobSpec& job, std::map<std::string, std::string>& variables) {
+  // UCX warns of a setting for a transport that it does not use.
+  if (job.ports.any() || (job.fabric != spec::Fabric::automatic && job.fabric != spec::Fabric::tcp))
+    return;
+  variables["UCX_TCP_PORT_RANGE"] = job.ports.text();
+  variables["OMPI_MCA_btl_tcp_port_min_v4"] = std::to_string(job.ports.first);
+  variables["OMPI_MCA_btl_tcp_port_range_v4"] = std::to_string(job.ports.size());
 }
 
 // The environment would override them.
@@ -60,14 +56,14 @@ void bind(pid_t pid, const std::vector<int>& near, int wanted, int sharers, int 
 }  // namespace
 
 void join_fabric(const spec::JobSpec& job, const plan::Place& place, pid_t pid,
-                 plan::Environment& environment) {
+                 const plan::Environment& slurms, plan::Environment& environment) {
   if (job.fabric == spec::Fabric::none) return;
   const std::string wanted(enum_name(job.fabric));
   const std::string copy = spec::value_of(environment, "SGANG_SYSFS");
   if (!copy.empty() && !fs::is_directory(copy))
     throw InputError("SGANG_SYSFS: there is no directory {}", copy);
   const fabric::Machine machine = fabric::discover(copy.empty() ? "/sys" : copy);
-  const auto gpu = gpu_on_the_node(environment);
+  const auto gpu = plan::gpu_on_the_node(slurms, environment);
   fabric::Choice choice =
       gpu && *gpu < machine.gpus.size()
           ? fabric::choose_for_gpus(machine, wanted)[*gpu]
@@ -79,6 +75,7 @@ void join_fabric(const spec::JobSpec& job, const plan::Place& place, pid_t pid,
   }
   auto variables =
       fabric::variables_for(machine, wanted, choice, protocol::interface_of(place.address));
+  add_port_range(job, variables);
   // A launcher's ranks would all inherit the first one's port.
   const bool holds_launcher = job.per_node || job.once;
   if (holds_launcher) {

@@ -12,9 +12,10 @@ void add_directories(const spec::JobSpec& job, const Scratch& scratch,
                      plan::Environment& environment);
 
 // To a rank's whole environment, adds the settings for its port, and moves `pid` to the CPUs near
-// that and its GPU. Throws InputError if the node lacks the job's `fabric`.
+// that and its GPU. Throws InputError if the node lacks the job's `fabric`. `slurms` is the
+// environment that the task began with.
 void join_fabric(const spec::JobSpec& job, const plan::Place& place, pid_t pid,
-                 plan::Environment& environment);
+                 const plan::Environment& slurms, plan::Environment& environment);
 
 // Slurm passes on the submit host's limit, which is often too low for RDMA.
 void raise_memlock();

@@ -64,6 +64,17 @@ std::vector<Volume> JobSpec::volumes_of(const Role& role) const {
   return all;
 }
 
+std::optional<PortRange> PortRange::parse(std::string_view text) {
+  const std::vector<std::string> ends = split(text, '-');
+  if (ends.size() != 2) return std::nullopt;
+  const auto first = to_number<uint16_t>(trim(ends[0]));
+  const auto last = to_number<uint16_t>(trim(ends[1]));
+  if (!first || !last || *first > *last || (*first == 0 && *last != 0)) return std::nullopt;
+  return PortRange{*first, *last};
+}
+
+std::string PortRange::text() const { return fmt::format("{}-{}", first, last); }
+
 bool JobSpec::allows_recovery_in_place() const {
   return train || (roles.size() == 1 && !per_node && !once && success == "all" &&
                    restart_policy(roles.front()) != RestartPolicy::always &&

@@ -160,6 +160,19 @@ struct Policy {
   bool dashboard = true;
 };
 
+// The TCP ports at which a job may listen. Both are 0 for any.
+struct PortRange {
+  int first = 0;
+  int last = 0;
+
+  // "60001-63000", or "0-0" as Slurm shows no range.
+  static std::optional<PortRange> parse(std::string_view text);
+  std::string text() const;
+  bool any() const { return first == 0; }
+  int size() const { return last - first + 1; }
+  bool operator==(const PortRange&) const = default;
+};
+
 // A job, whatever it was read from. Paths and the values of `env` and of a command list still hold
 // their variables.
 struct JobSpec {
@@ -168,6 +181,9 @@ struct JobSpec {
   std::optional<uint32_t> array_index;  // of one task of an array
   std::string snapshot;                 // of its `code`, once it has been taken
   std::string stage;                    // where its buckets and images are copied to: its record
+  // These two are the site's, as it was at submission.
+  PortRange ports;
+  bool confines_gpus = false;  // Slurm denies a task the GPUs that it has not bound it to
 
   std::string name;
   SlurmOptions slurm;

@@ -58,13 +58,14 @@ SGANG_JSON_FIELDS(Restart, policy, max, requeue, signal, grace, requeue_on_exit,
                   rescue, standby)
 SGANG_JSON_FIELDS(Stepping, reproducible, shards)
 SGANG_JSON_FIELDS(Modules, purge, use, load)
+SGANG_JSON_FIELDS(PortRange, first, last)
 SGANG_JSON_FIELDS(Policy, requeues, joining_jobs, poll, sandbox, dashboard)
 // `directory`, `snapshot` and `stage` stand beside the job, as they did in format 1.
 SGANG_JSON_FIELDS(JobSpec, name, policy, array_index, slurm, srun, gpu_request, roles, train,
                   stepping, checkpoint, command, framework, per_node, modules, setup, node_setup,
                   teardown, teardown_timeout, env, workdir, args, secrets, image, volumes, code,
                   tensorboard, fabric, restart, deadline, success, linger, once, launchers,
-                  whole_nodes, setup_programs, collectives)
+                  whole_nodes, setup_programs, collectives, ports, confines_gpus)
 
 std::string encode_submission(const Submission& submission) {
   const JobSpec& job = submission.job;

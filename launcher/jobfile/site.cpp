@@ -71,6 +71,16 @@ void tighten(Policy& policy, const Field& section) {
   }
 }
 
+std::optional<PortRange> read_ports(const Field& field) {
+  if (field.is(Kind::null)) return std::nullopt;
+  if (field.text() == "any") return PortRange{};
+  const auto range = PortRange::parse(field.text());
+  // Lower ones are root's.
+  if (!range || range->first < 1024)
+    field.expected("a range from 1024 up, as in 60001-63000, or any");
+  return range;
+}
+
 void resolve_volume(const std::map<std::string_view, const Volume*>& known, Volume& volume) {
   const auto named = known.find(volume.name);
   // Only the site knows where its nodes have an export, so its word on one wins.
@@ -113,8 +123,9 @@ void Site::resolve(JobSpec& job) const {
 }
 
 void Site::add(std::string_view text, const fs::path& source) {
-  const std::vector<std::string> names{"slurm",   "srun", "gpu_request", "fabric",  "env",
-                                       "restart", "home", "policy",      "volumes", "image"};
+  const std::vector<std::string> names{"slurm",   "srun",    "gpu_request", "fabric",
+                                       "env",     "restart", "home",        "policy",
+                                       "volumes", "image",   "ports"};
   Node root = yaml::parse(text, source);
   if (root.kind != Kind::map && root.kind != Kind::null) {
     root.location.refuse("a site file must be a map of keys and values");
@@ -126,6 +137,8 @@ void Site::add(std::string_view text, const fs::path& source) {
     if (std::ranges::count(names, key) == 0) field.unknown(names);
     if (key == "policy") {
       tighten(policy, field);
+    } else if (key == "ports") {
+      ports = read_ports(field);
     } else if (key == "image") {
       read_image_defaults(field, source.parent_path(), image);
     } else if (key == "volumes") {

@@ -11,6 +11,7 @@ struct Site {
   yaml::Node defaults;  // part of a job file
   std::string home;     // where records go; it still holds its variables
   Policy policy;
+  std::optional<PortRange> ports;  // unset to follow Slurm's SrunPortRange
   std::vector<Volume> volumes;
   Image image;  // how images run; it has no uri
 

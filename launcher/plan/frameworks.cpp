@@ -23,7 +23,10 @@ class Variables {
         replica_(replica_at(job, place.rank)),
         environment_(environment),
         gpus_(assign_gpus(place, replica_.role->gpus.count * replica_.role->bundle, gpu_list,
-                          environment)) {}
+                          environment)) {
+    if (gpu_list.empty() && !gpus_.devices.empty() && binds_gpus_itself(job, *replica_.role))
+      show_only(gpus_, environment);
+  }
 
   void add() {
     const spec::Framework framework = job_.framework;

@@ -91,4 +91,41 @@ void show_only(OwnGpus& own, spec::Environment& environment) {
   own.sharers = 1;
 }
 
+bool picks_gpu_on_node(const spec::JobSpec& job) {
+  const bool by_framework = job.framework == spec::Framework::horovod ||
+                            job.framework == spec::Framework::lightning || !job.launchers.empty();
+  return job.once || (by_framework && job.gpu_request == spec::GpuRequest::automatic);
+}
+
+bool binds_gpus_itself(const spec::JobSpec& job, const spec::Role& role) {
+  const bool by_task = role.per_node == 0 ? !picks_gpu_on_node(job)
+                                          : job.gpu_request == spec::GpuRequest::gpus_per_task;
+  const auto binds = [](const spec::SlurmOption& option) {
+    return option.name == "gpu-bind" || option.name == "tres-bind";
+  };
+  return job.confines_gpus && role.gpus.count > 0 && by_task &&
+         std::ranges::none_of(job.srun, binds) && std::ranges::none_of(job.slurm, binds);
+}
+
+std::optional<size_t> gpu_on_the_node(const spec::Environment& slurms,
+                                      const spec::Environment& ranks) {
+  const auto list = [](const spec::Environment& environment, const char* name) {
+    return split(spec::value_of(environment, name), ',');
+  };
+  const std::vector<std::string> visible = list(ranks, "CUDA_VISIBLE_DEVICES");
+  const auto own = to_number<size_t>(list(ranks, "SGANG_GPUS").front());
+  const auto number =
+      own && *own < visible.size() ? to_number<size_t>(visible[*own]) : std::nullopt;
+  // A joining job's rank runs in its batch step. Any other inherits the batch host's list.
+  const std::vector<std::string> given =
+      list(slurms, slurms.contains("SLURM_STEP_ID") ? "SLURM_STEP_GPUS" : "SLURM_JOB_GPUS");
+  // Slurm numbers a task's GPUs from 0 where cgroups hide the others.
+  const bool renumbered =
+      std::ranges::any_of(list(slurms, "CUDA_VISIBLE_DEVICES"),
+                          [&](const auto& id) { return std::ranges::count(given, id) == 0; });
+  return number && renumbered && *number < given.size() && !given[0].empty()
+             ? to_number<size_t>(given[*number])
+             : number;
+}
+
 }  // namespace sgang::plan

@@ -2,6 +2,7 @@
 
 // The GPUs that a process sees, and which of them are a rank's own.
 
+#include "launcher/job/job_spec.h"
 #include "launcher/plan/place.h"
 
 namespace sgang::plan {
@@ -30,5 +31,17 @@ struct OwnGpus {
 OwnGpus assign_gpus(const Place& place, int wanted, const std::string& chosen,
                     spec::Environment& environment);
 void show_only(OwnGpus& own, spec::Environment& environment);
+
+// Whether the job's programs number a node's processes by themselves, and take the GPU of that
+// number.
+bool picks_gpu_on_node(const spec::JobSpec& job);
+// Whether sgang, and not Slurm, shows each of the role's ranks only its own GPUs. Slurm's binding
+// may also deny a task its neighbours' devices, and NCCL fails as it opens them for peer-to-peer.
+bool binds_gpus_itself(const spec::JobSpec& job, const spec::Role& role);
+
+// The place of the rank's first GPU among all of its node's. `slurms` is the environment that the
+// task began with, and `ranks` the one that sgang has made of it.
+std::optional<size_t> gpu_on_the_node(const spec::Environment& slurms,
+                                      const spec::Environment& ranks);
 
 }  // namespace sgang::plan

@@ -26,6 +26,12 @@ std::string noted_entry(const std::string& name, const spec::Environment& enviro
                      std::hash<std::string>{}(spec::value_of(environment, name)) & 0xffffff);
 }
 
+// The patterns also take in the variables of a heterogeneous job's components.
+void erase_options(std::string_view patterns, spec::Environment& environment) {
+  std::erase_if(environment,
+                [&](const auto& entry) { return spec::is_one_of(patterns, entry.first); });
+}
+
 bool is_setting(const std::string& name) {
   return name == spec::secrets_variable ||
          spec::is_one_of(
@@ -101,6 +107,30 @@ spec::Environment without_plugin(spec::Environment environment) {
            entry.first.starts_with("SLURM_SPANK__SLURM_SPANK_OPTION_sgang") ||
            entry.first.starts_with("SLURM_SGANG");
   });
+  return environment;
+}
+
+spec::Environment for_own_step(const spec::JobSpec& job, spec::Environment environment) {
+  // Each step says how it wants its CPUs and GPUs. From 23.11 on srun ends with an error if the
+  // first disagrees, and the second would bind the GPUs by task all the same.
+  erase_options("SLURM_TRES_PER_TASK* SLURM_GPUS_PER_TASK*", environment);
+  // From 23.11 on sbatch derives this from --gpus-per-task.
+  if (job.slurm_option("gpu-bind") == nullptr && job.slurm_option("tres-bind") == nullptr)
+    erase_options("SLURM_TRES_BIND*", environment);
+  // srun dies if it finds two kinds, and applies the first component's to all. With none, a step
+  // has the memory of its component.
+  const size_t kinds = environment.count("SLURM_MEM_PER_NODE") +
+                       environment.count("SLURM_MEM_PER_CPU") +
+                       environment.count("SLURM_MEM_PER_GPU");
+  if (kinds > 1 || job.heterogeneous()) erase_options("SLURM_MEM_PER_*", environment);
+  // From 24.11 on a site can have one rank's lack of memory kill every task of the step. A release
+  // that does not know this variable ignores it, where it would refuse --oom-kill-step.
+  if (job.slurm_option("oom-kill-step") == nullptr) environment["SLURM_OOM_KILL_STEP"] = "0";
+  return without_plugin(std::move(environment));
+}
+
+spec::Environment without_gpu_binding(spec::Environment environment) {
+  erase_options("SLURM_GPU_BIND* SLURM_TRES_BIND*", environment);
   return environment;
 }
 

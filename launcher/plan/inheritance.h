@@ -5,6 +5,7 @@
 #include <functional>
 
 #include "launcher/job/expand.h"
+#include "launcher/job/job_spec.h"
 
 namespace sgang::plan {
 
@@ -23,6 +24,12 @@ spec::Environment outside_any_job(spec::Environment environment);
 
 // For an srun whose tasks sgang sets up itself, in an allocation that had the plugin's options.
 spec::Environment without_plugin(spec::Environment environment);
+
+// The same for one of the job's own sruns, which also takes no options from the allocation's
+// variables that would undo its arguments.
+spec::Environment for_own_step(const spec::JobSpec& job, spec::Environment environment);
+// For a replacement that is to choose among the GPUs of its role.
+spec::Environment without_gpu_binding(spec::Environment environment);
 
 // From PATH, and from bash's exported functions.
 void remove_stand_ins(spec::Environment& environment);

@@ -101,6 +101,7 @@ std::optional<Excess> find_excess(const spec::JobSpec& job, std::string_view par
       excess =
           partition == known.end() ? std::nullopt : excess_in(job, role, *partition, taken[named]);
       if (!excess) break;
+      excess->partition = spec::value_of(*partition, "PartitionName");
     }
     if (excess) {
       excess->has_qos = !option_of(job, role, "qos").empty();

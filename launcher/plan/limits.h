@@ -9,6 +9,7 @@ namespace sgang::plan {
 struct Excess {
   std::string key;  // of the job file
   std::string cause;
+  std::string partition;
   bool has_qos = false;  // which may lift the limit
 };
 

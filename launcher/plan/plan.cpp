@@ -80,24 +80,28 @@ void add_gpus(Options& options, spec::GpuRequest request, const Role& role, int 
   }
 }
 
+// sbatch takes only one of --mem and --mem-per-cpu for all of a job's components.
+bool counts_memory_by_cpu(const JobSpec& job) {
+  return std::ranges::any_of(job.roles, [](const Role& role) {
+    return role.per_node == 0 && role.memory > spec::Mebibytes{0};
+  });
+}
+
 // `tasks_per_node` is 0 if that is not known.
-void add_resources(Options& options, const JobSpec& job, const Role& role, int tasks_per_node) {
-  if (!job.whole_nodes) add(options, "cpus-per-task", role.task_cpus());
-  if (role.memory) {
-    const auto each = static_cast<uint64_t>(*role.memory);
-    if (each == 0) {
-      add(options, "mem", 0);
-    } else if (tasks_per_node != 0) {
-      add(options, "mem", fmt::format("{}M", each * role.bundle * tasks_per_node));
-    } else {
-      add(options, "mem-per-cpu", fmt::format("{}M", divide_up(each, role.cpus)));
-    }
+void add_memory(Options& options, const Role& role, int tasks_per_node) {
+  if (!role.memory) return;
+  const auto each = static_cast<uint64_t>(*role.memory);
+  if (tasks_per_node == 0) {
+    // With either option, 0 means all of the node's.
+    add(options, "mem-per-cpu", each == 0 ? "0" : fmt::format("{}M", divide_up(each, role.cpus)));
+  } else {
+    add(options, "mem", each == 0 ? "0" : fmt::format("{}M", each * role.bundle * tasks_per_node));
   }
-  add_gpus(options, job.gpu_request, role, tasks_per_node);
 }
 
 Options component_options(const JobSpec& job, const Role& role) {
   const int per_node = role.tasks_per_node();
+  spec::GpuRequest gpu_request = job.gpu_request;
   Options options;
   add(options, "job-name", job.name);
   if (per_node == 0) {
@@ -107,6 +111,8 @@ Options component_options(const JobSpec& job, const Role& role) {
     add(options, "nodes", fmt::format("{}-{}", least, role.nodes));
     // From --ntasks-per-node sbatch works out a number of tasks, and then takes the fewest nodes.
     add(options, "mincpus", per_node * role.task_cpus());
+    // Slurm refuses --gpus-per-task without that number.
+    if (gpu_request == spec::GpuRequest::gpus_per_task) gpu_request = spec::GpuRequest::gres;
   } else {
     // Given a range, one component would take the nodes that the next needs, and the job would
     // never start. The other replicas join.
@@ -114,7 +120,9 @@ Options component_options(const JobSpec& job, const Role& role) {
     add(options, "ntasks", role.least_tasks());
     add(options, "ntasks-per-node", per_node);
   }
-  add_resources(options, job, role, per_node);
+  if (!job.whole_nodes) add(options, "cpus-per-task", role.task_cpus());
+  add_memory(options, role, counts_memory_by_cpu(job) ? 0 : std::max(per_node, 1));
+  add_gpus(options, gpu_request, role, per_node);
   options.push_back({"no-kill"});
   if (job.slurm_option("no-requeue") == nullptr) options.push_back({"requeue"});
   add(options, "open-mode", "append");
@@ -122,13 +130,6 @@ Options component_options(const JobSpec& job, const Role& role) {
   add_users(options, role.slurm);
   export_secrets(options, job);
   return options;
-}
-
-// These number a node's processes by themselves, and take the GPU of that number.
-bool picks_gpu_on_node(const JobSpec& job) {
-  const bool by_framework = job.framework == spec::Framework::horovod ||
-                            job.framework == spec::Framework::lightning || !job.launchers.empty();
-  return job.once || (by_framework && job.gpu_request == spec::GpuRequest::automatic);
 }
 
 Options step_options(const JobSpec& job, const Role& role, const Step& step, int tasks) {
@@ -162,6 +163,7 @@ Options step_options(const JobSpec& job, const Role& role, const Step& step, int
     add_gpus(options, regroups ? spec::GpuRequest::gres : job.gpu_request, role,
              per_node * step.gpu_slots);
   }
+  if (step.node.empty() && binds_gpus_itself(job, role)) add(options, "gpu-bind", "none");
   bind_typed_gpus(options);
   // A step that names any generic resource gets only those that it names.
   if (const auto* others = job.slurm_option("gres"); others != nullptr && role.gpus.count > 0)
@@ -176,12 +178,15 @@ Options step_options(const JobSpec& job, const Role& role, const Step& step, int
 
   Options users = job.srun;
   if (!step.node.empty()) drop(users, "exclude mpi nodefile nodelist relative");
+  // A replacement is its step's first task, and would be bound to the first rank's GPU.
+  if (step.gpu_slot > 0) drop(users, "accel-bind gpu-bind tres-bind");
   for (auto& [name, value] : users) {
     if (name != "export") continue;
     namespace variables = protocol::variables;
     const std::string kept = lower(value.value_or("")) == "none" ? "" : value.value_or("") + ",";
-    value = kept +
-            join({variables::port, variables::secret, variables::launch, variables::record}, ",");
+    value = kept + join({variables::port, variables::secret, variables::launch, variables::record,
+                         variables::ports},
+                        ",");
   }
   add_users(options, users);
   export_secrets(options, job);
@@ -284,10 +289,13 @@ Options joiner_options(const JobSpec& job, int count, const std::string& partiti
   add(options, "job-name", job.name + "-join");
   add(options, "array", fmt::format("1-{}", count));
   add(options, "ntasks", 1);
-  add_resources(options, job, job.roles.front(), 1);
+  const Role& role = job.roles.front();
+  if (!job.whole_nodes) add(options, "cpus-per-task", role.task_cpus());
+  add_memory(options, role, 1);
+  add_gpus(options, job.gpu_request, role, 1);
   options.push_back({"no-requeue"});
   Options users = job.slurm;
-  add_users(users, job.roles.front().slurm);
+  add_users(users, role.slurm);
   drop(users,
        "array begin dependency error hold input job-name mail-type nodefile nodelist nodes "
        "ntasks-per-node output requeue");

@@ -31,7 +31,9 @@ void enqueue_array(const spec::Submission& array, const std::vector<store::Recor
           : plan::literal_output(records.front().slurm_output());
   uint64_t id = 0;
   try {
-    id = submit_script(array, script, output, store::jobs() / stem / stamp);
+    id =
+        slurm::Submitter().submit(write_script(array, script, output, store::jobs() / stem / stamp),
+                                  [](uint64_t, const slurm::JobInfo&) { return true; });
   } catch (const slurm::Refusal&) {
     fs::remove(script);
     throw;

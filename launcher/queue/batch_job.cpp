@@ -13,8 +13,8 @@ std::optional<slurm::JobId> batch_job(const store::Origin& origin) {
   return slurm::JobId{*origin.slurm_job, origin.array_task};
 }
 
-uint64_t submit_script(spec::Submission submission, const fs::path& script,
-                       const std::string& output, const fs::path& record) {
+slurm::Batch write_script(spec::Submission submission, const fs::path& script,
+                          const std::string& output, const fs::path& record) {
   spec::JobSpec& job = submission.job;
   if (job.slurm_option("output") == nullptr) job.slurm.push_back({"output", output});
   replace_file(script, plan::batch_script(submission, process::sgang_program()),
@@ -24,8 +24,10 @@ uint64_t submit_script(spec::Submission submission, const fs::path& script,
   if (spec::has_secrets_to_carry(job)) {
     environment[spec::secrets_variable] = spec::pack_secrets(job, environment);
   }
-  return slurm::submit(plan::as_arguments(plan::sbatch_options(job)), script, {"--record", record},
-                       environment);
+  return {plan::as_arguments(plan::sbatch_options(job)),
+          script,
+          {"--record", record},
+          std::move(environment)};
 }
 
 bool stands_for(const slurm::JobInfo& job, const store::Record& record) {

@@ -9,10 +9,10 @@ namespace sgang::queue {
 
 std::optional<slurm::JobId> batch_job(const store::Origin& origin);
 
-// Hands sbatch a script for the submission, which is kept at `script`. Slurm's own messages go to
-// `output`, in which Slurm expands patterns such as %a.
-uint64_t submit_script(spec::Submission submission, const fs::path& script,
-                       const std::string& output, const fs::path& record);
+// Writes a script for the submission to `script`, and gives what sbatch needs for it. Slurm's own
+// messages go to `output`, in which Slurm expands patterns such as %a.
+slurm::Batch write_script(spec::Submission submission, const fs::path& script,
+                          const std::string& output, const fs::path& record);
 
 // False where Slurm has given the record's job id out again.
 bool stands_for(const slurm::JobInfo& job, const store::Record& record);

@@ -5,6 +5,7 @@
 #include "base/text.h"
 #include "launcher/queue/batch_job.h"
 #include "launcher/queue/state/inference.h"
+#include "launcher/slurm/config.h"
 #include "launcher/store/parallel.h"
 
 namespace sgang::queue {

@@ -7,6 +7,7 @@
 #include "base/clock.h"
 #include "launcher/plan/plan.h"
 #include "launcher/queue/batch_job.h"
+#include "launcher/slurm/config.h"
 #include "launcher/store/logs.h"
 
 namespace sgang::queue {
@@ -59,6 +60,16 @@ void RecordAccess::cancel(slurm::JobId job) { slurm::cancel(job); }
 void RecordAccess::hold(slurm::JobId job) { slurm::control({"uhold", job.text()}); }
 void RecordAccess::release(slurm::JobId job) { slurm::control({"release", job.text()}); }
 
+bool RecordAccess::is_new(uint64_t id, const slurm::JobInfo& job) {
+  const auto current = batch_job();
+  if (!current) return true;
+  if (id == current->number || claimed({id})) return false;
+  // One that has started waits only so long for the record to name it: see is_own_batch_job().
+  constexpr int64_t recent_ms = 45'000;
+  return job.state == "PENDING" || job.state == "CONFIGURING" ||
+         (job.running() && job.start_ms > unix_ms() - recent_ms);
+}
+
 std::optional<slurm::JobId> RecordAccess::submit(const Avoid& avoid) {
   spec::Submission submission = record_.submission();
   spec::SlurmOptions& options = submission.job.slurm;
@@ -73,9 +84,10 @@ std::optional<slurm::JobId> RecordAccess::submit(const Avoid& avoid) {
     if (left > 1s) options.push_back({"begin", fmt::format("now+{}", left / 1s)});
   }
   try {
-    return slurm::JobId{submit_script(std::move(submission), record_.script(),
-                                      plan::literal_output(record_.slurm_output()),
-                                      record_.path())};
+    const slurm::Batch batch =
+        write_script(std::move(submission), record_.script(),
+                     plan::literal_output(record_.slurm_output()), record_.path());
+    return slurm::JobId{submitter_.submit(batch, std::bind_front(&RecordAccess::is_new, this))};
   } catch (const slurm::Refusal& refusal) {
     const bool lacks_nodes = std::string_view(refusal.what()).find("node") != std::string::npos;
     if (avoid.nodes.empty() || !lacks_nodes) throw;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "launcher/queue/state/job_access.h"
+#include "launcher/slurm/submitter.h"
 #include "launcher/store/record.h"
 
 namespace sgang::queue {
@@ -33,7 +34,10 @@ class RecordAccess final : public JobAccess {
   void pause(std::chrono::milliseconds time) override;
 
  private:
+  bool is_new(uint64_t id, const slurm::JobInfo& job);
+
   store::Record record_;
+  slurm::Submitter submitter_;
 };
 
 }  // namespace sgang::queue

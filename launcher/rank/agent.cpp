@@ -32,9 +32,11 @@ std::string take_variable(const char* name) {
 
 class Agent {
  public:
-  Agent(store::Record record, store::Contact contact, uint64_t launch, uint64_t task)
+  Agent(store::Record record, store::Contact contact, spec::PortRange ports, uint64_t launch,
+        uint64_t task)
       : record_(std::move(record)),
         contact_(std::move(contact)),
+        port_(protocol::listen_anywhere(ports.first, ports.last)),
         hello_{.secret = contact_.secret,
                .launch = launch,
                .task = task,
@@ -243,7 +245,7 @@ class Agent {
                             SIGALRM, SIGURG,  SIGXCPU, SIGWINCH, SIGTSTP, SIGCONT};
   store::Record record_;
   store::Contact contact_;
-  Fd port_ = protocol::listen_anywhere();  // kept for the program until it starts
+  Fd port_;  // kept for the program until it starts
   protocol::Hello hello_;
   protocol::Channel supervisor_;
   protocol::Replay replay_;
@@ -275,7 +277,9 @@ class Agent {
 int run_agent(const std::optional<store::Record>& joining) {
   if (joining) {
     const auto own_job = to_number<uint64_t>(get_env("SLURM_JOB_ID").value_or(""));
-    return Agent(*joining, joining->contact(), 0, own_job.value_or(0)).run();
+    return Agent(*joining, joining->contact(), joining->submission().job.ports, 0,
+                 own_job.value_or(0))
+        .run();
   }
 
   namespace variables = protocol::variables;
@@ -284,7 +288,12 @@ int run_agent(const std::optional<store::Record>& joining) {
                          .port = to_number<int>(take_variable(variables::port)).value_or(0),
                          .secret = take_variable(variables::secret)};
   const uint64_t launch = to_number<uint64_t>(take_variable(variables::launch)).value_or(0);
-  return Agent(store::Record(take_variable(variables::record)), std::move(contact), launch,
+  // A supervisor of an earlier release gives none.
+  const auto ports = get_env(variables::ports)
+                         ? spec::PortRange::parse(take_variable(variables::ports))
+                         : std::nullopt;
+  return Agent(store::Record(take_variable(variables::record)), std::move(contact),
+               ports.value_or(spec::PortRange{}), launch,
                plan::place_from_slurm(process::current_environment()).rank)
       .run();
 }

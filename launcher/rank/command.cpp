@@ -109,7 +109,7 @@ process::Command rank_command(const spec::Submission& submission, const plan::Pl
   process::Command command{.environment = inherited};
   spec::apply_secrets(job.secrets_of(*replica.role), inherited, command.environment);
   command.environment = plan::task_environment(job, place, std::move(command.environment));
-  host::join_fabric(job, place, task ? task->pid : 0, command.environment);
+  host::join_fabric(job, place, task ? task->pid : 0, outside, command.environment);
   note_own_variables(job, *replica.role, outside, command.environment);
   if (!job.train)
     store_context(describe_rank(job, place, !task, outside, command.environment),

@@ -1,7 +1,6 @@
 #include "launcher/rank/setup_programs.h"
 
 #include <fcntl.h>
-#include <sys/file.h>
 
 #include <algorithm>
 #include <csignal>
@@ -11,6 +10,7 @@
 #include "base/error.h"
 #include "base/text.h"
 #include "comm/protocol/variables.h"
+#include "launcher/host/node_lock.h"
 #include "launcher/job/setup_programs.h"
 #include "launcher/rank/container/config.h"
 #include "launcher/rank/launch/context.h"
@@ -107,8 +107,7 @@ void wait_for_mark(const fs::path& mark) {
 void run_once(const process::Environment& parts, const process::Environment& ranks) {
   const fs::path mark = parts.at(mark_part);
   if (parts.at(lock_part).empty()) return wait_for_mark(mark);
-  const Fd lock = open_file(parts.at(lock_part), O_RDWR | O_CREAT);
-  if (::flock(lock.get(), LOCK_EX) != 0) throw_errno("cannot lock {}", parts.at(lock_part));
+  const Fd lock = host::lock_on_node(parts.at(lock_part));
   if (fs::exists(mark)) return;
   process::Command command = command_from(parts, ranks);
   prepare_mounts(command.environment);

@@ -18,13 +18,19 @@
 namespace sgang::rank {
 namespace {
 
-protocol::Start meet(const std::string& invitation, const plan::Place& place) {
+spec::PortRange ports_in(const std::string& invitation) {
+  const std::vector<std::string> parts = split(invitation, ':');
+  return spec::PortRange::parse(parts.size() > 2 ? parts[1] : "").value_or(spec::PortRange{});
+}
+
+protocol::Start meet(const std::string& invitation, const plan::Place& place,
+                     const spec::PortRange& ports) {
   const std::vector<std::string> parts = split(invitation, ':');
   // Slurm's own tasks reach srun at this address, and the rendezvous is on the same host.
   const std::string address = get_env("SLURM_LAUNCH_NODE_IPADDR").value_or("");
   Fd socket = protocol::dial(address, to_number<int>(parts.front()).value_or(0));
   // Held until all have met, so that no two tasks of a node choose the same.
-  const Fd port = protocol::listen_anywhere();
+  const Fd port = protocol::listen_anywhere(ports.first, ports.last);
   const protocol::Endpoint endpoint{host::node_name(),
                                     socket ? protocol::address_of(socket.get()) : "",
                                     protocol::port_of(port.get())};
@@ -128,7 +134,8 @@ std::optional<process::Command> prepare_task(const Task& task) {
   if (text) require_jobs_shape(job, place);
   const auto invitation = get_env(variables::rendezvous);
   if (invitation) {
-    const protocol::Start start = meet(*invitation, place);
+    job.ports = ports_in(*invitation);
+    const protocol::Start start = meet(*invitation, place, job.ports);
     const int restarts = std::exchange(place, start.place).restarts;
     place.restarts = restarts;
     environment = plan::with_changes(std::move(environment), from_hex(start.exports).value_or(""));

@@ -107,9 +107,12 @@ int run_tensorboard(const store::Record& record) {
     }
     const std::string path = spec::value_of(command.environment, "PATH");
     const fs::path logdir = log_directory(job, command.environment);
-    command.arguments = {
-        python_for_tensorboard(path), process::prefix() / "libexec/sgang/tensorboard_server.py",
-        logdir, record.tensorboard_file(), job.tensorboard->is_public ? "public" : "private"};
+    command.arguments = {python_for_tensorboard(path),
+                         process::prefix() / "libexec/sgang/tensorboard_server.py",
+                         logdir,
+                         record.tensorboard_file(),
+                         job.tensorboard->is_public ? "public" : "private",
+                         job.ports.text()};
     if (!spec::all_images(job).empty() && !has_tensorboard(command.arguments[0], path)) {
       for (const spec::Role& role : job.roles) try_image(record, job, role, logdir, command);
     }

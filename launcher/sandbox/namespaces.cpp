@@ -14,6 +14,7 @@
 #include "base/error.h"
 #include "base/text.h"
 #include "launcher/process/process.h"
+#include "launcher/process/user_namespaces.h"
 
 namespace sgang::sandbox {
 namespace {
@@ -21,12 +22,11 @@ namespace {
 constexpr unsigned nobody = 65534;
 
 [[noreturn]] void refuse_without_namespaces(const char* action) {
+  const std::string cause = errno_text();
   throw Error(
       "the sandbox needs user namespaces, and this system has them turned off or restricted "
-      "(cannot {}: {}).\nAn admin can check the sysctls user.max_user_namespaces, "
-      "kernel.unprivileged_userns_clone and kernel.apparmor_restrict_unprivileged_userns, or the "
-      "container's seccomp profile and masked paths.",
-      action, errno_text());
+      "(cannot {}: {}):\n{}",
+      action, cause, process::advice_on_user_namespaces());
 }
 
 void write_proc(const char* path, const std::string& text) {

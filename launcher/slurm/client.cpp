@@ -5,12 +5,40 @@
 
 #include "base/text.h"
 #include "launcher/job/array.h"
+#include "launcher/job/word_list.h"
 #include "launcher/process/signals.h"
 
 namespace sgang::slurm {
 namespace {
 
+// The cluster that all commands are sent to, or empty for this host's own. Left to themselves they
+// would disagree: only sbatch reads SBATCH_CLUSTERS, sacct reads neither variable, and with a list
+// sbatch picks one cluster where scancel acts on all.
+std::string chosen_cluster() {
+  const char* const variable = get_env("SLURM_CLUSTERS") ? "SLURM_CLUSTERS" : "SBATCH_CLUSTERS";
+  std::string name = get_env(variable).value_or("");
+  if (name.empty()) return "";
+  // A job's id means something only on its own cluster. salloc's shell may be on another.
+  if (current_job())
+    return get_env("SLURMD_NODENAME") ? "" : get_env("SLURM_CLUSTER_NAME").value_or("");
+  if (name.find(',') != std::string::npos || lower(name) == "all") {
+    throw Refusal("{}={} names several clusters, and sgang works on one at a time; name one",
+                  variable, name);
+  }
+  return name;
+}
+
+void send_to_chosen_cluster(process::Command& command) {
+  command.environment.erase("SLURM_CLUSTERS");
+  command.environment.erase("SBATCH_CLUSTERS");
+  const std::string cluster = chosen_cluster();
+  if (!cluster.empty())
+    command.arguments.insert(command.arguments.begin() + 1, "--clusters=" + cluster);
+}
+
 process::Captured call(process::Command command) {
+  // It is asked only about itself.
+  if (command.arguments.at(0) != "srun") send_to_chosen_cluster(command);
   // Users' defaults for these tools would filter or reshape what is read here.
   std::erase_if(command.environment, [](const auto& entry) {
     return entry.first.starts_with("SQUEUE_") || entry.first.starts_with("SCANCEL_") ||
@@ -70,14 +98,17 @@ std::vector<JobInfo> squeue(std::vector<std::string> arguments) {
   return jobs;
 }
 
-// Of slurm.conf, which is asked for once. Empty where Slurm is not installed.
-std::string setting(const std::string& name) {
-  static const std::string all =
-      process::find_program("scontrol") ? run({{"scontrol", "show", "config"}}) : "";
-  for (const std::string& line : split(all, '\n')) {
-    if (line.starts_with(name + " ")) return std::string(trim(line.substr(line.find('=') + 1)));
-  }
-  return "";
+// Why srun cannot load a plugin that it lists, or empty. It loads it before it looks for the job,
+// and no job has this id.
+std::string error_in_loading(const std::string& mpi) {
+  process::Command srun{{"srun", "--mpi=" + mpi, "--jobid=67108863", "true"}};
+  // An enclosing job's options might end it sooner.
+  std::erase_if(srun.environment, [](const auto& entry) {
+    return spec::is_one_of("SLURM* _SLURM* SRUN*", entry.first) &&
+           !spec::is_one_of("SLURM_CONF* SLURM_JWT", entry.first);
+  });
+  const std::string said = call(std::move(srun)).err;
+  return lower(said).find("invalid mpi type") == std::string::npos ? "" : split(said, '\n').front();
 }
 
 }  // namespace
@@ -101,19 +132,27 @@ std::string run(process::Command command) {
   return std::move(result.out);
 }
 
-uint64_t submit(const std::vector<std::string>& options, const fs::path& script,
-                const std::vector<std::string>& script_arguments,
-                process::Environment environment) {
+uint64_t submit(const Batch& batch) {
   // The script has these options too, but SBATCH_* variables would override them there.
   std::vector<std::string> arguments{"sbatch", "--parsable"};
-  arguments.insert(arguments.end(), options.begin(), options.end());
-  arguments.push_back(script);
-  arguments.insert(arguments.end(), script_arguments.begin(), script_arguments.end());
-  const std::string out = run({std::move(arguments), std::move(environment)});
+  arguments.insert(arguments.end(), batch.options.begin(), batch.options.end());
+  arguments.push_back(batch.script);
+  arguments.insert(arguments.end(), batch.arguments.begin(), batch.arguments.end());
+  const std::string out = run({std::move(arguments), batch.environment});
   // A site's wrapper may print more above, and a cluster's name may follow.
   const auto id = to_number<uint64_t>(split(split(trim(out), '\n').back(), ';').front());
   if (!id) throw Refusal("sbatch gave no job id: {}", trim(out));
   return *id;
+}
+
+std::string test_submission(std::vector<std::string> options, process::Environment environment) {
+  options.insert(options.begin(), {"sbatch", "--test-only"});
+  options.emplace_back("--wrap=true");
+  const process::Captured result = call({std::move(options), std::move(environment)});
+  if (!result.exit.ok()) refuse("sbatch", result);
+  constexpr std::string_view mark = " in partition ";
+  const size_t at = result.err.rfind(mark);
+  return at == std::string::npos ? "" : split(result.err.substr(at + mark.size()), '\n').front();
 }
 
 void cancel(JobId job) { run({{"scancel", "--quiet", job.text()}}); }
@@ -182,26 +221,6 @@ std::string describe_partitions() {
   return run({{"scontrol", "--all", "--oneliner", "show", "partition"}});
 }
 
-std::string cluster_name() {
-  const auto told = get_env("SLURM_CLUSTER_NAME");
-  return told && current_job() ? *told : setting("ClusterName");
-}
-
-bool limits_memory_by_process_group() {
-  try {
-    return setting("ProctrackType") == "proctrack/pgid" &&
-           lower(setting("JobAcctGatherParams")).find("overmemorykill") != std::string::npos;
-  } catch (const Refusal&) {
-    return false;  // The submission will say why.
-  }
-}
-
-spec::Seconds node_timeout() {
-  // It reads "300 sec".
-  const std::string text = setting("SlurmdTimeout");
-  return spec::Seconds(to_number<int>(text.substr(0, text.find(' '))).value_or(0));
-}
-
 std::optional<JobId> current_job() {
   const auto number = [](const char* name) {
     return to_number<uint64_t>(get_env(name).value_or(""));
@@ -218,9 +237,18 @@ spec::JobSpec as_current_task(spec::JobSpec job) {
   return id && id->task ? spec::array_task(std::move(job), *id->task) : job;
 }
 
-bool has_mpi(std::string_view plugin) {
+bool lists_mpi(std::string_view plugin) {
   static const process::Captured list = call({{"srun", "--mpi=list"}});
   return (list.out + list.err).find(plugin) != std::string::npos;
+}
+
+const std::string& pmix_error() {
+  static const std::string error = lists_mpi("pmix") ? error_in_loading("pmix") : "";
+  return error;
+}
+
+bool has_mpi(std::string_view plugin) {
+  return lists_mpi(plugin) && (plugin != "pmix" || pmix_error().empty());
 }
 
 std::vector<std::string> srun_options_with_values() {

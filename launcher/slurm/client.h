@@ -23,8 +23,16 @@ void require_command(const std::string& name);
 // Returns its standard output, and passes on its warnings.
 std::string run(process::Command command);
 
-uint64_t submit(const std::vector<std::string>& options, const fs::path& script,
-                const std::vector<std::string>& script_arguments, process::Environment environment);
+struct Batch {
+  std::vector<std::string> options;
+  fs::path script;
+  std::vector<std::string> arguments;  // the script's
+  process::Environment environment;
+};
+// Runs sbatch once. Submitter also copes with one that gets no answer.
+uint64_t submit(const Batch& batch);
+// The partition that Slurm would put such a job in, or empty if it does not say. Queues nothing.
+std::string test_submission(std::vector<std::string> options, process::Environment environment);
 void cancel(JobId job);
 void control(std::vector<std::string> arguments);
 
@@ -49,20 +57,18 @@ int count_waiting(const std::vector<uint64_t>& arrays);
 // One line for each partition, of NAME=VALUE words.
 std::string describe_partitions();
 
-// These three make one request between them, at most.
-// Empty where Slurm is not installed.
-std::string cluster_name();
-// Whether it holds a task to its memory by polling the task's own process group, and no other.
-bool limits_memory_by_process_group();
-// SlurmdTimeout: how long Slurm may take to notice that a node has died.
-spec::Seconds node_timeout();
+// Whether srun can use this --mpi. It lists the files of its plugins, and PMIx's needs a library
+// that may be missing. These two make one request between them, at most.
+bool has_mpi(std::string_view plugin);
+// Empty unless srun lists PMIx and cannot load it.
+const std::string& pmix_error();
 
 // These make no request.
 std::optional<JobId> current_job();
 // Inside a task of an array, the job as that task.
 spec::JobSpec as_current_task(spec::JobSpec job);
-// Whether srun offers this --mpi.
-bool has_mpi(std::string_view plugin);
+// Whether srun names this --mpi.
+bool lists_mpi(std::string_view plugin);
 // The options of srun, and of the site's plugins, that take a value.
 std::vector<std::string> srun_options_with_values();
 

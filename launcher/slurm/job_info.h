@@ -2,6 +2,8 @@
 
 // What Slurm says of a job.
 
+#include <algorithm>
+#include <array>
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -19,6 +21,21 @@ struct JobId {
   std::string text() const;
   bool operator==(const JobId&) const = default;
 };
+
+// Whether a command's error says that slurmctld was out of reach or too busy, and not that it has
+// refused. The request may have taken effect all the same.
+inline bool is_no_answer(std::string_view error) {
+  return std::ranges::any_of(
+      std::array{"Socket timed out", "Unable to contact slurm controller", "Connection timed out",
+                 "Connection reset by peer", "Zero Bytes were transmitted", "in standby mode",
+                 "Communication connection failure", "Rate limit exceeded"},
+      [&](const char* words) { return error.find(words) != std::string_view::npos; });
+}
+
+// Whether sbatch's error may be that of MaxSubmitJobs or GrpSubmitJobs.
+inline bool is_submit_limit(std::string_view error) {
+  return error.find("job submit limit") != std::string_view::npos;
+}
 
 struct JobInfo {
   std::string id;  // "12", "12_3" in an array, "12+1" for a part of a heterogeneous job

@@ -1,6 +1,7 @@
 #include "launcher/store/owner.h"
 
 #include "launcher/slurm/client.h"
+#include "launcher/slurm/config.h"
 
 namespace sgang::store {
 

@@ -34,7 +34,8 @@ int keep(const store::Record& record) {
   process::Signals signals{SIGCHLD, SIGTERM, SIGINT, SIGHUP, SIGUSR1};
   if (!await_own_turn(record)) return exit_failure;
   const Fd lock = outlast_outage([&] { return record.hold_lock(); });
-  const Fd listener = protocol::listen_anywhere();
+  const spec::PortRange ports = outlast_outage([&] { return record.submission(); }).job.ports;
+  const Fd listener = protocol::listen_anywhere(ports.first, ports.last);
   const Fd exports = process::memory_file("");
   const std::array<Fd, 2> snapshot{process::memory_file(""), process::memory_file("")};
   process::Command command{.arguments = {process::sgang_program(), "supervise", record.path()},

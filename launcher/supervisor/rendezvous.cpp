@@ -129,13 +129,13 @@ class Rendezvous {
 }  // namespace
 
 std::string open_rendezvous(const spec::JobSpec& job, pid_t srun) {
-  Server server(protocol::listen_anywhere(), random_hex(16));
+  Server server(protocol::listen_anywhere(job.ports.first, job.ports.last), random_hex(16));
   std::fflush(nullptr);
   const pid_t child = ::fork();
   if (child < 0) throw_errno("cannot start the tasks' rendezvous");
   if (child > 0) {
     process::wait_for(child);
-    return fmt::format("{}:{}", server.port(), server.secret());
+    return fmt::format("{}:{}:{}", server.port(), job.ports.text(), server.secret());
   }
   // No child of srun's, and out of reach of the terminal, whose signals are for srun to read.
   if (::fork() != 0) ::_exit(0);

@@ -9,6 +9,21 @@
 #include "launcher/slurm/client.h"
 
 namespace sgang::supervisor {
+namespace {
+
+// For a request that can be repeated safely, and whose answer the core does not wait for.
+void repeat_if_unanswered(const std::function<void()>& request) {
+  constexpr int most_tries = 3;
+  for (int tries = 1;; ++tries) {
+    try {
+      return request();
+    } catch (const slurm::Refusal& refusal) {
+      if (tries == most_tries || !slurm::is_no_answer(refusal.what())) throw;
+    }
+  }
+}
+
+}  // namespace
 
 using queue::failure_of;
 
@@ -23,27 +38,48 @@ void SlurmRequests::make(const action::QueryJob&) {
 void SlurmRequests::make(const action::KeepNodes& keep) {
   inbox_.in_background([this, list = join(keep.nodes, ",")] {
     // scontrol leaves two scripts in its working directory.
-    slurm::run({.arguments = {"scontrol", "update", "JobId=" + id_.text(), "NodeList=" + list},
-                .directory = record_.path()});
+    repeat_if_unanswered([&] {
+      slurm::run({.arguments = {"scontrol", "update", "JobId=" + id_.text(), "NodeList=" + list},
+                  .directory = record_.path()});
+    });
   });
 }
 
-void SlurmRequests::make(const action::SubmitJoiners& submit) {
+uint64_t SlurmRequests::submit_joiners(const action::SubmitJoiners& submit,
+                                       process::Environment environment) {
   plan::Options options =
       plan::joiner_options(job_, submit.count, submit.partition, submit.avoided);
   options.push_back({"output", plan::literal_output(record_.path() / "join.out")});
   options.push_back({"open-mode", "append"});
+  const slurm::Batch batch{plan::as_arguments(options),
+                           record_.path() / "join.sbatch",
+                           {record_.path()},
+                           std::move(environment)};
+  replace_file(batch.script, plan::joiner_script(process::sgang_program()), Durability::cached);
+  const uint64_t array = submitter_.submit(batch, [this](uint64_t id, const slurm::JobInfo& job) {
+    return !joiner_arrays_.contains(id) && !job.ended();
+  });
+  joiner_arrays_.insert(array);
+  return array;
+}
+
+void SlurmRequests::make(const action::SubmitJoiners& submit) {
   contact_.address = submit.own_address;
-  inbox_.in_background([this, options, contact = contact_, environment = hooks_.environment()] {
+  inbox_.in_background([this, submit, contact = contact_,
+                        environment = plan::outside_any_job(hooks_.environment())] {
     event::JoinersSubmitted answer;
-    const auto failure = failure_of([&] {
-      record_.save(contact);
-      const fs::path script = record_.path() / "join.sbatch";
-      replace_file(script, plan::joiner_script(process::sgang_program()), Durability::cached);
-      answer.array = slurm::submit(plan::as_arguments(options), script, {record_.path()},
-                                   plan::outside_any_job(environment));
-    });
-    answer.error = failure.value_or("");
+    const auto attempt = [&](const action::SubmitJoiners& order) {
+      return failure_of([&] {
+               record_.save(contact);
+               answer.array = submit_joiners(order, environment);
+             })
+          .value_or("");
+    };
+    answer.error = attempt(submit);
+    // Slurm refuses a whole array that is over the limit. The next count shows what is still
+    // missing.
+    if (submit.count > 1 && slurm::is_submit_limit(answer.error))
+      answer.error = attempt({1, submit.partition, submit.own_address, submit.avoided});
     inbox_.post(std::move(answer));
   });
 }
@@ -60,7 +96,7 @@ void SlurmRequests::make(const action::CancelJoiners& cancel) {
   std::vector<std::string> command{"scancel", "--quiet"};
   if (cancel.only_waiting) command.emplace_back("--state=PENDING");
   for (const uint64_t array : cancel.arrays) command.push_back(std::to_string(array));
-  inbox_.in_background([command] { slurm::run({command}); });
+  inbox_.in_background([command] { repeat_if_unanswered([&] { slurm::run({command}); }); });
 }
 
 void SlurmRequests::make(const action::Requeue& requeue) {
@@ -74,15 +110,15 @@ void SlurmRequests::make(const action::Requeue& requeue) {
 
 void SlurmRequests::make(const action::Move& move, const store::Ledger& ledger) {
   inbox_.in_background([this, again = move.again, ledger] {
-    queue::RecordAccess access(record_);
-    const auto failure = failure_of([&] { queue::move_job(access, id_, ledger, again); });
+    const auto failure = failure_of([&] { queue::move_job(mover_, id_, ledger, again); });
     inbox_.post(event::Continued{failure.value_or("")});
   });
 }
 
 void SlurmRequests::make(const action::CancelJob&) {
   inbox_.in_background([this] {
-    if (const auto job = queue::RecordAccess(record_).batch_job()) slurm::cancel(*job);
+    if (const auto job = queue::RecordAccess(record_).batch_job())
+      repeat_if_unanswered([&] { slurm::cancel(*job); });
   });
 }
 

@@ -1,5 +1,9 @@
 #pragma once
 
+#include <set>
+
+#include "launcher/queue/record_access.h"
+#include "launcher/slurm/submitter.h"
 #include "launcher/store/record.h"
 #include "launcher/supervisor/hooks.h"
 #include "launcher/supervisor/inbox.h"
@@ -29,12 +33,19 @@ class SlurmRequests {
   void make(const action::CancelJob& cancel);
 
  private:
+  uint64_t submit_joiners(const action::SubmitJoiners& submit, process::Environment environment);
+
   const spec::JobSpec& job_;
   store::Record record_;
   slurm::JobId id_;
   store::Contact contact_;
   const Hooks& hooks_;
   Inbox& inbox_;
+  // The core has one move and one submission of joining jobs under way at most. These remember a
+  // request that got no answer until the next.
+  queue::RecordAccess mover_{record_};
+  slurm::Submitter submitter_;
+  std::set<uint64_t> joiner_arrays_;
 };
 
 }  // namespace sgang::supervisor

@@ -75,15 +75,6 @@ Sruns::Sruns(const spec::JobSpec& job, const Allocation& allocation, const Hooks
       pty_(allocation.foreground && spec::find_option(job.srun, "pty") != nullptr),
       input_(allocation.foreground && !job.train && !pty_) {}
 
-process::Environment Sruns::step_environment() const {
-  process::Environment environment = plan::without_plugin(hooks_.environment());
-  // From 23.11 on, srun ends with an error if this disagrees with its other settings.
-  environment.erase("SLURM_TRES_PER_TASK");
-  // Each step says how it wants its GPUs, and this would bind them by task all the same.
-  environment.erase("SLURM_GPUS_PER_TASK");
-  return environment;
-}
-
 void Sruns::launch(const action::Launch& launch) {
   start(launch.launch, {.tasks = ranks_, .mpi = launch.mpi});
 }
@@ -93,9 +84,11 @@ void Sruns::launch(const action::LaunchOne& launch) {
 }
 
 void Sruns::start(uint64_t number, const plan::Step& step) {
-  process::Command srun{.environment = step_environment(),
+  process::Command srun{.environment = plan::for_own_step(job_, hooks_.environment()),
                         .descriptors = {{STDIN_FILENO, pty_ ? STDIN_FILENO : input_.descriptor()}},
                         .own_group = !pty_};
+  if (step.gpu_slot > 0) srun.environment = plan::without_gpu_binding(std::move(srun.environment));
+  srun.environment[protocol::variables::ports] = job_.ports.text();
   srun.environment[protocol::variables::port] = std::to_string(contact_.port);
   srun.environment[protocol::variables::secret] = contact_.secret;
   srun.environment[protocol::variables::launch] = std::to_string(number);
@@ -114,7 +107,7 @@ void Sruns::start(uint64_t number, const plan::Step& step) {
 
 void Sruns::probe_nodes() {
   try {
-    probe_.emplace(plan::components(job_).size(), step_environment());
+    probe_.emplace(plan::components(job_).size(), plan::for_own_step(job_, hooks_.environment()));
   } catch (const Error&) {
     failed_.emplace_back(event::NodesProbed{});
   }

@@ -28,7 +28,6 @@ class Sruns {
   void check(std::vector<Event>& events);
 
  private:
-  process::Environment step_environment() const;
   void start(uint64_t number, const plan::Step& step);
 
   const spec::JobSpec& job_;

@@ -30,8 +30,7 @@ TensorBoard::TensorBoard(const spec::JobSpec& job, store::Record record,
     command.arguments = {process::sgang_program(), "tensorboard", record_.path()};
     // Under salloc the supervisor is on a login node.
     if (!get_env("SLURMD_NODENAME")) {
-      command.environment = plan::without_plugin(std::move(command.environment));
-      command.environment.erase("SLURM_TRES_PER_TASK");
+      command.environment = plan::for_own_step(job, std::move(command.environment));
       command.arguments.insert(
           command.arguments.begin(),
           {"srun", "--overlap", "--nodes=1", "--ntasks=1", "--ntasks-per-node=1", "--mpi=none",

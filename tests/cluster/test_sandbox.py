@@ -110,3 +110,4 @@ def test_it_says_so_where_user_namespaces_are_off(workspace):
     script = "echo 0 >/proc/sys/user/max_user_namespaces && exec sgang sandbox -- true"
     refusal = workspace.run("unshare", "--map-root-user", "sh", "-c", script, status=1)
     assert "the sandbox needs user namespaces" in refusal.err
+    assert "user.max_user_namespaces is 0" in refusal.err

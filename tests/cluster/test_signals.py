@@ -133,6 +133,15 @@ def test_a_launcher_cuts_no_save_short(shared):
     assert (shared.path / "launched0.saved").exists()
 
 
+def test_slurms_other_signals_reach_the_program_once(shared):
+    for name in ("USR2", "HUP", "INT"):
+        submit(shared, name, f"{saver(name)} | cat")
+    for name in ("USR2", "HUP", "INT"):
+        await_file(shared, f"{name}.ready")
+        shared.run("scancel", f"--signal={name}", f"--name={name}")
+        assert (finish_save(shared, name), shared.get(name)["state"]) == (1, "Succeeded")
+
+
 def test_usr1_loses_nothing(shared):
     submit(shared, "handles", f"{saver('USR1')} | cat")
     submit(shared, "warns-so", saver("USR1"), "USR1")

@@ -156,10 +156,12 @@ def test_tensorboard_shows_the_training_to_its_owner_alone(cluster, with_tensorb
         volumes=["./out:/sg-out"],
         tensorboard=True,
     )
+    cluster.write_program("config/sgang/site.yaml", "ports: 20001-20400")
     cluster.run("sgang", "submit", job, env=with_tensorboard)
     cluster.kill(cluster.training(1)["ranks"][0]["pid"], "STOP")
     board = board_of(cluster, "job")
     url = urlsplit(board["url"])
+    assert url.port in range(20001, 20401)
     text = cluster.run("sgang", "get", "job").out
     assert board["url"] in text
     assert re.search(rf"ssh -N -L {url.port}:n1:{url.port} \S*login\n", text)

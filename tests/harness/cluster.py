@@ -103,6 +103,30 @@ class Cluster(Workspace):
     def ended(self, name: str = "job", seconds: float = 90) -> Any:
         return self.wait_until(lambda job: job["state"] in ENDED, name, seconds)
 
+    def listeners(self, pid: int) -> list[tuple[str, int]]:
+        """Each program but Slurm's that others can call on that process's node, and its port."""
+        own = f"/proc/{pid}/net"
+        ports = {}
+        for row in self.run("cat", f"{own}/tcp", f"{own}/tcp6").out.splitlines():
+            _, local, _, state, *_, inode = row.split()[:10]
+            if state == "0A" and "0100007F:" not in local:
+                ports[f"socket:[{inode}]"] = int(local.split(":")[1], 16)
+        sockets = "find /proc/[0-9]*/fd -lname 'socket:*' -printf '%l %h\\n'"
+        names = dict(
+            line.split(maxsplit=1) for line in self.run("ps", "-eo", "pid=,comm=").out.splitlines()
+        )
+        found = {}
+        # A task inherits a socket of Slurm's PMIx.
+        slurms = set()
+        for line in self.run("sh", "-c", sockets, status=None).out.splitlines():
+            socket, directory = line.split()
+            name = names.get(directory.split("/")[2], "")
+            if name.startswith(("slurm", "srun")):
+                slurms.add(socket)
+            elif name and socket in ports:
+                found[socket] = name
+        return [(name, ports[socket]) for socket, name in found.items() if socket not in slurms]
+
     def queue(self) -> list[str]:
         """The states of the jobs that Slurm has pending or running."""
         return self.run("squeue", "--noheader", "--states=PD,R", "--format=%T").out.split()

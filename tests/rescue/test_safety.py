@@ -76,7 +76,11 @@ def test_what_the_loop_has_not_kept_is_named(cluster, submit, new_python):
 
 def test_each_loop_of_a_script_gets_its_own_state(submit, workspace, python):
     each = "if (name, step, rank, attempt) == ('second', 6, 1, 0): die()"
-    output = submit("", each, "train('second')")
+    # In passing: the agents' stores listen in the site's range of ports.
+    workspace.write_program("config/sgang/site.yaml", "ports: 20001-20400")
+    output = submit("", each, "train('second'); os.system('ss -ltnp')")
+    [port] = re.findall(r'worker-1\] LISTEN .*:(\d+) .*"sgang"', output)
+    assert int(port) in range(20001, 20401)
     assert steps_in(output) == list(range(1, 13))
     assert sorted(set(steps_in(output, "second"))) == list(range(1, 13))
     assert len(steps_in(output, "second")) <= 13

@@ -18,12 +18,13 @@ namespace event = supervisor::event;
 // A core, with agents whose programs do at once what they are told. Agent r + 1 has rank r.
 class SupervisedJob {
  public:
-  SupervisedJob(int ranks, bool engine, bool connects, bool agents_come = true)
+  SupervisedJob(int ranks, bool engine, bool connects, bool agents_come = true,
+                std::string mpi = "")
       : connects_(connects), agents_(ranks) {
     spec_.roles = {{.min_replicas = ranks, .max_replicas = ranks}};
     if (engine) spec_.train.emplace();
     start_supervisor();
-    happen(event::Prepared{});
+    happen(event::Prepared{.mpi = std::move(mpi)});
     for (int rank = 0; agents_come && rank < ranks; ++rank) connect(rank);
   }
 
@@ -112,6 +113,9 @@ class SupervisedJob {
           deliver(order->agent, *order->start);
         if (const auto* log = std::get_if<action::Log>(&each)) story += log->text + '\n';
         request_cleared |= std::holds_alternative<action::ClearSuspendRequest>(each);
+        if (const auto* launch = std::get_if<action::Launch>(&each))
+          launched_with.push_back(launch->mpi);
+        moves += std::holds_alternative<action::Move>(each) ? 1 : 0;
         exited |= std::holds_alternative<action::Exit>(each);
       }
     }
@@ -120,6 +124,8 @@ class SupervisedJob {
   size_t bytes_sent = 0;
   size_t slots_stored = 0;
   int aborts = 0;
+  int moves = 0;
+  std::vector<std::string> launched_with;  // srun's --mpi
   bool request_cleared = false;
   bool exited = false;
   std::vector<protocol::Address> fetched;
@@ -358,6 +364,53 @@ TEST_CASE("a request to suspend stays unless Slurm holds the job, which it could
   REQUIRE(job.exited);
   CHECK(job.status().state == store::State::Suspended);
   CHECK(!job.request_cleared);
+}
+
+TEST_CASE("a move that gets no answer is tried for restart.grace, and a refused one is not") {
+  const bool answered = GENERATE(false, true);
+  SupervisedJob job(9, false, false);
+  job.restart().grace = 120s;
+  job.lose_last_node();
+  job.wait(60s);
+  for (int answer = 0; answer < 2; ++answer)
+    job.happen(event::JobQueried{slurm::JobInfo{.state = "RUNNING"}});
+  job.happen(event::RequestRead{{}, true});
+  job.happen(event::TornDown{});
+  job.happen(event::Flushed{});
+  int seconds = 0;
+  for (int failed = 0; job.status().state == store::State::Restarting && seconds < 999; ++seconds) {
+    if (std::exchange(failed, job.moves) < job.moves) {
+      job.happen(event::Continued{answered ? "Invalid account" : "Socket timed out on send/recv"});
+    }
+    job.wait(1s);
+  }
+  CHECK(job.status().state == store::State::Suspended);
+  CHECK(seconds >= (answered ? 4 : 120));
+  CHECK(seconds <= (answered ? 6 : 135));
+}
+
+TEST_CASE("the engine is launched without PMIx once a launch with it has failed") {
+  SupervisedJob job(2, true, true, false, "pmix");
+  job.happen(event::SrunEnded{1, "exited with status 1"});
+  job.wait(1s);
+  job.happen(event::NodesProbed{});
+  job.wait(60s);
+  CHECK(job.launched_with == std::vector<std::string>{"pmix", "none"});
+}
+
+TEST_CASE("a node's prolog may take minutes longer than the batch host's") {
+  SupervisedJob job(9, false, false, false);
+  for (int rank = 0; rank < 8; ++rank) job.connect(rank);
+  job.beat_for(9min);
+  CHECK_THAT(job.story, Contains("still waiting for 1 rank") && !Contains("did not report"));
+  SECTION("and the job then starts") {
+    job.connect(8);
+    CHECK(job.sent<protocol::Start>().size() == 9);
+  }
+  SECTION("but not longer than srun waits") {
+    job.beat_for(3min);
+    CHECK(job.state().stage != supervisor::Stage::running);
+  }
 }
 
 TEST_CASE("launches that fail while Slurm does not answer back off, though they do not count") {

@@ -150,6 +150,25 @@ TEST_CASE("a job that has lost its batch host") {
     job.claim({1});
     CHECK(job.state() == State::Restarting);
   }
+  SECTION("gives up its place first where the site allows only one submitted job") {
+    job.pause(21s);
+    job.in_submit = [&] {
+      if (job.jobs[1].running())
+        throw Error("Job violates accounting/QOS policy (job submit limit)");
+    };
+    if (GENERATE(false, true)) {
+      CHECK(job.agent.attempt());
+    } else {
+      CHECK(queue::move_job(job, {1}, {}) == slurm::JobId{2});
+    }
+    CHECK(job.own == 2);
+    CHECK(job.jobs[2].state == "PENDING");
+  }
+  SECTION("keeps its place if a new one is refused for another reason") {
+    job.submit_fails = true;
+    CHECK_THROWS(queue::move_job(job, {1}, {}));
+    CHECK(job.jobs[1].running());
+  }
   SECTION("stays suspended if resume cannot submit it") {
     job.suspend();
     job.submit_fails = true;

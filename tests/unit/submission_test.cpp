@@ -14,7 +14,7 @@ auto beside_the_keys(const spec::Submission& submission) {
   return std::tuple(submission.id, submission.resume, submission.fresh, submission.other_command,
                     submission.continues, submission.keeps_group, job.directory, job.snapshot,
                     job.stage, job.array_index, job.ranks(), policy.requeues, policy.joining_jobs,
-                    policy.poll, policy.sandbox, policy.dashboard);
+                    policy.poll, policy.sandbox, policy.dashboard, job.ports, job.confines_gpus);
 }
 
 std::vector<std::string> fixture_lines(const char* name) {
@@ -25,11 +25,13 @@ TEST_CASE("a stored job comes back with every key, and without its secrets' valu
   RandomJobs jobs(1);
   Random random(2);
   const auto coin = [&] { return random.below(2) == 0; };
-  for (int i = 0; i < 150; ++i) {
+  for (int i = 0; i < 300; ++i) {
     spec::Submission submission{jobs.next(), "j/1", coin(), coin(), coin(), coin(), coin()};
     spec::JobSpec& job = submission.job;
     if (coin()) {
       job.policy = {random.between(0, 9), random.between(0, 9), spec::Seconds(90), coin(), coin()};
+      job.ports = {60001, 63000};
+      job.confines_gpus = true;
       job.array_index = random.below(9);
       job.snapshot = "/home/code/1";
       job.stage = "/home/jobs/j/1";

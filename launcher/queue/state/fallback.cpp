@@ -121,7 +121,7 @@ void Fallback::take_over(store::Status status, const std::string& batch_host) {
     }
     announce(status, State::Restarting, reason);
   }
-  submit_batch_job(job_, ledger);
+  replace_batch_job(job_, job_.batch_job().value(), ledger);
 }
 
 void Fallback::announce(store::Status& status, State state, const std::string& reason) {

@@ -47,11 +47,22 @@ slurm::JobId submit_batch_job(JobAccess& job, const store::Ledger& ledger) {
   return id;
 }
 
+slurm::JobId replace_batch_job(JobAccess& job, slurm::JobId old, const store::Ledger& ledger) {
+  try {
+    return submit_batch_job(job, ledger);
+  } catch (const Error& error) {
+    if (!slurm::is_submit_limit(error.what())) throw;
+  }
+  // Slurm stops counting a job when it is cancelled, before its processes have gone.
+  job.cancel(old);
+  return submit_batch_job(job, ledger);
+}
+
 std::optional<slurm::JobId> move_job(JobAccess& job, slurm::JobId old, const store::Ledger& ledger,
                                      bool again) {
   if (!job.claim(old) && !(again && job.batch_job() == old)) return std::nullopt;
   try {
-    return submit_batch_job(job, ledger);
+    return replace_batch_job(job, old, ledger);
   } catch (const Error&) {
     failure_of([&] { job.unclaim(old); });
     throw;

@@ -12,7 +12,12 @@ namespace sgang::queue {
 // it must give up the newest, it waits until Slurm knows of that one itself.
 slurm::JobId submit_batch_job(JobAccess& job, const store::Ledger& ledger);
 
-// The same, in place of `old`, which the caller then ends. Nothing if someone else has claimed it.
+// The same, in place of `old`, which the caller has claimed and then ends. Where the site's limit
+// on submitted jobs has no room for both, this cancels `old` first. If the caller runs in that job,
+// it must hold SIGTERM, and has Slurm's KillWait.
+slurm::JobId replace_batch_job(JobAccess& job, slurm::JobId old, const store::Ledger& ledger);
+
+// The same, but it claims `old` itself. Nothing if someone else has.
 // With `again`, the claim may be that of the caller's predecessor, which has died.
 std::optional<slurm::JobId> move_job(JobAccess& job, slurm::JobId old, const store::Ledger& ledger,
                                      bool again = false);

@@ -4,13 +4,13 @@
 
 #include <fcntl.h>
 #include <sched.h>
-#include <sys/file.h>
 
 #include <algorithm>
 
 #include "base/error.h"
 #include "base/text.h"
 #include "launcher/command/shell_words.h"
+#include "launcher/host/node_lock.h"
 #include "launcher/host/tool.h"
 #include "launcher/rank/container/container.h"
 
@@ -111,11 +111,7 @@ class Enroot final : public Container {
   }
 
  private:
-  Fd lock_image() const {
-    Fd lock = open_file(data_ / (name_ + ".lock"), O_RDWR | O_CREAT);
-    if (::flock(lock.get(), LOCK_EX) != 0) throw_errno("cannot lock {}", data_.native());
-    return lock;
-  }
+  Fd lock_image() const { return host::lock_on_node(data_ / (name_ + ".lock")); }
 
   std::string start_script() const {
     const fs::path path = data_ / name_ / "etc/rc";

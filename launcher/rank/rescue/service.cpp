@@ -2,7 +2,6 @@
 
 #include <fcntl.h>
 #include <sys/eventfd.h>
-#include <sys/file.h>
 #include <sys/socket.h>
 
 #include <cmath>
@@ -12,6 +11,7 @@
 #include "base/text.h"
 #include "comm/protocol/agent_socket.h"
 #include "comm/protocol/sockets.h"
+#include "launcher/host/node_lock.h"
 #include "launcher/host/volumes.h"
 #include "launcher/plan/task.h"
 #include "launcher/rank/process_tree.h"
@@ -202,7 +202,8 @@ Json Service::open(Line& line, pid_t pid) {
     store_.memory().clear();
     throw Error("another process of this rank is training at the same time");
   }
-  if (!remote_) remote_ = protocol::listen_anywhere();
+  const spec::PortRange& ports = submission_.job.ports;
+  if (!remote_) remote_ = protocol::listen_anywhere(ports.first, ports.last);
   if (loops_ == 0) outbox_.emplace_back(protocol::Keeping{protocol::port_of(remote_.get())});
   wake();
   who.attempt = attempt_;
@@ -385,8 +386,7 @@ void Service::relieve_memory() {
 
 std::shared_ptr<Bytes> Service::reserve_memory(uint64_t bytes) {
   // The node's other agents ask at the same step, and must not count on the same room.
-  const Fd turn = open_file(path_.parent_path() / "rescue.lock", O_RDWR | O_CREAT);
-  ::flock(turn.get(), LOCK_EX);
+  const Fd turn = host::lock_on_node(path_.parent_path() / "rescue.lock");
   const auto fits = [&] {
     const auto [available, total] = spare_memory();
     return available >= bytes + total / copy_margin;

@@ -13,8 +13,9 @@ using Next = queue::Verdict::Action;
 using store::State;
 
 // slurmctld may be restarting, and the job would otherwise be left for the user to resume.
-constexpr int most_tries = 3;
-constexpr Duration retry_interval = 2s;
+constexpr int least_tries = 3;
+constexpr Duration first_retry_interval = 2s;
+constexpr Duration later_retry_interval = 10s;
 
 }  // namespace
 
@@ -50,13 +51,18 @@ void Conclusion::slurm_has_answered() {
   if (context_.state.wrapup != Wrapup::judging) return confirm_requeue();
   // Only a warning cannot be understood without Slurm's word.
   const bool needed = context_.state.ending->kind == Kind::warned || context_.state.terminated;
-  if (slurm_.last_answer().answered || !needed || !retry()) read_request();
+  if (slurm_.last_answer().answered || !needed || !retry(true)) read_request();
 }
 
-bool Conclusion::retry() {
-  if (++tries_ >= most_tries) return false;
+// A request that gets no answer is tried for restart.grace, unless the user is waiting for the end.
+bool Conclusion::retry(bool unanswered) {
+  const Time now = context_.now.time;
+  if (++tries_ == 1) first_failure_ = now;
+  const bool patient = unanswered && now < first_failure_ + context_.job.restart.grace &&
+                       !context_.allocation.foreground && !context_.request.cancel;
+  if (tries_ >= least_tries && !patient) return false;
   awaiting_ = Awaiting::retry;
-  retry_at_ = context_.now.time + retry_interval;
+  retry_at_ = now + (tries_ < least_tries ? first_retry_interval : later_retry_interval);
   context_.wake_by(retry_at_);
   return true;
 }
@@ -214,7 +220,7 @@ void Conclusion::on(const event::Continued& continued) {
   error_ = continued.error;
   // A requeue that has timed out may have taken effect all the same.
   if (context_.state.verdict->action != Next::resubmit) return ask_slurm();
-  if (!retry()) give_up(continued.error);
+  if (!retry(slurm::is_no_answer(continued.error))) give_up(continued.error);
 }
 
 // Slurm passes over a job that has ended in the meantime, and does not say so.
@@ -226,7 +232,8 @@ void Conclusion::confirm_requeue() {
   }
   if (!job || job->running() || !state.slurm_running) {
     const bool confirmed = !error_ && slurm_.last_answer().answered;
-    if (confirmed || !retry()) error_ ? give_up(*error_) : finish();
+    if (confirmed || !retry(slurm::is_no_answer(error_.value_or(""))))
+      error_ ? give_up(*error_) : finish();
     return;
   }
   const queue::Verdict planned = *state.verdict;

@@ -39,7 +39,7 @@ class Conclusion {
   void record();
   void carry_out();
   void confirm_requeue();
-  bool retry();
+  bool retry(bool unanswered);
   void give_up(const std::string& error);
   void finish();
 
@@ -53,6 +53,7 @@ class Conclusion {
   bool taken_over_ = false;           // in the midst of continuing the job
   std::optional<std::string> error_;  // of the last request to continue it
   int tries_ = 0;
+  Time first_failure_;  // of those tries
   Time retry_at_;
 };
 

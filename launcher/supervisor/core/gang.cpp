@@ -98,6 +98,11 @@ void Gang::carry_out(Decision decision) {
                             to_seconds(delay)));
   state.relaunch_at = context_.now.time + delay;
   failed_launch_ |= state.false_start;
+  // Slurm may be unable to load PMIx on some node. The supervisor can introduce the ranks itself.
+  if (state.false_start && state.pmix_generation != 0 &&
+      spec::find_option(context_.job.srun, "mpi") == nullptr) {
+    state.mpi = "none";
+  }
   drain();
 }
 

@@ -1,9 +1,13 @@
 #include "launcher/supervisor/core/health.h"
 
+#include "base/text.h"
+
 namespace sgang::supervisor {
 namespace {
 
 constexpr Duration least_check_interval = 50ms;
+// srun gives up on a launch after this long, and its end fails the ranks that have not reported.
+constexpr Duration longest_prolog = 10min;
 
 }  // namespace
 
@@ -41,6 +45,17 @@ bool Health::node_lives(const std::string& node) const {
          });
 }
 
+// A node's prolog runs before its first task of the allocation, and may take minutes longer than
+// the batch host's.
+Time Health::await_prolog(Time due) {
+  if (!std::exchange(told_of_prolog_, true)) {
+    context_.note(fmt::format(
+        "still waiting for {} to report: a node's prolog may be running, or a firewall in the way",
+        counted(slots_.counts().launching, "rank")));
+  }
+  return due + longest_prolog;
+}
+
 std::vector<Failure> Health::find_silent() {
   std::vector<Failure> found;
   if (!context_.reached(next_check_)) return found;
@@ -57,6 +72,7 @@ std::vector<Failure> Health::find_silent() {
     } else if (!due && first_report_ && slot.phase == Phase::launching) {
       // srun may wait long for its step, but once one task has begun the others should soon follow.
       due = *first_report_ + 3 * silence;
+      if (now >= *due && slot.home.empty()) due = await_prolog(*due);
     }
     if (due && now < *due) {
       check_by(std::max(*due, now + least_check_interval));

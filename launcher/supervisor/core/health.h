@@ -43,6 +43,7 @@ class Health {
   };
 
   bool node_lives(const std::string& node) const;
+  Time await_prolog(Time due);
   void check_by(Time time) { next_check_ = std::min(next_check_, time); }
 
   Context& context_;
@@ -55,6 +56,7 @@ class Health {
   Time next_check_ = Time::max();
   Time next_stall_check_;
   Time progressed_;
+  bool told_of_prolog_ = false;
 };
 
 }  // namespace sgang::supervisor
