@@ -279,7 +279,8 @@ class Parser {
         .add_option("--ranks", fabric_.ranks, "So many with no GPU, in place of one for each GPU")
         ->check(CLI::Range(1, 4096));
     CLI::App& checking =
-        add(app_, "doctor", "Check an allocation, or a new one made with srun's options", nullptr);
+        add(app_, "doctor", "Check this site, an allocation, or a new one made with srun's options",
+            nullptr);
     checking.allow_extras()->callback([this, &checking] {
       action_ = [this, options = checking.remaining()] {
         return run_doctor(options, text_, json_);

@@ -1,10 +1,13 @@
 #include "base/json.h"
 #include "base/text.h"
 #include "launcher/cli/commands.h"
+#include "launcher/cli/site_settings.h"
+#include "launcher/cli/site_survey.h"
 #include "launcher/cli/table.h"
 #include "launcher/command/srun_arguments.h"
 #include "launcher/doctor/findings.h"
 #include "launcher/plan/inheritance.h"
+#include "launcher/queue/state/attempt.h"
 #include "launcher/slurm/client.h"
 #include "launcher/store/home.h"
 #include "launcher/store/record.h"
@@ -39,6 +42,8 @@ doctor::Cluster probe(const std::vector<std::string>& srun_options, const fs::pa
                         plan::without_plugin(process::current_environment())};
   for (const char* name : {"SGANG_RANK", "SLURM_NTASKS", "SLURM_NPROCS"})
     srun.environment.erase(name);
+  if (const spec::PortRange ports = site_ports(); !ports.any())
+    srun.environment.try_emplace("UCX_TCP_PORT_RANGE", ports.text());
   srun.arguments.emplace_back(slurm::current_job() ? "--overlap" : "--time=10");
   if (cluster.plugin) srun.arguments.emplace_back("--sgang-framework=mpi");
   srun.arguments.insert(srun.arguments.end(), srun_options.begin(), srun_options.end());
@@ -60,31 +65,45 @@ doctor::Cluster probe(const std::vector<std::string>& srun_options, const fs::pa
   return cluster;
 }
 
-}  // namespace
-
-int run_doctor(const std::vector<std::string>& srun_options, const std::string& directory,
-               bool json) {
-  if (directory.empty()) store::secure_home();
-  if (!directory.empty() && !fs::is_directory(directory))
-    throw InputError("--directory: there is no directory {}", directory);
-  require_plain_options(srun_options);
-  const doctor::Cluster cluster =
-      probe(srun_options, directory.empty() ? store::home() : fs::absolute(directory));
+// `subject` heads the table. Returns the exit status.
+int show_findings(const std::vector<Finding>& findings, const std::vector<doctor::Report>& nodes,
+                  const std::string& subject, bool json) {
   constexpr std::array levels{"ok", "note", "problem"};
   Json report{{"findings", Json::array()}, {"nodes", Json::array()}};
-  Table table{{"CHECK", "RESULT", counted(cluster.nodes.size(), "node")}};
+  Table table{{"CHECK", "RESULT", subject}};
   int status = 0;
-  for (const auto& [check, level, text, fix] : doctor::examine(cluster)) {
+  for (const auto& [check, level, text, fix] : findings) {
     const char* const word = levels[static_cast<size_t>(level)];
     report["findings"].push_back({{"check", check}, {"level", word}, {"text", text}, {"fix", fix}});
     table.push_back({check, word, text});
     if (!fix.empty()) table.push_back({"", "", "fix: " + fix});
     if (level == Finding::Level::problem) status = exit_failure;
   }
-  for (const doctor::Report& node : cluster.nodes)
+  for (const doctor::Report& node : nodes)
     report["nodes"].push_back(parse_json(doctor::encode(node)));
   json ? fmt::print("{}\n", dump_json(report, 2)) : print_table(table);
   return status;
+}
+
+}  // namespace
+
+int run_doctor(const std::vector<std::string>& srun_options, const std::string& directory,
+               bool json) {
+  if (!directory.empty() && !fs::is_directory(directory))
+    throw InputError("--directory: there is no directory {}", directory);
+  require_plain_options(srun_options);
+  const fs::path shared = directory.empty() ? store::home() : fs::absolute(directory);
+  // A home that cannot be made is a finding.
+  const auto unusable = directory.empty() ? queue::failure_of(store::secure_home) : std::nullopt;
+  if (srun_options.empty() && !slurm::current_job()) {
+    doctor::Site found = survey_site(shared);
+    if (unusable) found.directory_error = *unusable;
+    return show_findings(doctor::examine(found), {}, "seen from " + process::host_name(), json);
+  }
+  if (unusable) throw Error("{}", *unusable);
+  const doctor::Cluster cluster = probe(srun_options, shared);
+  return show_findings(doctor::examine(cluster), cluster.nodes,
+                       counted(cluster.nodes.size(), "node"), json);
 }
 
 }  // namespace sgang::cli

@@ -67,8 +67,9 @@ class Examination {
   void pmix() {
     if (cluster_.pmix) return;
     add(Level::note,
-        "srun does not offer it; only Open MPI programs and the test of the links need it",
-        "have Slurm built with --with-pmix");
+        "srun does not offer it, or cannot load it; only Open MPI programs and the test of the "
+        "links need it",
+        "have Slurm built with --with-pmix, and that libpmix installed");
   }
 
   void plugin() {
