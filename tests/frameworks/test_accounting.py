@@ -70,3 +70,22 @@ def test_sacct_says_what_became_of_jobs_that_left_no_word(cluster):
         assert {job["name"]: (job["state"], job["reason"]) for job in jobs} == wanted
     assert cluster.get("shot")["reason"] == wanted["shot"][1]
     assert (cluster.path / "calls").read_text().split() == ["squeue", "sacct"]
+
+
+def test_a_job_moves_where_its_user_may_have_only_one_submitted(cluster):
+    cluster.run(
+        "tee", "--append", "/run/sgang/slurm.conf", stdin="AccountingStorageEnforce=limits\n"
+    )
+    start_accounting(cluster)
+    user = cluster.run("id", "-un").out.strip()
+    cluster.run("sacctmgr", "--immediate", "add", "user", user, "account=root", "MaxSubmitJobs=1")
+    wait_for(succeeds(cluster, "sbatch", "--test-only", "--wrap=true"), "the association")
+    wait_for(lambda: cluster.run("sinfo", "-h", "-pmain", "-o%t").out == "idle\n", "the nodes")
+    cluster.node("kill", "n2")
+    job = cluster.write_job(roles={"worker": {"nodes": 2}}, command="true")
+    named = {"SLURM_CLUSTERS": "sandbox"}
+    cluster.run("sgang", "submit", job, env=named)
+    assert "job submit limit" in cluster.run("sbatch", "--wrap=true", status=1).err
+    job = cluster.ended()
+    assert (job["state"], len(job["slurm_jobs"])) == ("Succeeded", 2), cluster.logs()
+    assert "Succeeded" in cluster.run("sgang", "get", "job", env=named).out
