@@ -6,11 +6,13 @@
 
 // Compiles a function once for each width of vector; the loader picks the widest that the processor
 // has. A sanitizer's runtime is not ready when the loader picks, so it gets the plain one.
-#if defined(__x86_64__) && !defined(SGANG_SANITIZED) && !defined(__clang__)
+#if !defined(__x86_64__) || defined(SGANG_SANITIZED) || defined(__clang__)
+#define SGANG_VECTORIZED
+#elif __GNUC__ >= 12
 #define SGANG_VECTORIZED \
   __attribute__((target_clones("arch=x86-64-v4", "arch=x86-64-v3", "default")))
 #else
-#define SGANG_VECTORIZED
+#define SGANG_VECTORIZED __attribute__((target_clones("avx512f", "avx2", "default")))
 #endif
 
 namespace sgang {

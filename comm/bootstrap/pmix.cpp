@@ -3,6 +3,7 @@
 #include <pmix.h>
 
 #include <cstdlib>
+#include <cstring>
 #include <memory>
 
 #include "base/error.h"
@@ -17,6 +18,15 @@ void check(pmix_status_t status, const char* call) {
   if (status != PMIX_SUCCESS) throw Error("{} failed: {}", call, PMIx_Error_string(status));
 }
 
+// The helpers that load and release values are macros in some releases of PMIx and functions in
+// others. With none of them, one build runs on any libpmix.so.2.
+struct Release {
+  void operator()(pmix_value_t* value) const {
+    if (value->type == PMIX_STRING) std::free(value->data.string);
+    std::free(value);
+  }
+};
+
 class Client {
  public:
   Client() { check(PMIx_Init(&self_, nullptr, 0), "PMIx_Init"); }
@@ -29,8 +39,7 @@ class Client {
     owner.rank = rank;
     pmix_value_t* raw = nullptr;
     check(PMIx_Get(&owner, name, nullptr, 0, &raw), "PMIx_Get");
-    const auto release = [](pmix_value_t* value) { PMIX_VALUE_RELEASE(value); };
-    std::unique_ptr<pmix_value_t, decltype(release)> value(raw, release);
+    std::unique_ptr<pmix_value_t, Release> value(raw);
     if (value->type != type) throw Error("PMIx holds a value of the wrong type for {}", name);
     return value;
   }
@@ -54,9 +63,10 @@ std::vector<std::string> pmix_allgather(const std::string& value) {
   check(PMIx_Put(PMIX_GLOBAL, key, &mine), "PMIx_Put");
   check(PMIx_Commit(), "PMIx_Commit");
 
-  const bool collect = true;
   pmix_info_t info{};
-  check(PMIx_Info_load(&info, PMIX_COLLECT_DATA, &collect, PMIX_BOOL), "PMIx_Info_load");
+  std::memcpy(info.key, PMIX_COLLECT_DATA, sizeof PMIX_COLLECT_DATA);
+  info.value.type = PMIX_BOOL;
+  info.value.data.flag = true;
   check(PMIx_Fence(nullptr, 0, &info, 1), "PMIx_Fence");
 
   std::vector<std::string> values;

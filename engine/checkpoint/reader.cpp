@@ -1,6 +1,7 @@
 #include "engine/checkpoint/reader.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <ranges>

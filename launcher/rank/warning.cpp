@@ -9,6 +9,11 @@
 #include "base/file.h"
 #include "base/text.h"
 
+// Headers from before Linux 5.3 lack it. Every architecture has the same number.
+#ifndef SYS_pidfd_open
+#define SYS_pidfd_open 434
+#endif
+
 namespace sgang::rank {
 namespace {
 

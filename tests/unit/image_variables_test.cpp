@@ -1,6 +1,6 @@
 #include "launcher/rank/container/image_variables.h"
 
-#include <catch2/catch.hpp>
+#include "support/catch.h"
 
 namespace sgang::rank {
 namespace {

@@ -1,11 +1,11 @@
 #pragma once
 
-#include <catch2/catch.hpp>
 #include <random>
 
 #include "base/error.h"
 #include "base/file.h"
 #include "base/text.h"
+#include "catch.h"
 
 namespace sgang::test {
 
