@@ -20,6 +20,15 @@ def cluster(tmp_path):
         yield sandbox
 
 
+@pytest.fixture(scope="session")
+def pmix(tmp_path_factory):
+    """For tests that run `srun --mpi=pmix`."""
+    workspace = Workspace(tmp_path_factory.mktemp("pmix"))
+    listed = workspace.run("sgang", "sandbox", "--nodes", 1, "--", "srun", "--mpi=list")
+    if "pmix" not in listed.out + listed.err:
+        pytest.skip("this Slurm was built without PMIx")
+
+
 @pytest.fixture
 def reports(tmp_path):
     """Writes report.py. Calling it gives what the ranks that ran it have reported."""

@@ -116,6 +116,15 @@ ino_t inode_of(const fs::path& path) {
   return ::stat(path.c_str(), &status) == 0 ? status.st_ino : 0;
 }
 
+// From a line such as "slurm-wlm 22.05.8".
+int slurm_year() {
+  const std::string said = process::capture({{require_program("slurmd", "slurmd"), "-V"}}).out;
+  const std::string release = split(trim(said), ' ').back();
+  const auto year = to_number<int>(release.substr(0, release.find('.')));
+  if (!year) throw Error("cannot tell Slurm's release from `slurmd -V`: {}", quote(said));
+  return *year;
+}
+
 std::string daemon_logs() {
   constexpr size_t tail = 600;
   std::string text;
@@ -189,8 +198,9 @@ void Cluster::write_files(const std::string& account) const {
                     fmt::arg("state", state_directory), fmt::arg("nodes", options_.nodes),
                     fmt::arg("cpus", options_.cpus), fmt::arg("gres", write_gpus(options_.gpus)),
                     fmt::arg("extra", join(options_.conf, "\n"))));
-  // Otherwise slurmd looks for a cgroup file system, and stops when it finds none.
-  write("cgroup.conf", "CgroupPlugin=cgroup/v1\n");
+  // Otherwise slurmd looks for a cgroup file system, and stops when it finds none. Before 21.08 it
+  // does not look, and the key is an error.
+  if (slurm_year() > 20) write("cgroup.conf", "CgroupPlugin=cgroup/v1\n");
   write("plugstack.conf", link_plugin());
   write_fully(open_file(state("munge.key"), O_WRONLY | O_CREAT, 0400).get(), random_hex(64));
 }

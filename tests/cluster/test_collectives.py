@@ -15,11 +15,13 @@ SRUN = ("srun", "--mpi=pmix")
 
 
 @pytest.mark.parametrize("backend", ["ucx", "mpi"])
+@pytest.mark.usefixtures("pmix")
 def test_each_back_end_passes_the_suite_across_nodes(cluster, backend):
     assert cluster.run(*SRUN, "-N2", "-n3", RANK, backend, "suite").out == "right\n" * 3
 
 
 @pytest.mark.parametrize(("backend", "nodes"), [("ucx", 1), ("ucx", 2), ("mpi", 1)])
+@pytest.mark.usefixtures("pmix")
 def test_buffers_may_be_over_2_gib(cluster, backend, nodes):
     if os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") < 12 << 30:
         pytest.skip("it needs 12 GiB of memory")
@@ -29,17 +31,20 @@ def test_buffers_may_be_over_2_gib(cluster, backend, nodes):
     )
 
 
+@pytest.mark.usefixtures("pmix")
 def test_ranks_that_disagree_on_mpi_get_an_error(cluster):
     ways = ",".join(f"disagree-{way}" for way in range(6))
     assert cluster.run(*SRUN, "-N2", "-n3", RANK, "mpi", ways).out.count("the ranks disagree") == 18
 
 
 @pytest.mark.parametrize("backend", ["ucx", "mpi"])
+@pytest.mark.usefixtures("pmix")
 def test_a_receive_of_another_size_is_an_error(cluster, backend):
     out = cluster.run(*SRUN, "-n2", RANK, backend, "short-send", status=None).out
     assert "the ranks disagree" in out
 
 
+@pytest.mark.usefixtures("pmix")
 def test_64_ranks_on_16_nodes(tmp_path):
     with Cluster(tmp_path, "--nodes", 16) as cluster:
         out = cluster.run(
@@ -50,6 +55,7 @@ def test_64_ranks_on_16_nodes(tmp_path):
 
 @pytest.mark.parametrize("algorithm", ["doubling", "ring", "two-level", "exchange"])
 @pytest.mark.parametrize("work", ["for-ever", "large-for-ever"])
+@pytest.mark.usefixtures("pmix")
 def test_every_algorithm_survives_a_death_in_any_round(cluster, algorithm, work):
     nodes = 1 if algorithm == "exchange" else 2
     # Each rank is well past PMIx by then, and these counts fall in small and large operations.

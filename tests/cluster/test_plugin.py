@@ -78,6 +78,7 @@ def test_a_step_without_the_jobs_gpus_does_not_run(cluster):
     assert refusal.out == ""
 
 
+@pytest.mark.usefixtures("pmix")
 def test_the_engine_trains_through_the_plugin_alone(cluster):
     job = cluster.write_train_job(worker={"nodes": 2, "per_node": 2})
     srun = ("srun", "-N2", "--ntasks-per-node=2", f"--sgang-job={job}")

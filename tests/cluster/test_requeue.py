@@ -69,6 +69,8 @@ def test_a_preempted_job_saves_and_resumes(cluster, partition):
 
 
 def test_a_job_that_is_given_no_environment_can_still_ask_slurm(cluster):
+    if not cluster.runs_jobs_without_environment():
+        pytest.skip("this Slurm's --export=NONE needs root")
     job = cluster.write_job(command="echo listening; sleep 600", slurm={"export": "NONE"})
     cluster.run("sgang", "submit", job)
     wait_for(lambda: "listening" in cluster.logs(), "the program")

@@ -40,6 +40,7 @@ def test_each_node_is_a_host_of_its_own_in_one_pid_space(cluster):
 
 
 @pytest.mark.parametrize("inside", ["", "a b"])
+@pytest.mark.usefixtures("pmix")
 def test_nodes_see_a_directory_that_is_or_lies_in_tmp(workspace, inside):
     with tempfile.TemporaryDirectory(dir="/tmp") as directory:
         marker = Path(directory, inside, "marker")

@@ -38,6 +38,7 @@ def test_gradients_take_shared_memory_in_a_node_and_tcp_between(cluster, worker,
     assert loopback < gradients / 10
 
 
+@pytest.mark.usefixtures("pmix")
 def test_ranks_meet_through_pmix_with_no_name_or_fixed_port(cluster):
     env = {"LD_PRELOAD": str(BUILD / "tests/libno-lookups.so")}
     for name in ("one", "two"):
@@ -73,6 +74,7 @@ def test_four_ranks_match_one(cluster):
 
 
 @pytest.mark.parametrize("worker", [TWO_BY_TWO, {"per_node": 4}])
+@pytest.mark.usefixtures("pmix")
 def test_with_no_supervisor_survivors_name_a_killed_rank_and_exit(cluster, worker):
     job = cluster.write_train_job(worker=worker, train={"steps": 10**9})
     shape = f"-N{worker.get('nodes', 1)} --ntasks-per-node={worker['per_node']}"

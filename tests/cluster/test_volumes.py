@@ -290,7 +290,7 @@ def test_secrets_reach_only_the_roles_that_have_them(cluster, way):
     report = 'echo "$FILE,$ALL,$OWN,$URL,$(cat /sg-key/id),$SGANG_SECRETS" >$SGANG_ROLE.seen'
     job = {
         "command": report,
-        "slurm": {"export": "NONE"},
+        "slurm": {"export": "NONE"} if cluster.runs_jobs_without_environment() else {},
         "srun": {"export": "NONE"},
         "secrets": {"FILE": {"file": "token"}, "ALL": {"value": "for 'all' $x"}},
         "env": {"URL": "x:${ALL}"},

@@ -127,6 +127,10 @@ class Cluster(Workspace):
                 found[socket] = name
         return [(name, ports[socket]) for socket, name in found.items() if socket not in slurms]
 
+    def runs_jobs_without_environment(self) -> bool:
+        """From 25.05, `sbatch --export=NONE` needs a slurmd that is root."""
+        return self.run("sinfo", "--version").out.split()[-1] < "25.05"
+
     def queue(self) -> list[str]:
         """The states of the jobs that Slurm has pending or running."""
         return self.run("squeue", "--noheader", "--states=PD,R", "--format=%T").out.split()
