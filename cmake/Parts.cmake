@@ -44,7 +44,7 @@ endfunction()
 # that are named, and tests/simulation/test_core.py fails if it calls the system all the same.
 function(sgang_pure_part name directory)
   cmake_parse_arguments(PARSE_ARGV 2 pure "" "" "USES;LINKS;HEADERS")
-  sgang_part(${name} ${directory} USES fmt::fmt ${pure_USES})
+  sgang_part(${name} ${directory} USES sgang::fmt ${pure_USES})
   foreach(target IN LISTS pure_LINKS)
     target_link_libraries(sgang_${name} INTERFACE $<LINK_ONLY:${target}>)
   endforeach()
@@ -84,6 +84,11 @@ function(sgang_place target directory component)
   set_target_properties(${target} PROPERTIES
     RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/${directory}"
     LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/${directory}")
+  get_target_property(type ${target} TYPE)
+  if(type STREQUAL EXECUTABLE)
+    # So that a library from a module is found when that module is not loaded.
+    set_target_properties(${target} PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
+  endif()
   add_dependencies(programs ${target})
   install(TARGETS ${target} DESTINATION "${directory}" COMPONENT ${component})
 endfunction()

@@ -35,7 +35,9 @@ sgang_part(cli cli USES sgang_import sgang_doctor sgang_report sgang_supervisor 
 set_source_files_properties(cli/arguments.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON COMPILE_OPTIONS -O1)
 target_compile_definitions(sgang_cli PRIVATE SGANG_VERSION="${PROJECT_VERSION}")
 
-add_subdirectory(web)
+if(with_dashboard)
+  add_subdirectory(web)
+endif()
 configure_file(supervisor/tensorboard_server.py "${PROJECT_BINARY_DIR}/libexec/sgang/tensorboard_server.py" COPYONLY)
 install(FILES supervisor/tensorboard_server.py DESTINATION libexec/sgang COMPONENT main)
 
@@ -43,6 +45,8 @@ add_executable(sgang main.cpp)
 target_link_libraries(sgang PRIVATE sgang_cli)
 sgang_place(sgang bin main)
 
-add_executable(sgang-probe probe.cpp)
-target_link_libraries(sgang-probe PRIVATE sgang_doctor sgang_fabric sgang_ucx sgang_bootstrap)
-sgang_place(sgang-probe libexec/sgang main)
+if(with_network)
+  add_executable(sgang-probe probe.cpp)
+  target_link_libraries(sgang-probe PRIVATE sgang_doctor sgang_fabric sgang_ucx sgang_bootstrap)
+  sgang_place(sgang-probe libexec/sgang main)
+endif()

@@ -14,7 +14,6 @@
 
 #include <cstdint>
 #include <cstdlib>
-#include <filesystem>
 #include <string_view>
 
 extern "C" {
@@ -33,8 +32,9 @@ Settings given;
 std::string command_beside_plugin() {
   Dl_info self{};
   if (::dladdr(&given, &self) == 0) return "sgang";
-  return (std::filesystem::path(self.dli_fname).parent_path() / "../../bin/sgang")
-      .lexically_normal();
+  std::string prefix = self.dli_fname;
+  for (int up = 0; up < 3; ++up) prefix = prefix.substr(0, prefix.rfind('/'));
+  return prefix + "/bin/sgang";
 }
 
 enum Option : uint8_t { job_option, framework_option };
@@ -71,7 +71,7 @@ extern "C" int slurm_spank_init(spank_t spank, int count, char** arguments) {
   given.sgang = command_beside_plugin();
   for (int i = 0; i < count; ++i) {
     constexpr std::string_view key = "sgang=";
-    if (const std::string_view argument = arguments[i]; argument.starts_with(key)) {
+    if (const std::string_view argument = arguments[i]; argument.substr(0, key.size()) == key) {
       given.sgang = argument.substr(key.size());
     } else {
       slurm_error("sgang: ignoring the unknown argument %s in plugstack.conf", arguments[i]);

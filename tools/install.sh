@@ -1,12 +1,13 @@
 # What ./dev installs, and how. Sourced from the repository's root.
 # shellcheck shell=bash disable=SC2034
 
-build_packages=(
-  g++ cmake ninja-build ccache pkg-config catch2 libcli11-dev libdnnl-dev
+library_packages=(
+  catch2 libcli11-dev libdnnl-dev
   libfmt-dev libpmix-dev libslurm-dev libucx-dev libxxhash-dev libyaml-cpp-dev nlohmann-json3-dev
   libcpp-httplib-dev libcsv-dev libicu-dev libisal-dev libopenmpi-dev libprotozero-dev
   libsodium-dev libutfcpp-dev zlib1g-dev
 )
+build_packages=(g++ cmake ninja-build ccache pkg-config "${library_packages[@]}")
 sandbox_packages=(
   slurmctld slurmd slurm-client slurm-wlm-basic-plugins munge iproute2 dataset-fashion-mnist
 )
@@ -91,19 +92,31 @@ unpack_kernel() (
   mv ../kernel.new ../kernel
 )
 
-# conda_environment PREFIX MODULE PACKAGE...
-conda_environment() {
-  local prefix=$1 module=$2 tool
-  shift 2
-  "$prefix/bin/python" -c "import $module" 2>/dev/null && return
+# conda_create PREFIX PACKAGE...
+conda_create() {
+  local prefix=$1 tool
+  shift
   for tool in micromamba mamba conda; do
     if command -v "$tool" >/dev/null; then
       "$tool" create --yes --prefix "$prefix" --override-channels --channel conda-forge "$@"
       return
     fi
   done
-  echo "$module comes from conda-forge: install micromamba, mamba or conda." >&2
+  echo "These come from conda-forge, so install micromamba, mamba or conda: $*" >&2
   return 1
+}
+
+# conda_environment PREFIX MODULE PACKAGE...
+conda_environment() {
+  "$1/bin/python" -c "import $2" 2>/dev/null || conda_create "$1" "${@:3}"
+}
+
+# conda_packages PREFIX PACKAGE... makes the environment again when the list has changed.
+conda_packages() {
+  [[ -f $1/packages && $(<"$1/packages") == "${*:2}" ]] && return
+  rm -rf "$1"
+  conda_create "$@" >&2
+  echo "${*:2}" >"$1/packages"
 }
 
 # The benchmarks' peer. conda-forge's build on OpenBLAS is the fastest PyTorch for these models.

@@ -1,3 +1,3 @@
 sgang_part(data . USES sgang_model sgang_config
-  PRIVATE Threads::Threads libcsv PkgConfig::icu PkgConfig::isal PkgConfig::xxhash)
+  PRIVATE Threads::Threads sgang::CSV PkgConfig::icu PkgConfig::isal PkgConfig::xxhash)
 sgang_kernels(pixels.cpp)

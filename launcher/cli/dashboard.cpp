@@ -16,7 +16,8 @@ int dashboard(const std::string& only, const DashboardArguments& arguments, bool
                      quote(arguments.idle));
   }
   if (!only.empty()) queue::require_job(only, queue::Purpose::read).only_record();
-  process::Command server{{process::prefix() / "libexec/sgang/sgang-dashboard",
+  const fs::path program = process::prefix() / "libexec/sgang/sgang-dashboard";
+  process::Command server{{process::require_installed(program, "the dashboard"),
                            dump_json({{"only", only},
                                       {"port", arguments.port},
                                       {"idle", idle->count()},

@@ -34,6 +34,8 @@ doctor::Cluster probe(const std::vector<std::string>& srun_options, const fs::pa
       .pmix = slurm::has_mpi("pmix"),
       .plugin = std::ranges::count(slurm::srun_options_with_values(), "sgang-job") > 0,
       .directory = directory};
+  const fs::path program = process::require_installed(
+      process::prefix() / "libexec/sgang/sgang-probe", "the doctor's probe");
   const fs::path mark = directory / (".doctor-" + random_hex(6));
   replace_file(mark, "", Durability::synced);
 
@@ -47,8 +49,7 @@ doctor::Cluster probe(const std::vector<std::string>& srun_options, const fs::pa
   srun.arguments.emplace_back(slurm::current_job() ? "--overlap" : "--time=10");
   if (cluster.plugin) srun.arguments.emplace_back("--sgang-framework=mpi");
   srun.arguments.insert(srun.arguments.end(), srun_options.begin(), srun_options.end());
-  srun.arguments.insert(srun.arguments.end(),
-                        {process::prefix() / "libexec/sgang/sgang-probe", mark});
+  srun.arguments.insert(srun.arguments.end(), {program, mark});
   srun.descriptors[STDERR_FILENO] = STDERR_FILENO;
   const process::Captured result = process::capture(srun);
   fs::remove(mark);

@@ -61,6 +61,7 @@ void require_writable(const spec::JobFile& file, const fs::path& directory) {
 
 void check_with_engine(const spec::JobFile& file, spec::Submission submission,
                        const std::string& checkpoints) {
+  process::require_installed(process::engine_program(), "the engine");
   spec::JobSpec& job = submission.job;
   // The hooks may be what fetches the data.
   const bool fetched = !job.setup.empty() || !job.node_setup.empty() || !job.setup_programs.empty();

@@ -251,6 +251,7 @@ int engine(const JobArguments& arguments) {
   submission.resume = arguments.resume;
   submission.fresh = arguments.fresh;
 
+  process::require_installed(process::engine_program(), "the engine");
   const plan::Place place = plan::place_from_pmix(process::current_environment());
   const int servers = submission.job.servers();
   if (place.size <= servers) {

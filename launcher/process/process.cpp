@@ -189,6 +189,14 @@ fs::path prefix() { return sgang_program().parent_path().parent_path(); }
 fs::path engine_program() { return prefix() / "libexec/sgang/sgang-engine"; }
 fs::path spank_plugin() { return prefix() / "lib/sgang/spank_sgang.so"; }
 
+fs::path require_installed(const fs::path& program, std::string_view part) {
+  if (fs::exists(program)) return program;
+  throw InputError(
+      "this sgang was built without {}: there is no {}. Install the portable tarball or the wheel, "
+      "or build again with the libraries that CMake reports as lacking",
+      part, program.native());
+}
+
 std::string host_name() {
   std::array<char, 256> name{};
   ::gethostname(name.data(), name.size() - 1);

@@ -61,6 +61,8 @@ fs::path sgang_program();
 fs::path engine_program();
 fs::path spank_plugin();
 fs::path prefix();
+// Returns `program`, or throws if the build has left out this `part`, such as "the engine".
+fs::path require_installed(const fs::path& program, std::string_view part);
 
 std::string host_name();
 

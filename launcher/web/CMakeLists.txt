@@ -13,7 +13,7 @@ const std::map<std::string, std::string_view>& sgang::web::assets() {
 }
 ]])
 
-sgang_part(web . USES sgang_report PRIVATE PkgConfig::httplib)
+sgang_part(web . USES sgang_report PRIVATE ${httplib_target})
 target_sources(sgang_web PRIVATE "${CMAKE_CURRENT_BINARY_DIR}/assets.cpp")
 # Nothing in it is hot, and this halves the time that it takes to compile.
 target_compile_options(sgang_web PRIVATE -O1)

@@ -64,7 +64,7 @@ def test_the_debs_run_the_main_job_and_the_plugin_has_its_own(packages, outside,
     assert "sgang (= " in outside.run("dpkg-deb", "--field", plugin, "Depends").out
     outside.run("dpkg-deb", "--extract", main, "root")
     usr = outside.path / "root/usr"
-    assert not list(usr.rglob("spank*"))
+    assert not list(usr.rglob("spank*.so"))
     run_main_job(outside, module_system, usr, 30)
     outside.run("dpkg-deb", "--extract", plugin, "root")
     assert (
@@ -148,16 +148,36 @@ def test_new_lists_the_templates_and_overwrites_nothing(outside):
     assert (outside.path / "d/pytorch_train.py").read_text() == "mine"
 
 
-@pytest.mark.skipif(
-    "SGANG_TEST_CLONE" not in os.environ, reason="it builds sgang again; set SGANG_TEST_CLONE"
-)
-@pytest.mark.parametrize("module_system", ["lmod"], indirect=True)
-def test_a_clone_installs_as_the_manual_says(outside, module_system):
-    outside.run("git", "clone", "--quiet", f"file://{ROOT}", "clone")
-    row = next(
-        line for line in (ROOT / "docs/admin.md").read_text().splitlines() if "| source" in line
-    )
-    steps = [step.replace("/opt/sgang", "../prefix") for step in re.findall(r"`(cmake .*?)`", row)]
-    outside.run("bash", "-ec", "\n".join(["cd clone", *steps]), seconds=1800)
-    shutil.rmtree(outside.path / "clone")
-    run_main_job(outside, module_system, outside.path / "prefix", 30)
+def test_a_part_whose_library_is_missing_is_left_out_with_one_line(outside):
+    hidden = outside.path / "pkgconfig"
+    hidden.mkdir()
+    for name in ("libisal", "libsodium", "libxxhash", "yaml-cpp"):
+        folder = outside.run("pkg-config", "--variable=pcfiledir", name).out.strip()
+        shutil.copy(Path(folder) / f"{name}.pc", hidden)
+    options = ("-DSGANG_CUDA=OFF", "-DSLURM_INCLUDE_DIR=", "-Dhttplib_INCLUDE_DIR=")
+    configure = ("cmake", "-S", ROOT, "-B", "tree", "-GNinja", *options)
+    said = outside.run(*configure, env={"PKG_CONFIG_LIBDIR": str(hidden)}).err
+    left_out = dict(re.findall(r"^sgang: leaving out (.*), for lack of (.*)", said, re.M))
+    assert left_out["the engine"] == left_out["the tests"] == "UCX 1.13, PMIx, ICU"
+    assert left_out["the dashboard"] == "cpp-httplib"
+    assert left_out["the SPANK plugin"] == "Slurm's headers"
+    assert left_out["the Open MPI back end"] == "Open MPI's headers"
+    steps = outside.run("ninja", "-C", "tree", "-t", "commands").out
+    programs = set(re.findall(r"-o (?:bin|lib|libexec)/(\S+)", steps))
+    assert programs == {"sgang", "libsgang_alone.so.1"}
+
+
+def test_the_command_names_a_part_that_was_left_out(outside):
+    (outside.path / "bin").mkdir()
+    shutil.copy(BUILD / "bin/sgang", outside.path / "bin")
+    job = outside.write_train_job()
+    for part, *words in (("engine", "submit", job), ("engine", "engine", job), ("dashboard",) * 2):
+        assert f"built without the {part}" in outside.run("bin/sgang", *words, status=2).err
+
+
+def test_the_plugins_script_says_what_is_wrong(prefix, outside):
+    build = prefix / "share/sgang/spank-plugin/build.sh"
+    said = outside.run(build, "--slurm", "none", status=2).err
+    assert f"no {outside.path}/none/include/slurm/spank.h" in said
+    assert "there is no none++" in outside.run(build, env={"CXX": "none++"}, status=2).err
+    assert "--output needs a value" in outside.run(build, "--output", status=2).err

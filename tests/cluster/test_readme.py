@@ -2,17 +2,13 @@
 
 import re
 
+from harness.packages import readme
 from harness.paths import ROOT
 from harness.ranks import assert_reduced
 
 
 def scripts(page):
     return re.findall(r"```sh\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-
-
-def readme(words):
-    [script] = [script for script in scripts("README.md") if words in script]
-    return script
 
 
 def test_the_readmes_first_job_works(cluster):

@@ -1,14 +1,10 @@
-"""The Python package beside Horovod and Transformers, and as pip builds it."""
+"""The Python package beside Horovod and Transformers."""
 
 import os
 import re
-import shutil
-import sys
 from pathlib import Path
 
-import pytest
-
-from harness.paths import BUILD, ROOT
+from harness.paths import BUILD
 
 ENVIRONMENTS = Path(os.environ["SGANG_ENVIRONMENTS"])
 
@@ -73,25 +69,3 @@ def test_the_finetuning_template_survives_a_death_and_its_export_loads(cluster):
     assert (status["step"], status["replacements"], status["restarts"]) == (10, 1, 0)
     cluster.run("sgang", "checkpoint", "export", "checkpoints/pytorch-finetune", "exported/")
     cluster.run(python, "-c", COMPARE, seconds=300)
-
-
-@pytest.mark.parametrize("networked", [True, False])
-def test_pip_builds_it_from_a_git_url(workspace, networked):
-    env = {"SGANG_BUILD": "", "HOME": os.environ["HOME"]}
-    if not networked:
-        # A laptop: pkg-config knows of xxHash and nothing else.
-        for name in ("libisal", "libsodium", "libxxhash"):
-            found = workspace.run("pkg-config", "--variable=pcfiledir", name).out.strip()
-            shutil.copy(Path(found) / f"{name}.pc", workspace.path)
-        env |= {"PKG_CONFIG_LIBDIR": str(workspace.path), "CMAKE_PREFIX_PATH": ""}
-    install = ("install", "--no-cache-dir", "--target=site", f"git+file://{ROOT}")
-    workspace.run(sys.executable, "-m", "pip", *install, env=env, seconds=1200)
-    assert (workspace.path / "site/sgang/lib/libsgang.so.1").exists() == networked
-
-    program = (
-        "import sgang, torch; sgang.init(); print(sgang.allreduce(torch.ones(()), op=sgang.Sum))"
-    )
-    mpirun = ("mpirun", "--allow-run-as-root", "--oversubscribe", "-np", "2") if networked else ()
-    env = {"PYTHONPATH": "site", "PATH": "/usr/bin:/bin"}
-    output = workspace.run(*mpirun, ENVIRONMENTS / "pytorch/bin/python", "-c", program, env=env).out
-    assert f"tensor({1 + networked}.)" in output

@@ -1,0 +1,43 @@
+# Which parts are built. One whose library is missing is left out, with a line that says so.
+
+# sgang_optional(VARIABLE PART [NAME CONDITION]...) sets VARIABLE if every CONDITION holds.
+function(sgang_optional variable part)
+  set(missing "")
+  while(ARGN)
+    list(POP_FRONT ARGN name condition)
+    if(NOT ${condition})
+      list(APPEND missing "${name}")
+    endif()
+  endwhile()
+  if(missing)
+    list(JOIN missing ", " missing)
+    message(NOTICE "sgang: leaving out ${part}, for lack of ${missing}")
+  else()
+    set(${variable} ON PARENT_SCOPE)
+  endif()
+endfunction()
+
+set(for_command yaml-cpp yaml_FOUND CLI11 CLI11_FOUND)
+set(for_library ISA-L isal_FOUND protozero protozero_FOUND)
+set(for_network "UCX 1.13" ucx_FOUND PMIx pmix_FOUND)
+set(for_engine ${for_command} ${for_library} ${for_network}
+    ICU icu_FOUND libcsv CSV_FOUND oneDNN DNNL_FOUND OpenMP OpenMP_CXX_FOUND)
+
+sgang_optional(with_command "the sgang command" ${for_command})
+sgang_optional(with_library "libsgang and the Python package" ${for_library})
+sgang_optional(with_network "collectives between ranks, and the probe of `sgang doctor`" ${for_network})
+sgang_optional(with_engine "the engine" ${for_engine})
+sgang_optional(with_dashboard "the dashboard" ${for_command} cpp-httplib httplib_FOUND)
+sgang_optional(with_mpi "the Open MPI back end" "Open MPI's headers" ompi_FOUND)
+# The portable build has the plugin's source in its place, since it cannot know the site's Slurm.
+if(NOT SGANG_PORTABLE)
+  sgang_optional(with_plugin "the SPANK plugin" "Slurm's headers" SLURM_FOUND)
+endif()
+if(SGANG_CUDA)
+  sgang_optional(with_nccl "the NCCL back end" nccl.h NCCL_INCLUDE_DIR)
+else()
+  sgang_optional(with_cuda "the code for GPUs and the NCCL back end" nvcc CMAKE_CUDA_COMPILER)
+endif()
+if(SGANG_TESTS)
+  sgang_optional(with_tests "the tests" ${for_engine} Catch2 Catch2_FOUND zlib ZLIB_FOUND)
+endif()
