@@ -102,6 +102,8 @@ Context make_context() {
   set_default("UCX_MM_ERROR_HANDLING", "y");
   // A dead peer on shared memory is found only by the keepalive, by default after 20 s.
   set_default("UCX_KEEPALIVE_INTERVAL", pings() ? "inf" : "1s");
+  // Soft-RoCE takes the default, 7, for no limit, and a ping would never fail.
+  if (pings()) set_default("UCX_RC_RETRY_COUNT", "6");
   // Receivers fetch large messages, so a rank that was given up for dead cannot write to ours.
   set_default("UCX_RNDV_SCHEME", "get_zcopy");
   // Without RDMA a handshake saves no copy. Its first use on a connection also starts an exchange
