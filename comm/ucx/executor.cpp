@@ -135,7 +135,6 @@ bool Executor::watch() {
 // A peer is blamed only if there is nothing more to read after it was seen gone: its last message,
 // or a note that it left because of another, may be just behind that news.
 bool Executor::watch_waiting() {
-  require_locked_memory();
   std::vector<Running*> waiting;
   if (!collectives_.empty()) waiting.push_back(&collectives_.front());
   for (Running& running : pairwise_) waiting.push_back(&running);

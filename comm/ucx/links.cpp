@@ -58,7 +58,9 @@ void Links::connect(const Generation& generation, int rank) {
       set_address(peer, members[peer].address);
     }
   }
-  if (has_network_) listen();
+  if (!has_network_) return;
+  require_locked_memory();
+  listen();
 }
 
 void Links::set_address(int peer, const std::string& address) {
@@ -95,6 +97,7 @@ Signature Links::signature_in(ucp_tag_t tag) { return Signature{tag & signature_
 
 const char* Links::trouble(int peer) {
   if (place(peer) >= 0) return memory_.alive(place(peer)) ? nullptr : "it has gone";
+  require_locked_memory();
   worker_.watch(peer);
   return worker_.health(peer) == UCS_OK ? nullptr : ucs_status_string(worker_.health(peer));
 }

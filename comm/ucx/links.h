@@ -58,7 +58,7 @@ class Links {
 
   // True if anything happened.
   bool progress() { return has_network_ && worker_.progress(); }
-  // Why the peer cannot be reached, or null.
+  // Why the peer cannot be reached, or null. Throws InputError if the fault is this node's limit.
   const char* trouble(int peer);
   // For a message about such trouble: " between port A of X and port B of Y", or empty.
   std::string route(int peer) const;

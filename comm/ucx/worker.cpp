@@ -21,8 +21,9 @@ namespace sgang::comm::ucx {
 namespace {
 
 void check(ucs_status_t status, const char* action) {
+  if (status == UCS_OK) return;
   require_locked_memory();
-  if (status != UCS_OK) throw Error("UCX cannot {}: {}", action, ucs_status_string(status));
+  throw Error("UCX cannot {}: {}", action, ucs_status_string(status));
 }
 
 void set_default(const char* name, const char* value) { ::setenv(name, value, 0); }
@@ -41,11 +42,12 @@ ucs_log_func_rc_t filter_log(const char* /*file*/, unsigned /*line*/, const char
     va_copy(copy, arguments);
     std::vsnprintf(text.data(), text.size(), format, copy);
     va_end(copy);
-    // UCX returns no status for a pool of buffers that cannot grow.
-    if (std::string_view(text.data()).find("ulimit -l") != std::string::npos &&
-        !fabric::memlock_advice().empty()) {
-      out_of_locked_memory = true;
-    }
+    // UCX returns no status for a pool of buffers that cannot grow, and logs each of its tries.
+    const std::string_view line = text.data();
+    const bool of_limit = line.find("ulimit -l") != std::string::npos;
+    if (out_of_locked_memory && (of_limit || line.starts_with("Failed to allocate memory pool")))
+      return UCS_LOG_FUNC_RC_STOP;
+    if (of_limit && !fabric::memlock_advice().empty()) out_of_locked_memory = true;
   }
   return discarding_worker && level == UCS_LOG_LEVEL_WARN ? UCS_LOG_FUNC_RC_STOP
                                                           : UCS_LOG_FUNC_RC_CONTINUE;
