@@ -32,6 +32,11 @@ void set_default(const char* name, const char* value) { ::setenv(name, value, 0)
 thread_local bool discarding_worker = false;
 
 std::atomic<bool> out_of_locked_memory = false;
+thread_local bool creating_worker = false;
+
+std::string locked_memory_error() {
+  return fmt::format("UCX cannot register memory on {}: {}", own_ports(), fabric::memlock_advice());
+}
 
 ucs_log_func_rc_t filter_log(const char* /*file*/, unsigned /*line*/, const char* /*function*/,
                              ucs_log_level_t level, const ucs_log_component_config_t* /*component*/,
@@ -45,6 +50,11 @@ ucs_log_func_rc_t filter_log(const char* /*file*/, unsigned /*line*/, const char
     // UCX returns no status for a pool of buffers that cannot grow, and logs each of its tries.
     const std::string_view line = text.data();
     const bool of_limit = line.find("ulimit -l") != std::string::npos;
+    if (out_of_locked_memory && of_limit && creating_worker) {
+      // That call is now in a loop that has no other way out.
+      log_line(locked_memory_error());
+      std::_Exit(exit_bad_input);
+    }
     if (out_of_locked_memory && (of_limit || line.starts_with("Failed to allocate memory pool")))
       return UCS_LOG_FUNC_RC_STOP;
     if (of_limit && !fabric::memlock_advice().empty()) out_of_locked_memory = true;
@@ -71,7 +81,15 @@ bool pings() {
 constexpr unsigned ping_id = 0;
 constexpr auto ping_interval = 1s;
 
-bool may_use_verbs() { return !get_env("UCX_TLS").value_or("").starts_with("^ib"); }
+// The variable lists the transports to use, or after "^" those to leave out.
+bool may_use_verbs() {
+  const std::string list = get_env("UCX_TLS").value_or("all");
+  if (list.starts_with('^')) return std::ranges::count(split(list.substr(1), ','), "ib") == 0;
+  return std::ranges::any_of(split(list, ','), [](const std::string& name) {
+    return name == "all" || name == "ib" || name.starts_with("rc") || name.starts_with("ud") ||
+           name.starts_with("dc");
+  });
+}
 
 std::string describe_ports() {
   const std::vector<std::string> allowed = split(get_env("UCX_NET_DEVICES").value_or("all"), ',');
@@ -90,8 +108,7 @@ std::string describe_ports() {
 }  // namespace
 
 void require_locked_memory() {
-  if (out_of_locked_memory)
-    throw InputError("UCX cannot register memory on {}: {}", own_ports(), fabric::memlock_advice());
+  if (out_of_locked_memory) throw InputError("{}", locked_memory_error());
 }
 
 const std::string& own_ports() {
@@ -180,7 +197,10 @@ Worker::Worker(Context context)
   ucp_worker_params_t params{};
   params.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE;
   params.thread_mode = UCS_THREAD_MODE_SERIALIZED;
-  check(ucp_worker_create(context_.get(), &params, &worker_), "create a worker");
+  creating_worker = true;
+  const ucs_status_t created = ucp_worker_create(context_.get(), &params, &worker_);
+  creating_worker = false;
+  check(created, "create a worker");
   check(ucp_worker_get_efd(worker_, &events_), "give a worker's event descriptor");
   if (!is_1_13()) return;
   const ucp_am_handler_param_t ignoring{
