@@ -100,7 +100,8 @@ def test_he_cannot_join_her_ranks_or_disturb_them(site, ada, bob):
 
     after = ada.training("model")
     assert after["ranks"] == before["ranks"]
-    assert after["events"] == before["events"]
+    assert (after["restarts"], after["replacements"]) == (0, 0)
+    assert "interrupted" not in ada.logs("model")
     assert ada.get("script")["restarts"] == 0
 
 
