@@ -64,6 +64,8 @@ def write_site(work: Path) -> None:
         "--prefix",
         site / "sgang",
     )
+    # No user can write there, so each process would compile the package again.
+    tool("/usr/bin/python3", "-m", "compileall", "-q", site / "sgang/share/sgang/python")
     (site / "munge.key").write_bytes(os.urandom(128))
     hosts = [f"{address_of(name)} {name}\n" for name in GUESTS]
     (site / "etc/hosts").write_text("".join(["127.0.0.1 localhost\n", *hosts]))
@@ -135,6 +137,8 @@ class Machine:
         ]
         # A busy host fails the kernel's checks of its clocks, and the other clocks are slow.
         line = "console=ttyS0 quiet panic=-1 mitigations=off no_timer_check tsc=reliable "
+        # With fixed addresses, code that has been translated serves the next process too.
+        line += "norandmaps init_on_alloc=0 randomize_kstack_offset=0 lsm=landlock nowatchdog "
         line += f"GUEST={self.name} ADDRESS={self.address}"
         with theirs:
             self.qemu = subprocess.Popen(
