@@ -4,6 +4,7 @@
 #include <array>
 
 #include "base/text.h"
+#include "launcher/plan/inheritance.h"
 
 namespace sgang::plan {
 namespace {
@@ -118,7 +119,7 @@ std::optional<size_t> gpu_on_the_node(const spec::Environment& slurms,
       own && *own < visible.size() ? to_number<size_t>(visible[*own]) : std::nullopt;
   // A joining job's rank runs in its batch step. Any other inherits the batch host's list.
   const std::vector<std::string> given =
-      list(slurms, slurms.contains("SLURM_STEP_ID") ? "SLURM_STEP_GPUS" : "SLURM_JOB_GPUS");
+      list(slurms, is_task_of_srun(slurms) ? "SLURM_STEP_GPUS" : "SLURM_JOB_GPUS");
   // Slurm numbers a task's GPUs from 0 where cgroups hide the others.
   const bool renumbered =
       std::ranges::any_of(list(slurms, "CUDA_VISIBLE_DEVICES"),

@@ -79,11 +79,16 @@ spec::Environment outside_any_rank(spec::Environment environment) {
   return environment;
 }
 
+bool is_task_of_srun(const spec::Environment& environment) {
+  // 26.05 gives a batch script a negative one, and earlier releases none.
+  return to_number<uint32_t>(spec::value_of(environment, "SLURM_STEP_ID")).has_value();
+}
+
 spec::Environment outside_any_job(spec::Environment environment) {
   if (!environment.contains("SLURM_JOB_ID")) return environment;
   environment = outside_any_rank(std::move(environment));
   // Also under another tool's launcher, which has noted nothing.
-  const bool in_step = environment.contains("SLURM_STEP_ID") || environment.contains("RANK");
+  const bool in_step = is_task_of_srun(environment) || environment.contains("RANK");
   // An mpirun would take these for a sign that another has started it.
   if (environment.contains("OMPI_UNIVERSE_SIZE") || environment.contains("MPI_LOCALRANKID"))
     std::erase_if(environment, [](const auto& entry) {

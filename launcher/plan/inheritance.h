@@ -13,6 +13,9 @@ namespace sgang::plan {
 inline constexpr const char* hook_directory_name = "_sgang_startup";
 inline constexpr const char* stand_ins_prefix = "sgang-stand-ins-";
 
+// As opposed to a batch script, or a shell outside any job.
+bool is_task_of_srun(const spec::Environment& environment);
+
 // Notes in `environment` the values of these, which were set for the rank's place.
 void note_place_variables(const std::vector<std::string>& names, spec::Environment& environment);
 // The same for those that are not in `before`.

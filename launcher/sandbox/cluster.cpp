@@ -308,7 +308,8 @@ void Cluster::cancel_jobs() const {
     return false;
   };
   if (!supervisors_run()) return;
-  process::spawn({{"scancel", "--quiet", "--me"}, plain});
+  // 20.11 has no --me.
+  process::spawn({{"scancel", "--quiet", fmt::format("--user={}", ::geteuid())}, plain});
   for (const auto deadline = Clock::now() + 3s; supervisors_run() && Clock::now() < deadline;) {
     std::this_thread::sleep_for(20ms);
   }

@@ -104,7 +104,10 @@ TEST_CASE("a joining job's rank finds its GPU in the list of its batch step") {
   plan::Environment slurms{{"CUDA_VISIBLE_DEVICES", "0"}, {"SLURM_JOB_GPUS", "5"}};
   const plan::Environment rank{{"CUDA_VISIBLE_DEVICES", "0"}, {"SGANG_GPUS", "0"}};
   CHECK(plan::gpu_on_the_node(slurms, rank) == 5);
-  slurms.insert({{"SLURM_STEP_ID", "0"}, {"SLURM_STEP_GPUS", "3"}});
+  slurms["SLURM_STEP_ID"] = "-5";
+  CHECK(plan::gpu_on_the_node(slurms, rank) == 5);
+  slurms["SLURM_STEP_ID"] = "0";
+  slurms["SLURM_STEP_GPUS"] = "3";
   CHECK(plan::gpu_on_the_node(slurms, rank) == 3);
 }
 
