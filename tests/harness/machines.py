@@ -161,7 +161,7 @@ class Machine:
             self.line.close()
         self.qemu = None
 
-    def execute(self, argv: list[str], stdin: str = "", seconds: float = 300) -> Result:
+    def execute(self, argv: list[str], stdin: str = "", seconds: float = 900) -> Result:
         self.line.settimeout(seconds + 300)
         self.line.sendall(json.dumps([argv, {}, stdin, seconds]).encode() + b"\n")
         answer = self.answers.readline()

@@ -9,12 +9,24 @@ from harness.vm_cluster import PATIENCE
 from harness.workspace import wait_for
 
 NAMES = ("engine", "run", "ddp")
+# Takes the server's link down while each job's newest checkpoint is unfinished, and a file is open.
+CUT_OFF_IN_MID_WRITE = """
+cd /nfs/export/ada/.sgang/checkpoints
+writing() {
+  for job in engine run ddp; do
+    steps=($job/step-*)
+    [[ -d ${steps[-1]} && ! -e ${steps[-1]}/manifest.json ]] || return
+  done
+  compgen -G '*/step-*/.tmp-*'
+}
+until writing && ip link set eth0 down && writing; do ip link set eth0 up; sleep 0.5; done
+"""
 
 
 @pytest.fixture(scope="module")
 def site(booted, ada, engine_job):
     booted.slow_down_verbs("200ms")
-    saves = {"checkpoint": {"every": "30s"}}
+    saves = {"checkpoint": {"every": "20s"}}
     workers = {"worker": {"nodes": 2, "per_node": 1, "memory": "1200M"}}
     ada.submit("engine", **engine_job, **saves)
     for name, more in (
@@ -70,16 +82,9 @@ def test_a_kill(site, ada, before):
 
 
 def test_the_nfs_server_restarts_in_the_middle_of_a_checkpoint(site, ada, before):
-    # It is cut off while each job has a file half written, and then loses what it had not synced.
-    tests = " && ".join(
-        f"""[ "$(find {job["checkpoint_dir"].replace("/nfs", "/nfs/export")} -name '.tmp-*')" ]"""
-        for job in before.values()
-    )
+    # Slow answers make the saves overlap. The server then loses what it had not synced.
     with site.netem("files", "delay 1s"):
-        site["files"].shell(
-            f"until {tests} && ip link set eth0 down && {tests}; do "
-            "ip link set eth0 up; sleep 0.2; done"
-        )
+        site["files"].shell(CUT_OFF_IN_MID_WRITE)
         site["files"].power_off()
     site.power_on()
     for name, old in before.items():
