@@ -29,6 +29,15 @@ def pmix(tmp_path_factory):
         pytest.skip("this Slurm was built without PMIx")
 
 
+@pytest.fixture(scope="session")
+def working_torchrun(tmp_path_factory):
+    """For tests in which Debian's torchrun itself runs, and does not only become a worker."""
+    store = "import torch.distributed as d; d.TCPStore('localhost', 0, 1, True)"
+    workspace = Workspace(tmp_path_factory.mktemp("torchrun"))
+    if "without libuv" in workspace.run("/usr/bin/python3", "-c", store, status=None).err:
+        pytest.skip("this PyTorch was built without libuv, which its torchrun's store needs")
+
+
 @pytest.fixture
 def reports(tmp_path):
     """Writes report.py. Calling it gives what the ranks that ran it have reported."""

@@ -24,7 +24,9 @@ std::vector<std::string> directive_words(std::string_view text) {
     for (; at < text.size() && (open != '\0' || (!is_blank(text[at]) && text[at] != '#')); ++at) {
       const char c = text[at];
       if (c == '\\') {
-        const bool escapes = at + 1 < text.size() && (open != '\0' || !is_blank(text[at + 1]));
+        // A space within a word, as from Slurm 24.05. Earlier ones refuse what follows it.
+        const bool escapes = at + 1 < text.size() && (open != '\0' || !is_blank(text[at + 1]) ||
+                                                      (text[at + 1] == ' ' && !word.empty()));
         if (escapes) word += text[++at];
       } else if (c == open) {
         open = '\0';

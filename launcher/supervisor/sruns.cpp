@@ -17,14 +17,16 @@
 namespace sgang::supervisor {
 namespace {
 
-// This is shown for ranks that never started. srun exits with 0 if a node cannot open their files.
+// This is shown for ranks that never started. If a node cannot open their files, srun exits with 0,
+// and in later releases with 1.
 std::string ending_of(const process::Exit& exit, const spec::JobSpec& job) {
   std::vector<std::string> files;
   for (const auto& [name, value] : job.srun) {
     if (spec::has_patterns(name)) files.push_back(fmt::format("srun.{}", name));
   }
-  if (files.empty() || !exit.ok()) return exit.text();
-  return fmt::format("{}, as it does when a node cannot open {}", exit.text(), join(files, " or "));
+  if (files.empty() || exit.status() > 1) return exit.text();
+  return fmt::format("{}, as it {} when a node cannot open {}", exit.text(),
+                     exit.ok() ? "does" : "may", join(files, " or "));
 }
 
 }  // namespace

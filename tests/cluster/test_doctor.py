@@ -70,6 +70,7 @@ def doctor(cluster, *options, status=0, env=None):
     return report, [(f["check"], f["text"]) for f in report["findings"] if f["level"] == "problem"]
 
 
+@pytest.mark.usefixtures("pmix")
 def test_the_doctor_measures_the_links_and_names_a_slow_node(cluster):
     cluster.node("slow", "n3")
     report, problems = doctor(cluster, "-N", "4", status=1)
@@ -83,6 +84,7 @@ def test_the_doctor_measures_the_links_and_names_a_slow_node(cluster):
         cluster.run("sgang", "doctor", *mistake, status=2)
 
 
+@pytest.mark.usefixtures("pmix")
 def test_the_doctor_checks_the_allocation_that_it_is_in(cluster):
     # On a busy machine the links may be uneven, which the doctor would rightly report.
     out = cluster.batch("#SBATCH -N2 -n4\nsgang doctor || true")
@@ -90,6 +92,7 @@ def test_the_doctor_checks_the_allocation_that_it_is_in(cluster):
     assert "Gb/s" in out
 
 
+@pytest.mark.usefixtures("pmix")
 def test_the_doctor_finds_what_is_wrong_with_a_node(cluster):
     # A task's prolog gives each node a /sys of its own.
     eight_rails(cluster.path / "n1").write("module/nvidia/version", "550.1")

@@ -36,6 +36,7 @@ def test_a_batch_script_template_runs_as_it_is(cluster, debian, template):
     assert "slope 3.00" in output
 
 
+@pytest.mark.usefixtures("working_torchrun")
 def test_torchrun_gives_one_process_for_each_rank(cluster, debian):
     cluster.run("sgang", "new", "pytorch")
     torchrun = "python3 -m torch.distributed.run --nnodes 2 --nproc_per_node 2 pytorch_train.py"
@@ -55,6 +56,7 @@ def test_torchrun_gives_one_process_for_each_rank(cluster, debian):
     assert_reduced(cluster.batch(script, env=debian), 4)
 
 
+@pytest.mark.usefixtures("pmix")
 def test_the_mpi_template_runs_with_and_without_mpirun(cluster, debian):
     cluster.run("sgang", "new", "mpi")
     assert_reduced(cluster.run("sgang", "submit", "--wait", "mpi.yaml", env=debian).out, 4)
@@ -62,6 +64,7 @@ def test_the_mpi_template_runs_with_and_without_mpirun(cluster, debian):
     assert_reduced(cluster.run("sgang", "run", *mpirun, env=debian).out, 3)
 
 
+@pytest.mark.usefixtures("pmix")
 def test_an_mpi_program_is_restarted_when_a_rank_dies(cluster, debian):
     cluster.run("sgang", "new", "mpi")
     source = cluster.path / "mpi_sum.cpp"

@@ -13,6 +13,8 @@ GRID = {"worker": {"nodes": 2, "per_node": 2}}
 REPORTS = shlex.join(REPORT)
 # Debian 12's torchrun fails on its own defaults for the first two, and 13's on the third.
 DEBIAN = {"PET_REDIRECTS": "1", "PET_TEE": "1", "USE_LIBUV": "0"}
+# Debian testing's Open MPI is set to use only the loopback.
+DEBIAN["OMPI_MCA_btl_tcp_if_include"] = "eth0"
 # No text tells what this starts.
 HIDE = "import subprocess, sys; sys.exit(subprocess.call(sys.argv[1].split('+')))"
 
@@ -55,6 +57,7 @@ def test_torchrun_gives_one_world_wherever_it_is_called_from(cluster, reports):
         assert "TORCHELASTIC_RUN_ID" in ranks[0]
 
 
+@pytest.mark.usefixtures("working_torchrun")
 def test_torchrun_itself_runs_on_each_node_where_the_line_needs_that(cluster, reports):
     line = "torchrun --nproc_per_node 2 report.py"
     at_etcd = line.replace("torchrun", "torchrun --rdzv_backend etcd --rdzv_endpoint etcd:2379")
@@ -67,6 +70,7 @@ def test_torchrun_itself_runs_on_each_node_where_the_line_needs_that(cluster, re
     assert values(reports(), "RANK", "WORLD_SIZE") == [(rank, "2") for rank in "0011"]
 
 
+@pytest.mark.usefixtures("working_torchrun")
 def test_steps_keep_the_wiring_that_the_user_gives_them(cluster, reports):
     line = "torchrun --nnodes 2 --nproc_per_node 2 --node_rank $i --master_addr $MASTER_ADDR"
     cluster.write_program("node.sh", f"#!/bin/sh\n{line} --master_port $MASTER_PORT report.py\n")
@@ -79,6 +83,7 @@ def test_steps_keep_the_wiring_that_the_user_gives_them(cluster, reports):
     assert values(reports(), "RANK", "WORLD_SIZE", "MASTER_PORT", "OMP_NUM_THREADS") == wanted
 
 
+@pytest.mark.usefixtures("working_torchrun")
 def test_a_launcher_in_one_task_shares_its_cpus_out(cluster, reports):
     lines = [hidden("torchrun --standalone --nproc_per_node 4 report.py")]
     lines.append(["mpirun", "-np", "4", *REPORT])
@@ -133,11 +138,12 @@ def test_the_commands_around_mpirun_run_once(cluster, reports):
         echo before >>marks; late() {{ echo yes; }}; export -f late
         /usr/bin/mpirun -np 4 ./mpi_sum >four; mpirun -np 2 --map-by node ./mpi_sum >two
         mpirun -np 4 sh -c 'exit 3' || echo $? >>marks
-        mpirun --hostfile hosts bash -c 'LATE=$(late) {REPORTS}'; echo after >>marks"""
+        mpirun --hostfile hosts --bind-to none bash -c 'LATE=$(late) {REPORTS}'
+        echo after >>marks"""
     cluster.write_program("run.sh", script)
     for start in (
         lambda: submit(cluster, roles=GRID, command=["./run.sh"]),
-        lambda: cluster.batch("#SBATCH -N2 --ntasks-per-node=2\nsgang run ./run.sh"),
+        lambda: cluster.batch("#SBATCH -N2 --ntasks-per-node=2\nsgang run ./run.sh", env=DEBIAN),
     ):
         start()
         assert (cluster.path / "marks").read_text().split() == ["before", "3", "after"]

@@ -139,6 +139,7 @@ def test_node_setup_runs_once_a_node_where_files_have_no_locks(site, no_locks):
     assert (site.path / "setups").read_text() == "x\n"
 
 
+@pytest.mark.usefixtures("pmix")
 def test_the_doctor_reads_the_real_slurm_without_a_job(site):
     jobs = ("squeue", "--noheader", "--states=all", "--sort=i", "--format=%i")
     before = site.run(*jobs).out
@@ -164,6 +165,7 @@ def test_a_move_gets_past_a_submit_limit_and_a_lost_answer_with_one_new_job(clus
     assert cluster.run("squeue", "-h", "--states=all", "--sort=i", "-o%i").out.split() == ["1", "2"]
 
 
+@pytest.mark.usefixtures("pmix")
 def test_a_job_goes_on_without_a_pmix_that_is_listed_and_cannot_be_loaded(tmp_path):
     [installed] = Path("/usr/lib").glob("*/slurm-wlm")
     (tmp_path / "plugins").mkdir()

@@ -127,9 +127,13 @@ class Cluster(Workspace):
                 found[socket] = name
         return [(name, ports[socket]) for socket, name in found.items() if socket not in slurms]
 
+    def release(self) -> str:
+        """Slurm's, such as 22.05.8."""
+        return self.run("sinfo", "--version").out.split()[-1]
+
     def runs_jobs_without_environment(self) -> bool:
         """From 25.05, `sbatch --export=NONE` needs a slurmd that is root."""
-        return self.run("sinfo", "--version").out.split()[-1] < "25.05"
+        return self.release() < "25.05"
 
     def queue(self) -> list[str]:
         """The states of the jobs that Slurm has pending or running."""
