@@ -5,7 +5,11 @@ if(NOT with_plugin OR NOT with_command)
 endif()
 
 # The plugin loads only into the release of Slurm, YY.MM, whose headers it was built with.
-file(STRINGS "${SLURM_INCLUDE_DIR}/slurm/slurm_version.h" slurm REGEX "define SLURM_VERSION_NUMBER")
+set(header "${SLURM_INCLUDE_DIR}/slurm/slurm_version.h")
+if(NOT EXISTS "${header}")
+  set(header "${SLURM_INCLUDE_DIR}/slurm/slurm.h")
+endif()
+file(STRINGS "${header}" slurm REGEX "define SLURM_VERSION_NUMBER")
 string(REGEX MATCH "0x[0-9a-fA-F]+" slurm "${slurm}")
 math(EXPR slurm_year "${slurm} >> 16")
 math(EXPR slurm_month "(${slurm} >> 8) & 255")

@@ -10,6 +10,7 @@
 #include "plugin.h"
 
 #include <dlfcn.h>
+#include <slurm/slurm.h>
 #include <unistd.h>
 
 #include <cstdint>

@@ -17,6 +17,9 @@ def test_the_wheel_trains_alone_with_no_sgang_and_no_ucx(workspace, python):
     assert "sgang/py.typed" in zipfile.ZipFile(wheel).namelist()
     workspace.run(*pip, "install", "--no-index", "--target=site", wheel)
 
+    command = workspace.run("site/bin/sgang", "new", env={"PYTHONPATH": "site"})
+    assert "fashion-mnist" in command.out
+
     libraries = workspace.path / "site/sgang/lib"
     dynamic = workspace.run("readelf", "--dynamic", libraries / "libsgang.so.1").out
     assert all(f"[lib{name}.so" in dynamic for name in ("ucp", "uct", "ucs", "ucm"))
