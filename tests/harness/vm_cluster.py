@@ -112,6 +112,9 @@ class VmCluster:
             machine.shell("true")
 
         def all_serve() -> bool:
+            # Slurm would take ten minutes to ask after a node that was only cut off.
+            if down := self["login"].shell("sinfo --noheader -p main -t down --format=%N").strip():
+                self["login"].execute(["scontrol", "update", f"NodeName={down}", "State=resume"])
             states = self["login"].shell("sinfo --noheader --Node -p main --format=%t").split()
             return set(states) <= {"idle", "mix", "alloc"}
 

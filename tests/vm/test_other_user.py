@@ -83,6 +83,7 @@ def test_he_cannot_join_her_ranks_or_disturb_them(site, ada, bob):
         mine = [line for line in sockets.splitlines() if f"uid:{USERS['ada']} " in line]
         ports = [line.split()[3].rpartition(":")[2] for line in mine if '(("sgang' in line]
         assert ports
+        assert all(61000 <= int(port) <= 61999 for port in ports), "outside SrunPortRange"
         there = User("bob", site[node])
         for port in ports:
             there.shell(f"curl --silent --max-time 3 http://{node}:{port}/", None)
