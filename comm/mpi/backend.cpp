@@ -8,7 +8,6 @@
 #include <cstdlib>
 #include <deque>
 #include <numeric>
-#include <set>
 
 #include "base/memory.h"
 #include "comm/core/address_book.h"
@@ -112,11 +111,6 @@ class MpiLibrary final : public Library {
     std::iota(everyone.begin(), everyone.end(), 0);
     for (const std::string& address : addresses_of(generation, everyone))
       ranks.push_back(std::stoi(address));
-    if (std::set(ranks.begin(), ranks.end()).size() != ranks.size()) {
-      throw InputError(
-          "Open MPI has made a world of each rank; it must be built with the PMIx or PMI-2 that "
-          "srun offers");
-    }
     MPI_Group all = nullptr;
     MPI_Group chosen = nullptr;
     mpi_.check(mpi_.MPI_Comm_group(mpi_.world, &all));

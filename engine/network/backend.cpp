@@ -27,14 +27,19 @@ std::unique_ptr<comm::Backend> on_ucx(bool spare_thread) {
 }
 
 std::unique_ptr<comm::Backend> on_mpi(comm::Identity& self) {
-  // Open MPI would abort, or make a world of each rank.
-  if (get_env("SGANG_WORLD_SIZE").value_or("1") != "1" && !get_env("PMIX_RANK") &&
-      !get_env("PMI_RANK")) {
+  const bool has_peers = get_env("SGANG_WORLD_SIZE").value_or("1") != "1";
+  // Open MPI would abort.
+  if (has_peers && !get_env("PMIX_RANK") && !get_env("PMI_RANK")) {
     throw InputError(
         "the job has collectives: mpi, and srun has given its ranks neither PMIx nor PMI-2; see "
         "`srun --mpi=list`");
   }
   auto backend = comm::make_mpi_backend();
+  if (has_peers && comm::mpi_world().first.members.size() == 1) {
+    throw InputError(
+        "the job has collectives: mpi, and Open MPI has made a world of each rank; it needs srun's "
+        "PMIx, or before release 5, to be built with srun's PMI-2");
+  }
   self.recovery = protocol::Recovery::restart;
   if (std::exchange(self.pmix_generation, 0) != 0 || self.rendezvous) {
     self.rendezvous.reset();

@@ -223,6 +223,8 @@ int run_step(RunArguments run) {
   for (Component& component : run.components) {
     const std::vector<std::string>& command = component.command.empty() ? last : component.command;
     if ((shared.on_mpi() || plan::needs_mpi(shared.framework)) && !has_option(component, {"mpi"})) {
+      if (shared.framework == spec::Framework::mpi)
+        slurm::require_way_to_start_mpi(command, srun.environment, ".");
       const std::string mpi = shared.on_mpi() ? slurm::mpi_for_open_mpi(srun.environment)
                                               : slurm::mpi_for(command, srun.environment, ".");
       if (!mpi.empty()) component.options.push_back({"mpi", mpi});

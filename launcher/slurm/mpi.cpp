@@ -51,4 +51,23 @@ std::string mpi_for(const std::vector<std::string>& command,
   return has_mpi("pmi2") ? "pmi2" : "";
 }
 
+void require_way_to_start_mpi(const std::vector<std::string>& command,
+                              const process::Environment& environment, const fs::path& directory) {
+  const std::string path = spec::value_of(environment, "PATH");
+  const auto mpiexec = process::find_program("mpiexec", path);
+  if (!mpiexec || has_mpi("pmix") || is_mpich(command, path, directory)) return;
+  // "mpiexec (Open MPI) 5.0.7"
+  const std::string said = process::capture({{*mpiexec, "--version"}, environment}).out;
+  constexpr std::string_view name = "(Open MPI) ";
+  const size_t found = said.find(name);
+  if (found == std::string::npos) return;
+  const std::string release = split(said.substr(found + name.size()), '\n').front();
+  if (to_number<int>(split(release, '.').front()) >= 5) {
+    throw InputError(
+        "Open MPI {} needs PMIx to start under srun, and this Slurm has none; load Open MPI 4 or "
+        "MPICH, or give the job an mpirun line and launch: once",
+        release);
+  }
+}
+
 }  // namespace sgang::slurm

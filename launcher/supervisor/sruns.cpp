@@ -64,7 +64,11 @@ std::string mpi_of(const spec::JobSpec& job, process::Environment environment) {
     if (!spec::find_launcher(words)) words = simple.words;
   }
   plan::apply_usable_env(job, environment);
-  return slurm::mpi_for(words, environment, host::hook_directory(job, environment));
+  const fs::path directory = host::hook_directory(job, environment);
+  // An image has an MPI of its own.
+  if (job.framework == spec::Framework::mpi && job.ranks() > 1 && spec::all_images(job).empty())
+    slurm::require_way_to_start_mpi(words, environment, directory);
+  return slurm::mpi_for(words, environment, directory);
 }
 
 Sruns::Sruns(const spec::JobSpec& job, const Allocation& allocation, const Hooks& hooks,

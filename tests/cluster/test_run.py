@@ -187,6 +187,21 @@ def test_it_needs_no_pmix(cluster, reports):
         assert column(reports(), "HOROVOD_CROSS_RANK") == ["0", "1"]
 
 
+def test_an_open_mpi_that_would_make_a_world_of_each_rank_is_refused(cluster):
+    cluster.write_program(
+        "bin/srun",
+        '#!/bin/sh\ncase "$*" in *--mpi=list*) echo pmi2; exit;; esac\nexec /usr/bin/srun "$@"\n',
+    )
+    job = cluster.write_job(roles={"worker": {"nodes": 2}}, framework="mpi", command=["true"])
+    for banner, refused in (("(Open MPI) 5.0.7", True), ("(OpenRTE) 4.1.4", False)):
+        cluster.write_program("bin/mpiexec", f"#!/bin/sh\necho 'mpiexec {banner}'\n")
+        for command in (["-N2", "--framework=mpi", "true"], [job]):
+            result = cluster.run(
+                "sgang", "run", *command, env=cluster.path_with("bin"), status=None
+            )
+            assert (result.status != 0, "5.0.7 needs PMIx" in result.err) == (refused, refused)
+
+
 def test_no_mistake_drains_a_node(cluster):
     cluster.write_job("setup", command="true", setup="false")
     cluster.write_job("node", command="true", node_setup="kill -9 $PPID")
