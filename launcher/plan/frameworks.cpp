@@ -102,6 +102,10 @@ class Variables {
     set("HOROVOD_LOCAL_SIZE", place_.local_size);
     set("HOROVOD_CROSS_RANK", place_.cross_rank);
     set("HOROVOD_CROSS_SIZE", place_.cross_size);
+    // Without PMIx, Open MPI 5 would let each rank train alone. This fails its start, with an error
+    // that asks for PMIx. The job cannot be refused: sgang.torch and other MPIs do without.
+    if (place_.size > 1 && !environment_.contains("PMIX_RANK"))
+      set("PMIX_MCA_gds", "needs_a_Slurm_with_PMIx");
   }
 
   // For scripts. MPI itself asks PMI.

@@ -184,7 +184,10 @@ def test_it_needs_no_pmix(cluster, reports):
     job = cluster.write_job(roles={"worker": {"nodes": 2}}, framework="horovod", command=REPORT)
     for command in (["-N2", "--framework=horovod", *REPORT], [job]):
         cluster.run("sgang", "run", *command, env=cluster.path_with("bin"))
-        assert column(reports(), "HOROVOD_CROSS_RANK") == ["0", "1"]
+        ranks = reports()
+        assert column(ranks, "HOROVOD_CROSS_RANK") == ["0", "1"]
+        # Open MPI 5 would otherwise make a world of each.
+        assert column(ranks, "PMIX_MCA_gds") == ["needs_a_Slurm_with_PMIx"] * 2
 
 
 def test_an_open_mpi_that_would_make_a_world_of_each_rank_is_refused(cluster):
