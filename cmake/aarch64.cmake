@@ -4,7 +4,9 @@
 set(CMAKE_SYSTEM_NAME Linux)
 set(CMAKE_SYSTEM_PROCESSOR aarch64)
 set(CMAKE_CXX_COMPILER aarch64-linux-gnu-g++)
-set(CMAKE_CROSSCOMPILING_EMULATOR qemu-aarch64-static -L "${CMAKE_SYSROOT}")
+# qemu gives each thread its own start time in /proc/PID/stat, so UCX's keepalive on shared memory
+# would take a rank that is another thread for a process that has been replaced.
+set(CMAKE_CROSSCOMPILING_EMULATOR env UCX_KEEPALIVE_INTERVAL=inf qemu-aarch64-static -L "${CMAKE_SYSROOT}")
 
 set(CMAKE_FIND_ROOT_PATH_MODE_PROGRAM NEVER)
 foreach(kind LIBRARY INCLUDE PACKAGE)
