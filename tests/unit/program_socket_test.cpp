@@ -1,5 +1,6 @@
 #include "launcher/rank/program_socket.h"
 
+#include <sys/syscall.h>
 #include <sys/wait.h>
 
 #include <csignal>
@@ -45,6 +46,12 @@ TEST_CASE("only a program's first process gets the line, however long the socket
 }
 
 TEST_CASE("the lifeline tells of a death before the process is reaped, and not of a leaving") {
+  void* robust_list = nullptr;
+  size_t length = 0;
+  if (::syscall(SYS_get_robust_list, 0, &robust_list, &length) != 0 && errno == ENOSYS) {
+    WARN("skipped: there are no robust futexes here, as under qemu's emulation of a process");
+    return;
+  }
   const TemporaryDirectory directory;
   rank::ProgramSocket socket(directory.path(), 7, true);
   REQUIRE(gets_line(socket));
