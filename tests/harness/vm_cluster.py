@@ -6,12 +6,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from harness.cluster import ENDED
 from harness.machines import GUESTS, NODES, Machine, Switch, write_initrd, write_site
 from harness.workspace import Argument, Result, wait_for
 
 # For any one thing to happen. Emulation is some twenty times slower than the host.
 PATIENCE = 900
-ENDED = ("Succeeded", "Failed", "Cancelled")
 ROCE = "match ip protocol 17 0xff match ip dport 4791 0xffff"
 
 
