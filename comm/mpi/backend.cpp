@@ -68,6 +68,12 @@ struct Mpi {
     return object.find<MPI_Datatype>(("ompi_mpi_" + name).c_str());
   }
 
+  // The program may have finalized it.
+  bool may_be_called() const {
+    int finalized = 0;
+    return !spoiled && MPI_Finalized(&finalized) == MPI_SUCCESS && finalized == 0;
+  }
+
   void check(int status) const {
     if (status == MPI_SUCCESS) return;
     std::array<char, MPI_MAX_ERROR_STRING> text{};
@@ -122,10 +128,7 @@ class MpiLibrary final : public Library {
     mpi_.MPI_Group_free(&all);
   }
   ~MpiLibrary() override {
-    // A program that has initialized MPI itself may have ended it.
-    int finalized = 0;
-    if (!mpi_.spoiled && mpi_.MPI_Finalized(&finalized) == MPI_SUCCESS && finalized == 0)
-      mpi_.MPI_Comm_free(&comm_);
+    if (mpi_.may_be_called()) mpi_.MPI_Comm_free(&comm_);
   }
 
   std::string name() const override { return "mpi"; }
@@ -241,11 +244,8 @@ class MpiEndpoint final : public Endpoint {
 // Slurm ends a step in which a task leaves without this, and it waits for all the ranks. So a rank
 // that fails must go without it, since the others may be waiting for that rank in a collective.
 void finalize_after_success(int status, void* /*unused*/) {
-  int finalized = 0;
-  if ((status == 0 || status == exit_resumable) && mpi().owner == ::getpid() && !mpi().spoiled &&
-      mpi().MPI_Finalized(&finalized) == MPI_SUCCESS && finalized == 0) {
-    mpi().MPI_Finalize();
-  }
+  const bool succeeded = status == 0 || status == exit_resumable;
+  if (succeeded && mpi().owner == ::getpid() && mpi().may_be_called()) mpi().MPI_Finalize();
 }
 
 class MpiBackend final : public Backend {

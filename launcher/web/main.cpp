@@ -7,6 +7,7 @@
 #include <csignal>
 
 #include "base/text.h"
+#include "comm/protocol/proof.h"
 #include "launcher/process/signals.h"
 #include "launcher/report/tunnel.h"
 #include "launcher/web/api.h"
@@ -92,14 +93,11 @@ class Server {
     write_fully(connection, response);
   }
 
-  // The request begins "METHOD /TOKEN/...". Compares in constant time.
+  // The request begins "METHOD /TOKEN/...".
   bool has_token(std::string_view request) const {
     request.remove_prefix(request.find(' ') + 1);
     const std::string path = std::string(request.substr(0, request.find_first_of(" ?"))) + "/";
-    if (path.size() < root_.size()) return false;
-    int difference = 0;
-    for (size_t i = 0; i < root_.size(); ++i) difference |= path[i] ^ root_[i];
-    return difference == 0;
+    return protocol::equal_in_constant_time(path.substr(0, root_.size()), root_);
   }
 
   void answer(const httplib::Request& request, httplib::Response& response) {
