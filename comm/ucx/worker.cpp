@@ -3,65 +3,19 @@
 #include <poll.h>
 #include <sched.h>
 #include <sys/eventfd.h>
-#include <sys/utsname.h>
-#include <ucs/debug/log_def.h>
 
 #include <algorithm>
 #include <array>
-#include <atomic>
 #include <cstdio>
 #include <cstdlib>
-#include <mutex>
 
 #include "base/error.h"
 #include "base/text.h"
-#include "comm/fabric/choice.h"
 
 namespace sgang::comm::ucx {
 namespace {
 
-void check(ucs_status_t status, const char* action) {
-  if (status == UCS_OK) return;
-  require_locked_memory();
-  throw Error("UCX cannot {}: {}", action, ucs_status_string(status));
-}
-
 void set_default(const char* name, const char* value) { ::setenv(name, value, 0); }
-
-// A broken generation leaves messages unmatched and unsent, and UCX warns of each as it goes.
-thread_local bool discarding_worker = false;
-
-std::atomic<bool> out_of_locked_memory = false;
-thread_local bool creating_worker = false;
-
-std::string locked_memory_error() {
-  return fmt::format("UCX cannot register memory on {}: {}", own_ports(), fabric::memlock_advice());
-}
-
-ucs_log_func_rc_t filter_log(const char* /*file*/, unsigned /*line*/, const char* /*function*/,
-                             ucs_log_level_t level, const ucs_log_component_config_t* /*component*/,
-                             const char* format, va_list arguments) {
-  if (level == UCS_LOG_LEVEL_ERROR) {
-    std::array<char, 1024> text{};
-    va_list copy;
-    va_copy(copy, arguments);
-    std::vsnprintf(text.data(), text.size(), format, copy);
-    va_end(copy);
-    // UCX returns no status for a pool of buffers that cannot grow, and logs each of its tries.
-    const std::string_view line = text.data();
-    const bool of_limit = line.find("ulimit -l") != std::string::npos;
-    if (out_of_locked_memory && of_limit && creating_worker) {
-      // That call is now in a loop that has no other way out.
-      log_line(locked_memory_error());
-      std::_Exit(exit_bad_input);
-    }
-    if (out_of_locked_memory && (of_limit || line.starts_with("Failed to allocate memory pool")))
-      return UCS_LOG_FUNC_RC_STOP;
-    if (of_limit && !fabric::memlock_advice().empty()) out_of_locked_memory = true;
-  }
-  return discarding_worker && level == UCS_LOG_LEVEL_WARN ? UCS_LOG_FUNC_RC_STOP
-                                                          : UCS_LOG_FUNC_RC_CONTINUE;
-}
 
 // Its keepalive takes a datagram endpoint, which then also sets up the connection. If the peer does
 // not answer that, the process fails an assertion.
@@ -81,40 +35,7 @@ bool pings() {
 constexpr unsigned ping_id = 0;
 constexpr auto ping_interval = 1s;
 
-// The variable lists the transports to use, or after "^" those to leave out.
-bool may_use_verbs() {
-  const std::string list = get_env("UCX_TLS").value_or("all");
-  if (list.starts_with('^')) return std::ranges::count(split(list.substr(1), ','), "ib") == 0;
-  return std::ranges::any_of(split(list, ','), [](const std::string& name) {
-    return name == "all" || name == "ib" || name.starts_with("rc") || name.starts_with("ud") ||
-           name.starts_with("dc");
-  });
-}
-
-std::string describe_ports() {
-  const std::vector<std::string> allowed = split(get_env("UCX_NET_DEVICES").value_or("all"), ',');
-  std::vector<std::string> names;
-  for (const fabric::Port& port : fabric::discover("/sys").ports) {
-    if (port.active && (allowed[0] == "all" || std::ranges::count(allowed, port.name()) > 0))
-      names.push_back(port.name());
-  }
-  if (names.empty() || !may_use_verbs()) return "";
-  utsname system{};
-  ::uname(&system);
-  return fmt::format("port {} of {}", join(names, " or "),
-                     get_env("SLURMD_NODENAME").value_or(system.nodename));
-}
-
 }  // namespace
-
-void require_locked_memory() {
-  if (out_of_locked_memory) throw InputError("{}", locked_memory_error());
-}
-
-const std::string& own_ports() {
-  static const std::string ports = describe_ports();
-  return ports;
-}
 
 Context make_context() {
   // Without this, asking to hear of dead peers makes UCX give up shared memory in silence.
@@ -127,9 +48,7 @@ Context make_context() {
   set_default("UCX_RNDV_SCHEME", "get_zcopy");
   // Without RDMA a handshake saves no copy. Its first use on a connection also starts an exchange
   // in which UCX 1.13 fails an assertion if the peer dies or leaves.
-  const bool rdma =
-      !fabric::usable_ports(fabric::discover("/sys"), "auto").empty() && may_use_verbs();
-  if (!rdma) set_default("UCX_RNDV_THRESH", "inf");
+  if (!has_rdma()) set_default("UCX_RNDV_THRESH", "inf");
   // Handling one socket's event can close another's, when a peer dies while both sides are
   // connecting. If that one's event is in the same batch, UCX 1.13 fails an assertion.
   set_default("UCX_TCP_MAX_POLL", "1");
@@ -144,8 +63,7 @@ Context make_context() {
     set_default("UCX_TCP_TX_SEG_SIZE", "129k");
     set_default("UCX_TCP_RX_SEG_SIZE", "129k");
   }
-  static std::once_flag once;
-  std::call_once(once, ucs_log_push_handler, filter_log);
+  watch_log();
 
   ucp_config_t* config = nullptr;
   check(ucp_config_read(nullptr, nullptr, &config), "read its configuration");
@@ -154,7 +72,8 @@ Context make_context() {
   params.features = UCP_FEATURE_TAG | UCP_FEATURE_WAKEUP | (is_1_13() ? UCP_FEATURE_AM : 0);
   params.mt_workers_shared = 1;
   ucp_context_h context = nullptr;
-  const ucs_status_t status = ucp_init(&params, config, &context);
+  // The oldest that will do. Asked for that of the headers, an older library warns.
+  const ucs_status_t status = ucp_init_version(1, 13, &params, config, &context);
   ucp_config_release(config);
   check(status, "start");
   return {context, ucp_cleanup};
@@ -197,9 +116,9 @@ Worker::Worker(Context context)
   ucp_worker_params_t params{};
   params.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE;
   params.thread_mode = UCS_THREAD_MODE_SERIALIZED;
-  creating_worker = true;
+  worker_phase = WorkerPhase::creating;
   const ucs_status_t created = ucp_worker_create(context_.get(), &params, &worker_);
-  creating_worker = false;
+  worker_phase = WorkerPhase::other;
   check(created, "create a worker");
   check(ucp_worker_get_efd(worker_, &events_), "give a worker's event descriptor");
   if (!is_1_13()) return;
@@ -213,7 +132,7 @@ Worker::Worker(Context context)
 }
 
 Worker::~Worker() {
-  discarding_worker = true;
+  worker_phase = WorkerPhase::discarding;
   {
     // By force: a gentle close would wait for a peer that may be dead or frozen.
     ucp_request_param_t params{};
@@ -234,7 +153,7 @@ Worker::~Worker() {
   for (int round = 0; round < 100 && progress(); ++round) {
   }
   ucp_worker_destroy(worker_);
-  discarding_worker = false;
+  worker_phase = WorkerPhase::other;
 }
 
 std::string Worker::address() const {

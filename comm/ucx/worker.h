@@ -9,15 +9,13 @@
 #include "base/clock.h"
 #include "base/fd.h"
 #include "base/memory.h"
+#include "comm/ucx/errors.h"
+#include "comm/ucx/ports.h"
 
 namespace sgang::comm::ucx {
 
 using Context = std::shared_ptr<ucp_context>;
 Context make_context();
-// Throws InputError once UCX has run out of locked memory, which it would try again for ever.
-void require_locked_memory();
-// The RDMA ports that UCX may use here, for messages: "port mlx5_0:1 of node7". Empty if none.
-const std::string& own_ports();
 
 // A send or receive in flight. An empty one has finished.
 class Request {

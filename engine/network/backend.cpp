@@ -35,7 +35,8 @@ std::unique_ptr<comm::Backend> on_mpi(comm::Identity& self) {
         "`srun --mpi=list`");
   }
   auto backend = comm::make_mpi_backend();
-  if (has_peers && comm::mpi_world().first.members.size() == 1) {
+  auto world = comm::mpi_world();
+  if (has_peers && world.first.members.size() == 1) {
     throw InputError(
         "the job has collectives: mpi, and Open MPI has made a world of each rank; it needs srun's "
         "PMIx, or before release 5, to be built with srun's PMI-2");
@@ -43,7 +44,7 @@ std::unique_ptr<comm::Backend> on_mpi(comm::Identity& self) {
   self.recovery = protocol::Recovery::restart;
   if (std::exchange(self.pmix_generation, 0) != 0 || self.rendezvous) {
     self.rendezvous.reset();
-    std::tie(self.first_generation, self.id) = comm::mpi_world();
+    std::tie(self.first_generation, self.id) = std::move(world);
   }
   return backend;
 }
