@@ -12,21 +12,23 @@ class Library {
   virtual ~Library() = default;
 
   virtual std::string name() const = 0;
+  // Whether its work is a GPU's. Then the caller may be blocked behind that work, so a thread moves
+  // it along. And a collective may end with wrong values and no error, if another rank aborted it.
+  virtual bool on_gpu() const { return false; }
   // An operation has been started, and will be issued in its turn unless it is empty.
   virtual void expect(const Operation& /*operation*/) {}
   // One collective, or sends and receives that must go together. Never a barrier or an empty
   // collective, and only when the last call's have finished.
   virtual void issue(std::span<const Operation> operations) = 0;
   virtual bool finished() = 0;
-  // Gives up what is under way. No other call follows.
+  // Gives up what is under way. No other call follows. On a GPU any thread may call it, at any time
+  // and more than once, and whatever is called after it throws Broken or does nothing.
   virtual void abort() = 0;
-  // From any thread, but never during another call: ends work that the caller's own thread may be
-  // blocked behind. Only expect() and abort() may follow.
-  virtual void unblock() {}
 };
 
-// Queues operations for a library, and adds what it lacks: deadlines, interruption, and a check
-// that the ranks agree on a collective, without which it would hang or corrupt memory.
+// Queues operations for a library, and adds what it lacks: deadlines, interruption, a check that
+// the ranks agree on a collective, without which it would hang or corrupt memory, and on a GPU a
+// check that none of them has aborted it.
 std::unique_ptr<Communicator> make_communicator(std::unique_ptr<Library> library,
                                                 Generation generation, int rank);
 

@@ -1,82 +1,54 @@
 #include "comm/nccl/backend.h"
 
-#include <nccl.h>
-
-#include <array>
 #include <cstring>
 #include <deque>
-#include <thread>
 
-#include "base/memory.h"
 #include "comm/core/library.h"
-#include "comm/core/shared_object.h"
+#include "comm/nccl/connection.h"
 
 namespace sgang::comm {
 namespace {
 
-struct Nccl {
-  SharedObject object{"libnccl.so.2", RTLD_LOCAL, "load NCCL's module, or set LD_LIBRARY_PATH"};
-  SGANG_IMPORT(ncclGetErrorString);
-  SGANG_IMPORT(ncclGetUniqueId);
-  SGANG_IMPORT(ncclCommInitRankConfig);
-  SGANG_IMPORT(ncclCommGetAsyncError);
-  SGANG_IMPORT(ncclCommFinalize);
-  SGANG_IMPORT(ncclCommDestroy);
-  SGANG_IMPORT(ncclCommAbort);
-  SGANG_IMPORT(ncclGroupStart);
-  SGANG_IMPORT(ncclGroupEnd);
-  SGANG_IMPORT(ncclAllReduce);
-  SGANG_IMPORT(ncclReduceScatter);
-  SGANG_IMPORT(ncclReduce);
-  SGANG_IMPORT(ncclAllGather);
-  SGANG_IMPORT(ncclBroadcast);
-  SGANG_IMPORT(ncclSend);
-  SGANG_IMPORT(ncclRecv);
+ncclUniqueId id_of(const Generation& generation) {
+  const std::string& bytes =
+      generation.nccl_id.empty() ? generation.members.front().address : generation.nccl_id;
+  ncclUniqueId id{};
+  if (bytes.size() != sizeof id) throw Error("generation {} has no NCCL id", generation.number);
+  std::memcpy(&id, bytes.data(), sizeof id);
+  return id;
+}
 
-  // False while a call that did not block is still under way.
-  bool check(ncclResult_t result) const {
-    if (result == ncclSuccess || result == ncclInProgress) return result == ncclSuccess;
-    const std::string text = std::string("NCCL failed: ") + ncclGetErrorString(result);
-    // A dead peer shows as one of these two.
-    if (result == ncclRemoteError || result == ncclSystemError) throw Broken(std::nullopt, text);
-    throw Error("{}; NCCL_DEBUG=WARN has it say more", text);
+// The GPU's copy of a buffer that is on the host. Copying to memory that is not pinned would block
+// behind NCCL's kernel.
+struct Bounce {
+  size_t capacity = 0;
+  cuda::Memory device;
+  cuda::Memory host;
+
+  void reserve(cuda::Device& gpu, size_t bytes) {
+    if (capacity >= bytes) return;
+    *this = {};
+    *this = {bytes, gpu.allocate(bytes), gpu.allocate_pinned(bytes)};
   }
 };
 
-bool failed(ncclResult_t result) { return result != ncclSuccess && result != ncclInProgress; }
+// A kernel that is aborted stops waiting for its peers, and goes on writing to them. So a receive
+// can end with wrong values and no error, and each message is followed by its checksum.
+struct Checksums {
+  uint64_t computed = 0;
+  uint64_t received = 0;
+};
 
-const Nccl& nccl() {
-  static const Nccl loaded;
-  return loaded;
-}
-
-// The communicator does not block, which is what makes it safe to abort at any moment. Until one of
-// its calls has settled, the only others that it takes are to ask after that one and to abort.
 class NcclLibrary final : public Library {
  public:
-  NcclLibrary(cuda::Device& device, const Generation& generation, int rank)
-      : device_(device), rank_(rank), size_(static_cast<int>(generation.members.size())) {
-    const std::string& bytes =
-        generation.nccl_id.empty() ? generation.members.front().address : generation.nccl_id;
-    ncclUniqueId id{};
-    if (bytes.size() != sizeof id) throw Error("generation {} has no NCCL id", generation.number);
-    std::memcpy(&id, bytes.data(), sizeof id);
-    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
-    config.blocking = 0;
-    device_.activate();
-    // A failure here is thrown by the first operation, like any later one.
-    first_result_ = nccl_.ncclCommInitRankConfig(&comm_, size_, id, rank, &config);
-  }
-
-  ~NcclLibrary() override {
-    try {
-      if (comm_ != nullptr && finalize()) nccl_.ncclCommDestroy(std::exchange(comm_, nullptr));
-    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): it is aborted instead
-    }
-    abort();
-  }
+  NcclLibrary(cuda::Device& device, const Generation& generation, int rank, size_t piece_bytes)
+      : device_(device),
+        piece_bytes_(piece_bytes),
+        connection_(id_of(generation), rank, static_cast<int>(generation.members.size())) {}
 
   std::string name() const override { return "nccl"; }
+  bool on_gpu() const override { return true; }
+  void abort() override { connection_.abort(); }
 
   // Marks the place in the caller's stream now. By its turn more work may be queued there, which it
   // should overlap and not follow.
@@ -90,198 +62,178 @@ class NcclLibrary final : public Library {
   }
 
   void issue(std::span<const Operation> operations) override {
-    batch_.assign(operations.begin(), operations.end());
-    std::erase_if(batch_, [](const Operation& operation) { return operation.buffer.count == 0; });
-    phase_ = batch_.empty() ? Phase::idle : Phase::waiting;
+    for (const Operation& operation : operations) {
+      if (operation.buffer.count == 0) continue;
+      if (operation.buffer.memory == Memory::device) {
+        device_.hold(stream_.get(), ready_.front());
+        ready_.pop_front();
+      }
+      cut_into_pieces(operation);
+    }
+    together_ = operations.size() > 1;
   }
 
   bool finished() override {
-    if (phase_ == Phase::idle) return true;
     device_.activate();
-    if (!settled()) return false;
-    if (phase_ == Phase::waiting) {
-      enqueue();
-      phase_ = Phase::enqueuing;
-      if (!settled()) return false;
-    }
-    // Only now are NCCL's kernels on the stream.
-    if (phase_ == Phase::enqueuing) {
-      for (size_t i = 0; i < batch_.size(); ++i) {
-        const Buffer& buffer = batch_[i].buffer;
-        if (buffer.memory == Memory::device) continue;
-        device_.copy(copies_[i].host.get(), copies_[i].device.get(), buffer.bytes(), stream_.get());
+    while (phase_ != Phase::idle || !pieces_.empty()) {
+      if (!connection_.settled()) return false;
+      if (phase_ == Phase::idle) {
+        enqueue();
+      } else if (phase_ == Phase::enqueuing) {
+        enqueue_results();
+      } else if (device_.reached(done_) && connection_.settled()) {
+        take_results();
+      } else {
+        return false;
       }
-      device_.record(done_, stream_.get());
-      phase_ = Phase::running;
     }
-    if (!device_.reached(done_) || !settled()) return false;
-    for (size_t i = 0; i < batch_.size(); ++i) {
-      const Buffer& buffer = batch_[i].buffer;
-      if (buffer.memory == Memory::host)
-        std::memcpy(buffer.data, copies_[i].host.get(), buffer.bytes());
-    }
-    phase_ = Phase::idle;
     return true;
-  }
-
-  void abort() override {
-    if (comm_ != nullptr) nccl_.ncclCommAbort(std::exchange(comm_, nullptr));
-  }
-
-  // cudaFree, and the first launch of a kernel, wait for every kernel on the device.
-  void unblock() override {
-    device_.activate();
-    abort();
   }
 
  private:
-  enum class Phase : uint8_t { idle, waiting, enqueuing, running };
+  enum class Phase : uint8_t { idle, enqueuing, running };
 
-  // For a buffer on the host. Copying to memory that is not pinned would block behind NCCL's
-  // kernel.
-  struct Copy {
-    size_t capacity = 0;
-    cuda::Memory device;
-    cuda::Memory host;
-  };
-
-  bool settled() const {
-    nccl_.check(first_result_);
-    ncclResult_t state = ncclSuccess;
-    nccl_.check(nccl_.ncclCommGetAsyncError(comm_, &state));
-    return nccl_.check(state);
+  // Wherever its buffer is, since a peer's may be elsewhere.
+  void cut_into_pieces(const Operation& whole) {
+    const size_t count = whole.buffer.count;
+    const bool has_parts = whole.verb == Verb::allgather || whole.verb == Verb::reduce_scatter;
+    const size_t most = has_parts ? count : piece_bytes_ / size_of(whole.buffer.type);
+    for (size_t first = 0; first < count; first += most)
+      pieces_.emplace_back(whole).buffer = whole.buffer.part(first, std::min(most, count - first));
   }
 
-  // False if that would have to wait for a peer.
-  bool finalize() {
-    device_.activate();
-    if (!settled()) return false;
-    nccl_.check(nccl_.ncclCommFinalize(comm_));
-    for (const auto deadline = Clock::now() + 5s; !settled(); std::this_thread::sleep_for(1ms)) {
-      if (Clock::now() > deadline) return false;
-    }
-    return true;
+  Buffer on_device(size_t index) const {
+    const Buffer& buffer = batch_[index].buffer;
+    void* const data = buffer.memory == Memory::host ? bounces_[index].device.get() : buffer.data;
+    return {data, buffer.count, buffer.type, Memory::device};
   }
 
-  Buffer on_device(const Operation& operation, Copy& copy) {
-    Buffer buffer = operation.buffer;
-    if (buffer.memory == Memory::device) {
-      device_.hold(stream_.get(), ready_.front());
-      ready_.pop_front();
-      return buffer;
-    }
-    if (copy.capacity < buffer.bytes()) {
-      copy = {buffer.bytes(), device_.allocate(buffer.bytes()),
-              device_.allocate_pinned(buffer.bytes())};
-    }
-    std::memcpy(copy.host.get(), buffer.data, buffer.bytes());
-    device_.copy(copy.device.get(), copy.host.get(), buffer.bytes(), stream_.get());
-    buffer.data = copy.device.get();
-    return buffer;
+  static Checksums* checksums(const cuda::Memory& memory) {
+    return static_cast<Checksums*>(memory.get());
+  }
+
+  void compute_checksum(size_t index) {
+    const Buffer buffer = on_device(index);
+    device_.checksum(&checksums(checksums_.device)[index].computed, buffer.data, buffer.bytes(),
+                     stream_.get());
   }
 
   void enqueue() {
-    copies_.resize(std::max(copies_.size(), batch_.size()));
-    std::vector<Buffer> buffers;
-    for (size_t i = 0; i < batch_.size(); ++i) buffers.push_back(on_device(batch_[i], copies_[i]));
-    nccl_.check(nccl_.ncclGroupStart());
-    // A group that is left open would swallow the next communicator's calls.
-    ncclResult_t result = ncclSuccess;
-    for (size_t i = 0; i < batch_.size() && !failed(result); ++i)
-      result = call(batch_[i], buffers[i]);
-    const ncclResult_t ended = nccl_.ncclGroupEnd();
-    nccl_.check(result);
-    nccl_.check(ended);
+    const auto end = together_ ? pieces_.end() : pieces_.begin() + 1;
+    batch_.assign(pieces_.begin(), end);
+    pieces_.erase(pieces_.begin(), end);
+    bounces_.resize(std::max(bounces_.size(), batch_.size()));
+    checksums_.reserve(device_, batch_.size() * sizeof(Checksums));
+    std::vector<Operation> calls;
+    for (size_t i = 0; i < batch_.size(); ++i) {
+      const auto& [verb, buffer, reduction, peer, timeout, stream] = batch_[i];
+      Bounce& bounce = bounces_[i];
+      if (buffer.memory == Memory::host) bounce.reserve(device_, buffer.bytes());
+      if (buffer.memory == Memory::host && verb != Verb::receive) {
+        std::memcpy(bounce.host.get(), buffer.data, buffer.bytes());
+        device_.copy(bounce.device.get(), bounce.host.get(), buffer.bytes(), stream_.get());
+      }
+      calls.push_back({verb, on_device(i), reduction, peer});
+      if (!batch_[i].pairwise()) continue;
+      if (verb == Verb::send) compute_checksum(i);
+      Checksums& both = checksums(checksums_.device)[i];
+      uint64_t* const travels = verb == Verb::send ? &both.computed : &both.received;
+      calls.push_back({verb, {travels, 1, DataType::int64, Memory::device}, reduction, peer});
+    }
+    connection_.enqueue(calls, stream_.get());
+    phase_ = Phase::enqueuing;
   }
 
-  ncclResult_t call(const Operation& operation, const Buffer& buffer) const {
-    constexpr std::array types{ncclUint8,    ncclInt32,   ncclInt64,  ncclFloat16,
-                               ncclBfloat16, ncclFloat32, ncclFloat64};
-    constexpr std::array reductions{ncclSum, ncclMin, ncclMax};
-    const ncclDataType_t type = types[static_cast<size_t>(buffer.type)];
-    const ncclRedOp_t how = reductions[static_cast<size_t>(operation.reduction)];
-    auto* const stream = static_cast<cudaStream_t>(stream_.get());
-    void* const data = buffer.data;
-    const size_t count = buffer.count;
-    switch (operation.verb) {
-      case Verb::allreduce:
-        return nccl_.ncclAllReduce(data, data, count, type, how, comm_, stream);
-      case Verb::broadcast:
-        return nccl_.ncclBroadcast(data, data, count, type, operation.peer, comm_, stream);
-      case Verb::send:
-        return nccl_.ncclSend(data, count, type, operation.peer, comm_, stream);
-      case Verb::receive:
-        return nccl_.ncclRecv(data, count, type, operation.peer, comm_, stream);
-      default:
-        break;
-    }
-    const bool gathers = operation.verb == Verb::allgather;
-    if (const size_t each = count / size_; count % size_ == 0) {
-      void* const own = buffer.part(each * rank_, each).data;
-      return gathers ? nccl_.ncclAllGather(own, data, each, type, comm_, stream)
-                     : nccl_.ncclReduceScatter(data, own, each, type, how, comm_, stream);
-    }
-    // NCCL's own two take only equal parts.
-    ncclResult_t result = ncclSuccess;
-    for (int owner = 0; owner < size_ && !failed(result); ++owner) {
-      const auto [first, length] = share_of(count, size_, owner);
-      void* const part = buffer.part(first, length).data;
-      if (length == 0) break;
-      result = gathers ? nccl_.ncclBroadcast(part, part, length, type, owner, comm_, stream)
-                       : nccl_.ncclReduce(part, part, length, type, how, owner, comm_, stream);
-    }
-    return result;
+  bool comes_back(size_t index) const {
+    return batch_[index].buffer.memory == Memory::host && batch_[index].verb != Verb::send;
   }
 
-  const Nccl& nccl_ = nccl();
+  // Only now are NCCL's kernels on the stream.
+  void enqueue_results() {
+    for (size_t i = 0; i < batch_.size(); ++i) {
+      if (batch_[i].verb == Verb::receive) compute_checksum(i);
+      if (!comes_back(i)) continue;
+      device_.copy(bounces_[i].host.get(), bounces_[i].device.get(), batch_[i].buffer.bytes(),
+                   stream_.get());
+    }
+    if (batch_.front().pairwise()) {
+      device_.copy(checksums_.host.get(), checksums_.device.get(),
+                   batch_.size() * sizeof(Checksums), stream_.get());
+    }
+    device_.record(done_, stream_.get());
+    phase_ = Phase::running;
+  }
+
+  void take_results() {
+    size_t kept = 0;
+    for (size_t i = 0; i < batch_.size(); ++i) {
+      const Checksums& both = checksums(checksums_.host)[i];
+      if (batch_[i].verb == Verb::receive && both.computed != both.received)
+        throw Broken(std::nullopt, fmt::format("rank {} has aborted a send", batch_[i].peer));
+      const Buffer& buffer = batch_[i].buffer;
+      if (comes_back(i)) std::memcpy(buffer.data, bounces_[i].host.get(), buffer.bytes());
+      kept += bounces_[i].capacity;
+    }
+    if (kept > piece_bytes_) bounces_.clear();
+    phase_ = Phase::idle;
+  }
+
   cuda::Device& device_;
-  int rank_;
-  int size_;
+  size_t piece_bytes_;
   cuda::Stream stream_ = device_.make_stream();
   std::deque<cuda::Event> ready_;
   cuda::Event done_ = device_.make_event();
-  ncclComm_t comm_ = nullptr;
-  ncclResult_t first_result_ = ncclSuccess;
   Phase phase_ = Phase::idle;
+  std::deque<Operation> pieces_;  // that are yet to be enqueued
+  bool together_ = false;         // or else one by one, through one bounce buffer
   std::vector<Operation> batch_;
-  std::vector<Copy> copies_;
+  std::vector<Bounce> bounces_;
+  Bounce checksums_;
+  nccl::Connection connection_;  // last, since its kernels use the rest
 };
 
 // Any member may be the first of the next generation, so each offers an id as its address. NCCL
 // keeps a thread listening for each id that is not used.
 class NcclEndpoint final : public Endpoint {
  public:
-  explicit NcclEndpoint(cuda::Device& device) : device_(device) {
-    nccl().check(nccl().ncclGetUniqueId(&id_));
-  }
+  NcclEndpoint(cuda::Device& device, size_t piece_bytes)
+      : device_(device), piece_bytes_(piece_bytes) {}
 
   std::string address() const override { return {reinterpret_cast<const char*>(&id_), sizeof id_}; }
 
   std::unique_ptr<Communicator> connect(Generation generation, MemberId self) override {
     const int rank = rank_of(generation, self);
-    auto library = std::make_unique<NcclLibrary>(device_, generation, rank);
+    device_.activate();
+    auto library = std::make_unique<NcclLibrary>(device_, generation, rank, piece_bytes_);
     return make_communicator(std::move(library), std::move(generation), rank);
   }
 
  private:
   cuda::Device& device_;
-  ncclUniqueId id_{};
+  size_t piece_bytes_;
+  ncclUniqueId id_ = nccl::make_id();
 };
 
 class NcclBackend final : public Backend {
  public:
-  explicit NcclBackend(cuda::Device& device) : device_(device) { nccl(); }
+  NcclBackend(cuda::Device& device, size_t piece_bytes)
+      : device_(device), piece_bytes_(piece_bytes) {
+    nccl::load();
+  }
 
-  std::unique_ptr<Endpoint> open() override { return std::make_unique<NcclEndpoint>(device_); }
+  std::unique_ptr<Endpoint> open() override {
+    return std::make_unique<NcclEndpoint>(device_, piece_bytes_);
+  }
 
  private:
   cuda::Device& device_;
+  size_t piece_bytes_;
 };
 
 }  // namespace
 
-std::unique_ptr<Backend> make_nccl_backend(cuda::Device& device) {
-  return std::make_unique<NcclBackend>(device);
+std::unique_ptr<Backend> make_nccl_backend(cuda::Device& device, size_t piece_bytes) {
+  return std::make_unique<NcclBackend>(device, piece_bytes);
 }
 
 }  // namespace sgang::comm

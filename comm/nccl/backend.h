@@ -5,7 +5,8 @@
 
 namespace sgang::comm {
 
-// NCCL 2.14 or later, loaded now, for one rank on one GPU. Host memory goes by way of the device.
-std::unique_ptr<Backend> make_nccl_backend(cuda::Device& device);
+// NCCL 2.14 or later, loaded now, for one rank on one GPU. Host memory goes by way of the device,
+// in pieces, whose size all ranks must agree on.
+std::unique_ptr<Backend> make_nccl_backend(cuda::Device& device, size_t piece_bytes = 128 << 20);
 
 }  // namespace sgang::comm

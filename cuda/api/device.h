@@ -49,6 +49,8 @@ class Device {
                        size_t count, double scale, void* stream) = 0;
   virtual void reduce(void* into, const void* from, size_t count, DataType type,
                       Reduction reduction, void* stream) = 0;
+  // See checksum.h. Both are on the device.
+  virtual void checksum(uint64_t* sum, const void* data, size_t bytes, void* stream) = 0;
 };
 
 // `module` is the path of libsgang_cuda.so. These throw Error, saying what is missing.

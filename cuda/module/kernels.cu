@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "cuda/api/checksum.h"
 #include "cuda/module/kernels.h"
 
 namespace sgang::cuda {
@@ -25,7 +26,23 @@ __global__ void reduce_kernel(T* into, const T* from, size_t count) {
   for (size_t i = first_index(); i < count; i += stride()) into[i] = combine<How>(into[i], from[i]);
 }
 
+__global__ void checksum_kernel(unsigned long long* total, const uint8_t* data, size_t bytes) {
+  unsigned long long sum = 0;
+  for (size_t i = first_index(); i < checksum_terms(bytes); i += stride())
+    sum += checksum_term(data, bytes, i);
+  for (int distance = warpSize / 2; distance > 0; distance /= 2)
+    sum += __shfl_down_sync(~0U, sum, distance);
+  if (threadIdx.x % warpSize == 0) atomicAdd(total, sum);
+}
+
 }  // namespace
+
+cudaError_t launch_checksum(uint64_t* sum, const void* data, size_t bytes, cudaStream_t stream) {
+  // Many terms for each thread, and so few additions to the total.
+  checksum_kernel<<<blocks_for(checksum_terms(bytes) / 64 + 1), threads, 0, stream>>>(
+      reinterpret_cast<unsigned long long*>(sum), static_cast<const uint8_t*>(data), bytes);
+  return cudaGetLastError();
+}
 
 cudaError_t launch_convert(void* to, DataType to_type, const void* from, DataType from_type,
                            size_t count, double scale, cudaStream_t stream) {

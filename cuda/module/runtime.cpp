@@ -92,6 +92,12 @@ class Runtime final : public Device {
     check(launch_reduce(into, from, count, type, reduction, as_stream(stream)), "reduce");
   }
 
+  void checksum(uint64_t* sum, const void* data, size_t bytes, void* stream) override {
+    activate();
+    check(cudaMemsetAsync(sum, 0, sizeof *sum, as_stream(stream)), "clear memory");
+    if (bytes > 0) check(launch_checksum(sum, data, bytes, as_stream(stream)), "make a checksum");
+  }
+
  private:
   int index_;
 };

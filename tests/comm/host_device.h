@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "comm/core/buffer.h"
+#include "cuda/api/checksum.h"
 #include "cuda/api/device.h"
 
 namespace sgang::test {
@@ -32,6 +33,11 @@ class HostDevice : public cuda::Device {
   void reduce(void* into, const void* from, size_t count, comm::DataType type,
               comm::Reduction reduction, void* /*stream*/) override {
     comm::reduce(into, from, count, type, reduction);
+  }
+  void checksum(uint64_t* sum, const void* data, size_t bytes, void* /*stream*/) override {
+    *sum = 0;
+    for (size_t i = 0; i < cuda::checksum_terms(bytes); ++i)
+      *sum += cuda::checksum_term(static_cast<const uint8_t*>(data), bytes, i);
   }
 };
 

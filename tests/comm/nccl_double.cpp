@@ -1,10 +1,12 @@
 // Is loaded as libnccl.so.2, for ranks that are threads of one process and whose "device" memory is
 // the host's. It computes real results, logs its calls, and refuses any that NCCL's manual forbids
-// on a communicator that does not block.
+// on a communicator that does not block. An abort is as in NCCL's source: the aborted kernels stop
+// waiting and write on, so their peers' calls end with wrong values and no error.
 
 #include <nccl.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cstring>
 #include <deque>
 #include <map>
@@ -51,15 +53,22 @@ namespace {
 std::mutex mutex;
 std::map<std::string, std::shared_ptr<World>> worlds;
 int ids = 0;
-thread_local std::string calls_made;
+size_t stalled_bytes = 0;
+std::mutex log_mutex;
+std::map<int, std::string> calls_made;  // by rank
+std::atomic<ncclResult_t> death_shows_as = ncclRemoteError;
+std::atomic<bool> ends_block = false;
 thread_local bool in_group = false;
 thread_local ncclComm* grouped = nullptr;
 thread_local std::vector<Call> group;
 
-void note(const std::string& name) { calls_made += (calls_made.empty() ? "" : " ") + name; }
+void note(int rank, const std::string& name) {
+  const std::scoped_lock lock(log_mutex);
+  calls_made[rank] += (calls_made[rank].empty() ? "" : " ") + name;
+}
 
 ncclResult_t misuse(const std::string& name) {
-  note("MISUSE:" + name);
+  note(0, "MISUSE:" + name);
   return ncclInvalidUsage;
 }
 
@@ -75,11 +84,17 @@ void combine(std::vector<char>& into, const Call& call) {
   });
 }
 
+bool is_stalled(const ncclComm* rank) {
+  return rank != nullptr && !rank->calls.empty() && rank->calls.front().bytes() == stalled_bytes;
+}
+
 // If every rank has come to it. As in NCCL, ranks that disagree wait for ever.
 bool run_collective(World& world) {
   std::vector<Call> calls;
   for (const ncclComm* rank : world.ranks) {
-    if (rank == nullptr || rank->calls.empty() || rank->calls.front().pairwise()) return false;
+    if (rank == nullptr || rank->calls.empty() || rank->calls.front().pairwise() ||
+        is_stalled(rank))
+      return false;
     const Call& call = calls.emplace_back(rank->calls.front());
     if (call.name != calls[0].name || call.bytes() != calls[0].bytes() ||
         call.peer != calls[0].peer)
@@ -109,7 +124,7 @@ bool run_collective(World& world) {
 bool run_transfer(ncclComm& own) {
   for (auto receive = own.calls.begin(); receive != own.calls.end(); ++receive) {
     ncclComm* const peer = receive->name == "Recv" ? own.world->ranks[receive->peer] : nullptr;
-    if (peer == nullptr) continue;
+    if (peer == nullptr || is_stalled(peer)) continue;
     const auto send = std::ranges::find_if(peer->calls, [&](const Call& call) {
       return call.name == "Send" && call.peer == own.rank;
     });
@@ -123,10 +138,26 @@ bool run_transfer(ncclComm& own) {
   return false;
 }
 
+void spoil_peers(ncclComm& aborted) {
+  if (!is_stalled(&aborted)) return;
+  const bool pairwise = aborted.calls.front().pairwise();
+  stalled_bytes = 0;
+  std::vector<char*> spoiled;
+  for (const ncclComm* peer : aborted.world->ranks) {
+    if (peer != nullptr && !peer->calls.empty() && peer->calls.front().to != nullptr)
+      spoiled.push_back(peer->calls.front().to);
+  }
+  for (ncclComm* peer : aborted.world->ranks) {
+    while (peer != nullptr && (pairwise ? run_transfer(*peer) : run_collective(*peer->world))) {
+    }
+  }
+  for (char* const values : spoiled) values[0] ^= 1;
+}
+
 ncclResult_t add(const char* name, const void* from, void* to, size_t count, ncclDataType_t type,
                  ncclRedOp_t how, int peer, ncclComm* comm) {
   if (!in_group || !comm->settled || comm->finalized) return misuse(name);
-  note(name);
+  note(comm->rank, name);
   const std::map<ncclDataType_t, DataType> types{
       {ncclUint8, DataType::byte},        {ncclInt32, DataType::int32},
       {ncclInt64, DataType::int64},       {ncclFloat16, DataType::float16},
@@ -140,10 +171,32 @@ ncclResult_t add(const char* name, const void* from, void* to, size_t count, ncc
 
 }  // namespace
 
-// This thread's calls since it last asked.
-extern "C" const char* nccl_double_log() {
+// A rank's calls since this was last asked. Those that are forbidden count as rank 0's.
+extern "C" const char* nccl_double_log(int rank) {
   static thread_local std::string taken;
-  return (taken = std::exchange(calls_made, {})).c_str();
+  const std::scoped_lock lock(log_mutex);
+  return (taken = std::exchange(calls_made[rank], {})).c_str();
+}
+
+extern "C" void nccl_double_show_death_as(int result) {
+  death_shows_as = static_cast<ncclResult_t>(result);
+}
+
+// While it is set, aborting and destroying block.
+extern "C" void nccl_double_block_ends(bool blocked) {
+  ends_block = blocked;
+  ends_block.notify_all();
+}
+
+// Calls of that many bytes make no progress, as if the network were slow. Returns how many ranks
+// are in one.
+extern "C" int nccl_double_stall(size_t bytes) {
+  const std::scoped_lock lock(mutex);
+  stalled_bytes = bytes;
+  int stalled = 0;
+  for (const auto& [id, world] : worlds)
+    stalled += static_cast<int>(std::ranges::count_if(world->ranks, is_stalled));
+  return stalled;
 }
 
 const char* ncclGetErrorString(ncclResult_t result) {
@@ -160,7 +213,7 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId* uniqueId) {
 ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int nranks, ncclUniqueId commId, int rank,
                                     ncclConfig_t* config) {
   if (config == nullptr || config->blocking != 0 || in_group) return misuse("Init");
-  note("Init");
+  note(rank, "Init");
   const std::scoped_lock lock(mutex);
   std::shared_ptr<World>& world = worlds[commId.internal];
   if (!world) world = std::make_shared<World>(World{std::vector<ncclComm*>(nranks)});
@@ -177,20 +230,21 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* asyncError) {
   while (!world.broken && (run_collective(world) || run_transfer(*comm))) {
   }
   comm->settled = comm->calls.empty() && world.came == world.ranks.size();
-  *asyncError = comm->settled ? ncclSuccess : world.broken ? ncclRemoteError : ncclInProgress;
+  *asyncError = comm->settled ? ncclSuccess : world.broken ? death_shows_as.load() : ncclInProgress;
   return ncclSuccess;
 }
 
 ncclResult_t ncclCommFinalize(ncclComm_t comm) {
   if (!comm->settled) return misuse("Finalize");
-  note("Finalize");
+  note(comm->rank, "Finalize");
   comm->settled = false;
   comm->finalized = true;
   return ncclInProgress;
 }
 
 ncclResult_t ncclCommDestroy(ncclComm_t comm) {
-  comm->settled && comm->finalized ? note("Destroy") : void(misuse("Destroy"));
+  comm->settled && comm->finalized ? note(comm->rank, "Destroy") : void(misuse("Destroy"));
+  ends_block.wait(true);
   const std::scoped_lock lock(mutex);
   comm->world->ranks[comm->rank] = nullptr;
   comm->world->broken = true;
@@ -199,8 +253,10 @@ ncclResult_t ncclCommDestroy(ncclComm_t comm) {
 }
 
 ncclResult_t ncclCommAbort(ncclComm_t comm) {
-  in_group ? void(misuse("Abort")) : note("Abort");
+  in_group ? void(misuse("Abort")) : note(comm->rank, "Abort");
+  ends_block.wait(true);
   const std::scoped_lock lock(mutex);
+  spoil_peers(*comm);
   comm->world->ranks[comm->rank] = nullptr;
   comm->world->broken = true;
   delete comm;

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from sgang import _library as c
 from sgang._group import Group
-from sgang._tensors import TYPES, buffer_of, require_own_device, stream_of
+from sgang._tensors import TYPES, buffer_of, require_own_device
 
 # A bucket is sent once it has this many bytes. Each message costs a GPU far more.
 BUCKET_BYTES = {"cpu": 1 << 20, "cuda": 16 << 20}
@@ -96,7 +96,9 @@ class Gradients:
         self._ones = [1.0] * len(self._parameters)
 
         self.sum = c_void_p()
-        stream = stream_of(parameters[0].device) if parameters else None
+        self._gpu = next((each.device for each in parameters if each.is_cuda), None)
+        self._stream = torch.cuda.current_stream(self._gpu) if self._gpu else None
+        stream = self._stream.cuda_stream if self._stream else None
         c.check(self._library.sgang_sum_open(ranks.handle, shards, -1, 1, stream, self.sum))
         self._ranks = ranks
         self._terms = c_uint32(), c_uint32()
@@ -220,6 +222,9 @@ class Gradients:
 
     def _send(self, buffer: c.Buffer) -> None:
         self._ranks.in_use.add(self)
+        # The sum follows the stream that it was opened in, and this gradient may be another's.
+        if self._stream and (current := torch.cuda.current_stream(self._gpu)) != self._stream:
+            self._stream.wait_stream(current)
         # The end of the sum meets the same error, outside the backward pass.
         if (status := self._library.sgang_sum_add(self.sum, buffer)) != c.BROKEN:
             c.check(status)
