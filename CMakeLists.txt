@@ -36,4 +36,8 @@ include(cmake/Packages.cmake)
 if(with_tests)
   enable_testing()
   add_subdirectory(tests)
+elseif(SGANG_PORTABLE)
+  # For `./dev gpu-check`.
+  add_subdirectory(tests/comm EXCLUDE_FROM_ALL)
+  add_subdirectory(tests/gpu EXCLUDE_FROM_ALL)
 endif()

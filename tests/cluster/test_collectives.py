@@ -8,7 +8,7 @@ import pytest
 from safetensors.numpy import load
 
 from harness.cluster import Cluster
-from harness.paths import BUILD, ROOT
+from harness.paths import BUILD
 
 RANK = BUILD / "tests/comm-rank"
 SRUN = ("srun", "--mpi=pmix")
@@ -111,7 +111,4 @@ def test_the_check_for_gpus_passes_on_stand_ins_and_fails_with_no_gpu(workspace)
     double = {"LD_LIBRARY_PATH": str(BUILD / "tests/comm")}
     assert "ok: NCCL on 2" in workspace.run(check, "--stand-in", env=double).out
     hidden = {"CUDA_VISIBLE_DEVICES": "-1"}
-    assert (
-        "CUDA cannot find a GPU"
-        in workspace.run(ROOT / "dev", "gpu-check", env=hidden, status=1, seconds=600).out
-    )
+    assert "CUDA cannot find a GPU" in workspace.run(check, env=hidden, status=1).out

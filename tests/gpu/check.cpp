@@ -1,6 +1,6 @@
 // Checks each kernel and each model's step against the host's arithmetic, times the steps, and
-// checks NCCL with a rank on each GPU. With --stand-in it checks itself, against the host and
-// whatever is loaded as NCCL. --time only times the host's steps.
+// checks NCCL with a rank on each GPU, and three at least. With --stand-in it checks itself,
+// against the host and whatever is loaded as NCCL. --time only times the host's steps.
 
 #include <sys/mman.h>
 #include <sys/wait.h>
@@ -10,6 +10,7 @@
 #include <atomic>
 #include <cmath>
 #include <cstring>
+#include <filesystem>
 #include <functional>
 #include <iostream>
 #include <random>
@@ -30,6 +31,10 @@ using comm::DataType;
 // More than one pass of the grid, and no multiple of a block.
 constexpr size_t count = 2'500'003;
 constexpr int types = static_cast<int>(DataType::float64) + 1;
+
+std::string module(const char* name) {
+  return std::filesystem::canonical("/proc/self/exe").parent_path() / "../../lib/sgang" / name;
+}
 
 std::vector<char> random_values(DataType type, unsigned seed) {
   std::mt19937_64 random(seed);
@@ -85,6 +90,11 @@ void check_kernels(cuda::Device& device) {
                 on.reduce(into, from, count, type, static_cast<comm::Reduction>(how), stream);
               });
     }
+    compare(device, values[number], others, fmt::format("the checksum of type {}", number),
+            [&](cuda::Device& on, void* into, const void* from, void* stream) {
+              on.checksum(static_cast<uint64_t*>(into), static_cast<const char*>(from) + number,
+                          others.size() - number, stream);
+            });
     for (int to = static_cast<int>(DataType::float16); to < types && cuda::is_real(type); ++to) {
       compare(device, values[to], others,
               fmt::format("the conversion of type {} to {}", number, to),
@@ -98,13 +108,14 @@ void check_kernels(cuda::Device& device) {
 // In memory that the ranks share.
 struct Board {
   std::atomic<int> gpus;
+  std::atomic<int> ranks;
   std::atomic<int> arrivals;
   std::atomic<bool> failed;
   std::array<std::array<char, 128>, 3> ids;  // by generation
 };
 
 void check_nccl(cuda::Device& device, int rank, Board& board, bool real) {
-  const int size = board.gpus;
+  const int size = board.ranks;
   const auto backend = comm::make_nccl_backend(device);
   int meetings = 0;
   const auto meet = [&] {
@@ -151,16 +162,30 @@ int reporting(Board& board, const std::function<void()>& work) {
   }
 }
 
+std::unique_ptr<cuda::Device> open_gpu(int index, bool real) {
+  if (!real) return std::make_unique<HostDevice>();
+  return cuda::open_device(module("libsgang_cuda.so"), index);
+}
+
 int check_rank(int rank, Board& board, bool real) {
+  // NCCL lets ranks share a GPU if they seem to be on different hosts.
+  if (real && board.gpus < board.ranks) {
+    ::setenv("NCCL_HOSTID", std::to_string(rank).c_str(), 1);
+    ::setenv("NCCL_SOCKET_IFNAME", "lo", 1);
+  }
+  return reporting(board,
+                   [&] { check_nccl(*open_gpu(rank % board.gpus, real), rank, board, real); });
+}
+
+int check_gpu(int index, Board& board, bool real) {
   return reporting(board, [&] {
-    const std::unique_ptr<cuda::Device> device =
-        real ? cuda::open_device(SGANG_CUDA_MODULE, rank) : std::make_unique<HostDevice>();
+    const std::unique_ptr<cuda::Device> device = open_gpu(index, real);
     check_kernels(*device);
     std::cout << "ok: the kernels on " + device->name() + '\n' << std::flush;
-    check_nccl(*device, rank, board, real);
-    if (rank != 0) return;
+    if (index != 0) return;
     const std::unique_ptr<cuda::Compute> compute =
-        real ? cuda::open_compute(SGANG_COMPUTE_MODULE, *device) : engine::make_host_compute();
+        real ? cuda::open_compute(module("libsgang_cuda_compute.so"), *device)
+             : engine::make_host_compute();
     check_training(*compute);
     std::cout << "ok: each layer's kernels, and whole steps of mlp, cnn and bert\n"
               << (real ? time_training(*compute) : "") << std::flush;
@@ -172,7 +197,7 @@ int check_rank(int rank, Board& board, bool real) {
 void in_processes(int ranks, Board& board, const std::function<int(int)>& work) {
   for (int rank = 0; rank < ranks; ++rank) {
     if (::fork() != 0) continue;
-    ::alarm(540);
+    ::alarm(240);
     ::_exit(work(rank));
   }
   for (int status = 0; ::wait(&status) > 0;) {
@@ -196,16 +221,24 @@ int main(int argc, char** argv) {
                            [] { std::cout << test::time_training(*engine::make_host_compute()); });
   }
   if (mode == "--stand-in") {
-    board.gpus = 2;
+    board.gpus = board.ranks = 2;
+    test::check_gpu(0, board, false);
     const std::jthread other([&] { test::check_rank(1, board, false); });
     test::check_rank(0, board, false);
   } else {
     test::in_processes(1, board, [&](int) {
-      return test::reporting(board, [&] { board.gpus = cuda::count_devices(SGANG_CUDA_MODULE); });
+      return test::reporting(
+          board, [&] { board.gpus = cuda::count_devices(test::module("libsgang_cuda.so")); });
     });
+    if (board.gpus == 0) return exit_failure;
     test::in_processes(board.gpus, board,
+                       [&](int index) { return test::check_gpu(index, board, true); });
+    const bool kernels_failed = board.failed.exchange(false);
+    board.ranks = std::max<int>(board.gpus, 3);
+    test::in_processes(board.ranks, board,
                        [&](int rank) { return test::check_rank(rank, board, true); });
+    if (kernels_failed && !board.failed) return exit_failure;
   }
-  if (board.failed || board.gpus == 0) return exit_failure;
-  std::cout << "ok: NCCL on " << board.gpus << " of them, before and after an abort\n";
+  if (board.failed) return exit_failure;
+  std::cout << "ok: NCCL on " << board.ranks << " ranks, before and after an abort\n";
 }

@@ -88,6 +88,7 @@ class Trial:
             "PATH": f"{Path(self.python).parent}:{self.cluster.env['PATH']}",
             "OMP_NUM_THREADS": "1",
             "GLOO_SOCKET_IFNAME": "lo",
+            "NCCL_SOCKET_IFNAME": "lo",
             "MASTER_ADDR": "127.0.0.1",
             "MASTER_PORT": str(free_port()),
             "WORLD_SIZE": str(self.ranks),
@@ -100,7 +101,8 @@ class Trial:
                 subprocess.Popen(
                     [self.python, self.program],
                     cwd=self.cluster.path,
-                    env=shared | {"RANK": str(rank), "GROUP_RANK": str(rank)},
+                    # NCCL lets ranks share a GPU if they seem to be on different hosts.
+                    env=shared | dict.fromkeys(("RANK", "GROUP_RANK", "NCCL_HOSTID"), str(rank)),
                     stdout=log,
                     stderr=log,
                 )
@@ -118,8 +120,9 @@ class Trial:
         self._prepare(self.folder, faults)
         self.faults = faults
         path = f"{Path(self.python).parent}:{self.cluster.env['PATH']}"
+        gpus = {"gpus": 1} if self.options.get("gpus") else {}
         job = {
-            "roles": {"worker": {"nodes": self.ranks, "per_node": 1}},
+            "roles": {"worker": {"nodes": self.ranks, "per_node": 1} | gpus},
             "framework": "lightning" if "lightning" in self.program else "pytorch",
             "command": [self.python, self.program],
             "env": {"TRIAL": str(self.folder), "PATH": path} | self.env,

@@ -11,7 +11,7 @@ import torch.distributed as dist
 import trial
 from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader, DistributedSampler
-from trial import OPTIONS, RANK, RANKS, STEPS, at
+from trial import DEVICE, OPTIONS, RANK, RANKS, STEPS, at
 
 import sgang
 
@@ -25,10 +25,11 @@ elif style.startswith("zero"):
 
     deepspeed.init_distributed("gloo")
 elif "RANK" in os.environ:
-    dist.init_process_group("gloo")
+    dist.init_process_group("nccl" if DEVICE == "cuda" else "gloo")
 
 torch.manual_seed(1)
 plain = model = trial.network(style not in ("fsdp2", "zero3"), OPTIONS.get("width", 32))
+model.to(DEVICE)
 average = copy.deepcopy(model) if style in ("ddp", "manual") else None
 torch.manual_seed(RANK)
 random.seed(RANK)
@@ -42,7 +43,7 @@ if style == "fsdp2":
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
 
-    mesh = init_device_mesh("cpu", (RANKS,))
+    mesh = init_device_mesh(DEVICE, (RANKS,))
     for part in (model[0], model[4], model):
         fully_shard(part, mesh=mesh)
 elif style == "ddp" and dist.is_initialized():
@@ -104,12 +105,12 @@ def train(x, y):
 
 def step(x, y):
     at(kept.step, "loaded")
-    train(x, y)
+    train(x.to(DEVICE), y.to(DEVICE))
     totals["batches"] += 1
     if kept.step % 3 == 0 and dist.is_initialized():
         model.eval()
         with torch.no_grad():
-            score = model(torch.randn(4, 8)).sum()
+            score = model(torch.randn(4, 8, device=DEVICE)).sum()
         model.train()
         at(kept.step, "evaluating")
         dist.all_reduce(score)
@@ -147,7 +148,7 @@ else:
     weights = plain.state_dict()
     weights = {name: getattr(each, "full_tensor", each.clone)() for name, each in weights.items()}
 if RANK == 0:
-    numpy.savez(trial.FOLDER / "weights.npz", **weights)
+    numpy.savez(trial.FOLDER / "weights.npz", **{k: v.cpu() for k, v in weights.items()})
 if average:
     weights |= {f"average.{name}": each for name, each in average.state_dict().items()}
 trial.report(weights, **totals, draw=torch.rand(1).item())

@@ -18,6 +18,7 @@ FOLDER = Path(os.environ["TRIAL"])
 RANK, RANKS = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 ATTEMPT = int(os.environ.get("SGANG_RESTART_COUNT", 0))
 STEPS = OPTIONS["steps"]
+DEVICE = "cuda" if OPTIONS.get("gpus") else "cpu"
 
 
 def record(*words):
@@ -112,7 +113,7 @@ def report(tensors, **more):
     for name, tensor in sorted(tensors.items()):
         hashed.update(
             name.encode()
-            + tensor.detach().contiguous().view(-1).view(torch.uint8).numpy().tobytes()
+            + tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().tobytes()
         )
     (FOLDER / f"result.{RANK}").write_text(json.dumps({"weights": hashed.hexdigest(), **more}))
     sys.stdout.flush()
