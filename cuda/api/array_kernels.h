@@ -74,7 +74,17 @@ struct Scatter : ByRows {
   template <typename Team>
   SGANG_ELEMENTWISE void operator()(const Team& team, size_t row) const {
     float* const to = y + static_cast<size_t>(targets[row]) * width;
-    for (int32_t k = starts[row]; k < starts[row + 1]; ++k) {
+    int32_t k = starts[row];
+    // [MASK] has thousands of rows, and a GPU's thread would wait for each in turn.
+    for (constexpr int32_t at_once = 16; k + at_once <= starts[row + 1]; k += at_once) {
+      team.each(width, [&](size_t i) {
+        float sum = to[i];
+        for (int32_t j = 0; j < at_once; ++j)
+          sum += x[static_cast<size_t>(sources[k + j]) * width + i];
+        to[i] = sum;
+      });
+    }
+    for (; k < starts[row + 1]; ++k) {
       const float* const from = x + static_cast<size_t>(sources[k]) * width;
       team.each(width, [&](size_t i) { to[i] += from[i]; });
     }

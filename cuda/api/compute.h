@@ -56,6 +56,8 @@ class ConvPool {
                         float* dweights, float* dbias, float* dx) = 0;
 };
 
+class MixedCompute;
+
 class Compute {
  public:
   virtual ~Compute() = default;
@@ -73,6 +75,8 @@ class Compute {
   virtual void run(const Kernel& kernel) = 0;
   virtual void multiply(const Product& product) = 0;
   virtual std::unique_ptr<ConvPool> conv_pool(const ConvolutionShape& shape) = 0;
+  // Null where nothing is kept in 16 bits.
+  virtual MixedCompute* mixed() { return nullptr; }
 };
 
 // Values in a Compute's memory.

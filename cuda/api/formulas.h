@@ -29,15 +29,36 @@ struct Sloped {
 };
 
 // x times the normal distribution function, which is formula 26.2.17 of Abramowitz and Stegun.
-SGANG_ELEMENTWISE Sloped gelu(float x) {
-  const float density = 0.39894228F * exponential(-0.5F * x * x);
-  const float t = 1 / (1 + 0.2316419F * fabsf(x));
+// `bell` is exp(-x^2 / 2), and t is 1 / (1 + 0.2316419 |x|).
+SGANG_ELEMENTWISE Sloped gelu_from(float x, float bell, float t) {
+  const float density = 0.39894228F * bell;
   const float tail =
       density * t *
       (0.319381530F +
        t * (-0.356563782F + t * (1.781477937F + t * (-1.821255978F + t * 1.330274429F))));
   const float below = x > 0 ? 1 - tail : tail;
   return {x * below, below + x * density};
+}
+
+SGANG_ELEMENTWISE Sloped gelu(float x) {
+  return gelu_from(x, exponential(-0.5F * x * x), 1 / (1 + 0.2316419F * fabsf(x)));
+}
+
+// These two are for results that are rounded to 16 bits, and use a GPU's approximate instructions.
+SGANG_ELEMENTWISE float quick_exponential(float x) {
+#ifdef __CUDA_ARCH__
+  return __expf(x);
+#else
+  return exponential(x);
+#endif
+}
+
+SGANG_ELEMENTWISE Sloped quick_gelu(float x) {
+#ifdef __CUDA_ARCH__
+  return gelu_from(x, __expf(-0.5F * x * x), __fdividef(1, 1 + 0.2316419F * fabsf(x)));
+#else
+  return gelu(x);
+#endif
 }
 
 // MurmurHash3's finalizer.
@@ -65,11 +86,13 @@ struct Dropout {
     }
   };
 
+  SGANG_ELEMENTWISE uint32_t key_of(size_t sample) const { return stir(keys[sample] + site); }
+  SGANG_ELEMENTWISE Row in_place(uint32_t key, uint32_t place) const {
+    return {stir(key + place), static_cast<uint32_t>(rate * 4294967296.0), 1 / (1 - rate)};
+  }
   SGANG_ELEMENTWISE Row in_row(size_t row) const {
     if (rate == 0) return {0, 0, 1};
-    const auto place = static_cast<uint32_t>(row % rows_in_sample);
-    return {stir(stir(keys[row / rows_in_sample] + site) + place),
-            static_cast<uint32_t>(rate * 4294967296.0), 1 / (1 - rate)};
+    return in_place(key_of(row / rows_in_sample), static_cast<uint32_t>(row % rows_in_sample));
   }
 };
 

@@ -14,7 +14,7 @@ bool is_on_device(const void* pointer) {
 }
 
 // The runtime that is linked into this module follows the context that Device makes current.
-class GpuCompute final : public Compute {
+class GpuCompute final : public Compute, public MixedCompute {
  public:
   explicit GpuCompute(Device& device) : device_(device) {
     device_.activate();
@@ -41,16 +41,37 @@ class GpuCompute final : public Compute {
   void multiply(const Product& product) override { products_->multiply(product); }
 
   std::unique_ptr<ConvPool> conv_pool(const ConvolutionShape& shape) override {
-    if (!cudnn_) cudnn_ = open_cudnn();
-    return make_cudnn_conv_pool(*this, cudnn_, shape);
+    return make_cudnn_conv_pool(*this, cudnn(), shape);
+  }
+
+  MixedCompute* mixed() override { return this; }
+  void run(const MixedKernel& kernel, DataType type) override { launch(kernel, type); }
+  void multiply(const TypedProduct& product) override { products_->multiply(product); }
+
+  bool can_attend(const AttentionShape& shape, bool drops) override {
+    if (!attender_) attender_ = make_attender(*this, cudnn());
+    return attender_ && attender_->can_attend(shape, drops);
+  }
+  void attend(const FusedAttention& attention) override {
+    attender_->attend(attention, nullptr, nullptr);
+  }
+  void attend_backward(const FusedAttention& attention, const void* dcontext,
+                       void* dprojections) override {
+    attender_->attend(attention, dcontext, dprojections);
   }
 
  private:
+  const Owned<cudnnHandle_t>& cudnn() {
+    if (!cudnn_) cudnn_ = open_cudnn();
+    return cudnn_;
+  }
+
   Device& device_;
   std::shared_ptr<size_t> in_use_ = std::make_shared<size_t>();
   size_t peak_ = 0;
   std::optional<Products> products_;
   Owned<cudnnHandle_t> cudnn_;
+  std::unique_ptr<Attender> attender_;
 };
 
 }  // namespace

@@ -10,6 +10,7 @@ namespace {
 
 constexpr unsigned warp = 32;
 constexpr unsigned most_warps = 32;
+constexpr unsigned most_threads = warp * most_warps;
 
 struct BlockTeam {
   template <typename Work>
@@ -51,36 +52,55 @@ struct BlockTeam {
 };
 
 template <typename Rows>
-__global__ void rows_kernel(Rows kernel) {
+__global__ void __launch_bounds__(most_threads) rows_kernel(Rows kernel) {
   for (size_t row = blockIdx.x; row < kernel.rows; row += gridDim.x) kernel(BlockTeam{}, row);
 }
 
-// A block takes a warp's width of columns, and each of its warps every so-many-th row.
-template <typename Columns>
-__global__ void __launch_bounds__(warp* most_warps) columns_kernel(Columns kernel) {
-  __shared__ float by_warp[most_warps][warp];
-  const size_t column = size_t{blockIdx.x} * warp + threadIdx.x;
+// A block takes `across` columns, and each of its threads every so-many-th row of one.
+template <unsigned across, typename Columns>
+__global__ void __launch_bounds__(most_threads) columns_kernel(Columns kernel) {
+  constexpr unsigned down = most_threads / across;
+  __shared__ float parts[down][across];
+  const size_t column = size_t{blockIdx.x} * across + threadIdx.x;
   float sum = 0;
-  for (size_t row = threadIdx.y; column < kernel.width && row < kernel.rows; row += most_warps) {
-    sum += kernel.term(row, column);
+  if (column < kernel.width) {
+#pragma unroll 8
+    for (size_t row = threadIdx.y; row < kernel.rows; row += down) sum += kernel.term(row, column);
   }
-  by_warp[threadIdx.y][threadIdx.x] = sum;
-  __syncthreads();
-  if (threadIdx.y != 0 || column >= kernel.width) return;
-  for (unsigned other = 1; other < most_warps; ++other) sum += by_warp[other][threadIdx.x];
-  kernel.sums[column] = sum;
+  for (unsigned half = down / 2; half > 0; half /= 2) {
+    if (threadIdx.y >= half && threadIdx.y < 2 * half) parts[threadIdx.y][threadIdx.x] = sum;
+    __syncthreads();
+    if (threadIdx.y < half) sum += parts[threadIdx.y + half][threadIdx.x];
+  }
+  if (threadIdx.y == 0 && column < kernel.width) kernel.sums[column] = sum;
+}
+
+template <unsigned across, typename Columns>
+void launch_columns(const Columns& kernel) {
+  columns_kernel<across>
+      <<<(kernel.width + across - 1) / across, dim3(across, most_threads / across)>>>(kernel);
 }
 
 struct Launcher {
   template <typename Form>
   void operator()(const Form& kernel) const {
     if (kernel.rows == 0 || kernel.width == 0) return;
-    const unsigned warps_across = (kernel.width + warp - 1) / warp;
     if constexpr (std::is_base_of_v<ByColumns, Form>) {
-      columns_kernel<<<warps_across, dim3(warp, most_warps)>>>(kernel);
+      // Narrow blocks, so that a narrow matrix has enough of them; and wide ones for few rows.
+      if (kernel.width < 2048) {
+        launch_columns<8>(kernel);
+      } else if (kernel.rows > 128) {
+        launch_columns<warp>(kernel);
+      } else {
+        launch_columns<256>(kernel);
+      }
     } else {
-      // About four values for each thread.
-      const unsigned threads = warp * std::clamp(warps_across / 4, 1U, 8U);
+      // About four values for each thread, but one where a row's work may be long.
+      const unsigned warps_across = (kernel.width + warp - 1) / warp;
+      const unsigned threads =
+          warp * (std::is_same_v<Form, Scatter> || kernel.width > 4 * Flat::chunk
+                      ? std::min(warps_across, most_warps)
+                      : std::clamp(warps_across / 4, 1U, 8U));
       rows_kernel<<<static_cast<unsigned>(std::min<size_t>(kernel.rows, 1 << 20)), threads>>>(
           kernel);
     }

@@ -78,7 +78,14 @@ class Overlapped final : public Replicated {
     if (gradients_.add(unit)) send(unit);
   }
 
+  // Then its gradient is the sum already, and the update is queued without a wait for the GPU.
+  bool alone_on_gpu() const {
+    return compute().device() != nullptr && communicator().size() == 1 &&
+           config().compression == Compression::none;
+  }
+
   void send(size_t unit) {
+    if (alone_on_gpu()) return;
     const size_t first = layout().unit_place(unit).first;
     if (const size_t count = unsent_ - first; count >= least_bucket || (unit == 0 && count > 0)) {
       fusion_.add(buffer(gradients_.sum() + first, count));
@@ -88,7 +95,9 @@ class Overlapped final : public Replicated {
     communicator().poll();
   }
 
-  void finish_reducing() override { fusion_.finish(); }
+  void finish_reducing() override {
+    if (!alone_on_gpu()) fusion_.finish();
+  }
   Portion::Gradients reduced() const override { return {gradients_.sum(), true}; }
 
   Accumulator gradients_{layout(), compute()};

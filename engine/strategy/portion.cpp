@@ -26,8 +26,25 @@ void Portion::assign(const std::vector<Share>& runs, float* whole) {
     packed_.push_back({size_, run.count});
     size_ += run.count;
   }
+  join_pieces();
   storage_.clear();
   storage_.reserve(size_ * (optimizer_.slots().size() + (whole != nullptr ? 0 : 1)));
+}
+
+// A GPU takes longer to start a kernel than to update a bias.
+void Portion::join_pieces() {
+  stretches_.clear();
+  for (const Piece& piece : pieces_) {
+    Piece* const last = stretches_.empty() ? nullptr : &stretches_.back();
+    if (compute_.device() != nullptr && last != nullptr &&
+        last->tensor->spec.trained == piece.tensor->spec.trained &&
+        last->place.first + last->place.count == piece.place.first &&
+        last->packed + last->place.count == piece.packed) {
+      last->place.count += piece.place.count;
+    } else {
+      stretches_.push_back(piece);
+    }
+  }
 }
 
 float* Portion::weights_of(size_t first, size_t packed) const {
@@ -86,7 +103,7 @@ void Portion::load(uint64_t seed,
 }
 
 void Portion::apply(const Update& update, Gradients gradients) {
-  for (const Piece& piece : pieces_) {
+  for (const Piece& piece : stretches_) {
     float* const weights = weights_of(piece.place.first, piece.packed);
     const float* const gradient = gradient_of(piece, gradients);
     if (piece.tensor->spec.trained) {
@@ -103,7 +120,7 @@ std::vector<int64_t> Portion::survey(
     size_t width, const std::function<cuda::Kernel(const Piece&, int64_t*)>& make) {
   results_.reserve(width * (size_ / cuda::Flat::chunk + pieces_.size()));
   size_t count = 0;
-  for (const Piece& piece : pieces_) {
+  for (const Piece& piece : stretches_) {
     if (!piece.tensor->spec.trained) continue;
     compute_.run(make(piece, results_.data() + count));
     count += width * cuda::Flat(piece.place.count).rows;

@@ -52,6 +52,7 @@ class Portion {
     size_t packed;
   };
 
+  void join_pieces();
   float* weights_of(size_t first, size_t packed) const;
   float* slots() const { return storage_.data() + (whole_ != nullptr ? 0 : size_); }
   static const float* gradient_of(const Piece& piece, Gradients gradients) {
@@ -67,6 +68,7 @@ class Portion {
   std::vector<Share> runs_;
   std::vector<Share> packed_;
   std::vector<Piece> pieces_;
+  std::vector<Piece> stretches_;  // the pieces, with neighbours joined; `tensor` is the first
   size_t size_ = 0;
   float* whole_ = nullptr;
   cuda::Array<float> storage_{compute_};

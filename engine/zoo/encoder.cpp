@@ -9,23 +9,29 @@
 namespace sgang::engine::zoo {
 namespace {
 
-enum Scratch : uint8_t { dropped, inner_gradient, of_heads, of_queries, of_keys, of_values };
+void require_valid(const Workshop& shop, const Encoder& encoder) {
+  if (shop.sequence == 0) throw InputError("attention and feed_forward are for text");
+  if (!(encoder.dropout >= 0 && encoder.dropout < 1)) throw InputError("dropout must be below 1");
+}
+
+std::vector<TensorSpec> closing_tensors(Workshop& shop, const std::string& name,
+                                        const Encoder& encoder, size_t inner_width) {
+  return unit_of({Linear(shop, inner_width, encoder.hidden).tensors(name + ".dense"),
+                  Norm(shop, encoder.hidden, encoder.epsilon).tensors(name + ".LayerNorm")})
+      .tensors;
+}
 
 // Both end in y = LayerNorm(dropout(Linear(inner)) + x), with the last four of their tensors.
 class Residual : public FixedLayer {
  public:
-  Residual(Workshop& workshop, const Encoder& sizes, size_t inner_width)
+  Residual(Workshop& workshop, Unit tensors, const Encoder& sizes, size_t inner_width)
       : FixedLayer(workshop, workshop.sequence * sizes.hidden, workshop.sequence * sizes.hidden),
         encoder(sizes),
         inner_width_(inner_width) {
-    if (shop.sequence == 0) throw InputError("attention and feed_forward are for text");
-    if (!(encoder.dropout >= 0 && encoder.dropout < 1)) throw InputError("dropout must be below 1");
+    own = std::move(tensors);
   }
 
  protected:
-  std::vector<TensorSpec> closing_tensors(const std::string& name) const {
-    return unit_of({out_.tensors(name + ".dense"), norm_.tensors(name + ".LayerNorm")}).tensors;
-  }
   size_t rows(const Batch& batch) const { return batch.size() * shop.sequence; }
   float* inner(const Batch& batch) { return inner_.reserve(rows(batch) * inner_width_); }
 
@@ -63,10 +69,9 @@ class Residual : public FixedLayer {
 
 class FeedForward final : public Residual {
  public:
-  FeedForward(Workshop& workshop, const std::string& name, const Encoder& sizes, size_t width)
-      : Residual(workshop, sizes, width), in_(shop, encoder.hidden, width, Activation::gelu) {
-    own = unit_of({in_.tensors(name + ".intermediate.dense"), closing_tensors(name + ".output")});
-  }
+  FeedForward(Workshop& workshop, Unit tensors, const Encoder& sizes, size_t width)
+      : Residual(workshop, std::move(tensors), sizes, width),
+        in_(shop, encoder.hidden, width, Activation::gelu) {}
 
   void forward(const Batch& batch, Tensors tensors, const float* x, float* y) override {
     in_.forward(rows(batch), tensors, x, inner(batch));
@@ -83,12 +88,8 @@ class FeedForward final : public Residual {
 
 class Attention final : public Residual {
  public:
-  Attention(Workshop& workshop, const std::string& name, const Encoder& sizes, size_t heads)
-      : Residual(workshop, sizes, sizes.hidden), heads_(heads) {
-    const std::string self = name + ".attention.self.";
-    own = unit_of({project_.tensors(self + "query"), project_.tensors(self + "key"),
-                   project_.tensors(self + "value"), closing_tensors(name + ".attention.output")});
-  }
+  Attention(Workshop& workshop, Unit tensors, const Encoder& sizes, size_t heads)
+      : Residual(workshop, std::move(tensors), sizes, sizes.hidden), heads_(heads) {}
 
   void forward(const Batch& batch, Tensors tensors, const float* x, float* y) override {
     for (size_t i = 0; i < parts_.size(); ++i) {
@@ -184,12 +185,25 @@ std::unique_ptr<Layer> attention(Workshop& shop, const std::string& name, const 
   if (heads == 0 || encoder.hidden % heads != 0) {
     throw InputError("a hidden size of {} cannot be cut into {} heads", encoder.hidden, heads);
   }
-  return std::make_unique<Attention>(shop, name, encoder, heads);
+  require_valid(shop, encoder);
+  const Linear project(shop, encoder.hidden, encoder.hidden);
+  const std::string self = name + ".attention.self.";
+  const Unit unit =
+      unit_of({project.tensors(self + "query"), project.tensors(self + "key"),
+               project.tensors(self + "value"),
+               closing_tensors(shop, name + ".attention.output", encoder, encoder.hidden)});
+  if (auto layer = mixed_attention(shop, unit, encoder, heads)) return layer;
+  return std::make_unique<Attention>(shop, unit, encoder, heads);
 }
 
 std::unique_ptr<Layer> feed_forward(Workshop& shop, const std::string& name, const Encoder& encoder,
                                     size_t width) {
-  return std::make_unique<FeedForward>(shop, name, encoder, width);
+  require_valid(shop, encoder);
+  const Unit unit =
+      unit_of({Linear(shop, encoder.hidden, width).tensors(name + ".intermediate.dense"),
+               closing_tensors(shop, name + ".output", encoder, width)});
+  if (auto layer = mixed_feed_forward(shop, unit, encoder, width)) return layer;
+  return std::make_unique<FeedForward>(shop, unit, encoder, width);
 }
 
 }  // namespace sgang::engine::zoo

@@ -2,7 +2,8 @@
 
 // The zoo's layers, and the steps that they are made of. See Zoo for what each is.
 
-#include "cuda/api/compute.h"
+#include "cuda/api/mixed.h"
+#include "cuda/api/transfers.h"
 #include "engine/model/model.h"
 
 namespace sgang::engine::zoo {
@@ -13,23 +14,45 @@ using Tensors = std::span<const TensorView>;
 template <typename T>
 class Mirror {
  public:
-  explicit Mirror(cuda::Compute& compute) : copy_(compute) {}
+  Mirror(cuda::Compute& compute, cuda::Transfers& transfers)
+      : transfers_(transfers), copy_(compute) {}
 
   const T* of(std::vector<T> values) {
-    if (values != values_) copy_.upload(values_ = std::move(values));
+    if (values != values_) transfers_.upload(copy_, values_ = std::move(values));
     return copy_.data();
   }
 
  private:
+  cuda::Transfers& transfers_;
   std::vector<T> values_;
   cuda::Array<T> copy_;
+};
+
+// The uses of Workshop::scratch().
+enum Scratch : uint8_t {
+  dropped,
+  inner_gradient,
+  of_heads,
+  of_queries,
+  of_keys,
+  of_values,
+  of_strips,
+  of_weights
+};
+
+// A layer's input in 16 bits. In a chain, the layer before it may write that as it writes its
+// output.
+struct Handover {
+  cuda::Array<uint16_t> input;
+  bool fed = false;
+  Handover* next = nullptr;
 };
 
 // What one model's layers share.
 class Workshop {
  public:
-  Workshop(cuda::Compute& on, cuda::DataType type, size_t tokens)
-      : compute(on), precision(type), sequence(tokens) {}
+  Workshop(cuda::Compute& on, cuda::DataType type, size_t tokens, bool keep_weights)
+      : compute(on), precision(type), sequence(tokens), keeps_weights(keep_weights) {}
 
   // A number for one place where values are dropped.
   uint32_t new_site() { return sites_++; }
@@ -38,15 +61,24 @@ class Workshop {
   const int32_t* lengths(const Batch& batch);
   // Room that holds only while a layer is at work.
   float* scratch(size_t which, size_t count);
+  // Whether the processor, the precision and these sizes allow mixed precision.
+  bool can_mix(const Encoder& encoder) const;
+  // Says that one layer's output is always the other's input, unchanged.
+  void chain(const Layer& before, const Layer& after);
 
   cuda::Compute& compute;
   const cuda::DataType precision;
   const size_t sequence;
+  // Whether a layer may keep its weights in 16 bits until the backward pass.
+  const bool keeps_weights;
+  cuda::Transfers transfers{compute};
+  std::map<const Layer*, Handover*> handovers;  // of the layers that have one
+  bool warned_of_attention = false;
 
  private:
   uint32_t sites_ = 0;
-  Mirror<uint32_t> keys_{compute};
-  Mirror<int32_t> lengths_{compute};
+  Mirror<uint32_t> keys_{compute, transfers};
+  Mirror<int32_t> lengths_{compute, transfers};
   std::vector<cuda::Array<float>> scratch_;
 };
 
@@ -143,5 +175,10 @@ std::unique_ptr<Layer> attention(Workshop& shop, const std::string& name, const 
                                  size_t heads);
 std::unique_ptr<Layer> feed_forward(Workshop& shop, const std::string& name, const Encoder& encoder,
                                     size_t width);
+// The same two in mixed precision, or null if the processor, precision or sizes do not allow it.
+std::unique_ptr<Layer> mixed_attention(Workshop& shop, const Unit& unit, const Encoder& encoder,
+                                       size_t heads);
+std::unique_ptr<Layer> mixed_feed_forward(Workshop& shop, const Unit& unit, const Encoder& encoder,
+                                          size_t width);
 
 }  // namespace sgang::engine::zoo

@@ -3,10 +3,11 @@
 
 #include <algorithm>
 #include <cmath>
-#include <numeric>
+#include <utility>
 
 #include "base/error.h"
 #include "engine/model/random.h"
+#include "engine/zoo/mixed_decoder.h"
 #include "engine/zoo/sequential.h"
 
 namespace sgang::engine::zoo {
@@ -29,7 +30,10 @@ class Embeddings final : public FixedLayer {
 
   void forward(const Batch& batch, Tensors tensors, const float* /*x*/, float* y) override {
     const size_t rows = batch.size() * shop.sequence;
-    const int32_t* const tokens = index_.upload(index_of(batch));
+    tokens_.assign(batch.labels, batch.labels + rows);
+    // Nothing attends to padding, so any token may stand for it.
+    std::ranges::replace(tokens_, no_token, 0);
+    const int32_t* const tokens = shop.transfers.upload(uploaded_tokens_, tokens_);
     float* const sum = norm_.input(rows);
     shop.compute.run(cuda::Embed{by_rows(rows, encoder_.hidden), tokens, shop.sequence,
                                  tensors[0].value, tensors[1].value, tensors[2].value, sum});
@@ -44,7 +48,9 @@ class Embeddings final : public FixedLayer {
     const size_t hidden = encoder_.hidden;
     drop(batch, dy);
     norm_.backward(rows, tensors.last(2), dy, dy);
-    const int32_t* const sources = index_.data() + rows;
+    // Room for the most, since to grow it would wait for a GPU.
+    index_.reserve(3 * rows + 1);
+    const int32_t* const sources = shop.transfers.upload(index_, scatter_index());
     const int32_t* const targets = sources + rows;
     // The head has written its part of the words' gradient.
     compute.run(cuda::Scatter{by_rows(distinct_, hidden), dy, targets, targets + distinct_, sources,
@@ -64,30 +70,29 @@ class Embeddings final : public FixedLayer {
                                 values});
   }
 
-  // The tokens, and then Scatter's sources, targets and starts. Nothing attends to padding, so any
-  // token may stand for it.
-  std::vector<int32_t> index_of(const Batch& batch) {
-    std::vector<int32_t> index(batch.labels, batch.labels + batch.size() * shop.sequence);
-    std::ranges::replace(index, no_token, 0);
-    std::vector<int32_t> sources(index.size());
-    std::iota(sources.begin(), sources.end(), 0);
-    std::ranges::sort(sources, {}, [&](int32_t row) { return std::pair(index[row], row); });
-    std::vector<int32_t> targets;
-    std::vector<int32_t> starts;
-    for (size_t i = 0; i < sources.size(); ++i) {
-      if (i > 0 && index[sources[i]] == targets.back()) continue;
-      targets.push_back(index[sources[i]]);
-      starts.push_back(static_cast<int32_t>(i));
+  // Scatter's sources, targets and starts, by a counting sort of the rows.
+  std::vector<int32_t> scatter_index() {
+    std::vector<int32_t> next(own.tensors[0].shape[0]);
+    for (const int32_t token : tokens_) ++next[token];
+    std::vector<int32_t> index(tokens_.size());
+    std::vector<int32_t> starts{0};
+    for (size_t token = 0; token < next.size(); ++token) {
+      if (next[token] == 0) continue;
+      index.push_back(static_cast<int32_t>(token));
+      const int32_t start = starts.back();
+      starts.push_back(start + std::exchange(next[token], start));
     }
-    starts.push_back(static_cast<int32_t>(sources.size()));
-    distinct_ = targets.size();
-    for (const auto* part : {&sources, &targets, &starts})
-      index.insert(index.end(), part->begin(), part->end());
+    for (size_t row = 0; row < tokens_.size(); ++row)
+      index[next[tokens_[row]]++] = static_cast<int32_t>(row);
+    distinct_ = starts.size() - 1;
+    index.insert(index.end(), starts.begin(), starts.end());
     return index;
   }
 
   Encoder encoder_;
   Norm norm_{shop, encoder_.hidden, encoder_.epsilon};
+  std::vector<int32_t> tokens_;
+  cuda::Array<int32_t> uploaded_tokens_{shop.compute};
   cuda::Array<int32_t> index_{shop.compute};
   size_t distinct_ = 0;
   uint32_t site_ = shop.new_site();
@@ -108,8 +113,8 @@ class Picking final : public FixedLayer {
     for (size_t i = 0; i < rows.size(); ++i) {
       if (rows[i] >= 0) back[rows[i]] = static_cast<int32_t>(i);
     }
-    rows_.upload(rows);
-    back_.upload(back);
+    shop.transfers.upload(rows_, rows);
+    shop.transfers.upload(back_, back);
   }
 
   void forward(const Batch& batch, Tensors /*tensors*/, const float* x, float* y) override {
@@ -137,9 +142,11 @@ size_t masks_in(size_t words, double share) {
 // batch.
 class MaskedModel final : public Sequential {
  public:
-  MaskedModel(Workshop& shop, const Masking& masking, Layers layers, Picking& picking)
+  MaskedModel(Workshop& shop, const Masking& masking, Layers layers, Picking& picking,
+              MixedDecoder* decoder)
       : Sequential(shop, std::move(layers), 0, masking.embeddings),
         picking_(picking),
+        decoder_(decoder),
         sequence_(shop.sequence),
         share_(masking.share),
         vocabulary_(masking.vocabulary.size()),
@@ -166,8 +173,10 @@ class MaskedModel final : public Sequential {
       for (size_t at = 1, length = length_of(batch, sequence_, sample); at + 1 < length; ++at) {
         draws.emplace_back(derive(key, at), sample * sequence_ + at);
       }
-      std::ranges::sort(draws);
       const size_t masks = masks_in(draws.size(), share_);
+      const auto chosen = draws.begin() + static_cast<std::ptrdiff_t>(masks);
+      std::nth_element(draws.begin(), chosen, draws.end());
+      std::sort(draws.begin(), chosen);
       for (size_t i = 0; i < masks; ++i) {
         const auto [draw, row] = draws[i];
         rows[sample * picks + i] = static_cast<int32_t>(row);
@@ -181,7 +190,13 @@ class MaskedModel final : public Sequential {
     return targets;
   }
 
+  bool hand_over(const cuda::CrossEntropy& loss) override {
+    if (decoder_ != nullptr) decoder_->aim_at(loss);
+    return decoder_ != nullptr;
+  }
+
   Picking& picking_;
+  MixedDecoder* decoder_;  // null unless the last layer is one
   size_t sequence_;
   double share_;
   size_t vocabulary_;
@@ -204,13 +219,15 @@ std::unique_ptr<Model> masked_language_model(Workshop& shop, const Encoder& enco
   layers.push_back(dense(shop, Linear(shop, hidden, hidden).tensors(head + "transform.dense"),
                          Activation::gelu, picks));
   layers.push_back(layer_norm(shop, head + "transform.LayerNorm", hidden, encoder.epsilon, picks));
-  layers.push_back(dense(shop,
-                         {{.name = head + "decoder.weight",
-                           .shape = {masking.embeddings, hidden},
-                           .tied_to = words_name},
-                          {.name = head + "bias", .shape = {masking.embeddings}}},
-                         Activation::none, picks));
-  return std::make_unique<MaskedModel>(shop, masking, std::move(layers), picker);
+  const std::vector<TensorSpec> tensors{{.name = head + "decoder.weight",
+                                         .shape = {masking.embeddings, hidden},
+                                         .tied_to = words_name},
+                                        {.name = head + "bias", .shape = {masking.embeddings}}};
+  auto mixed =
+      shop.can_mix(encoder) ? std::make_unique<MixedDecoder>(shop, tensors, picks) : nullptr;
+  MixedDecoder* const decoder = mixed.get();
+  layers.push_back(mixed ? std::move(mixed) : dense(shop, tensors, Activation::none, picks));
+  return std::make_unique<MaskedModel>(shop, masking, std::move(layers), picker, decoder);
 }
 
 }  // namespace sgang::engine::zoo

@@ -6,6 +6,7 @@ namespace sgang::engine::zoo {
 
 Sequential::Sequential(Workshop& workshop, Layers layers, size_t inputs, size_t classes)
     : compute_(workshop.compute),
+      transfers_(workshop.transfers),
       layers_(std::move(layers)),
       classes_(classes),
       activations_(layers_.size(), cuda::Array<float>(compute_)),
@@ -16,6 +17,7 @@ Sequential::Sequential(Workshop& workshop, Layers layers, size_t inputs, size_t 
                        layers_[i]->inputs(), inputs);
     }
     inputs = layers_[i]->outputs();
+    if (i > 0) workshop.chain(*layers_[i - 1], *layers_[i]);
     if (first_trained_ == i && layers_[i]->unit().tensors.empty()) ++first_trained_;
   }
 }
@@ -39,32 +41,44 @@ float* Sequential::gradient_of(size_t layer, const Batch& batch) {
 }
 
 // Leaves the gradient of the last layer's output.
-Score Sequential::forward(Batch& batch, float scale, Parameters& parameters) {
+void Sequential::forward(Batch& batch, float scale, Parameters& parameters) {
   const Targets targets = prepare(batch);
-  inputs_ = compute_.device() == nullptr
-                ? batch.inputs
-                : uploaded_.upload(batch.inputs, batch.size() * layers_.front()->inputs());
-  const int32_t* const labels = labels_.upload(targets.labels);
-  const float* const weights = weights_.of(targets.weights);
+  inputs_ =
+      compute_.device() == nullptr
+          ? batch.inputs
+          : transfers_.upload(uploaded_, {batch.inputs, batch.size() * layers_.front()->inputs()});
+  scored_rows_ = targets.labels.size();
+  const cuda::CrossEntropy loss{
+      by_rows(scored_rows_, classes_),
+      activations_.back().reserve(batch.size() * layers_.back()->outputs()),
+      transfers_.upload(labels_, targets.labels),
+      weights_.of(targets.weights),
+      scale,
+      gradient_of(layers_.size() - 1, batch),
+      results_.reserve(2 * scored_rows_)};
+  const bool handed_over = hand_over(loss);
   for (size_t i = 0; i < layers_.size(); ++i) {
     layers_[i]->forward(batch, parameters.acquire(i, Direction::forward), input_of(i),
                         activations_[i].reserve(batch.size() * layers_[i]->outputs()));
     parameters.release(i);
   }
-  const size_t rows = targets.labels.size();
-  compute_.run(cuda::CrossEntropy{by_rows(rows, classes_), activations_.back().data(), labels,
-                                  weights, scale, gradient_of(layers_.size() - 1, batch),
-                                  results_.reserve(2 * rows)});
-  // Now: to wait for a GPU during the backward pass would keep the gradients from being sent.
-  const std::vector<float> results = results_.download(2 * rows);
-  Score score;
-  for (size_t row = 0; row < rows; ++row) score += {results[2 * row], results[2 * row + 1]};
-  return score;
+  if (!handed_over) compute_.run(loss);
+  transfers_.mark();
+}
+
+// It waits for the forward pass alone, so a GPU has the backward pass to work on meanwhile, and no
+// gradient is yet ready to be sent.
+Score Sequential::score() {
+  std::vector<float> results(2 * scored_rows_);
+  transfers_.download(results.data(), results_.data(), results.size() * sizeof(float));
+  Score sum;
+  for (size_t row = 0; row < scored_rows_; ++row) sum += {results[2 * row], results[2 * row + 1]};
+  return sum;
 }
 
 Score Sequential::train(const Batch& batch, float scale, Parameters& parameters) {
   Batch seen = batch;
-  const Score score = forward(seen, scale, parameters);
+  forward(seen, scale, parameters);
   for (size_t i = layers_.size(); i-- > 0;) {
     if (i >= first_trained_) {
       layers_[i]->backward(seen, parameters.acquire(i, Direction::backward), input_of(i),
@@ -74,12 +88,13 @@ Score Sequential::train(const Batch& batch, float scale, Parameters& parameters)
     }
     parameters.gradient_ready(i);
   }
-  return score;
+  return score();
 }
 
 Score Sequential::evaluate(const Batch& batch, Parameters& parameters) {
   Batch seen = batch;
-  return forward(seen, 0, parameters);
+  forward(seen, 0, parameters);
+  return score();
 }
 
 }  // namespace sgang::engine::zoo

@@ -23,13 +23,17 @@ class Sequential : public Model {
   };
   // It may change the batch that the layers see.
   virtual Targets prepare(Batch& batch);
+  // Before a pass. True if the last layer will compute that loss itself.
+  virtual bool hand_over(const cuda::CrossEntropy& /*loss*/) { return false; }
 
  private:
-  Score forward(Batch& batch, float scale, Parameters& parameters);
+  void forward(Batch& batch, float scale, Parameters& parameters);
+  Score score();
   const float* input_of(size_t layer) const;
   float* gradient_of(size_t layer, const Batch& batch);
 
   cuda::Compute& compute_;
+  cuda::Transfers& transfers_;
   Layers layers_;
   size_t classes_;
   size_t first_trained_ = 0;
@@ -38,8 +42,9 @@ class Sequential : public Model {
   std::vector<cuda::Array<float>> activations_;
   std::vector<cuda::Array<float>> gradients_;  // of even and of odd layers' outputs
   cuda::Array<int32_t> labels_{compute_};
-  Mirror<float> weights_{compute_};
+  Mirror<float> weights_{compute_, transfers_};
   cuda::Array<float> results_{compute_};
+  size_t scored_rows_ = 0;
 };
 
 struct Masking {

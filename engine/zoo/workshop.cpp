@@ -34,6 +34,17 @@ float* Workshop::scratch(size_t which, size_t count) {
   return scratch_[which].reserve(count);
 }
 
+bool Workshop::can_mix(const Encoder& encoder) const {
+  return precision != cuda::DataType::float32 && compute.mixed() != nullptr &&
+         encoder.hidden % cuda::pack_size == 0 && encoder.hidden <= cuda::ByStrips::widest;
+}
+
+void Workshop::chain(const Layer& before, const Layer& after) {
+  if (!handovers.contains(&before) || !handovers.contains(&after)) return;
+  handovers[&before]->next = handovers[&after];
+  handovers[&after]->fed = true;
+}
+
 Unit unit_of(std::initializer_list<std::vector<TensorSpec>> groups) {
   Unit unit;
   for (const auto& group : groups)

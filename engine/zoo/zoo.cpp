@@ -15,7 +15,8 @@ class Catalogue final : public Zoo {
  public:
   Catalogue(cuda::Compute& compute, const TrainConfig& config, SampleShape shape,
             std::vector<std::string> vocabulary)
-      : shop_(compute, type_of(config.precision), shape.tokens),
+      : shop_(compute, type_of(config.precision), shape.tokens,
+              config.strategy != StrategyKind::zero3),
         shape_(shape),
         classes_(config.classes),
         options_(config.options),

@@ -6,7 +6,7 @@
 namespace sgang::test {
 
 // Products and convolutions straight from their definitions, with no library.
-class Reference final : public engine::HostKernels {
+class Reference : public engine::HostKernels {
  public:
   void multiply(const cuda::Product& product) override {
     const auto& [m, n, k, a, b, c, precision, add, inner, outer] = product;

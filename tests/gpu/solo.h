@@ -62,10 +62,15 @@ class Solo final : public engine::Parameters {
     }
   }
 
-  // These return the summed loss.
-  double train() {
+  // These return the summed loss. The batch may leave out its first few samples.
+  double train(size_t skipped = 0) {
     ready.clear();
-    return model_->train({ids_, 0, inputs_.data(), labels_.data(), 1, true}, 1, *this).loss;
+    return model_
+        ->train({std::span(ids_).subspan(skipped), 0,
+                 inputs_.data() + skipped * inputs_.size() / ids_.size(),
+                 labels_.data() + skipped * labels_.size() / ids_.size(), 1, true},
+                1, *this)
+        .loss;
   }
   double step() {
     const double loss = train();

@@ -8,6 +8,7 @@
 
 #include "base/clock.h"
 #include "base/error.h"
+#include "cuda/api/mixed.h"
 #include "reference.h"
 #include "solo.h"
 
@@ -100,6 +101,7 @@ class Twin final : public cuda::Compute {
       }
       return values;
     };
+    if (device() != nullptr) device()->synchronize(nullptr);
     const std::vector<float> start = all();
     plain();
     const std::vector<float> wanted = all();
@@ -159,7 +161,84 @@ void check_surveys(cuda::Compute& compute, cuda::Compute& twin) {
   twin.run(cuda::Add{values.size(), sum.data(), term.upload(values), 3});
 }
 
+// The loss, and then the gradients of a second pass, in which nothing is left over from a first.
+// The weights are large enough for attention to be far from even.
+std::vector<float> gradients_of(Solo& solo) {
+  std::vector<float> weights = solo.weights.download(solo.layout.size());
+  for (const auto& [spec, place] : solo.layout.tensors()) {
+    const auto spread =
+        static_cast<float>(spec.shape.size() == 1 ? 0.3 : 1.5 / std::sqrt(spec.shape[1]));
+    for (size_t i = place.first; i < place.first + place.count; ++i)
+      weights[i] += spread * engine::uniform(5, i);
+  }
+  solo.weights.upload(weights);
+  solo.train(1);
+  const double loss = solo.train();
+  std::vector<float> result = solo.gradients.download(solo.layout.size());
+  result.push_back(static_cast<float>(loss));
+  return result;
+}
+
+// Against fp32, in which other layers and other kernels compute the same with the same dropout.
+void check_mixed_bert(cuda::Compute& compute, Case tested, size_t words) {
+  const auto& [config, shape, samples] = tested;
+  Solo exact(compute, config, shape, samples, words);
+  const std::vector<float> wanted = gradients_of(exact);
+  for (const auto precision : {engine::Precision::bf16, engine::Precision::fp16}) {
+    tested.config.precision = precision;
+    const std::string what = fmt::format("bert of width {} on {} tokens in {}", config.bert.hidden,
+                                         shape.tokens, precision);
+    const auto gradients = [&](engine::StrategyKind strategy) {
+      tested.config.strategy = strategy;
+      Solo solo(compute, tested.config, tested.shape, tested.samples, words);
+      return gradients_of(solo);
+    };
+    const std::vector<float> got = gradients(engine::StrategyKind::allreduce);
+    if (!std::ranges::equal(got, gradients(engine::StrategyKind::zero3), same))
+      throw Error("{} does not repeat its bits", what);
+    const double limit = precision == engine::Precision::bf16 ? 4e-2 : 5e-3;
+    if (const double error = std::abs(got.back() / wanted.back() - 1); !(error < limit / 10))
+      throw Error("the loss of {} differs from that in fp32 by {}", what, error);
+    for (const auto& [spec, place] : exact.layout.tensors()) {
+      double wrong = 0;
+      double size = 0;
+      // The keys' bias has no gradient but rounding, so it is held against the size of the
+      // queries'.
+      const size_t back = spec.name.ends_with("key.bias")
+                              ? divide_up(config.bert.hidden * (config.bert.hidden + 1), 16) * 16
+                              : 0;
+      for (size_t i = place.first; i < place.first + place.count; ++i) {
+        wrong += std::pow(double{got[i]} - wanted[i], 2);
+        size += std::pow(wanted[i - back], 2);
+      }
+      if (const double error = std::sqrt(wrong / size); !(error < limit))
+        throw Error("in {}, the gradient of {} differs from that in fp32 by {}", what, spec.name,
+                    error);
+    }
+  }
+}
+
 }  // namespace
+
+void check_mixed_precision(cuda::Compute& compute) {
+  const auto bert = [](uint64_t heads, uint64_t hidden, uint64_t width, double dropout) {
+    return engine::TrainConfig{.model = {engine::ModelKind::bert},
+                               .bert = {.layers = 2,
+                                        .heads = heads,
+                                        .hidden = hidden,
+                                        .feed_forward = width,
+                                        .dropout = dropout,
+                                        .mask = 0.3}};
+  };
+  check_mixed_bert(compute, {bert(3, 48, 72, 0.1), {.tokens = 13}, 5}, 203);
+  // With the feed-forward layers not mixed, and more words than a team is wide.
+  check_mixed_bert(compute, {bert(2, 32, 29, 0), {.tokens = 24}, 3}, 4500);
+  // BERT-base's sizes, which would take a host too long.
+  if (compute.device() != nullptr)
+    check_mixed_bert(compute, {bert(12, 768, 3072, 0.1), {.tokens = 512}, 8}, 30522);
+  if (!compute.mixed()->can_attend({cuda::DataType::bfloat16, 12, 512, 64}, false))
+    throw Error("attention is not fused, for lack of cuDNN's front end or a kernel for this GPU");
+}
 
 void check_training(cuda::Compute& compute) {
   Twin twin(compute);
@@ -189,6 +268,7 @@ void check_training(cuda::Compute& compute) {
   // Largest and Squares are above. Narrow, Pool and Unpool are inside products and convolutions.
   if (const size_t left = std::variant_size_v<cuda::Kernel> - twin.seen.size(); left != 5)
     throw Error("{} kernels were not called", left - 5);
+  if (compute.mixed() != nullptr) check_mixed_precision(compute);
 }
 
 std::string time_training(cuda::Compute& compute) {

@@ -1,3 +1,5 @@
+#include "../gpu/mixed_reference.h"
+#include "../gpu/reference.h"
 #include "../gpu/solo.h"
 #include "../gpu/training.h"
 #include "engine/cpu/threads.h"
@@ -43,6 +45,19 @@ struct Other final : cuda::Compute {
   bool careless = false;
 };
 
+// It may forget the gain of what attention's dropout keeps, in the backward pass alone.
+struct WithMixed final : Reference, MixedReference {
+  cuda::MixedCompute* mixed() override { return this; }
+  void attend_backward(const cuda::FusedAttention& attention, const void* dcontext,
+                       void* dprojections) override {
+    cuda::FusedAttention changed = attention;
+    if (careless) changed.gain = 1;
+    MixedReference::attend_backward(changed, dcontext, dprojections);
+  }
+
+  bool careless = false;
+};
+
 }  // namespace
 
 TEST_CASE("the host's arithmetic passes the checks that a GPU's must, and a wrong one does not") {
@@ -50,6 +65,13 @@ TEST_CASE("the host's arithmetic passes the checks that a GPU's must, and a wron
   check_training(other);
   other.careless = true;
   CHECK_THROWS_WITH(check_training(other), Contains("kernel 9 of cuda::Kernel differs"));
+}
+
+TEST_CASE("BERT in mixed precision has the gradients that it has in fp32") {
+  WithMixed compute;
+  check_mixed_precision(compute);
+  compute.careless = true;
+  CHECK_THROWS_WITH(check_mixed_precision(compute), Contains("differs from that in fp32"));
 }
 
 TEST_CASE("the models have the documented shapes") {

@@ -5,12 +5,13 @@
 #include <mutex>
 
 #include "../../comm/host_device.h"
+#include "../../gpu/mixed_reference.h"
 #include "engine/onednn/compute.h"
 
 namespace sgang::test {
 
 // Stands in for a GPU, with memory that the host faults on but inside one of these calls.
-class FencedGpu final : public cuda::Compute, public HostDevice {
+class FencedGpu final : public cuda::Compute, public HostDevice, MixedReference {
  public:
   FencedGpu() = default;
   FencedGpu(const FencedGpu&) = delete;
@@ -46,6 +47,21 @@ class FencedGpu final : public cuda::Compute, public HostDevice {
   }
   std::unique_ptr<cuda::ConvPool> conv_pool(const cuda::ConvolutionShape& /*shape*/) override {
     throw cuda::Error("the stand-in has no convolutions");
+  }
+
+  cuda::MixedCompute* mixed() override { return this; }
+  void run(const cuda::MixedKernel& kernel, cuda::DataType type) override {
+    unfenced([&] { MixedReference::run(kernel, type); });
+  }
+  void multiply(const cuda::TypedProduct& product) override {
+    unfenced([&] { MixedReference::multiply(product); });
+  }
+  void attend(const cuda::FusedAttention& attention) override {
+    unfenced([&] { MixedReference::attend(attention); });
+  }
+  void attend_backward(const cuda::FusedAttention& attention, const void* dcontext,
+                       void* dprojections) override {
+    unfenced([&] { MixedReference::attend_backward(attention, dcontext, dprojections); });
   }
 
  private:

@@ -171,6 +171,27 @@ TEST_CASE("no strategy touches a GPU's memory from the host, with offload or wit
   }
 }
 
+TEST_CASE("in mixed precision on a GPU, every strategy has the same bits, near the host's") {
+  engine::TrainConfig config = twenty_sgd_steps("bert");
+  config.bert.heads = 2;
+  config.bert.hidden = 16;
+  config.bert.feed_forward = 24;
+  config.precision = engine::Precision::bf16;
+  config.steps = 5;
+  config.batch = 6;
+  const Trained on_host = train_on({}, config);
+  const double distance = relative_difference(train_on({allreduce, 1, {}, true}, config), on_host);
+  CHECK(distance > 0);
+  CHECK(distance < 1e-3);
+  config.reproducible = true;
+  config.shards = 3;
+  const Trained alone = train_on({allreduce, 1, {}, true}, config);
+  for (const auto strategy : strategies) {
+    CAPTURE(strategy);
+    CHECK((train_on({strategy, 2, {}, true}, config).weights == alone.weights));
+  }
+}
+
 TEST_CASE("fp16 skips the steps that overflow, and 16 bits stay close to fp32") {
   engine::TrainConfig config = twenty_sgd_steps("mlp");
   const Trained exact = train_on({}, config);
