@@ -7,29 +7,40 @@ import argparse
 import json
 import os
 import time
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn import functional
 
-WORDS, TOKENS, MASKED = 30522, 128, 19
-LAYERS, HEADS, HIDDEN, FEED_FORWARD = 6, 8, 256, 512
 DROPOUT = 0.1
 
 
+class Sizes(NamedTuple):
+    words: int = 30522
+    tokens: int = 128
+    masked: int = 19
+    layers: int = 6
+    heads: int = 8
+    hidden: int = 256
+    feed_forward: int = 512
+
+
 class Layer(nn.Module):  # type: ignore[misc]
-    def __init__(self) -> None:
+    def __init__(self, sizes: Sizes) -> None:
         super().__init__()
-        self.project = nn.Linear(HIDDEN, 3 * HIDDEN)
-        self.mix = nn.Linear(HIDDEN, HIDDEN)
-        self.widen = nn.Linear(HIDDEN, FEED_FORWARD)
-        self.narrow = nn.Linear(FEED_FORWARD, HIDDEN)
-        self.norms = nn.ModuleList(nn.LayerNorm(HIDDEN, 1e-12) for _ in range(2))
+        self.heads = sizes.heads
+        self.project = nn.Linear(sizes.hidden, 3 * sizes.hidden)
+        self.mix = nn.Linear(sizes.hidden, sizes.hidden)
+        self.widen = nn.Linear(sizes.hidden, sizes.feed_forward)
+        self.narrow = nn.Linear(sizes.feed_forward, sizes.hidden)
+        self.norms = nn.ModuleList(nn.LayerNorm(sizes.hidden, 1e-12) for _ in range(2))
 
     def forward(self, x: Tensor) -> Tensor:
-        heads = self.project(x).view(len(x), TOKENS, 3, HEADS, -1).permute(2, 0, 3, 1, 4)
+        # Parted before they are transposed, so that the backward pass joins them with one copy.
+        parts = self.project(x).unflatten(2, (3, self.heads, -1)).unbind(2)
+        heads = (part.transpose(1, 2) for part in parts)
         mixed = functional.scaled_dot_product_attention(*heads, dropout_p=DROPOUT)
         mixed = self.mix(mixed.transpose(1, 2).flatten(2))
         x = self.norms[0](x + functional.dropout(mixed, DROPOUT))
@@ -40,21 +51,22 @@ class Layer(nn.Module):  # type: ignore[misc]
 class Bert(nn.Module):  # type: ignore[misc]
     """Only the masked places are scored."""
 
-    def __init__(self) -> None:
+    def __init__(self, sizes: Sizes) -> None:
         super().__init__()
+        hidden = sizes.hidden
         self.words, self.places, self.kinds = (
-            nn.Parameter(0.02 * torch.randn(rows, HIDDEN)) for rows in (WORDS, 512, 2)
+            nn.Parameter(0.02 * torch.randn(rows, hidden)) for rows in (sizes.words, 512, 2)
         )
-        self.norm = nn.LayerNorm(HIDDEN, 1e-12)
-        self.layers = nn.Sequential(*(Layer() for _ in range(LAYERS)))
-        self.head = nn.Sequential(nn.Linear(HIDDEN, HIDDEN), nn.GELU(), nn.LayerNorm(HIDDEN, 1e-12))
-        self.bias = nn.Parameter(torch.zeros(WORDS))
+        self.norm = nn.LayerNorm(hidden, 1e-12)
+        self.layers = nn.Sequential(*(Layer(sizes) for _ in range(sizes.layers)))
+        self.head = nn.Sequential(nn.Linear(hidden, hidden), nn.GELU(), nn.LayerNorm(hidden, 1e-12))
+        self.bias = nn.Parameter(torch.zeros(sizes.words))
 
     def forward(self, tokens: Tensor, masked: Tensor) -> Tensor:
         x = functional.embedding(tokens.scatter(1, masked, 4), self.words)
-        x = self.norm(x + self.places[:TOKENS] + self.kinds[0])
+        x = self.norm(x + self.places[: tokens.shape[1]] + self.kinds[0])
         x = self.layers(functional.dropout(x, DROPOUT))
-        x = self.head(x.gather(1, masked[..., None].expand(-1, -1, HIDDEN))).flatten(0, 1)
+        x = self.head(x.gather(1, masked[..., None].expand(-1, -1, x.shape[2]))).flatten(0, 1)
         logits = functional.linear(x, self.words, self.bias)
         return functional.cross_entropy(logits, tokens.gather(1, masked).flatten())
 
@@ -74,7 +86,8 @@ def main() -> None:
     torch.set_flush_denormal(True)
     torch.manual_seed(1)
     dist.init_process_group("gloo")
-    model: Any = Bert()
+    sizes = Sizes()
+    model: Any = Bert(sizes)
     optimizer = torch.optim.Adam(model.parameters(), lr=1e-4, fused=True)
     if args.peer == "deepspeed":
         import deepspeed
@@ -94,8 +107,8 @@ def main() -> None:
         )
 
     def step() -> None:
-        tokens = torch.randint(5, WORDS, (args.batch, TOKENS))
-        masked = torch.rand(args.batch, TOKENS).topk(MASKED).indices
+        tokens = torch.randint(5, sizes.words, (args.batch, sizes.tokens))
+        masked = torch.rand(args.batch, sizes.tokens).topk(sizes.masked).indices
         if args.peer == "deepspeed":
             model.backward(model(tokens, masked))
             model.step()

@@ -14,11 +14,12 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from bench.pytorch_bert import MASKED, TOKENS, WORDS, Bert
+from bench.pytorch_bert import Bert, Sizes
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 BATCH = {"mlp": 64, "bert": 8}  # a rank
+SIZES = Sizes()
 
 
 class Samples:
@@ -28,8 +29,8 @@ class Samples:
         if model == "mlp":
             self.columns = torch.rand(60032, 784), torch.randint(10, (60032,))
         else:
-            masked = torch.rand(4096, TOKENS).topk(MASKED).indices
-            self.columns = torch.randint(5, WORDS, (4096, TOKENS)), masked
+            masked = torch.rand(4096, SIZES.tokens).topk(SIZES.masked).indices
+            self.columns = torch.randint(5, SIZES.words, (4096, SIZES.tokens)), masked
 
     def __len__(self) -> int:
         return len(self.columns[0])
@@ -42,7 +43,7 @@ class Samples:
 def steps(contender: str, name: str, rank: int) -> Iterator[None]:
     torch.manual_seed(1)
     layers = nn.Linear(784, 500), nn.ReLU(inplace=True), nn.Linear(500, 10)
-    model: Any = Bert() if name == "bert" else nn.Sequential(*layers)
+    model: Any = Bert(SIZES) if name == "bert" else nn.Sequential(*layers)
     # Horovod's PyTorch is too old for a fused Adam on CPUs.
     fastest = {"fused": True} if torch.__version__ >= "2.4" else {"foreach": True}
     optimizer = torch.optim.Adam(model.parameters(), lr=1e-4, **fastest)
