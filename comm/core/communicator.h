@@ -58,7 +58,8 @@ enum class Ticket : uint64_t {};
 
 // The operations of one generation. Every rank starts the same collectives in the same order. That
 // order must work even if each operation blocked; sends and receives that follow each other count
-// as one.
+// as one. On NCCL, if one of two ranks starts a send to the other and a receive from it as one, the
+// other must too.
 //
 // One thread at a time may use a communicator, but any thread may call interrupt(). Once it has
 // thrown Broken it always will. The buffers of unfinished operations must then stay allocated and

@@ -39,8 +39,7 @@ class LibraryCommunicator final : public Communicator {
     {
       const std::scoped_lock lock(mutex_);
       if (!failure_ && !queue_.empty()) library_->abort();
-      // While the thread lives: an older NCCL keeps the state of a call in the caller's.
-      library_.reset();
+      closing_ = true;
     }
     wanted_.notify_one();
     if (mover_.joinable()) mover_.join();
@@ -116,8 +115,8 @@ class LibraryCommunicator final : public Communicator {
 
   void move_along() {
     for (std::unique_lock lock(mutex_);; lock.lock()) {
-      wanted_.wait(lock, [this] { return !library_ || has_work(); });
-      if (!library_) return;
+      wanted_.wait(lock, [this] { return closing_ || has_work(); });
+      if (closing_) return;
       progress();
       lock.unlock();
       std::this_thread::sleep_for(20us);
@@ -238,8 +237,7 @@ class LibraryCommunicator final : public Communicator {
 
   std::mutex mutex_;  // guards all below
   std::condition_variable wanted_;
-  std::unique_ptr<Library> library_;
-  const bool on_gpu_ = library_->on_gpu();
+  bool closing_ = false;
   std::deque<Queued> queue_;
   uint64_t released_ = 0;
   uint64_t finished_ = 0;
@@ -251,6 +249,8 @@ class LibraryCommunicator final : public Communicator {
   std::array<int64_t, 3> sums_{};
   std::array<int64_t, 2> extremes_{};  // the greatest signature, and the negative of the least
   std::exception_ptr failure_;
+  std::unique_ptr<Library> library_;  // after the buffers that it may be using
+  const bool on_gpu_ = library_->on_gpu();
   std::thread mover_;
 };
 

@@ -44,7 +44,7 @@ class NcclLibrary final : public Library {
   NcclLibrary(cuda::Device& device, const Generation& generation, int rank, size_t piece_bytes)
       : device_(device),
         piece_bytes_(piece_bytes),
-        connection_(id_of(generation), rank, static_cast<int>(generation.members.size())) {}
+        connection_(device, id_of(generation), rank, static_cast<int>(generation.members.size())) {}
 
   std::string name() const override { return "nccl"; }
   bool on_gpu() const override { return true; }
@@ -140,7 +140,7 @@ class NcclLibrary final : public Library {
       uint64_t* const travels = verb == Verb::send ? &both.computed : &both.received;
       calls.push_back({verb, {travels, 1, DataType::int64, Memory::device}, reduction, peer});
     }
-    connection_.enqueue(calls, stream_.get());
+    connection_.enqueue(std::move(calls), stream_.get());
     phase_ = Phase::enqueuing;
   }
 
@@ -203,7 +203,6 @@ class NcclEndpoint final : public Endpoint {
 
   std::unique_ptr<Communicator> connect(Generation generation, MemberId self) override {
     const int rank = rank_of(generation, self);
-    device_.activate();
     auto library = std::make_unique<NcclLibrary>(device_, generation, rank, piece_bytes_);
     return make_communicator(std::move(library), std::move(generation), rank);
   }

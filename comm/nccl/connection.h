@@ -3,10 +3,10 @@
 #include <nccl.h>
 
 #include <future>
-#include <mutex>
-#include <span>
+#include <vector>
 
 #include "comm/core/communicator.h"
+#include "cuda/api/device.h"
 
 namespace sgang::comm::nccl {
 
@@ -14,32 +14,27 @@ namespace sgang::comm::nccl {
 void load();
 ncclUniqueId make_id();
 
-// One of NCCL's communicators. It does not block, which is what makes it safe to abort at any
-// moment. Until one of its calls has settled, the only others that it takes are to ask after that
-// one and to abort. Any thread may use it. Once it has failed or been aborted, it throws Broken.
+// One of NCCL's communicators. Any thread may use it, and no call waits. Once it has failed or been
+// aborted, it throws.
+//
+// All of NCCL's calls are made by one thread that it owns: ending a communicator blocks, and before
+// 2.27 NCCL keeps the state of a call with the thread that made it.
 class Connection {
  public:
-  // On the current GPU.
-  Connection(const ncclUniqueId& id, int rank, int size);
+  Connection(cuda::Device& device, const ncclUniqueId& id, int rank, int size);
   // When this returns, no kernel of NCCL's is running.
   ~Connection();
 
+  // Whether it has been set up, and what was enqueued is on its stream.
   bool settled();
-  // As one group, on buffers that are on the GPU. They are on the stream once it has settled.
-  void enqueue(std::span<const Operation> operations, void* stream);
-  // Does not wait.
+  // As one group, on buffers that are on the GPU. Only when it has settled.
+  void enqueue(std::vector<Operation> operations, void* stream);
   void abort();
 
  private:
-  ncclResult_t call(const Operation& operation, cudaStream_t stream) const;
-  void require_open() const;
-
-  int rank_;
-  int size_;
-  ncclResult_t first_result_ = ncclSuccess;
-  std::mutex mutex_;
-  ncclComm_t comm_ = nullptr;
-  std::future<void> aborted_;
+  class Caller;
+  std::shared_ptr<Caller> caller_;
+  std::future<void> ended_;
 };
 
 }  // namespace sgang::comm::nccl

@@ -13,6 +13,7 @@
 #include <memory>
 #include <mutex>
 #include <string>
+#include <thread>
 #include <utility>
 #include <vector>
 
@@ -46,6 +47,7 @@ struct ncclComm {
   std::deque<Call> calls;
   bool settled = false;  // the caller has been told that its last call has
   bool finalized = false;
+  std::thread::id thread = std::this_thread::get_id();
 };
 
 namespace {
@@ -229,6 +231,7 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* asyncError) {
   World& world = *comm->world;
   while (!world.broken && (run_collective(world) || run_transfer(*comm))) {
   }
+  if (comm->thread != std::this_thread::get_id()) return misuse("another thread");
   comm->settled = comm->calls.empty() && world.came == world.ranks.size();
   *asyncError = comm->settled ? ncclSuccess : world.broken ? death_shows_as.load() : ncclInProgress;
   return ncclSuccess;
@@ -253,7 +256,8 @@ ncclResult_t ncclCommDestroy(ncclComm_t comm) {
 }
 
 ncclResult_t ncclCommAbort(ncclComm_t comm) {
-  in_group ? void(misuse("Abort")) : note(comm->rank, "Abort");
+  in_group || comm->thread != std::this_thread::get_id() ? void(misuse("Abort"))
+                                                         : note(comm->rank, "Abort");
   ends_block.wait(true);
   const std::scoped_lock lock(mutex);
   spoil_peers(*comm);

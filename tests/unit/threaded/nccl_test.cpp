@@ -88,12 +88,13 @@ TEST_CASE("an interruption aborts NCCL for a rank that is blocked, and does not 
 
 TEST_CASE("what another rank's aborted kernel has written is never taken for a result") {
   using comm::Verb;
-  const Verb verb = GENERATE(Verb::allreduce, Verb::broadcast, Verb::send);
+  const Verb verb = GENERATE(Verb::allreduce, Verb::broadcast, Verb::send, Verb::barrier);
   const auto stall = of_double<int(size_t)>("nccl_double_stall");
-  constexpr size_t bytes = 100;
+  // A barrier is a roll call and nothing else.
+  const size_t bytes = verb == Verb::barrier ? 3 * sizeof(int64_t) : 100;
   stall(bytes);
   const auto results = on_threads(nccl_backends(2), [&](Rank& self) {
-    std::array<uint8_t, bytes> values{};
+    std::vector<uint8_t> values(bytes);
     const comm::Buffer buffer{values.data(), bytes, comm::DataType::byte, comm::Memory::device};
     const bool sends = verb == Verb::send && self->rank() == 0;
     const auto ticket = self->start({.verb = verb == Verb::send && !sends ? Verb::receive : verb,
@@ -180,6 +181,8 @@ TEST_CASE("NCCL's work follows the caller's stream, and is waited for on its own
   backends.push_back(comm::make_nccl_backend(device));
   forget_nccl_calls();
   on_threads(backends, [&](Rank& self) {
+    self->run({.verb = comm::Verb::barrier});
+    device.calls.clear();
     float value = 0;
     self->run({.verb = comm::Verb::allreduce,
                .buffer = {&value, 1, comm::DataType::float32, comm::Memory::device},
@@ -187,7 +190,7 @@ TEST_CASE("NCCL's work follows the caller's stream, and is waited for on its own
     return "";
   });
   CHECK_THAT(device.calls,
-             Catch::Matches("Init mark AllReduce end +look +look +hold AllReduce end +look +look "
+             Catch::Matches(" mark AllReduce end +look +look +hold AllReduce end +look +look "
                             "AllReduce end +look +look "));
 }
 
@@ -216,9 +219,7 @@ TEST_CASE("after a loss the NCCL communicator is aborted, and the next is built 
     }
     return "finished";
   });
-  // Each operation lies between two roll calls.
-  CHECK(first[1] == "Init AllReduce AllReduce AllReduce AllReduce Abort");
-  CHECK(first[2] == first[1]);
+  for (const int rank : {1, 2}) CHECK_THAT(first[rank], Catch::Matches("Init( AllReduce)+ Abort"));
 
   backends.erase(backends.begin());
   forget_nccl_calls();
@@ -226,6 +227,7 @@ TEST_CASE("after a loss the NCCL communicator is aborted, and the next is built 
     sum_once(*self);
     return close_for_calls(self);
   });
+  // The operation lies between two roll calls.
   CHECK(second ==
         std::vector<std::string>(2, "Init AllReduce AllReduce AllReduce Finalize Destroy"));
 }

@@ -191,6 +191,9 @@ class Gradients:
             view.zero_()
         elif gradient is not view:
             parameter.grad = view.copy_(gradient.detach() if gradient.requires_grad else gradient)
+        # The sum follows the stream that it was opened in, and this gradient may be another's.
+        if self._stream and (current := torch.cuda.current_stream(self._gpu)) != self._stream:
+            self._stream.wait_stream(current)
         self._missing[self._bucket_of[index]] -= 1
         # In order, since another rank may get its gradients in another.
         while self._sent < len(self._buffers) and self._missing[self._sent] == 0:
@@ -222,9 +225,6 @@ class Gradients:
 
     def _send(self, buffer: c.Buffer) -> None:
         self._ranks.in_use.add(self)
-        # The sum follows the stream that it was opened in, and this gradient may be another's.
-        if self._stream and (current := torch.cuda.current_stream(self._gpu)) != self._stream:
-            self._stream.wait_stream(current)
         # The end of the sum meets the same error, outside the backward pass.
         if (status := self._library.sgang_sum_add(self.sum, buffer)) != c.BROKEN:
             c.check(status)
