@@ -1,3 +1,4 @@
+#include "base/host.h"
 #include "base/json.h"
 #include "base/text.h"
 #include "launcher/cli/commands.h"
@@ -36,9 +37,6 @@ doctor::Cluster probe(const std::vector<std::string>& srun_options, const fs::pa
       .directory = directory};
   const fs::path program = process::require_installed(
       process::prefix() / "libexec/sgang/sgang-probe", "the doctor's probe");
-  const fs::path mark = directory / (".doctor-" + random_hex(6));
-  replace_file(mark, "", Durability::synced);
-
   process::Command srun{{"srun", "--job-name=sgang-doctor", "--ntasks-per-node=1",
                          cluster.pmix ? "--mpi=pmix" : "--mpi=none"},
                         plan::without_plugin(process::current_environment())};
@@ -49,6 +47,9 @@ doctor::Cluster probe(const std::vector<std::string>& srun_options, const fs::pa
   srun.arguments.emplace_back(slurm::current_job() ? "--overlap" : "--time=10");
   if (cluster.plugin) srun.arguments.emplace_back("--sgang-framework=mpi");
   srun.arguments.insert(srun.arguments.end(), srun_options.begin(), srun_options.end());
+  slurm::allocate_on_chosen_cluster(srun);
+  const fs::path mark = directory / (".doctor-" + random_hex(6));
+  replace_file(mark, "", Durability::synced);
   srun.arguments.insert(srun.arguments.end(), {program, mark});
   srun.descriptors[STDERR_FILENO] = STDERR_FILENO;
   const process::Captured result = process::capture(srun);
@@ -99,7 +100,7 @@ int run_doctor(const std::vector<std::string>& srun_options, const std::string& 
   if (srun_options.empty() && !slurm::current_job()) {
     doctor::Site found = survey_site(shared);
     if (unusable) found.directory_error = *unusable;
-    return show_findings(doctor::examine(found), {}, "seen from " + process::host_name(), json);
+    return show_findings(doctor::examine(found), {}, "seen from " + host_name(), json);
   }
   if (unusable) throw Error("{}", *unusable);
   const doctor::Cluster cluster = probe(srun_options, shared);

@@ -136,6 +136,7 @@ int run_job(RunArguments run) {
   salloc.arguments.insert(
       salloc.arguments.end(),
       {process::sgang_program(), "batch", "--foreground", fmt::format("/dev/fd/{}", job_fd)});
+  slurm::allocate_on_chosen_cluster(salloc);
   process::replace_with(salloc);
 }
 

@@ -245,6 +245,7 @@ int run_step(RunArguments run) {
     for (const std::string& word : command)
       srun.arguments.push_back(wrapped ? escape_colon(word) : word);
   }
+  slurm::allocate_on_chosen_cluster(srun);
   if (job) {
     start_step(*job, last);
     srun.environment[protocol::variables::job] = spec::encode_submission({*job});

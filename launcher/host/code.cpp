@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "base/error.h"
+#include "base/host.h"
 #include "base/text.h"
 #include "launcher/host/scratch.h"
 #include "launcher/host/tool.h"
@@ -271,7 +272,7 @@ class Snapshot {
       throw InputError(
           "{} keeps {} in Git LFS, and git-lfs is not installed on {}; install it, or export "
           "GIT_LFS_SKIP_SMUDGE=1 if the job can do without such files",
-          from_, quote(example), process::host_name());
+          from_, quote(example), host_name());
     }
     // The repository's own settings may leave some out.
     if (large_bytes_ > limit() && !fs::exists(checkout / ".lfsconfig")) {

@@ -8,6 +8,7 @@
 
 #include "base/clock.h"
 #include "base/error.h"
+#include "base/host.h"
 #include "base/text.h"
 #include "launcher/process/process.h"
 
@@ -22,7 +23,7 @@ fs::path users_directory() {
   fs::path own = fs::absolute(base) / fmt::format("sgang-{}", ::geteuid());
   std::error_code ignored;
   fs::create_directories(base, ignored);
-  struct stat status{};
+  struct stat status {};
   if ((::mkdir(own.c_str(), 0700) != 0 && errno != EEXIST) || ::lstat(own.c_str(), &status) != 0) {
     throw Error("cannot create {}: {}; set TMPDIR to a directory on the node", own.native(),
                 errno_text());
@@ -104,6 +105,6 @@ void remove_tree(const fs::path& path) {
 
 fs::path cache_directory() { return users_directory() / "cache"; }
 
-std::string node_name() { return get_env("SLURMD_NODENAME").value_or(process::host_name()); }
+std::string node_name() { return get_env("SLURMD_NODENAME").value_or(host_name()); }
 
 }  // namespace sgang::host

@@ -4,6 +4,7 @@
 #include <xxhash.h>
 
 #include "base/error.h"
+#include "base/host.h"
 #include "base/text.h"
 #include "launcher/job/expand.h"
 
@@ -33,7 +34,7 @@ std::string require_tool(const std::string& name, const process::Environment& en
   if (const auto found = process::find_program(name, environment)) {
     return fs::absolute(*found);
   }
-  throw InputError("{} needs {}, which is not on PATH on {}", purpose, name, process::host_name());
+  throw InputError("{} needs {}, which is not on PATH on {}", purpose, name, host_name());
 }
 
 std::string run_tool(const process::Command& command, const std::string& what,

@@ -197,10 +197,4 @@ fs::path require_installed(const fs::path& program, std::string_view part) {
       part, program.native());
 }
 
-std::string host_name() {
-  std::array<char, 256> name{};
-  ::gethostname(name.data(), name.size() - 1);
-  return name.data();
-}
-
 }  // namespace sgang::process

@@ -64,6 +64,4 @@ fs::path prefix();
 // Returns `program`, or throws if the build has left out this `part`, such as "the engine".
 fs::path require_installed(const fs::path& program, std::string_view part);
 
-std::string host_name();
-
 }  // namespace sgang::process

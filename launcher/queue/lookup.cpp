@@ -8,6 +8,7 @@
 #include "launcher/queue/batch_job.h"
 #include "launcher/queue/observer.h"
 #include "launcher/slurm/config.h"
+
 namespace sgang::queue {
 namespace {
 

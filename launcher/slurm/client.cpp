@@ -124,6 +124,10 @@ void require_command(const std::string& name) {
   }
 }
 
+void allocate_on_chosen_cluster(process::Command& command) {
+  if (!current_job()) send_to_chosen_cluster(command);
+}
+
 std::string run(process::Command command) {
   const std::string program = command.arguments.at(0);
   process::Captured result = call(std::move(command));

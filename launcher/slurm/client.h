@@ -20,6 +20,8 @@ class Refusal : public Error {
 };
 
 void require_command(const std::string& name);
+// For an salloc or srun that the caller starts itself. Inside a job it changes nothing.
+void allocate_on_chosen_cluster(process::Command& command);
 // Returns its standard output, and passes on its warnings.
 std::string run(process::Command command);
 

@@ -1,5 +1,8 @@
 #include "launcher/slurm/submitter.h"
 
+#include <thread>
+
+#include "base/clock.h"
 #include "base/text.h"
 
 namespace sgang::slurm {
@@ -24,7 +27,12 @@ uint64_t Submitter::submit(const Batch& batch,
       // Slurm's commands have gone on trying to connect by themselves, and have sent nothing.
       if (!is_no_answer(said) || said.find("connect failure") != std::string_view::npos) throw;
       unanswered_ = true;
-      if (tries == most_tries) throw;
+      if (tries == most_tries) {
+        throw Refusal("{}\nSlurm may have queued the job all the same; look in `squeue --me`",
+                      said);
+      }
+      // For a busy controller to come to the request that it has not answered.
+      std::this_thread::sleep_for(1s);
     }
   }
 }

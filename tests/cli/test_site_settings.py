@@ -62,6 +62,25 @@ def test_every_command_goes_to_the_one_cluster_that_is_named(site, variable):
     assert all(line.split()[1] == "--clusters=tiger" for line in calls(site))
 
 
+@pytest.mark.parametrize("command", ["run job.yaml", "run -N2 true", "doctor -N2"])
+def test_so_does_what_allocates_by_itself(site, command):
+    site.write_job(command="true")
+    stand_in(site, "salloc")
+    sgang = ("sgang", *command.split())
+    refusal = site.run(*sgang, env={"SLURM_CLUSTERS": "tiger,lion"}, status=1)
+    assert "names several clusters" in refusal.out + refusal.err
+    site.run(*sgang, env={"SBATCH_CLUSTERS": "lion"}, status=None)
+    assert calls(site, "salloc --clusters=lion") + calls(site, "srun --clusters=lion")
+
+
+def test_a_submission_whose_fate_is_unknown_says_so(site):
+    for name in ("sbatch", "squeue"):
+        stand_in(site, name, "echo Socket timed out on send/recv operation >&2; exit 1")
+    said = site.run("sgang", "submit", site.write_job(command="true"), status=1).err
+    assert "may have queued the job" in said
+    assert len(calls(site, "sbatch")) == 1
+
+
 def test_on_a_jobs_node_no_command_goes_to_another_cluster(site):
     inside = {"SLURM_JOB_ID": "3", "SLURMD_NODENAME": "n1", "SLURM_CLUSTER_NAME": "tiger"}
     elsewhere = dict.fromkeys(("SLURM_CLUSTERS", "SBATCH_CLUSTERS"), "lion")

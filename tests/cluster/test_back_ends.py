@@ -16,7 +16,6 @@ def transports(job):
 
 
 @pytest.mark.usefixtures("pmix")
-@pytest.mark.usefixtures("pmix")
 def test_the_engine_on_mpi_restarts_from_its_checkpoint_and_saves_when_it_is_stopped(cluster):
     job = cluster.write_train_job(
         worker=TWO_NODES, train=ENDLESS, checkpoint={"every": 50}, collectives="mpi"
@@ -40,7 +39,6 @@ def test_the_engine_on_mpi_restarts_from_its_checkpoint_and_saves_when_it_is_sto
     assert cluster.export() == cluster.undisturbed(job, stopped + 5)
 
 
-@pytest.mark.usefixtures("pmix")
 @pytest.mark.usefixtures("pmix")
 def test_a_script_on_mpi_outlives_its_own_error_and_rank_0_may_end_last(cluster):
     shutil.copy(ROOT / "tests/pytorch/programs/on_mpi.py", cluster.path)

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "base/host.h"
 #include "base/text.h"
 #include "launcher/command/dialects/hosts.h"
 #include "launcher/host/scratch.h"
@@ -43,8 +44,7 @@ class Nodes {
 
  private:
   JobNode* node_called(const std::string& name) {
-    if (name == "localhost" || name == "127.0.0.1" || name == process::host_name())
-      return nodes_.data();
+    if (name == "localhost" || name == "127.0.0.1" || name == host_name()) return nodes_.data();
     const auto node = std::ranges::find_if(nodes_, [&](const JobNode& one) {
       return one.first.node == name || one.first.address == name;
     });
