@@ -66,7 +66,11 @@ def test_the_wheel_runs_the_readmes_job_on_the_bundled_libraries(debian):
     assert libraries_used(output) == {("bundled", "UCX"), ("bundled", "PMIx")}
 
     # Debian testing builds Slurm without PMIx.
-    launcher = ("sgang", "run") if debian.name == "testing" else ("srun", "--mpi=pmix")
+    launcher = (
+        ("sgang", "run", "--framework=pytorch")
+        if debian.name == "testing"
+        else ("srun", "--mpi=pmix")
+    )
     command = (*launcher, "-N2", f"{HOME}/venv/bin/python", "-c", PROGRAM)
     for env in ({}, BUNDLED):
         ranks = debian.run("venv/bin/sgang", "sandbox", "--", *command, env=env)
