@@ -14,7 +14,7 @@ bool can_share_checkpoints(const spec::JobSpec& one, const spec::JobSpec& other,
   return resume || program(one) != program(other);
 }
 
-void lock_checkpoints(store::CommandLock& lock, const std::vector<spec::JobSpec>& jobs) {
+void lock_checkpoints(store::CommandLock& lock, std::span<const spec::JobSpec> jobs) {
   std::vector<fs::path> directories;
   for (const spec::JobSpec& job : jobs) {
     if (auto directory = provenance::checkpoint_directory(job)) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <span>
 // Keeps two live jobs from sharing a checkpoint directory.
 
 #include "launcher/store/command_lock.h"
@@ -12,7 +13,7 @@ namespace sgang::cli {
 bool can_share_checkpoints(const spec::JobSpec& one, const spec::JobSpec& other, bool resume);
 
 // Locks the checkpoint directories of these jobs, as far as they are known on this host.
-void lock_checkpoints(store::CommandLock& lock, const std::vector<spec::JobSpec>& jobs);
+void lock_checkpoints(store::CommandLock& lock, std::span<const spec::JobSpec> jobs);
 
 // The jobs that have not ended, read once for any number of questions.
 class DirectoryUsers {

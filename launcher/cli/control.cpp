@@ -101,7 +101,7 @@ void require_resumable(const Record& record, const spec::JobSpec& job, store::Co
   if (!owner.on(slurm::cluster_name())) {
     throw InputError("{} belongs to the cluster {}; resume it there", job.name, owner.cluster);
   }
-  lock_checkpoints(lock, {job});
+  lock_checkpoints(lock, {&job, 1});
   if (const auto conflict = DirectoryUsers(owner).conflict_with(job, true))
     throw InputError("{}", *conflict);
 }

@@ -60,7 +60,7 @@ void require_alone(const spec::JobFile& file, const spec::Submission& submission
 Record create_in_foreground(spec::Submission& submission, const store::Owner& owner,
                             slurm::JobId id) {
   store::CommandLock lock({submission.job.name});
-  lock_checkpoints(lock, {submission.job});
+  lock_checkpoints(lock, {&submission.job, 1});
   if (const auto conflict = find_conflict(submission, owner, DirectoryUsers(owner))) {
     discard_snapshot(submission.job);
     throw InputError("{}", conflict->text);
