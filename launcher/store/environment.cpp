@@ -14,7 +14,10 @@ namespace sgang::store {
 bool belongs_to_allocation(const std::string& variable) {
   return spec::is_one_of(
       "SLURM* _SLURM* SRUN_* PMIX_* PMI_* OMPI_COMM_WORLD_* CUDA_VISIBLE_DEVICES "
-      "ROCR_VISIBLE_DEVICES GPU_DEVICE_ORDINAL TMPDIR SGANG_*",
+      "ROCR_VISIBLE_DEVICES GPU_DEVICE_ORDINAL TMPDIR SGANG_* "
+      // Slurm sets these from 23.11, for an mpirun that would start srun.
+      "HYDRA_BOOTSTRAP HYDRA_LAUNCHER_EXTRA_ARGS I_MPI_HYDRA_BOOTSTRAP* "
+      "OMPI_MCA_plm_slurm_args PRTE_MCA_plm_slurm_args",
       variable);
 }
 

@@ -248,5 +248,5 @@ def test_a_job_that_a_rank_submits_has_nothing_of_its_place(cluster, reports):
     assert inside["PATH"].count("stand-ins") == outside["PATH"].count("stand-ins")
 
     cluster.write_job("child", command="date; mpirun -np 2 true")
-    submit(cluster, command="date; mpirun -np 1 python3 parent.py : -np 1 true")
+    submit(cluster, command="date; mpirun --timeout 600 -np 1 python3 parent.py")
     assert cluster.get("child")["state"] == "Succeeded"

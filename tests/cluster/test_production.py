@@ -106,7 +106,7 @@ def test_roles_of_different_shapes_can_each_have_memory(site):
     show = 'scontrol show job $SLURM_JOB_ID >$SGANG_ROLE.job; echo "$SLURM_OOM_KILL_STEP" >oom'
     site.run("sgang", "submit", "--wait", site.write_job("memory", roles=roles, command=show))
     described = (site.path / "a.job").read_text()
-    assert re.findall(r" TRES=cpu=2,mem=(\w+)", described) == ["200M", "1G"]
+    assert re.findall(r" (?:Alloc)?TRES=cpu=2,mem=(\w+)", described) == ["200M", "1G"]
     assert (site.path / "oom").read_text() == "0\n"
 
 

@@ -236,9 +236,15 @@ process::Command intercept(process::Command command, bool direct) {
   }
   try {
     if (spec::program_name(command.arguments.at(0)) == "srun") {
-      if (spec::needs_own_step(command.arguments) && !command.environment.contains("SLURM_OVERLAP"))
-        throw InputError("{}", spec::srun_in_rank);
-      return command;
+      if (!spec::needs_own_step(command.arguments) || command.environment.contains("SLURM_OVERLAP"))
+        return command;
+      // This srun is not the user's, but that of an mpirun that sgang has not seen start.
+      if (std::ranges::any_of(command.arguments, [](const std::string& word) {
+            return spec::is_one_of("orted prted hydra_pmi_proxy", spec::program_name(word));
+          })) {
+        throw InputError("mpirun runs in each rank, and would wait for ever; set launch: once");
+      }
+      throw InputError("{}", spec::srun_in_rank);
     }
     auto launcher =
         spec::find_launcher(command.arguments, launcher_setting(*context, command.environment));
