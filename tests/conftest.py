@@ -21,11 +21,16 @@ def cluster(tmp_path):
 
 
 @pytest.fixture(scope="session")
-def pmix(tmp_path_factory):
-    """For tests that run `srun --mpi=pmix`."""
+def has_pmix(tmp_path_factory):
     workspace = Workspace(tmp_path_factory.mktemp("pmix"))
     listed = workspace.run("sgang", "sandbox", "--nodes", 1, "--", "srun", "--mpi=list")
-    if "pmix" not in listed.out + listed.err:
+    return "pmix" in listed.out + listed.err
+
+
+@pytest.fixture(scope="session")
+def pmix(has_pmix):
+    """For tests that run `srun --mpi=pmix`, or `framework: mpi`, for which Open MPI 5 needs it."""
+    if not has_pmix:
         pytest.skip("this Slurm was built without PMIx")
 
 

@@ -34,7 +34,7 @@ bootstrap_distribution() {
       packages+=("${build_packages[@]}" "${test_packages[@]}")
       ;;
     testing)
-      # It has no rclone, which the cluster tests do without.
+      # It has no rclone, and gets conda-forge's.
       suite=forky
       packages+=("${build_packages[@]}" "${test_packages[@]/rclone/}")
       ;;
@@ -44,6 +44,9 @@ bootstrap_distribution() {
       ;;
   esac
   bootstrap "$cache/debian-$1" "$suite" --variant=minbase --include="${packages[*]}"
+  [[ $1 == testing ]] || return 0
+  conda_packages "$cache/rclone" rclone
+  as_root install "$cache/rclone/bin/rclone" "$cache/debian-$1/usr/local/bin"
 }
 
 # Only unpacked, for a cross compiler's --sysroot and for qemu. None of its programs is run.

@@ -208,6 +208,7 @@ def test_what_a_framework_writes_as_it_starts_is_no_checkpoint(shared):
     assert project.train() == ["g"]
 
 
+@pytest.mark.usefixtures("pmix")
 def test_only_a_launchers_size_may_change(shared):
     line = "mpirun -np {} bash train.sh --num_nodes {}"
     project = Project(shared, "h", command=line.format(1, 100))

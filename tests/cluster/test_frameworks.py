@@ -87,7 +87,9 @@ def test_an_mpi_program_is_restarted_when_a_rank_dies(cluster, debian):
         (f"mpirun -np 4 --map-by ppr:2:node -x A=b {shlex.join(REPORT)}", []),
     ],
 )
-def test_a_launcher_gives_way_to_its_own_interpreter(cluster, reports, launcher, more):
+def test_a_launcher_gives_way_to_its_own_interpreter(cluster, reports, request, launcher, more):
+    if launcher.startswith("mpirun"):
+        request.getfixturevalue("pmix")
     words = [*shlex.split(launcher), "a b", ""]
     cluster.write_program(f"bin/{words[0]}", f"#!{sys.executable}\nraise SystemExit(99)\n")
     as_list = cluster.write_job("list", command=words)

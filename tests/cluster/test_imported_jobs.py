@@ -89,6 +89,7 @@ def test_a_pytorch_rank_counts_pods_that_hold_several_processes(cluster):
     ]
 
 
+@pytest.mark.usefixtures("pmix")
 def test_an_mpijob_fills_its_workers_slots(cluster):
     roles = {
         "Launcher": pods(command=["mpirun", "-np", "4", "-x", "A=b"], args=REPORT),

@@ -186,7 +186,7 @@ def test_the_hook_keeps_an_environments_own_sitecustomize(cluster):
     assert "kept False" in output
 
 
-def test_a_local_rank_indexes_the_gpus_that_the_rank_sees(tmp_path, reports):
+def test_a_local_rank_indexes_the_gpus_that_the_rank_sees(tmp_path, reports, has_pmix):
     def chosen(variable="CUDA_VISIBLE_DEVICES", index="LOCAL_RANK"):
         ranks = reports()
         assert column(ranks, "SGANG_GPUS") == column(ranks, index)
@@ -209,7 +209,7 @@ def test_a_local_rank_indexes_the_gpus_that_the_rank_sees(tmp_path, reports):
             "lightning": "SLURM_LOCALID",
             "pytorch": "SLURM_LOCALID",
             "horovod": "HOROVOD_LOCAL_RANK",
-            "mpi": "OMPI_COMM_WORLD_LOCAL_RANK",
+            **({"mpi": "OMPI_COMM_WORLD_LOCAL_RANK"} if has_pmix else {}),
         }.items():
             for srun in ({}, {"gpu-bind": "map_gpu:1,0"}):
                 submit(cluster, roles=loose, framework=framework, srun=srun, command=REPORT)

@@ -98,6 +98,7 @@ def test_a_program_for_the_job_is_awaited_and_may_make_the_ranks_directory(clust
     assert column(take_reports(cluster.path / "made"), "SGANG_RESTART_COUNT") == ["1", "1"]
 
 
+@pytest.mark.usefixtures("pmix")
 def test_the_slots_of_an_mpi_worker_share_what_was_made_once(cluster):
     def pod(text):
         first = [sh(text, "a", volumeMounts=[SPACE] if "/space" in text else [])]

@@ -123,7 +123,7 @@ def test_every_way_of_starting_gives_the_same_environment(cluster, reports):
         first = f"10.77.0.1{ranks[0]['SLURMD_NODENAME'][1]}"
         assert column(ranks, "MASTER_ADDR") == [first] * 4, script
         assert len(set(column(ranks, "MASTER_PORT"))) == 1
-        varying = r"SLURM(?!_NTASKS_PER)|_SLURM|SRUN|PMI|.*MASTER_"
+        varying = r"SLURM(?!_NTASKS_PER)|_SLURM|SRUN|PMI|.*MASTER_|.*HYDRA_|.*_plm_slurm_args"
         varying += r"|SGANG_(TMPDIR|JOB|CHECK|MEET)|_$|SHLVL|HOSTN|ENVIRONM|TMPDIR|OLDPWD"
         varying += "|TORCH_ELASTIC_SHUTDOWN_TIMEOUT"  # Only a job has a grace time.
         varying += "|SGANG_((AGENT|RESCUE)_SOCKET|MEMBER|SAVED_STEP)"  # Or an agent.
