@@ -96,6 +96,10 @@ class Bundle:
             patterns = ("EULA.txt", "dist-info/nvidia_cuda_runtime-*/licenses/*")
             texts = [text for pattern in patterns for text in toolkit.glob(pattern)]
             copy_texts(texts, folder / "cuda-runtime")
+        if (self.prefix / "lib/sgang/libsgang_cuda_compute.so").exists():
+            packages = Path(__file__).parents[1] / "build/venv/lib"
+            texts = list(packages.glob("*/site-packages/nvidia_cudnn_frontend-*/licenses/*"))
+            copy_texts(texts, folder / "cudnn-frontend")
 
 
 def copy_texts(texts: list[Path], folder: Path) -> None:

@@ -101,7 +101,6 @@ process::Environment rclone_variables(const spec::Bucket& bucket,
   variables.erase("AWS_CA_BUNDLE");
   otherwise("S3_NO_CHECK_BUCKET", "true");
   otherwise("TRANSFERS", "16");
-  otherwise("LOG_LEVEL", "ERROR");
   otherwise("CONTIMEOUT", "10s");
   return variables;
 }
@@ -162,6 +161,7 @@ process::Command Remote::command(std::vector<std::string> words,
                                  process::Environment defaults) const {
   words.insert(words.begin(), program_);
   process::Command rclone{std::move(words), variables_};
+  defaults.try_emplace("RCLONE_LOG_LEVEL", "ERROR");
   rclone.environment.merge(defaults);
   return rclone;
 }
@@ -174,7 +174,11 @@ Objects Remote::list(const std::vector<std::string>& parts, Time time, const cha
   add_filters(parts, words);
   std::string listing;
   try {
-    listing = run_tool(command(words, {{"RCLONE_LOW_LEVEL_RETRIES", retries}}), what, hidden_);
+    // A newer rclone gives the cause of its failure as a notice, as it does a missing config file.
+    const process::Environment defaults{{"RCLONE_LOW_LEVEL_RETRIES", retries},
+                                        {"RCLONE_LOG_LEVEL", "NOTICE"},
+                                        {"RCLONE_CONFIG", "/dev/null"}};
+    listing = run_tool(command(words, defaults), what, hidden_);
   } catch (const ToolError& error) {
     // The copying that follows says what is missing, if that matters to it.
     if (error.exit.code != directory_not_found) throw;
