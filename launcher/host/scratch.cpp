@@ -23,7 +23,7 @@ fs::path users_directory() {
   fs::path own = fs::absolute(base) / fmt::format("sgang-{}", ::geteuid());
   std::error_code ignored;
   fs::create_directories(base, ignored);
-  struct stat status {};
+  struct stat status{};
   if ((::mkdir(own.c_str(), 0700) != 0 && errno != EEXIST) || ::lstat(own.c_str(), &status) != 0) {
     throw Error("cannot create {}: {}; set TMPDIR to a directory on the node", own.native(),
                 errno_text());

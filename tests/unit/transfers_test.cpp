@@ -17,6 +17,7 @@ class LateGpu final : public Reference, public HostDevice {
     ++stages;
     return HostDevice::allocate(bytes);
   }
+  using HostKernels::copy;
   void copy(void* to, const void* from, size_t bytes, void* stream) override {
     if (stream != nullptr) return HostDevice::copy(to, from, bytes, stream);
     queue_.emplace_back([=] { std::memcpy(to, from, bytes); });
