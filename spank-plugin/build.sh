@@ -35,7 +35,7 @@ while [ $# -gt 0 ]; do
       option=$1 value=$2
       shift
       ;;
-    *) usage >&2 && exit 2 ;;
+    *) usage >&2 && refuse "there is no option $1" ;;
   esac
   shift
   [ -n "$value" ] || refuse "$option needs a value"
@@ -69,6 +69,7 @@ $compiler -std=c++17 -O2 -shared -fPIC -I "$slurm/include" -o "$output.$$" "$sou
 chmod 644 "$output.$$"
 mv -f "$output.$$" "$output"
 
+[ -x "$sgang" ] || echo "build.sh: warning: there is no program $sgang on this machine" >&2
 line="optional $output"
 [ "$output" = "${sgang%/bin/sgang}/lib/sgang/spank_sgang.so" ] || line="$line sgang=$sgang"
 case $output$sgang in

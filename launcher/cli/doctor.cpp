@@ -30,6 +30,14 @@ void require_plain_options(const std::vector<std::string>& words) {
     throw InputError("{} is not an option of srun; give the nodes, as in -N4", quote(words[at]));
 }
 
+// Slurm would keep a request for more nodes than the partition has in its queue for ever.
+void require_possible(process::Command srun) {
+  srun.arguments.insert(srun.arguments.end(), {"--test-only", "true"});
+  const process::Captured result = process::capture(srun);
+  if (!result.exit.ok())
+    throw Error("Slurm cannot give the doctor those nodes: {}", trim(result.err));
+}
+
 doctor::Cluster probe(const std::vector<std::string>& srun_options, const fs::path& directory) {
   doctor::Cluster cluster{
       .pmix = slurm::has_mpi("pmix"),
@@ -48,6 +56,7 @@ doctor::Cluster probe(const std::vector<std::string>& srun_options, const fs::pa
   if (cluster.plugin) srun.arguments.emplace_back("--sgang-framework=mpi");
   srun.arguments.insert(srun.arguments.end(), srun_options.begin(), srun_options.end());
   slurm::allocate_on_chosen_cluster(srun);
+  if (!slurm::current_job()) require_possible(srun);
   const fs::path mark = directory / (".doctor-" + random_hex(6));
   replace_file(mark, "", Durability::synced);
   srun.arguments.insert(srun.arguments.end(), {program, mark});

@@ -74,7 +74,7 @@ class Examination {
 
   void plugin() {
     const std::string fix =
-        "include share/sgang/plugstack.conf in Slurm's, and build sgang against this Slurm";
+        "have an admin run share/sgang/spank-plugin/build.sh, and add the line that it prints";
     if (!cluster_.plugin)
       return add(Level::note, "not loaded; only srun's --sgang-* options need it", fix);
     const std::string without = nodes_where([](const Report& r) { return !r.plugin; });

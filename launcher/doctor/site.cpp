@@ -28,7 +28,7 @@ constexpr std::array tools{Need{"salloc", "`sgang run FILE`"},
                            Need{"rclone", "buckets"}};
 constexpr std::array build_parts{
     Need{"libexec/sgang/sgang-engine", "jobs with `train`"},
-    Need{"lib/libsgang.so", "sgang.Run and the C API"},
+    Need{"lib/libsgang.so.1", "sgang.Run and the C API"},
     Need{"lib/sgang/libsgang_cuda.so", "the engine and sgang.Run on GPUs"},
     Need{"libexec/sgang/sgang-dashboard", "`sgang dashboard`"},
     Need{"libexec/sgang/sgang-probe", "`sgang doctor` on the nodes"}};
@@ -92,7 +92,7 @@ class SiteExamination {
         losses.push_back(fmt::format("{}, for {}", split(name, '/').back(), needed_for));
     }
     if (losses.empty()) return ok(check, if_none);
-    note(check, "all else works without " + join(losses, "; "), fix);
+    note(check, "it lacks " + join(losses, "; "), fix);
   }
 
   // False if its settings are not known.
@@ -134,7 +134,8 @@ class SiteExamination {
   void plugin() {
     if (site_.plugin) return ok("plugin", "srun has its options");
     note("plugin", "not loaded; only the --sgang-* options of srun, sbatch and salloc need it",
-         "use `sgang run` and `sgang submit`, or have an admin build it for this Slurm");
+         "use `sgang run` and `sgang submit`, or have an admin run "
+         "share/sgang/spank-plugin/build.sh");
   }
 
   void tracking() {

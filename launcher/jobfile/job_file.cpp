@@ -46,6 +46,7 @@ const Key* find_key(const std::string& path) {
     if (const size_t star = place.find('*'); star != std::string::npos) {
       place.replace(star, 1, "worker");
     }
+    if (place == name) place += " at the top level";
     if (nearest(name, names) && name != "nodes") break;
     field.node().key_location.refuse("unknown key {} here; did you mean {}?", quote(name), place);
   }

@@ -111,3 +111,9 @@ def test_the_doctor_finds_what_is_wrong_with_a_node(cluster):
     assert any("takes TCP" in text for _, text in problems)
     limit = report["nodes"][0]["memlock_kib"]
     assert ("memlock" in found) == (limit is not None and limit < 1 << 20)
+
+
+def test_more_nodes_than_there_are_is_refused_at_once(cluster):
+    assert (
+        "cannot give the doctor those nodes" in cluster.run("sgang", "doctor", "-N9", status=1).err
+    )

@@ -115,6 +115,8 @@ TEST_CASE("a mistake is refused with its place and cause") {
        R"(9:3: unknown key "batch_size" in train; did you mean "batch"?)"},
       {with("  batch", "batch"), "10:12: unexpected \":\""},
       {clean_job + "epochs: 2", "12:1: unknown key \"epochs\" here; did you mean train.epochs?"},
+      {"train: {data: d, collectives: mpi}",
+       "1:18: unknown key \"collectives\" here; did you mean collectives at the top level?"},
       {with("partition", "partiton"),
        R"(2:9: unknown key "partiton" in slurm; did you mean "partition"?)"},
       {with("adam", "adma"),
