@@ -220,7 +220,7 @@ Connection::Connection(cuda::Device& device, const ncclUniqueId& id, int rank, i
   // Unlike std::async's, this future can be given up on.
   std::packaged_task<void()> task([caller = caller_, &device, id] { caller->run(device, id); });
   ended_ = task.get_future();
-  std::thread(std::move(task)).detach();
+  thread_ = std::thread(std::move(task));
 }
 
 Connection::~Connection() {
@@ -228,12 +228,16 @@ Connection::~Connection() {
   const auto deadline = Clock::now() + longest_abort;
   while (ended_.wait_for(longest_close) == std::future_status::timeout) {
     // Destroying it waits for the node's other ranks, of which one may be frozen.
-    if (caller_->finalized) return;
+    if (caller_->finalized) {
+      thread_.detach();
+      return;
+    }
     if (Clock::now() < deadline) continue;
     log_line(
         "sgang: NCCL's abort hangs, and its kernels may yet write to memory; ending this rank");
     std::_Exit(exit_failure);
   }
+  thread_.join();
 }
 
 bool Connection::settled() { return caller_->settled(); }

@@ -3,6 +3,7 @@
 #include <nccl.h>
 
 #include <future>
+#include <thread>
 #include <vector>
 
 #include "comm/core/communicator.h"
@@ -35,6 +36,7 @@ class Connection {
   class Caller;
   std::shared_ptr<Caller> caller_;
   std::future<void> ended_;
+  std::thread thread_;
 };
 
 }  // namespace sgang::comm::nccl
