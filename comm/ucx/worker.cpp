@@ -8,6 +8,7 @@
 #include <array>
 #include <cstdio>
 #include <cstdlib>
+#include <mutex>
 
 #include "base/error.h"
 #include "base/text.h"
@@ -38,6 +39,9 @@ constexpr auto ping_interval = 1s;
 }  // namespace
 
 Context make_context() {
+  // It sets variables, which another thread's call would be reading.
+  static std::mutex mutex;
+  const std::scoped_lock lock(mutex);
   // Without this, asking to hear of dead peers makes UCX give up shared memory in silence.
   set_default("UCX_MM_ERROR_HANDLING", "y");
   // A dead peer on shared memory is found only by the keepalive, by default after 20 s.
