@@ -4,6 +4,8 @@
 #include <cstring>
 
 #include "comm/core/address_book.h"
+#include "comm/ucx/errors.h"
+#include "comm/ucx/ports.h"
 
 namespace sgang::comm::ucx {
 namespace {

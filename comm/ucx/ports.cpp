@@ -32,8 +32,7 @@ std::string describe_ports() {
       names.push_back(port.name());
   }
   if (names.empty() || !may_use_verbs()) return "";
-  return fmt::format("port {} of {}", join(names, " or "),
-                     get_env("SLURMD_NODENAME").value_or(host_name()));
+  return fmt::format("port {} of {}", join(names, " or "), node_name());
 }
 
 }  // namespace

@@ -12,6 +12,8 @@
 
 #include "base/error.h"
 #include "base/text.h"
+#include "comm/ucx/errors.h"
+#include "comm/ucx/ports.h"
 
 namespace sgang::comm::ucx {
 namespace {

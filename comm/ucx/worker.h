@@ -9,8 +9,6 @@
 #include "base/clock.h"
 #include "base/fd.h"
 #include "base/memory.h"
-#include "comm/ucx/errors.h"
-#include "comm/ucx/ports.h"
 
 namespace sgang::comm::ucx {
 

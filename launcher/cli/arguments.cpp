@@ -45,6 +45,12 @@ class Parser {
     try {
       std::ranges::reverse(arguments);
       app_.parse(arguments);
+    } catch (const CLI::ExtrasError&) {
+      // CLI11's own message has the words backwards.
+      const std::string words = join(app_.remaining(true), " ");
+      if (app_.got_subcommand("sandbox"))
+        throw InputError("not expected: {}; a command for the sandbox goes after --", words);
+      throw InputError("not expected: {}; see --help", words);
     } catch (const CLI::ParseError& error) {
       return app_.exit(error) == 0 ? 0 : exit_bad_input;
     }

@@ -40,7 +40,8 @@ ReadJobs read_jobs(const JobArguments& arguments,
       read.trees.push_back(draft.tree);
       for (const std::string& warning : read.files.back().warnings) log_line(warning);
     } catch (const InputError& error) {
-      errors.emplace_back(error.what());
+      // A mistake in --set is the same for every file.
+      if (std::ranges::count(errors, error.what()) == 0) errors.emplace_back(error.what());
     }
   }
   if (!errors.empty()) throw InputError("{}", join(errors, "\n"));

@@ -74,14 +74,6 @@ class SiteExamination {
     findings_.push_back({check, Level::problem, std::move(text), std::move(fix)});
   }
 
-  std::string setting(const std::string& name) const {
-    const auto found = site_.settings.find(name);
-    return found != site_.settings.end() ? found->second : "";
-  }
-  bool setting_has(const std::string& name, std::string_view word) const {
-    return lower(setting(name)).find(word) != std::string::npos;
-  }
-
   void lacks(const char* check, const auto& needs, const std::vector<std::string>& missing,
              const char* if_none, const char* fix) {
     std::vector<std::string> losses;
@@ -101,7 +93,7 @@ class SiteExamination {
     for (const char* name : essential_commands) {
       if (holds(site_.missing_programs, name)) missing.emplace_back(name);
     }
-    const std::string release = setting("SLURM_VERSION");
+    const std::string release = site_.settings.get("SLURM_VERSION");
     if (!site_.has_slurm) {
       note("slurm",
            "its commands are not on PATH; `sgang validate`, `render`, `engine` and `checkpoint` "
@@ -117,7 +109,7 @@ class SiteExamination {
       problem("slurm", release + " has no srun --overlap, which sgang's steps need",
               "upgrade to 20.11 or later");
     } else {
-      ok("slurm", fmt::format("{} on the cluster {}", release, setting("ClusterName")));
+      ok("slurm", fmt::format("{} on the cluster {}", release, site_.settings.get("ClusterName")));
     }
     return missing.empty() && site_.slurm_error.empty();
   }
@@ -139,17 +131,19 @@ class SiteExamination {
   }
 
   void tracking() {
-    const std::string kind = setting("ProctrackType");
-    if (kind == "proctrack/linuxproc" || setting("SignalChildrenProcesses") == "yes") {
+    const std::string kind = site_.settings.get("ProctrackType");
+    if (kind == "proctrack/linuxproc" || site_.settings.get("SignalChildrenProcesses") == "yes") {
       note("proctrack",
            kind +
                " sends SIGTERM to every process of a job; the engine and sgang.Run "
                "still save, and other programs lose their loaders' workers as they do",
            "set ProctrackType=proctrack/cgroup, without SignalChildrenProcesses");
-    } else if (kind != "proctrack/cgroup" || !setting_has("TaskPlugin", "cgroup")) {
+    } else if (kind != "proctrack/cgroup" || !site_.settings.has("TaskPlugin", "cgroup")) {
       note("proctrack",
            fmt::format("{} and {}: jobs run, but no cgroup holds each to its own memory and GPUs",
-                       kind, setting("TaskPlugin").empty() ? "task/none" : setting("TaskPlugin")),
+                       kind,
+                       site_.settings.get("TaskPlugin").empty() ? "task/none"
+                                                                : site_.settings.get("TaskPlugin")),
            "set ProctrackType=proctrack/cgroup and TaskPlugin=task/cgroup,task/affinity");
     } else {
       ok("proctrack", "cgroups track and confine each job");
@@ -158,7 +152,7 @@ class SiteExamination {
 
   void requeue() {
     // JobRequeue is only the default for jobs that do not say, as sgang's do.
-    const std::string wait = setting("KillWait");
+    const std::string wait = site_.settings.get("KillWait");
     if (to_number<int>(split(wait, ' ').front()).value_or(30) >= 10)
       return ok(
           "requeue",
@@ -172,9 +166,9 @@ class SiteExamination {
   }
 
   void preemption() {
-    const std::string mode = setting("PreemptMode");
+    const std::string mode = site_.settings.get("PreemptMode");
     if (mode.empty() || mode == "OFF") return ok("preemption", "off");
-    if (!setting_has("PreemptMode", "cancel"))
+    if (!site_.settings.has("PreemptMode", "cancel"))
       return ok("preemption", mode + ": a preempted job goes on later");
     note("preemption",
          "CANCEL: a preempted job must save and requeue itself within GraceTime and KillWait",
@@ -182,7 +176,7 @@ class SiteExamination {
   }
 
   void shrinking() {
-    if (!setting_has("SchedulerParameters", "disable_job_shrink"))
+    if (!site_.settings.has("SchedulerParameters", "disable_job_shrink"))
       return ok("shrinking", "a job can give nodes back");
     note("shrinking", "forbidden: `sgang scale` stops replicas, but the job keeps their nodes",
          "suspend and resume it to free them, or have disable_job_shrink removed");
@@ -201,7 +195,7 @@ class SiteExamination {
       ok("tcp",
          fmt::format("jobs listen in {}; NCCL and gloo choose their own ports", site_.ports));
     }
-    if (setting_has("SwitchType", "slingshot")) {
+    if (site_.settings.has("SwitchType", "slingshot")) {
       note("slingshot",
            "NCCL cannot reach another job, so elastic jobs with GPUs keep their first size",
            "set NCCL_NET=Socket in such a job's env to let it grow, over TCP");
@@ -263,10 +257,10 @@ class SiteExamination {
   }
 
   void memlock() {
-    const bool passed_on = (setting_has("PropagateResourceLimits", "all") ||
-                            setting_has("PropagateResourceLimits", "memlock") ||
-                            !setting("PropagateResourceLimitsExcept").empty()) &&
-                           !setting_has("PropagateResourceLimitsExcept", "memlock");
+    const bool passed_on = (site_.settings.has("PropagateResourceLimits", "all") ||
+                            site_.settings.has("PropagateResourceLimits", "memlock") ||
+                            !site_.settings.get("PropagateResourceLimitsExcept").empty()) &&
+                           !site_.settings.has("PropagateResourceLimitsExcept", "memlock");
     if (!passed_on || !site_.memlock_kib || *site_.memlock_kib >= uint64_t{1} << 20)
       return ok("memlock", "no low limit is passed from this host to jobs");
     note("memlock",

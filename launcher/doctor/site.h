@@ -2,17 +2,16 @@
 
 // What `sgang doctor` can tell of a site from a login node, with no allocation.
 
-#include <map>
-
 #include "launcher/doctor/findings.h"
+#include "launcher/slurm/settings.h"
 
 namespace sgang::doctor {
 
 struct Site {
-  bool has_slurm = false;                       // some of its commands are on PATH
-  std::vector<std::string> missing_programs;    // of those in `programs`
-  std::string slurm_error;                      // why its settings are not known
-  std::map<std::string, std::string> settings;  // from `scontrol show config`
+  bool has_slurm = false;                     // some of its commands are on PATH
+  std::vector<std::string> missing_programs;  // of those in `programs`
+  std::string slurm_error;                    // why its settings are not known
+  slurm::Settings settings;
   bool lists_pmix = false;
   std::string pmix_error;  // why srun cannot load it
   bool plugin = false;

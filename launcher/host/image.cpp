@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "base/host.h"
 #include "base/text.h"
 #include "launcher/host/scratch.h"
 #include "launcher/host/tool.h"

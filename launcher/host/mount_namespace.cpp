@@ -10,9 +10,9 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "base/host.h"
 #include "base/text.h"
 #include "launcher/host/node_lock.h"
-#include "launcher/host/scratch.h"
 #include "launcher/host/tool.h"
 #include "launcher/process/user_namespaces.h"
 

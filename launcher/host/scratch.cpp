@@ -105,6 +105,4 @@ void remove_tree(const fs::path& path) {
 
 fs::path cache_directory() { return users_directory() / "cache"; }
 
-std::string node_name() { return get_env("SLURMD_NODENAME").value_or(host_name()); }
-
 }  // namespace sgang::host

@@ -23,9 +23,6 @@ class Scratch {
 // The user's own directory on this node, for caches that outlive a job.
 fs::path cache_directory();
 
-// The node's name in Slurm.
-std::string node_name();
-
 // Closed to other users, and with it whatever is put inside. Those above it are made as usual.
 void make_private_directory(const fs::path& path);
 

@@ -6,6 +6,7 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "base/host.h"
 #include "base/memory.h"
 #include "base/text.h"
 #include "comm/fabric/choice.h"

@@ -8,8 +8,8 @@
 #include <memory>
 
 #include "base/error.h"
+#include "base/host.h"
 #include "base/text.h"
-#include "launcher/host/scratch.h"
 #include "launcher/host/tool.h"
 #include "launcher/job/secrets.h"
 #include "launcher/plan/task.h"

@@ -5,6 +5,7 @@
 #include <csignal>
 #include <memory>
 
+#include "base/host.h"
 #include "base/text.h"
 #include "comm/protocol/lease.h"
 #include "comm/protocol/replay.h"
@@ -40,7 +41,7 @@ class Agent {
         hello_{.secret = contact_.secret,
                .launch = launch,
                .task = task,
-               .endpoint = {.node = host::node_name(), .port = protocol::port_of(port_.get())}} {}
+               .endpoint = {.node = node_name(), .port = protocol::port_of(port_.get())}} {}
 
   int run() {
     ::prctl(PR_SET_CHILD_SUBREAPER, 1);

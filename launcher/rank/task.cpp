@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/host.h"
 #include "base/text.h"
 #include "comm/protocol/channel.h"
 #include "comm/protocol/sockets.h"
@@ -31,8 +32,7 @@ protocol::Start meet(const std::string& invitation, const plan::Place& place,
   Fd socket = protocol::dial(address, to_number<int>(parts.front()).value_or(0));
   // Held until all have met, so that no two tasks of a node choose the same.
   const Fd port = protocol::listen_anywhere(ports.first, ports.last);
-  const protocol::Endpoint endpoint{host::node_name(),
-                                    socket ? protocol::address_of(socket.get()) : "",
+  const protocol::Endpoint endpoint{node_name(), socket ? protocol::address_of(socket.get()) : "",
                                     protocol::port_of(port.get())};
   protocol::Channel channel(std::move(socket));
   channel.send(protocol::Hello{.secret = parts.back(),

@@ -3,15 +3,14 @@
 // The site's settings, from `scontrol show config`. All of these make one request between them, at
 // most. They throw Refusal, and find nothing set where Slurm is not installed.
 
-#include <map>
 #include <string>
 
 #include "launcher/job/job_spec.h"
+#include "launcher/slurm/settings.h"
 
 namespace sgang::slurm {
 
-// Of slurm.conf and cgroup.conf. Those that are not set are left out.
-const std::map<std::string, std::string>& settings();
+const Settings& settings();
 
 std::string cluster_name();
 // Whether it holds a task to its memory by polling the task's own process group, and no other.

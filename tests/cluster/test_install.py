@@ -81,6 +81,11 @@ def test_a_modulefile_that_is_copied_elsewhere_knows_its_prefix(prefix, outside,
     assert outside.run("bash", "-c", script, env=PLAIN_PATH).out == f"{prefix}/bin/sgang\n"
 
 
+def test_the_module_has_help(prefix, outside, module_system):
+    script = f'{module_system}; module use "$0/share/modulefiles"; module help sgang 2>&1'
+    assert "`sgang submit`" in outside.run("bash", "-c", script, prefix, env=PLAIN_PATH).out
+
+
 def test_a_site_file_under_the_prefix_is_read(prefix, outside):
     (prefix / "etc/sgang").mkdir(parents=True)
     (prefix / "etc/sgang/site.yaml").write_text("slurm: {account: lab}\n")

@@ -6,7 +6,6 @@
 #include "base/host.h"
 #include "base/text.h"
 #include "launcher/command/dialects/hosts.h"
-#include "launcher/host/scratch.h"
 #include "launcher/plan/gpus.h"
 #include "launcher/rank/launch/remote.h"
 #include "launcher/rank/launch/start.h"
@@ -21,7 +20,7 @@ class Nodes {
         launcher_(start.launcher),
         environment_(start.command.environment),
         nodes_(start.context.nodes) {
-    if (nodes_.empty()) nodes_.push_back({{.node = host::node_name()}, start.context.replicas()});
+    if (nodes_.empty()) nodes_.push_back({{.node = node_name()}, start.context.replicas()});
   }
 
   void arrange() {
