@@ -96,8 +96,8 @@ class Gradients:
         self._ones = [1.0] * len(self._parameters)
 
         self.sum = c_void_p()
-        gpu = next((each.device for each in parameters if each.is_cuda), None)
-        self._stream = torch.cuda.current_stream(gpu) if gpu else None
+        self._gpu = next((each.device for each in parameters if each.is_cuda), None)
+        self._stream = torch.cuda.current_stream(self._gpu) if self._gpu else None
         stream = self._stream.cuda_stream if self._stream else None
         c.check(self._library.sgang_sum_open(ranks.handle, shards, -1, 1, stream, self.sum))
         self._ranks = ranks
@@ -192,7 +192,7 @@ class Gradients:
         elif gradient is not view:
             parameter.grad = view.copy_(gradient.detach() if gradient.requires_grad else gradient)
         # The sum follows the stream that it was opened in, and this gradient may be another's.
-        if self._stream and (current := torch.cuda.current_stream(self._stream.device)) != self._stream:
+        if self._stream and (current := torch.cuda.current_stream(self._gpu)) != self._stream:
             self._stream.wait_stream(current)
         self._missing[self._bucket_of[index]] -= 1
         # In order, since another rank may get its gradients in another.
