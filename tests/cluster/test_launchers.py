@@ -134,10 +134,12 @@ def mpi_sum(cluster):
 
 @pytest.mark.usefixtures("mpi_sum")
 def test_the_commands_around_mpirun_run_once(cluster, reports):
+    # The ranks meet before they fail. Open MPI 6 may hang, or return 255, if one fails while it is
+    # still starting another.
     script = f"""#!/bin/bash
         echo before >>marks; late() {{ echo yes; }}; export -f late
         /usr/bin/mpirun -np 4 ./mpi_sum >four; mpirun -np 2 --map-by node ./mpi_sum >two
-        mpirun -np 4 sh -c 'exit 3' || echo $? >>marks
+        mpirun -np 4 sh -c './mpi_sum; exit 3' || echo $? >>marks
         mpirun --hostfile hosts --bind-to none bash -c 'LATE=$(late) {REPORTS}'
         echo after >>marks"""
     cluster.write_program("run.sh", script)
