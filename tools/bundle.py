@@ -71,6 +71,14 @@ class Bundle:
         # A program's RPATH outranks LD_LIBRARY_PATH, where a module may have put an old libstdc++.
         self.patchelf(*["--force-rpath"] * is_program, "--set-rpath", path, file)
 
+    def use_sites_ucx_settings(self) -> None:
+        """UCX would look for ucx.conf where conda put it. The site's describes the fabric."""
+        library = self.libraries / bundled_name("libucs.so.0")
+        built, code = bytes(self.toolchain / "etc/ucx") + b"\0", library.read_bytes()
+        if built not in code:
+            sys.exit(f"bundle.py: {library.name} does not name {self.toolchain}/etc/ucx")
+        library.write_bytes(code.replace(built, b"/etc/ucx".ljust(len(built), b"\0")))
+
     def add_licences(self) -> None:
         folder = self.prefix / "share/doc/sgang/licenses"
         for environment in (self.toolchain, self.pmix):
@@ -116,6 +124,7 @@ def main() -> None:
         bundle.link(file, is_program=".so" not in file.name)
     for name in (*OPENED, *MODULES):
         bundle.add(name)
+    bundle.use_sites_ucx_settings()
     shutil.copytree(bundle.pmix / "share/pmix", bundle.libraries.parent / "share/pmix")
     bundle.add_licences()
 

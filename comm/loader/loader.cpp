@@ -2,6 +2,8 @@
 
 #include <pmix.h>
 
+#include <algorithm>
+#include <cstdlib>
 #include <cstring>
 
 #include "base/error.h"
@@ -39,9 +41,16 @@ void fail_on_first_call(std::span<Import> imports, const std::exception& error) 
     import.address = reinterpret_cast<void*>(+[] { throw InputError("{}", cause); });
 }
 
+// The bundled PMIx has no munge, and complains at length if the server offers it. With `native`,
+// the server asks the kernel who its client is.
+void choose_native_security() {
+  if (std::ranges::count(split(get_env("PMIX_SECURITY_MODE").value_or(""), ','), "native") > 0)
+    ::setenv("PMIX_SECURITY_MODE", "native", 1);
+}
+
 // The bundled PMIx would look for its plugins and messages where it was built. PMIX_PREFIX in the
 // environment would tell it too, but would also mislead a PMIx of the user's program.
-void pass_prefix_to_init(Import& init, const fs::path& library) {
+void adapt_bundled_init(Import& init, const fs::path& library) {
   static const auto real_init = reinterpret_cast<decltype(&PMIx_Init)>(init.address);
   static std::string prefix = library.parent_path().parent_path();
   init.address = reinterpret_cast<void*>(+[](pmix_proc_t* self, pmix_info_t* given, size_t count) {
@@ -50,6 +59,7 @@ void pass_prefix_to_init(Import& init, const fs::path& library) {
     std::memcpy(info.key, PMIX_PREFIX, sizeof PMIX_PREFIX);
     info.value.type = PMIX_STRING;
     info.value.data.string = prefix.data();
+    choose_native_security();
     return real_init(self, infos.data(), infos.size());
   });
 }
@@ -81,7 +91,7 @@ void load_pmix(std::span<Import> imports) {
                                                  imports);
     for (Import& import : imports) {
       if (choice.bundled && std::string_view(import.name) == "PMIx_Init")
-        pass_prefix_to_init(import, choice.file);
+        adapt_bundled_init(import, choice.file);
     }
   } catch (const std::exception& error) {
     fail_on_first_call<'p'>(imports, error);

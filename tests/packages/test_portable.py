@@ -52,6 +52,26 @@ def test_each_variable_chooses_its_library(workspace, prefix):
     assert 'SGANG_UCX must be auto, site or bundled, not "ours"' in said
 
 
+def test_the_bundled_ucx_reads_the_sites_settings(workspace, prefix):
+    script = 'mount -t tmpfs etc /etc; mkdir /etc/ucx; cat >/etc/ucx/ucx.conf; exec "$@"'
+    engine = (prefix / "bin/sgang", "engine", workspace.write_train_job())
+    workspace.run(
+        *("unshare", "--map-root-user", "--mount", "sh", "-ec", script, "sh", *engine),
+        env={"SGANG_UCX": "bundled"},
+        stdin="UCX_LOG_LEVEL=debug\nUCX_LOG_FILE=ucx.log\n",
+    )
+    assert "UCX  DEBUG" in (workspace.path / "ucx.log").read_text()
+
+
+def test_the_bundled_pmix_is_quiet_where_slurm_offers_munge(workspace, prefix):
+    sgang = prefix / "bin/sgang"
+    srun = (sgang, "sandbox", "--nodes=2", "--", "srun", "-N2", "--mpi=pmix", "env")
+    rank = ("PMIX_SECURITY_MODE=munge,native", sgang, "engine", workspace.write_train_job())
+    done = workspace.run(*srun, *rank, env=LOG_LIBRARIES | {"SGANG_PMIX": "bundled"})
+    assert ("bundled", "PMIx") in libraries_used(done.err)
+    assert "munge" not in done.out + done.err
+
+
 @pytest.mark.parametrize(
     ("minor", "cause"), [(12, "is 1.12.0, and sgang needs 1.13"), (30, "has no ucp_")]
 )
